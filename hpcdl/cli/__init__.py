@@ -1,0 +1,30 @@
+"""The `hpcdl` command. Each subcommand is the `command` of the module with its name."""
+
+from __future__ import annotations
+
+import importlib
+
+import click
+
+from hpcdl import __version__
+
+SUBCOMMANDS = ("run", "submit", "modules", "info", "bench")
+
+
+class _LazyGroup(click.Group):
+    """Imports only the subcommand that runs: imports are slow on a shared file system."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(SUBCOMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in SUBCOMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"hpcdl.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="hpcdl")
+def main() -> None:
+    """Distributed deep learning for HPC clusters."""

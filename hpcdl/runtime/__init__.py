@@ -1,0 +1,1 @@
+"""What every front end shares: settings, start-up, process sets and collectives."""
