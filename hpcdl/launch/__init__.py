@@ -1,0 +1,1 @@
+"""Starts and supervises ranks. Nothing here imports NumPy or a framework."""

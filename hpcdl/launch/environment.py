@@ -1,0 +1,46 @@
+"""The variables that tell a rank its place in the job."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Mapping
+
+from hpcdl.runtime import job_folder
+
+LOOPBACK = "127.0.0.1"
+
+
+def host_environment(
+    inherited: Mapping[str, str], folder: job_folder.JobFolder, local_size: int
+) -> dict[str, str]:
+    """What all ranks on this host have in common."""
+    # Left alone, every rank would start one thread for each core of the host.
+    threads = max(1, len(os.sched_getaffinity(0)) // local_size)
+    return {
+        "PYTHONUNBUFFERED": "1",
+        **inherited,
+        "OMP_NUM_THREADS": inherited.get("OMP_NUM_THREADS") or str(threads),
+        job_folder.VARIABLE: str(folder.path),
+    }
+
+
+def rank_variables(rank: int, size: int, local_rank: int, local_size: int) -> dict[str, str]:
+    """A rank's place, under hpcdl's names and under torchrun's."""
+    return {
+        "HPCDL_RANK": str(rank),
+        "HPCDL_SIZE": str(size),
+        "HPCDL_LOCAL_RANK": str(local_rank),
+        "HPCDL_LOCAL_SIZE": str(local_size),
+        "RANK": str(rank),
+        "WORLD_SIZE": str(size),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(local_size),
+    }
+
+
+def loopback_master() -> dict[str, str]:
+    """Where the ranks of a plain `torch.distributed` script meet."""
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(probe.getsockname()[1])}
