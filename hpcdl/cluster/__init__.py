@@ -1,0 +1,1 @@
+"""Slurm, Lmod and MPI installations, as seen from a login node. Imports no framework."""

@@ -1,0 +1,51 @@
+"""What can be told about the user's command without running it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpcdl.cluster.errors import ClusterError
+
+_LAUNCHERS = ("srun", "mpiexec", "mpirun", "mpirun_rsh", "horovodrun")
+
+
+def name_for(command: Sequence[str]) -> str:
+    """A job name: `train` for `python train.py`."""
+    return re.sub(r"[^\w.+-]", "_", Path(_python_script(command) or command[0]).stem) or "hpcdl"
+
+
+def check_runnable(command: Sequence[str], directory: Path, search_path: str) -> None:
+    program = command[0]
+    if Path(program).name in _LAUNCHERS or (Path(program).name, *command[1:2]) == ("hpcdl", "run"):
+        raise ClusterError(
+            f"hpcdl submit starts the ranks itself, so each would run its own {program}; "
+            "give only the command of one rank, as in: -- python train.py"
+        )
+    if not shutil.which(directory / program if os.sep in program else program, path=search_path):
+        raise ClusterError(f"cannot run {program!r}: {_why_not_runnable(program, directory)}")
+    script = _python_script(command)
+    if script and not os.path.exists(directory / script):
+        raise ClusterError(f"cannot find the script {script!r} from {directory}")
+
+
+def _why_not_runnable(program: str, directory: Path) -> str:
+    if re.match(r"\w+=", program):
+        return "set variables with --env NAME=VALUE"
+    if os.path.isfile(directory / program):
+        return "name its interpreter first, or make it executable and give its path"
+    if " " in program:
+        return "give the command as separate words, without quotes around the whole"
+    return "no such file" if os.sep in program else "it is not on the PATH"
+
+
+def _python_script(command: Sequence[str]) -> str | None:
+    if not re.fullmatch(r"python[0-9.]*", Path(command[0]).name):
+        return None
+    # Any other option may take a value or replace the script, so nothing is guessed past it.
+    words = (word for word in command[1:] if not re.fullmatch(r"-[BEIOPSbqsuv]+", word))
+    first = next(words, "-")
+    return None if first.startswith("-") else first

@@ -1,0 +1,36 @@
+"""Decides which Python a job's `python` is."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+_SYSTEM_FOLDERS = (Path("/usr/bin"), Path("/bin"))
+
+
+def python_folder(shell: Mapping[str, str], with_modules: Mapping[str, str]) -> Path | None:
+    """The folder that goes first on the ranks' PATH, if one must.
+
+    That is where the submitting shell finds Python, unless hpcdl was called by its path from an
+    environment that is not active, as in `.venv/bin/hpcdl submit`.
+    """
+    own = Path(sys.executable).parent
+    found = _folder_on_path(with_modules)
+    chosen_by_user = (
+        own in map(Path, os.get_exec_path(shell))
+        or "VIRTUAL_ENV" in shell
+        or found != _folder_on_path(shell)
+    )
+    folder = found if found and chosen_by_user else own
+    # In front, the system's folder would hide the compilers and tools of every loaded module.
+    return None if folder in _SYSTEM_FOLDERS else folder
+
+
+def _folder_on_path(environment: Mapping[str, str]) -> Path | None:
+    for folder in os.get_exec_path(environment):
+        if any(shutil.which(name, path=folder) for name in ("python", "python3")):
+            return Path(folder).absolute()
+    return None
