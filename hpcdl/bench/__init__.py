@@ -1,0 +1,1 @@
+"""Measures hpcdl beside its peers. Only the ranks, in `worker`, import a framework."""

@@ -1,0 +1,118 @@
+"""Runs the benchmarks for hpcdl and every peer that is present, and joins their results."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hpcdl.bench import launchers
+from hpcdl.bench.job import BenchError
+from hpcdl.bench.worker.plan import COPY, NO_COMMUNICATION, Plan
+from hpcdl.bench.worker.records import Record
+
+PEERS = ("horovod", "gloo", "mpi4py")
+SIZES = "4,1KiB,16KiB,64KiB,256KiB,1MiB,4MiB,16MiB,128MiB"
+QUICK_SIZES = "4,64KiB,1MiB,16MiB"
+
+Results = dict[str, Any]
+OnProgress = Callable[[str, int], None]  # The libraries of a job, and its finished cases.
+
+
+@dataclass(frozen=True)
+class Request:
+    ranks: int
+    sizes_bytes: Sequence[int]
+    models: Sequence[str]
+    peers: Sequence[str]
+    quick: bool = False
+    mpi_home: Path | None = None
+    horovod_python: Path | None = None
+
+    def plan(self, libraries: list[str]) -> Plan:
+        trials, trial_seconds = (3, 0.005) if self.quick else (25, 0.025)
+        sizes_bytes, models = list(self.sizes_bytes), list(self.models)
+        return Plan(self.ranks, sizes_bytes, models, trials, trial_seconds, libraries)
+
+
+def run_suite(request: Request, on_progress: OnProgress) -> Results:
+    """Returns what `--json` prints."""
+    if not importlib.util.find_spec("torch"):
+        raise BenchError("the benchmarks need torch: pip install 'hpcdl[torch]'")
+    absent: dict[str, str] = {}
+    launcher_name, own = _measure_hpcdl(request, absent, on_progress)
+    horovod = _measure_horovod(request, absent, on_progress) if "horovod" in request.peers else []
+
+    versions = {r["library"]: r["version"] for r in _of_kind("version", own + horovod)}
+    return {
+        "ranks": request.ranks,
+        "trials": request.plan([]).trials,
+        "launcher": launcher_name,
+        "host": {"cpu": _cpu_name(), "cpus": len(os.sched_getaffinity(0))},
+        "versions": versions,
+        "absent": absent | {r["peer"]: r["reason"] for r in _of_kind("absent", own)},
+        "allreduce": _rows("bytes", _of_kind("allreduce", own), _of_kind("allreduce", horovod)),
+        "steps": _rows("model", _of_kind("step", own), _of_kind("step", horovod)),
+        "memory": next((record["usage"] for record in _of_kind("memory", own)), None),
+    }
+
+
+def _measure_hpcdl(
+    request: Request, absent: dict[str, str], on_progress: OnProgress
+) -> tuple[str, list[Record]]:
+    """hpcdl, Gloo and mpi4py share one job, so that their trials interleave."""
+    libraries = ["hpcdl", "gloo"] if "gloo" in request.peers else ["hpcdl"]
+    launcher = launchers.hpcdl_run(request.ranks)
+    with tempfile.TemporaryDirectory(prefix="hpcdl-bench-") as links:
+        if "mpi4py" in request.peers and request.sizes_bytes:
+            try:
+                launcher = launchers.mpi4py_mpiexec(request.ranks, request.mpi_home, Path(links))
+                libraries.append("mpi4py")
+            except BenchError as error:
+                absent["mpi4py"] = str(error)
+        progress = partial(on_progress, ", ".join(libraries))
+        return launcher.name, launcher.measure(request.plan(libraries), progress)
+
+
+def _measure_horovod(
+    request: Request, absent: dict[str, str], on_progress: OnProgress
+) -> list[Record]:
+    """Always a job of its own: its background thread would disturb the others' trials."""
+    try:
+        launcher = launchers.horovod_mpiexec(
+            request.ranks, request.horovod_python, request.mpi_home
+        )
+        return launcher.measure(request.plan(["horovod"]), partial(on_progress, "horovod"))
+    except BenchError as error:
+        absent["horovod"] = str(error)
+        return []
+
+
+def _rows(case_name: str, own: list[Record], horovod: list[Record]) -> list[Results]:
+    horovod_timings = {record["case"]: record["timings"] for record in horovod}
+    rows = []
+    for record in own:
+        timings = dict(record["timings"])
+        for name, timing in horovod_timings.get(record["case"], {}).items():
+            # Horovod has another torch and ran at another time, so its baselines stay apart.
+            timings[f"horovod_{name}" if name in (COPY, NO_COMMUNICATION) else name] = timing
+        hpcdl_seconds = timings["hpcdl"]["seconds"]
+        speedup = {p: timings[p]["seconds"] / hpcdl_seconds for p in PEERS if p in timings}
+        rows.append({case_name: record["case"], "timings": timings, "speedup": speedup})
+    return rows
+
+
+def _of_kind(kind: str, records: list[Record]) -> list[Record]:
+    return [record for record in records if record["kind"] == kind]
+
+
+def _cpu_name() -> str:
+    model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return model[1] if model else platform.machine()

@@ -1,0 +1,45 @@
+"""The allreduce benchmark: a float32 sum in place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+
+from .libraries import Library
+from .plan import COPY, FLOAT32_BYTES, Plan
+from .timing import Call, Contender, Team, WrongResultError, race
+
+# A prime, so that a chunk in the wrong place shows; small, so that every sum is exact.
+_PATTERN_PERIOD = 1021
+
+
+def time_allreduce(
+    size_bytes: int, libraries: Sequence[Library], team: Team, plan: Plan
+) -> dict[Contender, list[float]]:
+    tensor = torch.empty(size_bytes // FLOAT32_BYTES, dtype=torch.float32)
+    sums = {
+        Contender(library.name, form): call
+        for library in libraries
+        for form, call in library.allreduce_forms(tensor).items()
+    }
+    copy = {Contender(COPY, "Tensor.copy_"): partial(torch.empty_like(tensor).copy_, tensor)}
+
+    _verify(sums, tensor, team)
+    tensor.zero_()  # Any other value would overflow under repeated sums.
+    seconds = race({**sums, **copy}, team, plan.trials, plan.trial_seconds)
+    _verify(sums, tensor, team)  # Again, now that the libraries' caches are warm.
+    return seconds
+
+
+def _verify(sums: Mapping[Contender, Call], tensor: torch.Tensor, team: Team) -> None:
+    period = torch.arange(1, _PATTERN_PERIOD + 1, dtype=torch.float32)
+    pattern = period.repeat(tensor.numel() // _PATTERN_PERIOD + 1)[: tensor.numel()]
+    expected = (pattern * team.size).add_(sum(range(team.size)))
+    for who, call in sums.items():
+        torch.add(pattern, team.rank, out=tensor)
+        call()
+        if not torch.equal(tensor, expected):
+            size_bytes = tensor.numel() * FLOAT32_BYTES
+            raise WrongResultError(f"{who.library} ({who.form}) summed {size_bytes} B wrongly")

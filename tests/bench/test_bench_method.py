@@ -1,0 +1,98 @@
+"""The benchmark's own safeguards: it times only right answers, and fairly."""
+
+import importlib.util
+import mmap
+import sys
+
+import pytest
+import torch
+
+from hpcdl.bench import job, launchers
+from hpcdl.bench.units import format_seconds, format_size, parse_size
+from hpcdl.bench.worker.allreduce import time_allreduce
+from hpcdl.bench.worker.libraries import Library, local_trainer
+from hpcdl.bench.worker.memory import init_and_measure_memory
+from hpcdl.bench.worker.plan import Model, Plan
+from hpcdl.bench.worker.timing import Contender, WrongResultError, fastest_forms, race
+from hpcdl.bench.worker.training import time_training
+
+from support import conda_prefix, require
+
+PLAN = Plan(ranks=2, sizes_bytes=[], models=[], trials=3, trial_seconds=1e-4, libraries=[])
+
+
+class Idler(Library):
+    """Claims to be one of two ranks, and never communicates."""
+
+    name, rank, size = "idler", 0, 2
+
+    def barrier(self):
+        pass
+
+    def maximum(self, values):
+        return list(values)
+
+    def allreduce_forms(self, tensor):
+        return {"nothing": lambda: None}
+
+    def training_forms(self, new_model):
+        return {"nothing": local_trainer(new_model())}
+
+
+def test_a_wrong_sum_is_not_timed():
+    with pytest.raises(WrongResultError, match=r"idler .* summed 4 B wrongly"):
+        time_allreduce(4, [Idler()], Idler(), PLAN)
+
+
+def test_unaveraged_gradients_are_not_timed():
+    with pytest.raises(WrongResultError, match=r"idler .* other gradients"):
+        time_training(Model(layers=2, width=8, batch=4), [Idler()], Idler(), PLAN)
+
+
+def test_trials_interleave():
+    calls = []
+    contenders = {Contender(name, ""): lambda name=name: calls.append(name) for name in "ab"}
+    seconds = race(contenders, Idler(), trials=10, trial_seconds=1e-4)
+    assert [len(trials) for trials in seconds.values()] == [10, 10]
+    assert sum(one != following for one, following in zip(calls, calls[1:])) >= 10
+
+
+def test_a_library_is_credited_with_its_best_median():
+    seconds = {Contender("a", "lucky once"): [1, 5, 6], Contender("a", "steady"): [2, 3, 9]}
+    best = fastest_forms(seconds)["a"]
+    assert (best["form"], best["seconds"]) == ("steady", 3)
+
+
+def test_memory_counts_shared_pages_and_a_passing_copy():
+    class Spendthrift(Idler):
+        def init(self):
+            self.segment = mmap.mmap(-1, 16 << 20)
+            torch.frombuffer(self.segment, dtype=torch.uint8).fill_(1)
+
+        def allreduce_forms(self, tensor):
+            return {"copy": tensor.clone}
+
+    usage = init_and_measure_memory(Spendthrift(), 64 << 20)
+    assert usage["shared_mapped_bytes"] == 16 << 20
+    assert 70 << 20 < usage["extra_peak_bytes"] < 128 << 20
+
+
+@pytest.mark.parametrize("mpi", ["mvapich", "openmpi"])
+def test_mpi4py_starts_on_other_mpis(mpi, tmp_path):
+    require(importlib.util.find_spec("mpi4py"), "needs mpi4py")
+    launchers.mpi4py_mpiexec(2, conda_prefix(mpi), tmp_path)
+
+
+def test_a_failed_or_stalled_job_gives_its_cause(monkeypatch):
+    launcher = job.Launcher("python", [sys.executable], job.rank_environment())
+    with pytest.raises(job.BenchError, match="ValueError: the cause"):
+        launcher.probe("raise ValueError('the cause')")
+    monkeypatch.setattr(job, "_PROBE_SECONDS", 0.1)
+    with pytest.raises(job.BenchError, match="no progress"):
+        launcher.probe("import time; time.sleep(600)")
+
+
+def test_units():
+    sizes = [parse_size(text) for text in ("4", "8B", "64k", "16 MiB", "1GiB")]
+    assert list(map(format_size, sizes)) == ["4 B", "8 B", "64 KiB", "16 MiB", "1 GiB"]
+    assert list(map(format_seconds, (3.5e-6, 0.0123, 2))) == ["3.50 µs", "12.3 ms", "2.00 s"]
