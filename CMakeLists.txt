@@ -1,3 +1,85 @@
 cmake_minimum_required(VERSION 3.18)
 project(hpcdl LANGUAGES CXX)
-install(DIRECTORY slurm_templates modulefiles DESTINATION hpcdl)
+
+set(HPCDL_MPI_HOME "" CACHE PATH "The site's MPI: checked now, and loaded by default at run time")
+set(HPCDL_SANITIZER "" CACHE STRING "The value for -fsanitize=")
+option(HPCDL_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+add_compile_options(-Wall -Wextra)
+if(HPCDL_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(HPCDL_SANITIZER)
+  add_compile_options(-fsanitize=${HPCDL_SANITIZER} -fno-sanitize-recover=all -g1 -O1)
+  add_link_options(-fsanitize=${HPCDL_SANITIZER})
+endif()
+
+add_library(kernels STATIC csrc/kernels/reduce.cpp csrc/kernels/reduce_portable.cpp)
+target_include_directories(kernels PUBLIC csrc)
+# Without fused multiply-add, every CPU computes the same bits.
+target_compile_options(kernels PRIVATE -ffp-contract=off -fopenmp-simd)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_sources(kernels PRIVATE csrc/kernels/reduce_avx2.cpp)
+  set_source_files_properties(csrc/kernels/reduce_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+endif()
+
+find_package(Threads REQUIRED)
+add_library(engine STATIC
+  csrc/collectives/communicator.cpp
+  csrc/collectives/node_group.cpp
+  csrc/collectives/peer_group.cpp
+  csrc/engine/context.cpp
+  csrc/engine/engine.cpp
+  csrc/engine/executor.cpp
+  csrc/engine/lane.cpp
+  csrc/engine/matcher.cpp
+  csrc/engine/membership.cpp
+  csrc/engine/message_lane.cpp
+  csrc/engine/operation.cpp
+  csrc/engine/set_lane.cpp
+  csrc/engine/side_channel.cpp
+  csrc/engine/signature.cpp
+  csrc/transport/mpi/library.cpp
+  csrc/transport/mpi/mpi_transport.cpp
+  csrc/transport/shm/ring_transport.cpp
+  csrc/transport/shm/shared_file.cpp
+)
+target_link_libraries(engine PUBLIC kernels Threads::Threads ${CMAKE_DL_LIBS})
+# Parsing the standard headers once a batch halves the time that an install takes.
+set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+
+if(HPCDL_MPI_HOME)
+  if(NOT EXISTS "${HPCDL_MPI_HOME}/include/mpi.h")
+    message(FATAL_ERROR "HPCDL_MPI_HOME is ${HPCDL_MPI_HOME}, which has no include/mpi.h")
+  endif()
+  add_library(mpi_abi_check OBJECT csrc/transport/mpi/abi_check.cpp)
+  target_include_directories(mpi_abi_check PRIVATE csrc)
+  target_include_directories(mpi_abi_check SYSTEM PRIVATE "${HPCDL_MPI_HOME}/include")
+endif()
+
+if(SKBUILD)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_core NO_EXTRAS
+    csrc/python/engine.cpp
+    csrc/python/module.cpp
+    csrc/python/process_exit.cpp
+    csrc/python/transports.cpp
+  )
+  set_target_properties(_core PROPERTIES UNITY_BUILD ON)
+  target_link_libraries(_core PRIVATE engine)
+  target_compile_definitions(_core PRIVATE
+    HPCDL_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+    HPCDL_SITE_MPI_HOME="${HPCDL_MPI_HOME}"
+  )
+  install(TARGETS _core DESTINATION hpcdl)
+  install(DIRECTORY slurm_templates modulefiles DESTINATION hpcdl)
+else()
+  add_subdirectory(tests/engine)
+endif()

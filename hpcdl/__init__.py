@@ -1,3 +1,35 @@
-"""Distributed deep learning for HPC clusters."""
+"""Distributed deep learning for HPC clusters.
+
+This module has the collectives on NumPy arrays, and `hpcdl.torch` those on PyTorch's tensors.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from hpcdl.runtime.arrays import *  # noqa: F403
+    from hpcdl.runtime.common import *  # noqa: F403
+else:
+    # Loaded on first use, so that the command line starts without NumPy.
+
+    def _load() -> list[str]:
+        names = []
+        for module_name in ("hpcdl.runtime.common", "hpcdl.runtime.arrays"):
+            module = importlib.import_module(module_name)
+            globals().update({name: getattr(module, name) for name in module.__all__})
+            names += module.__all__
+        return names
+
+    def __getattr__(name: str) -> object:
+        if name == "__all__":
+            return _load()
+        if name.startswith("_") or name not in _load():
+            raise AttributeError(f"module 'hpcdl' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*_load(), "__version__"]

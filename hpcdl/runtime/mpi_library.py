@@ -2,14 +2,77 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import re
+import shutil
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-# Open MPI, the MPICH ABI, MVAPICH 4, then the development link and Cray's name.
-LIBRARY_NAMES = ("libmpi.so.40", "libmpi.so.12", "libmpi.so.0", "libmpi.so", "libmpi_cray.so")
-_LIBRARY_FOLDERS = ("lib64", "lib", "lib/release")
+from hpcdl.runtime import settings
+from hpcdl.runtime.errors import InitError
+
+# Open MPI, the MPICH ABI, MVAPICH 4, then the development link, Cray's name and Debian's.
+LIBRARY_NAMES = (
+    "libmpi.so.40",
+    "libmpi.so.12",
+    "libmpi.so.0",
+    "libmpi.so",
+    "libmpi_cray.so",
+    "libmpich.so.12",
+)
+_LIBRARY_FOLDERS = ("lib64", "lib", "lib/release", f"lib/{sysconfig.get_config_var('MULTIARCH')}")
+_LOADED_LIBRARY = re.compile(r"/.*/libmpi(ch|_cray|_gnu\w*|_intel|_nvidia|_amd)?\.so[.\d]*$")
+_LAUNCHER_PROGRAMS = ("hydra_", "mpiexec", "mpirun", "mpispawn", "prte", "orte")
+
+
+@dataclass(frozen=True)
+class Found:
+    path: str
+    reason: str
 
 
 def library_in(home: Path) -> Path | None:
     """The MPI library of the installation whose prefix is `home`."""
     candidates = (home / folder / name for folder in _LIBRARY_FOLDERS for name in LIBRARY_NAMES)
     return next((path for path in candidates if path.is_file()), None)
+
+
+def find(site_home: str) -> Found | None:
+    """`site_home` is the MPI that this build was made against, if any."""
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        if loaded := _LOADED_LIBRARY.search(line):
+            return Found(loaded.group(), "already loaded")
+    if chosen := settings.MPI_LIBRARY.get():
+        return Found(chosen, f"from {settings.MPI_LIBRARY.source()}")
+    if home := settings.MPI_HOME.get():
+        library = library_in(Path(home))
+        if library is None:
+            raise InitError(f"{settings.MPI_HOME.source()} is {home}, which has no lib/libmpi.so")
+        return Found(str(library), f"from {settings.MPI_HOME.source()}")
+    return next((Found(str(path), reason) for path, reason in _guesses(site_home) if path), None)
+
+
+def _guesses(site_home: str) -> Iterator[tuple[Path | None, str]]:
+    if site_home:
+        yield library_in(Path(site_home)), "chosen when hpcdl was built"
+    for program in _ancestor_programs():
+        if program.name.startswith(_LAUNCHER_PROGRAMS):
+            yield library_in(program.parent.parent), f"beside the launcher, {program.name}"
+    for name in ("mpiexec", "mpirun_rsh", "mpicc"):
+        if on_path := shutil.which(name):
+            yield library_in(Path(on_path).resolve().parent.parent), f"beside {name} on the PATH"
+    for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):
+        for name in LIBRARY_NAMES:
+            if Path(folder, name).is_file():
+                yield Path(folder, name), "on LD_LIBRARY_PATH"
+
+
+def _ancestor_programs() -> Iterator[Path]:
+    process = os.getppid()
+    with contextlib.suppress(OSError):  # the chain ends at another user's daemon
+        while process > 1:
+            yield Path(os.readlink(f"/proc/{process}/exe"))
+            process = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])

@@ -1,0 +1,190 @@
+#include "collectives/communicator.h"
+
+namespace hpcdl {
+
+// Up to here an extra sync or message costs more than the work that sharding would save.
+constexpr size_t kUnshardedBytes = 4 << 10;
+
+Communicator::Communicator(Layout layout, std::unique_ptr<Board> board, Transport& transport,
+                           int tag)
+    : layout_(std::move(layout)),
+      node_(std::move(board)),
+      everyone_(transport, tag, layout_.ranks, layout_.me) {
+  const auto [node, seat] = layout_.my_place();
+  if (on_one_node() || seat >= layout_.columns) return;
+  std::vector<int> ranks;
+  for (const auto& members : layout_.nodes) ranks.push_back(layout_.ranks[members[seat]]);
+  column_.emplace(transport, tag, std::move(ranks), node);
+}
+
+std::vector<Region> Communicator::on_my_node(const std::vector<Region>& by_member) const {
+  std::vector<Region> by_seat;
+  for (const size_t member : layout_.my_node()) by_seat.push_back(by_member[member]);
+  return by_seat;
+}
+
+void Communicator::share_from(Waiter& waiter, size_t seat, Region data) {
+  std::vector<Region> parts(seat + 1);
+  parts[seat] = data;
+  node_.share(waiter, parts);
+}
+
+void Communicator::merge_messages(Waiter& waiter, std::string& message, Merge merge) {
+  const bool leads = node_.me() == 0;
+  gathered_.clear();
+  node_.exchange_messages(waiter, message, [this, merge](std::string_view next) {
+    if (node_.me() != 0 && !on_one_node()) return;
+    if (gathered_.empty()) {
+      gathered_ = next;
+    } else {
+      merge(gathered_, next, merged_);
+      gathered_.swap(merged_);
+    }
+  });
+  if (on_one_node()) return message.swap(gathered_);
+  if (leads) column_->merge_messages(waiter, gathered_, merge);
+  node_.exchange_messages(waiter, gathered_, [&](std::string_view result) {
+    if (!result.empty()) message = result;
+  });
+}
+
+bool Communicator::peer_is_waiting() {
+  return node_.peer_is_waiting() || (column_ && node_.me() == 0 && column_->peer_is_waiting());
+}
+
+void Communicator::allreduce(Waiter& waiter, const Reduction& reduction, Region input,
+                             Region output) {
+  if (on_one_node() && (node_.size() <= 2 || input.size() <= kUnshardedBytes)) {
+    return node_.allreduce(waiter, reduction, input, output);
+  }
+  const size_t window = on_one_node() ? node_.chunk_bytes() * node_.size()
+                                      : kWindowBytes * layout_.columns /
+                                            element_bytes(reduction.dtype, Form::Partial) *
+                                            element_bytes(reduction.dtype, Form::Tensor);
+  for (size_t at = 0; at < input.size(); at += window) {
+    allreduce_window(waiter, reduction, input.slice(at, window), output.slice(at, window));
+  }
+}
+
+// Each column's member reduces one shard within the node, then along its column, and shares it.
+void Communicator::allreduce_window(Waiter& waiter, const Reduction& reduction, Region input,
+                                    Region output) {
+  const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
+  const size_t owners = input.size() <= kUnshardedBytes ? 1 : layout_.columns;
+  const std::vector<size_t> bounds = even_bounds(input.size() / unit, owners, unit);
+  const std::vector<Region> shards = split(output, bounds);
+  const Region shard = node_.me() < owners ? shards[node_.me()] : Region();
+
+  if (on_one_node()) {
+    node_.reduce_scatter(waiter, reduction, split(input, bounds), shard, Form::Tensor);
+  } else {
+    const size_t bytes = shard.size() / unit * element_bytes(reduction.dtype, Form::Partial);
+    char* partials = bytes == shard.size() ? shard.contiguous() : nullptr;
+    if (!partials) partials = partials_.at_least(bytes);
+    node_.reduce_scatter(waiter, reduction, split(input, bounds), Region(partials, bytes),
+                         Form::Partial);
+    if (bytes > 0) column_->allreduce(waiter, reduction, partials, shard);
+  }
+  node_.share(waiter, shards);
+}
+
+void Communicator::reducescatter(Waiter& waiter, const Reduction& reduction,
+                                 const std::vector<Region>& blocks, Region output) {
+  if (on_one_node()) return node_.reduce_scatter(waiter, reduction, blocks, output, Form::Tensor);
+  const size_t partial_bytes = element_bytes(reduction.dtype, Form::Partial);
+  const size_t piece = std::max<size_t>(1, kWindowBytes / layout_.nodes.size() / partial_bytes) *
+                       element_bytes(reduction.dtype, Form::Tensor);
+  std::vector<Region> pieces(blocks.size());
+  // The first block is the longest.
+  for (size_t at = 0; at < blocks[0].size(); at += piece) {
+    for (size_t member = 0; member < blocks.size(); ++member) {
+      pieces[member] = blocks[member].slice(at, piece);
+    }
+    for (size_t seat = 0; seat < layout_.largest_node; seat += layout_.columns) {
+      reducescatter_seats(waiter, reduction, pieces, seat, output.slice(at, piece));
+    }
+  }
+}
+
+// Column c reduces the blocks of the members at first_seat + c. On uneven nodes these may be in
+// no column, and get their result passed on.
+void Communicator::reducescatter_seats(Waiter& waiter, const Reduction& reduction,
+                                       const std::vector<Region>& blocks, size_t first_seat,
+                                       Region output) {
+  const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
+  const size_t my_seat = node_.me();
+  std::vector<SpanList> lists(layout_.columns);
+  std::vector<Region> inputs;
+  std::vector<size_t> bounds{0};
+  for (size_t column = 0; column < layout_.columns; ++column) {
+    for (const auto& members : layout_.nodes) {
+      const size_t seat = first_seat + column;
+      if (seat < members.size()) lists[column].add(blocks[members[seat]]);
+      if (column == my_seat) bounds.push_back(lists[column].size() / unit);
+    }
+    inputs.push_back(lists[column].all());
+  }
+  const size_t bytes = bounds.back() * element_bytes(reduction.dtype, Form::Partial);
+  char* const partials = partials_.at_least(bytes);
+  node_.reduce_scatter(waiter, reduction, inputs, Region(partials, bytes), Form::Partial);
+
+  const std::vector<size_t>& neighbours = layout_.my_node();
+  if (column_ && first_seat == 0) {
+    column_->reduce_scatter(waiter, reduction, partials, bounds, output);
+  } else if (column_) {
+    const size_t seat = first_seat + my_seat;
+    const size_t member = seat < neighbours.size() ? neighbours[seat] : layout_.me;
+    const size_t result_bytes = member == layout_.me ? 0 : blocks[member].size();
+    const Region result(relayed_.at_least(result_bytes), result_bytes);
+    column_->reduce_scatter(waiter, reduction, partials, bounds, result);
+    everyone_.exchange(waiter, member, result, layout_.me, {});
+  } else if (my_seat >= first_seat && my_seat < first_seat + layout_.columns) {
+    everyone_.exchange(waiter, layout_.me, {}, neighbours[my_seat - first_seat], output);
+  }
+}
+
+// Each block reaches a node once: column c carries those of the seats c, c + columns, and so on.
+void Communicator::allgather(Waiter& waiter, const std::vector<Region>& blocks) {
+  node_.share(waiter, on_my_node(blocks));
+  if (on_one_node()) return;
+
+  SpanList carried;
+  std::vector<size_t> bounds{0};
+  std::vector<SpanList> foreign(layout_.columns);
+  for (const auto& members : layout_.nodes) {
+    for (size_t seat = 0; seat < members.size(); ++seat) {
+      const size_t column = seat % layout_.columns;
+      if (column == node_.me()) carried.add(blocks[members[seat]]);
+      if (&members != &layout_.my_node()) foreign[column].add(blocks[members[seat]]);
+    }
+    bounds.push_back(carried.size());
+  }
+  if (column_) column_->allgather(waiter, carried.all(), bounds);
+
+  std::vector<Region> parts;
+  for (const SpanList& list : foreign) parts.push_back(list.all());
+  node_.share(waiter, parts);
+}
+
+std::vector<int64_t> Communicator::allgather_numbers(Waiter& waiter,
+                                                     const std::vector<int64_t>& mine) {
+  std::vector<int64_t> all(mine.size() * layout_.size());
+  std::copy(mine.begin(), mine.end(), all.data() + layout_.me * mine.size());
+  allgather(waiter, split(Region(all.data(), all.size() * sizeof(int64_t)),
+                          even_bounds(all.size(), layout_.size(), sizeof(int64_t))));
+  return all;
+}
+
+void Communicator::broadcast(Waiter& waiter, Region data, size_t root) {
+  const auto [root_node, root_seat] = layout_.places[root];
+  const bool root_is_here = root_node == layout_.my_place().node;
+  const size_t column = root_seat % layout_.columns;
+  for (size_t at = 0; at < data.size(); at += kWindowBytes) {
+    const Region window = data.slice(at, kWindowBytes);
+    if (root_is_here) share_from(waiter, root_seat, window);
+    if (column_ && node_.me() == column) column_->broadcast(waiter, window, root_node);
+    if (!root_is_here) share_from(waiter, column, window);
+  }
+}
+
+}  // namespace hpcdl

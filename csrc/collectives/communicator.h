@@ -1,0 +1,60 @@
+// The collectives of one process set: shared memory within each node, and columns between nodes.
+// All members make the same calls in the same order, one at a time.
+#pragma once
+
+#include <optional>
+
+#include "collectives/layout.h"
+#include "collectives/node_group.h"
+#include "collectives/peer_group.h"
+
+namespace hpcdl {
+
+class Communicator {
+ public:
+  Communicator(Layout layout, std::unique_ptr<Board> board, Transport& transport, int tag);
+
+  const Layout& layout() const { return layout_; }
+
+  // Replaces `message` by the merge of everybody's.
+  void merge_messages(Waiter& waiter, std::string& message, Merge merge);
+
+  // Whether another member wants this one to enter merge_messages().
+  bool peer_is_waiting();
+
+  void allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output);
+
+  // Member i receives the reduction of everybody's blocks[i].
+  void reducescatter(Waiter& waiter, const Reduction& reduction, const std::vector<Region>& blocks,
+                     Region output);
+
+  // Member i has blocks[i] filled in. Afterwards everybody has all blocks.
+  void allgather(Waiter& waiter, const std::vector<Region>& blocks);
+
+  // Everybody's `mine`, which have one length, one after the other.
+  std::vector<int64_t> allgather_numbers(Waiter& waiter, const std::vector<int64_t>& mine);
+
+  void broadcast(Waiter& waiter, Region data, size_t root);
+
+  void alltoall(Waiter& waiter, const std::vector<Region>& sends,
+                const std::vector<Region>& receives) {
+    everyone_.alltoall(waiter, sends, receives);
+  }
+
+ private:
+  bool on_one_node() const { return layout_.nodes.size() == 1; }
+  void allreduce_window(Waiter& waiter, const Reduction& reduction, Region input, Region output);
+  void reducescatter_seats(Waiter& waiter, const Reduction& reduction,
+                           const std::vector<Region>& blocks, size_t first_seat, Region output);
+  void share_from(Waiter& waiter, size_t seat, Region data);
+  std::vector<Region> on_my_node(const std::vector<Region>& by_member) const;
+
+  const Layout layout_;
+  NodeGroup node_;
+  PeerGroup everyone_;
+  std::optional<PeerGroup> column_;  // absent on one node, and past the last column
+  Buffer partials_, relayed_;
+  std::string gathered_, merged_;
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,46 @@
+// Collectives among the members of a process set that share a node. Data passes through the
+// board one chunk at a time, so that it is still in the cache when a peer reads it.
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "common/region.h"
+#include "kernels/reduce.h"
+#include "transport/shm/board.h"
+
+namespace hpcdl {
+
+class NodeGroup {
+ public:
+  explicit NodeGroup(std::unique_ptr<Board> board)
+      : board_(std::move(board)), sources_(board_->size()) {}
+
+  size_t size() const { return board_->size(); }
+  size_t me() const { return board_->me(); }
+  size_t chunk_bytes() const { return board_->slot_bytes(); }
+  bool peer_is_waiting() const { return board_->peer_is_waiting(); }
+
+  // Every member reduces everything: one sync a chunk, but size() times the reading.
+  void allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output);
+
+  // Member i receives the reduction of everybody's inputs[i]. Later members receive nothing.
+  void reduce_scatter(Waiter& waiter, const Reduction& reduction, const std::vector<Region>& inputs,
+                      Region output, Form output_form);
+
+  // Member i has parts[i] filled in. Afterwards everybody has all parts.
+  void share(Waiter& waiter, const std::vector<Region>& parts);
+
+  // Calls `visit` with each member's message in turn. Sizes may differ.
+  void exchange_messages(Waiter& waiter, std::string_view mine,
+                         const std::function<void(std::string_view)>& visit);
+
+ private:
+  void reduce_chunk(const Reduction& reduction, Region own, size_t slot_offset, Region output,
+                    Form output_form);
+
+  std::unique_ptr<Board> board_;
+  std::vector<const char*> sources_;
+};
+
+}  // namespace hpcdl

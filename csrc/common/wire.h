@@ -1,0 +1,48 @@
+// Packs plain values into messages. All ranks of a job share one byte order.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace hpcdl {
+
+template <class T>
+void put(std::string& message, T value) {
+  message.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+inline void put_text(std::string& message, std::string_view text) {
+  put(message, static_cast<uint32_t>(text.size()));
+  message.append(text);
+}
+
+class Reader {
+ public:
+  explicit Reader(std::string_view message) : rest_(message) {}
+
+  bool at_end() const { return rest_.empty(); }
+
+  template <class T>
+  T get() {
+    T value;
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    return value;
+  }
+
+  std::string_view get_text() { return take(get<uint32_t>()); }
+
+ private:
+  std::string_view take(size_t bytes) {
+    if (bytes > rest_.size()) throw std::runtime_error("a control message was cut short");
+    const std::string_view taken = rest_.substr(0, bytes);
+    rest_.remove_prefix(bytes);
+    return taken;
+  }
+
+  std::string_view rest_;
+};
+
+}  // namespace hpcdl

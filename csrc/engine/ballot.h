@@ -1,0 +1,74 @@
+// A ballot lists the operations that ranks have submitted since the last round. Merging ballots
+// adds up their votes, so the result is as long as the number of operations, not of ranks.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <tuple>
+
+#include "common/wire.h"
+
+namespace hpcdl {
+
+struct Vote {
+  static constexpr uint32_t kUncached = UINT32_MAX;
+
+  uint32_t cache_id = kUncached;
+  std::string_view signature;  // only if uncached
+  uint64_t ticket = 0;
+  uint32_t ranks = 1;
+  uint32_t joined_ranks = 0;  // those of `ranks` that vote only because they have joined
+
+  // Votes stand in this order.
+  auto subject() const { return std::tie(cache_id, signature, ticket); }
+
+  void write(std::string& ballot) const {
+    put(ballot, cache_id);
+    if (cache_id == kUncached) put_text(ballot, signature);
+    put(ballot, ticket);
+    put(ballot, ranks);
+    put(ballot, joined_ranks);
+  }
+
+  // Returns false at the end of the ballot.
+  bool read(Reader& reader) {
+    if (reader.at_end()) return false;
+    cache_id = reader.get<uint32_t>();
+    signature = cache_id == kUncached ? reader.get_text() : std::string_view();
+    ticket = reader.get<uint64_t>();
+    ranks = reader.get<uint32_t>();
+    joined_ranks = reader.get<uint32_t>();
+    return true;
+  }
+};
+
+// Opens every ballot. The clock only orders ranks whose joins fall into the same round.
+struct LatestJoin {
+  int64_t time = 0;
+  int64_t rank = -1;
+};
+
+inline void merge_ballots(std::string_view lower, std::string_view higher, std::string& merged) {
+  Reader left(lower), right(higher);
+  const auto left_join = left.get<LatestJoin>();
+  const auto right_join = right.get<LatestJoin>();
+  merged.clear();
+  put(merged, left_join.time > right_join.time ? left_join : right_join);
+
+  Vote a, b;
+  bool has_a = a.read(left), has_b = b.read(right);
+  while (has_a || has_b) {
+    const bool take_a = has_a && (!has_b || a.subject() <= b.subject());
+    const bool take_b = has_b && (!has_a || b.subject() <= a.subject());
+    if (take_a && take_b) {
+      a.ranks += b.ranks;
+      a.joined_ranks += b.joined_ranks;
+    }
+    (take_a ? a : b).write(merged);
+    if (take_a) has_a = a.read(left);
+    if (take_b) has_b = b.read(right);
+  }
+}
+
+}  // namespace hpcdl

@@ -1,0 +1,73 @@
+#include "engine/context.h"
+
+#include <algorithm>
+
+namespace hpcdl {
+namespace {
+
+constexpr std::chrono::milliseconds kNewsTime{1000};
+
+// How many ranks below `end` share this rank's node.
+int neighbours_below(const EngineOptions& options, size_t end) {
+  const std::vector<int>& nodes = options.node_of_rank;
+  return static_cast<int>(std::count(nodes.begin(), nodes.begin() + end, nodes[options.rank]));
+}
+
+std::vector<int> seats_of(const EngineOptions& options) {
+  std::vector<int> seats;
+  int next = 0;
+  for (const int node : options.node_of_rank) {
+    seats.push_back(node == options.node_of_rank[options.rank] ? next++ : -1);
+  }
+  return seats;
+}
+
+std::function<void()> ringer(std::shared_ptr<NodeMemory> memory, int seat) {
+  return [memory = std::move(memory), seat] { memory->doorbell(seat).ring(); };
+}
+
+}  // namespace
+
+Context::Context(EngineOptions engine_options)
+    : options(std::move(engine_options)),
+      memory(std::make_shared<NodeMemory>(options.memory,
+                                          neighbours_below(options, options.node_of_rank.size()))),
+      seat(neighbours_below(options, options.rank)),
+      doorbell(memory->doorbell(seat)),
+      rings(*memory, seat),
+      router(seats_of(options), rings, options.network.get()),
+      membership(std::make_shared<Membership>(options.rank, options.hosts, options.links,
+                                              ringer(memory, seat))) {
+  if (options.network) options.network->wake_with(ringer(memory, seat));
+}
+
+Failure Context::stop(const Failure& cause, bool everyone) {
+  membership->leave(cause, everyone);
+  router.abort();
+  return *membership->own_failure();
+}
+
+Failure Context::stop_after_exception() {
+  try {
+    throw;
+  } catch (const Failure& failure) {
+    return stop(failure, false);
+  } catch (const TransportError& error) {
+    const Failure here = membership->caused_here(std::string("lost its network: ") + error.what());
+    return stop(membership->await_news(kNewsTime).value_or(here), true);
+  } catch (const std::bad_alloc&) {
+    return stop(membership->caused_here("ran out of memory"), true);
+  } catch (const std::exception& error) {
+    return stop(membership->caused_here(std::string("failed: ") + error.what()), true);
+  }
+}
+
+void Context::stop_if_interrupted(const Interrupt& interrupt) {
+  if (interrupt && interrupt()) stop(membership->caused_here("was interrupted"), true);
+}
+
+void Context::require(uint64_t key, const std::vector<int>& ranks) {
+  if (const auto obstacle = membership->obstacle(key, ranks)) throw stop(*obstacle, false);
+}
+
+}  // namespace hpcdl

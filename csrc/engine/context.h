@@ -1,0 +1,65 @@
+// What the lanes of one engine share.
+#pragma once
+
+#include "engine/membership.h"
+#include "transport/router.h"
+#include "transport/shm/ring_transport.h"
+#include "transport/waiter.h"
+
+namespace hpcdl {
+
+struct EngineOptions {
+  int rank = 0;
+  std::vector<int> node_of_rank{0};  // ranks with one number share `memory`
+  std::vector<std::string> hosts{"localhost"};
+  std::shared_ptr<SharedFile> memory;
+  std::shared_ptr<Transport> network;  // null on one node
+  std::vector<SideChannel::Link> links;
+  std::shared_ptr<Observer> observer;
+
+  // Equal on all ranks.
+  size_t chunk_bytes = 0;
+  size_t cache_capacity = 0;
+};
+
+struct Counters {
+  std::atomic<uint64_t> rounds{0};
+  std::atomic<uint64_t> ballot_bytes{0};
+  std::atomic<uint64_t> passes{0};  // over data; fused operations share one
+};
+
+// Transport tags. Each process set has one of its own from kFirstSetTag on.
+enum : int { kSetupTag, kRequestTag, kReplyTag, kFirstSetTag };
+
+// Says whether the program wants a blocked call to end, as after Ctrl-C.
+using Interrupt = std::function<bool()>;
+
+struct Context {
+  explicit Context(EngineOptions engine_options);
+
+  // Leaves the job and ends all transfers. Returns the first cause, which may be an earlier one.
+  Failure stop(const Failure& cause, bool everyone);
+
+  // The same, for the exception that is being handled.
+  Failure stop_after_exception();
+
+  void stop_if_interrupted(const Interrupt& interrupt);
+
+  // Throws, after stopping, if the next step of an activity can never finish.
+  void require(uint64_t key, const std::vector<int>& ranks);
+
+  void observe(Observer::Phase phase, const Operation& operation) const {
+    if (options.observer) options.observer->record(phase, operation);
+  }
+
+  const EngineOptions options;
+  const std::shared_ptr<NodeMemory> memory;
+  const int seat;  // this rank's number on its node
+  Doorbell& doorbell;
+  RingTransport rings;
+  Router router;
+  Counters counters;
+  const std::shared_ptr<Membership> membership;
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,158 @@
+#include "engine/engine.h"
+
+#include <numeric>
+
+#include "common/wire.h"
+#include "engine/text.h"
+
+namespace hpcdl {
+namespace {
+
+class CheckedWaiter final : public Waiter {
+ public:
+  CheckedWaiter(Doorbell& doorbell, Transport& transport, std::function<void()> check)
+      : Waiter(doorbell, transport), check_(std::move(check)) {}
+
+ private:
+  void check() override { check_(); }
+  const std::function<void()> check_;
+};
+
+// The same on all members, without their talking. FNV-1a.
+uint64_t set_key(const std::vector<int>& ranks, uint64_t times_added) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const int rank : ranks) hash = (hash ^ static_cast<uint64_t>(rank)) * 0x100000001b3;
+  return ((hash ^ times_added) * 0x100000001b3) | uint64_t{1} << 63;
+}
+
+struct SetProposal {
+  uint64_t key;  // 0 if the members disagree
+  int64_t tag;   // the lowest that no member has used
+};
+
+void merge_proposals(std::string_view lower, std::string_view higher, std::string& merged) {
+  const auto a = Reader(lower).get<SetProposal>();
+  const auto b = Reader(higher).get<SetProposal>();
+  merged.clear();
+  put(merged, SetProposal{a.key == b.key ? a.key : 0, std::max(a.tag, b.tag)});
+}
+
+std::unique_ptr<Board> open_board(Context& context, Waiter& waiter, const Layout& layout) {
+  std::vector<int> ranks, seats;
+  for (const size_t member : layout.my_node()) {
+    ranks.push_back(layout.ranks[member]);
+    seats.push_back(context.router.local_index(ranks.back()));
+  }
+  const size_t me = layout.my_place().seat;
+  const size_t slot_bytes =
+      std::max(round_up(context.options.chunk_bytes, kCacheLine), kCacheLine * seats.size());
+  uint64_t offset = 0;
+  if (me == 0) offset = context.memory->reserve(Board::bytes_for(seats.size(), slot_bytes));
+  PeerGroup(context.router, kSetupTag, ranks, me)
+      .broadcast(waiter, Region(&offset, sizeof offset), 0);
+  return std::make_unique<Board>(*context.memory, offset, slot_bytes, seats, me);
+}
+
+}  // namespace
+
+Engine::Engine(EngineOptions options)
+    : context_(std::make_shared<Context>(std::move(options))),
+      messages_(std::make_shared<MessageLane>(context_)) {}
+
+ProcessSet Engine::add_set(const std::vector<int>& ranks, const Interrupt& interrupt) {
+  Context& context = *context_;
+  const std::lock_guard setup(setup_mutex_);
+  const uint64_t key = set_key(ranks, times_added_[ranks]++);
+  Membership::Steps& steps = context.membership->steps_of(key);
+  Layout layout(ranks, context.options.node_of_rank, context.options.rank);
+  CheckedWaiter waiter(context.doorbell, context.router, [&] {
+    context.stop_if_interrupted(interrupt);
+    context.require(key, ranks);
+  });
+  // Outlives a failure, since the transport may hold on to its buffers until stop().
+  PeerGroup members(context.router, kSetupTag, ranks, layout.me);
+  try {
+    std::string message;
+    put(message, SetProposal{key, next_tag_});
+    members.merge_messages(waiter, message, merge_proposals);
+    const auto agreed = Reader(message).get<SetProposal>();
+    if (agreed.key != key) {
+      throw std::runtime_error("it was adding the process set of " + ranks_text(ranks) +
+                               " while one of those ranks was adding another");
+    }
+    if (agreed.tag >= context.router.max_tag()) {
+      throw std::runtime_error("the transport has no tag left for another process set");
+    }
+    const int tag = static_cast<int>(agreed.tag);
+    next_tag_ = tag + 1;
+    std::unique_ptr<Board> board = open_board(context, waiter, layout);
+    ++steps;
+    const std::lock_guard lock(sets_mutex_);
+    return sets_.emplace_back(
+        std::make_shared<SetLane>(context_, key, std::move(layout), std::move(board), tag));
+  } catch (const std::exception&) {
+    throw context.stop_after_exception();
+  }
+}
+
+void Engine::remove_set(const ProcessSet& set, const Interrupt& interrupt) {
+  submit(set, std::make_shared<Operation>(), Urgency::Blocking).wait(interrupt);
+  // What is pending after a barrier, some member has not submitted.
+  if (!set->is_idle()) {
+    throw context_->stop(
+        context_->membership->caused_here("removed the process set of " + ranks_text(set->ranks()) +
+                                          " with an operation pending that not all had submitted"),
+        true);
+  }
+  set->close();
+  const std::lock_guard lock(sets_mutex_);
+  sets_.erase(std::remove(sets_.begin(), sets_.end(), set), sets_.end());
+}
+
+Handle Engine::submit(const ProcessSet& set, OperationPtr operation, Urgency urgency) {
+  validate(*operation, set->ranks(), context_->options.rank);
+  operation->set_key = set->key();
+  Handle handle{set, std::move(operation)};
+  const Kind kind = handle.operation->kind;
+  if (kind == Kind::Send || kind == Kind::Receive) handle.lane = messages_;
+  handle.lane->submit(handle.operation, urgency);
+  return handle;
+}
+
+void Engine::stop(const std::string& event, bool everyone) {
+  context_->stop(context_->membership->caused_here(event), everyone);
+  std::vector<std::shared_ptr<Lane>> lanes{messages_};
+  {
+    const std::lock_guard lock(sets_mutex_);
+    lanes.insert(lanes.end(), sets_.begin(), sets_.end());
+  }
+  for (const auto& lane : lanes) lane->close();
+}
+
+std::vector<std::string> allgather_messages(Transport& transport, int rank, int size,
+                                            const std::string& mine, const Interrupt& interrupt) {
+  const auto doorbell = std::make_shared<Doorbell>();
+  transport.wake_with([doorbell] { doorbell->ring(); });
+  CheckedWaiter waiter(*doorbell, transport, [&] {
+    if (!interrupt || !interrupt()) return;
+    transport.abort();
+    throw TransportError("start-up was interrupted");
+  });
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::string message;
+  put(message, rank);
+  put_text(message, mine);
+  PeerGroup(transport, kSetupTag, ranks, rank)
+      .merge_messages(waiter, message, [](auto lower, auto higher, std::string& merged) {
+        merged.assign(lower).append(higher);
+      });
+  std::vector<std::string> messages(size);
+  for (Reader reader(message); !reader.at_end();) {
+    std::string& slot = messages.at(reader.get<int>());
+    slot = reader.get_text();
+  }
+  return messages;
+}
+
+}  // namespace hpcdl

@@ -1,0 +1,65 @@
+// One rank's end of a job. Any thread may call it, and a process may hold any number of engines.
+#pragma once
+
+#include "engine/message_lane.h"
+#include "engine/set_lane.h"
+
+namespace hpcdl {
+
+struct Handle {
+  std::shared_ptr<Lane> lane;
+  OperationPtr operation;
+
+  bool poll() const { return lane->poll(*operation); }
+
+  // Throws the operation's Failure. An interrupt stops the whole job: a collective that one rank
+  // has half done cannot be taken back.
+  void wait(const Interrupt& interrupt = {}) const {
+    lane->wait(*operation, interrupt);
+    if (operation->failure) throw *operation->failure;
+  }
+};
+
+using ProcessSet = std::shared_ptr<SetLane>;
+
+class Engine {
+ public:
+  explicit Engine(EngineOptions options);
+  Engine(const Engine&) = delete;
+  ~Engine() { shutdown(); }
+
+  // Called by the sorted `ranks` alone. Ranks that share several sets add them in one order.
+  // The world is a set like any other.
+  ProcessSet add_set(const std::vector<int>& ranks, const Interrupt& interrupt = {});
+  void remove_set(const ProcessSet& set, const Interrupt& interrupt = {});
+
+  // Throws std::invalid_argument for misuse, and Failure once the engine has stopped.
+  Handle submit(const ProcessSet& set, OperationPtr operation, Urgency urgency);
+
+  // Leaves without waiting for anybody, and fails what is pending here. `event` tells why: it
+  // completes "rank 3 on node1 ...". After shutdown() peers fail when they next need this rank;
+  // after abort() they fail in whatever they are doing.
+  void shutdown(const std::string& event = "shut down") { stop(event, false); }
+  void abort(const std::string& event) { stop(event, true); }
+
+  const std::shared_ptr<Context>& context() const { return context_; }
+
+ private:
+  void stop(const std::string& event, bool everyone);
+
+  const std::shared_ptr<Context> context_;
+  const std::shared_ptr<MessageLane> messages_;
+
+  std::mutex sets_mutex_;
+  std::vector<ProcessSet> sets_;
+
+  std::mutex setup_mutex_;
+  int next_tag_ = kFirstSetTag;
+  std::map<std::vector<int>, uint64_t> times_added_;
+};
+
+// Everybody's message, by rank: how ranks introduce themselves before there is an engine.
+std::vector<std::string> allgather_messages(Transport& transport, int rank, int size,
+                                            const std::string& mine, const Interrupt& interrupt);
+
+}  // namespace hpcdl

@@ -1,0 +1,230 @@
+#include "engine/lane.h"
+
+#include <utility>
+
+#include "engine/background_thread.h"
+
+namespace hpcdl {
+namespace {
+
+// Waking the worker for every small gradient would cost more than overlapping it saves.
+constexpr size_t kBatchBytes = 4 << 20;
+constexpr std::chrono::milliseconds kBatchTime{10};
+
+constexpr std::chrono::milliseconds kInterruptPeriod{100};
+constexpr Clock::time_point kNow = Clock::time_point::min();
+constexpr Clock::time_point kNever = Clock::time_point::max();
+
+}  // namespace
+
+class Lane::DriverWaiter final : public Waiter {
+ public:
+  DriverWaiter(Lane& lane, const Interrupt& interrupt)
+      : Waiter(lane.context_->doorbell, lane.context_->router),
+        lane_(lane),
+        interrupt_(interrupt) {}
+
+ private:
+  void check() override {
+    lane_.context_->stop_if_interrupted(interrupt_);
+    lane_.check();
+  }
+  bool caller_is_blocked() const override { return lane_.blocked_callers_ > 0; }
+
+  Lane& lane_;
+  const Interrupt& interrupt_;
+};
+
+void Lane::submit(const OperationPtr& operation, Urgency urgency) {
+  std::unique_lock lock(mutex_);
+  if (auto stopped = context_->membership->own_failure()) throw *stopped;
+  if (closed_) throw std::invalid_argument("the process set has been removed");
+  if (urgency == Urgency::Blocking && driver_ == std::this_thread::get_id()) {
+    lock.unlock();
+    refuse_reentry();
+  }
+  admit(*operation);
+  pending_.insert(operation);
+  if (context_->options.observer) {
+    lock.unlock();
+    context_->observe(Observer::Phase::Submitted, *operation);
+    lock.lock();
+    if (!pending_.count(operation)) return;  // failed meanwhile
+  }
+  inbox_.push_back(operation);
+
+  if (urgency == Urgency::Batched) {
+    for (const Tensor& tensor : operation->tensors) batched_bytes_ += tensor.bytes();
+    if (batched_bytes_ < kBatchBytes) {
+      if (inbox_due_.load() != kNever) return;
+      inbox_due_ = Clock::now() + kBatchTime;
+      return call_worker();
+    }
+  }
+  inbox_due_ = kNow;
+  if (is_driven()) {
+    context_->doorbell.ring();
+  } else if (urgency != Urgency::Blocking) {
+    call_worker();
+  }
+}
+
+void Lane::call_worker() {
+  if (closed_) return;
+  if (!worker_.joinable()) worker_ = start_background_thread("hpcdl-lane", [this] { work(); });
+  work_.notify_one();
+}
+
+void Lane::hurry() {
+  if (inbox_.empty()) return;
+  inbox_due_ = kNow;
+  if (is_driven()) context_->doorbell.ring();
+}
+
+void Lane::refuse_reentry() {
+  const std::lock_guard lock(mutex_);
+  if (driver_ != std::this_thread::get_id()) return;
+  throw std::runtime_error(
+      "cannot wait for hpcdl inside a completion callback, or inside a signal handler that "
+      "interrupted a collective; set a flag there and act on it afterwards");
+}
+
+void Lane::wait(Operation& operation, const Interrupt& interrupt) {
+  if (!operation.done) refuse_reentry();
+  std::unique_lock lock(mutex_);
+  ++blocked_callers_;
+  while (!operation.done) {
+    hurry();
+    if (!is_driven() && !pending_.empty()) {
+      drive(lock, &operation, interrupt);
+    } else if (progress_.wait_for(lock, kInterruptPeriod) == std::cv_status::timeout) {
+      lock.unlock();
+      context_->stop_if_interrupted(interrupt);
+      lock.lock();
+    }
+  }
+  --blocked_callers_;
+  release(operation);
+  if (!pending_.empty() && !is_driven()) call_worker();
+}
+
+bool Lane::poll(Operation& operation) {
+  const std::lock_guard lock(mutex_);
+  if (operation.done) {
+    release(operation);
+    return true;
+  }
+  hurry();
+  if (!is_driven()) call_worker();
+  return false;
+}
+
+bool Lane::is_idle() {
+  const std::lock_guard lock(mutex_);
+  return pending_.empty();
+}
+
+void Lane::work() {
+  std::unique_lock lock(mutex_);
+  while (!closed_) {
+    if (pending_.empty() || is_driven()) {
+      work_.wait(lock);
+    } else if (pending_.size() == inbox_.size() && Clock::now() < inbox_due_.load()) {
+      work_.wait_until(lock, inbox_due_.load());
+    } else {
+      drive(lock, nullptr, {});
+    }
+  }
+}
+
+// Advances until `goal` is done, or once without a goal.
+void Lane::drive(std::unique_lock<std::mutex>& lock, const Operation* goal,
+                 const Interrupt& interrupt) {
+  driver_ = std::this_thread::get_id();
+  lock.unlock();
+  try {
+    DriverWaiter waiter(*this, interrupt);
+    do {
+      if (auto stopped = context_->membership->own_failure()) throw *stopped;
+      advance(waiter);
+    } while (goal && !goal->done);
+  } catch (const std::exception&) {
+    fail_all(context_->stop_after_exception());
+  }
+  lock.lock();
+  driver_ = {};
+  if (goal || closed_) progress_.notify_all();
+}
+
+bool Lane::has_submissions() {
+  if (awaits_events() && unready_.front()->tensors_are_ready()) return true;
+  const Clock::time_point due = inbox_due_;
+  return due == kNow || (due != kNever && due <= Clock::now());
+}
+
+const std::vector<OperationPtr>& Lane::take_submissions() {
+  {
+    const std::lock_guard lock(mutex_);
+    std::move(inbox_.begin(), inbox_.end(), std::back_inserter(unready_));
+    inbox_.clear();
+    batched_bytes_ = 0;
+    inbox_due_ = kNever;
+  }
+  // In order, as events on a stream happen, and as messages and joins need it.
+  const auto first_unready = std::find_if(unready_.begin(), unready_.end(), [](const auto& next) {
+    return !next->tensors_are_ready();
+  });
+  taken_.assign(std::make_move_iterator(unready_.begin()), std::make_move_iterator(first_unready));
+  unready_.erase(unready_.begin(), first_unready);
+  return taken_;
+}
+
+void Lane::finish(const std::vector<OperationPtr>& operations) {
+  taken_.clear();
+  if (operations.empty()) return;
+  for (const OperationPtr& operation : operations) {
+    context_->observe(Observer::Phase::Finished, *operation);
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    for (const OperationPtr& operation : operations) {
+      pending_.erase(operation);
+      if (operation->on_done) release(*operation);
+      operation->done = true;
+    }
+  }
+  progress_.notify_all();
+  for (const OperationPtr& operation : operations) {
+    if (operation->on_done) std::exchange(operation->on_done, nullptr)(*operation);
+  }
+}
+
+void Lane::fail_all(const Failure& cause) {
+  std::vector<OperationPtr> failed;
+  {
+    const std::lock_guard lock(mutex_);
+    failed.assign(pending_.begin(), pending_.end());
+    pending_.clear();
+    inbox_.clear();
+  }
+  for (const OperationPtr& operation : failed) {
+    operation->failure.emplace(cause.type, operation->label() + " failed because " + cause.what(),
+                               cause.culprit);
+  }
+  finish(failed);
+}
+
+void Lane::close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  work_.notify_one();
+  // Inside a callback or signal handler. The driver finds the engine stopped when that returns.
+  if (driver_ == std::this_thread::get_id()) return;
+  std::thread worker = std::move(worker_);
+  progress_.wait(lock, [&] { return !is_driven(); });
+  if (!pending_.empty()) drive(lock, nullptr, {});
+  lock.unlock();
+  if (worker.joinable()) worker.join();
+}
+
+}  // namespace hpcdl

@@ -1,0 +1,96 @@
+#include "engine/matcher.h"
+
+#include <algorithm>
+
+#include "engine/signature.h"
+
+namespace hpcdl {
+
+void Matcher::propose(const OperationPtr& operation) {
+  std::string key = match_key(*operation, operation->ticket);
+  if (operation->kind == Kind::Join) {
+    join_key_ = key;
+    my_join_ = {operation->joined_at, my_rank_};
+  }
+  Match& match = open_[std::move(key)];
+  match.own = operation;
+  match.voted = true;
+  write_signature(*operation, signature_);
+  vote(signature_, operation->ticket, false);
+}
+
+void Matcher::vote(std::string_view signature, uint64_t ticket, bool as_joined) {
+  Vote& vote = votes_.emplace_back();
+  vote.ticket = ticket;
+  vote.joined_ranks = as_joined;
+  if (const auto cached = cache_ids_.find(signature); cached != cache_ids_.end()) {
+    vote.cache_id = cached->second;
+  } else {
+    vote.signature = uncached_.emplace_back(signature);
+  }
+}
+
+void Matcher::write_ballot(std::string& ballot) {
+  std::sort(votes_.begin(), votes_.end(),
+            [](const Vote& a, const Vote& b) { return a.subject() < b.subject(); });
+  ballot.clear();
+  put(ballot, my_join_);
+  for (const Vote& vote : votes_) vote.write(ballot);
+  votes_.clear();
+  uncached_.clear();
+  my_join_ = {};
+}
+
+std::shared_ptr<const Matcher::Variant> Matcher::variant_of(const Vote& vote) {
+  if (vote.cache_id != Vote::kUncached) return cache_.at(vote.cache_id);
+  if (const auto cached = cache_ids_.find(vote.signature); cached != cache_ids_.end()) {
+    return cache_[cached->second];
+  }
+  cache_.push_back(std::make_shared<Variant>(
+      Variant{std::string(vote.signature), read_signature(vote.signature)}));
+  cache_ids_.emplace(cache_.back()->signature, static_cast<uint32_t>(cache_.size() - 1));
+  return cache_.back();
+}
+
+void Matcher::count(std::string_view merged_ballot, std::vector<Match>& matches) {
+  Reader reader(merged_ballot);
+  const auto latest_join = reader.get<LatestJoin>();
+  if (latest_join.rank >= 0) last_joined_ = static_cast<int>(latest_join.rank);
+
+  for (Vote vote; vote.read(reader);) {
+    const auto variant = variant_of(vote);
+    const auto entry = open_.try_emplace(match_key(*variant->example, vote.ticket)).first;
+    Match& match = entry->second;
+    if (std::none_of(match.variants.begin(), match.variants.end(),
+                     [&](const auto& known) { return known->signature == variant->signature; })) {
+      match.variants.push_back(variant);
+    }
+    match.ticket = vote.ticket;
+    match.ranks += vote.ranks;
+    match.joined_ranks += vote.joined_ranks;
+    if (match.ranks == members_ && variant->example->kind != Kind::Join) {
+      matches.push_back(std::move(match));
+      open_.erase(entry);
+    }
+  }
+
+  // Emptying a full cache costs one step of signatures, and needs no record of use.
+  if (cache_.size() > cache_capacity_) {
+    cache_ids_.clear();
+    cache_.clear();
+  }
+
+  // A joined rank votes for whatever the others do, and the join ends after all of that.
+  if (join_key_.empty()) return;
+  for (auto& [key, match] : open_) {
+    if (!match.voted) vote(match.variants[0]->signature, match.ticket, true);
+    match.voted = true;
+  }
+  if (open_.size() == 1 && open_.at(join_key_).ranks == members_) {
+    matches.push_back(std::move(open_.at(join_key_)));
+    open_.clear();
+    join_key_.clear();
+  }
+}
+
+}  // namespace hpcdl

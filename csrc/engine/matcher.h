@@ -1,0 +1,62 @@
+// Decides which operations every member of a set has submitted, and in which order they run.
+// All members count the same merged ballots, so their tables and caches stay equal unaided.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "engine/ballot.h"
+#include "engine/operation.h"
+
+namespace hpcdl {
+
+class Matcher {
+ public:
+  struct Variant {
+    std::string signature;
+    OperationPtr example;  // the signature, decoded
+  };
+
+  struct Match {
+    std::vector<std::shared_ptr<const Variant>> variants;  // several if the ranks disagree
+    uint64_t ticket = 0;
+    size_t ranks = 0;
+    size_t joined_ranks = 0;
+    OperationPtr own;  // null on a rank that has joined
+    bool voted = false;
+  };
+
+  Matcher(size_t members, int my_rank, size_t cache_capacity)
+      : members_(members), my_rank_(my_rank), cache_capacity_(cache_capacity) {}
+
+  void propose(const OperationPtr& operation);
+  bool has_votes() const { return !votes_.empty(); }
+  void write_ballot(std::string& ballot);
+
+  // Appends what is now complete to `matches`.
+  void count(std::string_view merged_ballot, std::vector<Match>& matches);
+
+  int last_joined() const { return last_joined_; }
+
+ private:
+  void vote(std::string_view signature, uint64_t ticket, bool as_joined);
+  std::shared_ptr<const Variant> variant_of(const Vote& vote);
+
+  const size_t members_;
+  const int my_rank_;
+  const size_t cache_capacity_;
+
+  std::vector<std::shared_ptr<const Variant>> cache_;
+  std::unordered_map<std::string_view, uint32_t> cache_ids_;
+  std::unordered_map<std::string, Match> open_;  // by match key
+
+  std::vector<Vote> votes_;
+  std::deque<std::string> uncached_;  // what votes_ point into
+  std::string signature_;
+
+  LatestJoin my_join_;
+  std::string join_key_;  // empty unless this rank has joined
+  int last_joined_ = -1;
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,111 @@
+#include "engine/membership.h"
+
+#include <algorithm>
+
+#include "common/wire.h"
+
+namespace hpcdl {
+
+Membership::Membership(int rank, std::vector<std::string> hosts,
+                       const std::vector<SideChannel::Link>& links, std::function<void()> wake)
+    : rank_(rank),
+      hosts_(std::move(hosts)),
+      wake_(std::move(wake)),
+      side_channel_(
+          links, [this](std::string_view message) { hear(message); },
+          [this](int peer) { link_closed(peer); }) {}
+
+Membership::Steps& Membership::steps_of(uint64_t key) {
+  const std::lock_guard lock(mutex_);
+  return steps_.try_emplace(key, 0).first->second;
+}
+
+Failure Membership::caused_by(int rank, const std::string& event) const {
+  return {Failure::Type::Stopped,
+          "rank " + std::to_string(rank) + " on " + hosts_[rank] + " " + event, rank};
+}
+
+std::optional<Failure> Membership::own_failure() {
+  if (!anyone_stopped_) return std::nullopt;
+  const std::lock_guard lock(mutex_);
+  return own_failure_;
+}
+
+std::optional<Failure> Membership::obstacle(uint64_t key, const std::vector<int>& ranks) {
+  if (!anyone_stopped_) return std::nullopt;
+  const std::lock_guard lock(mutex_);
+  if (own_failure_) return own_failure_;
+  if (stop_for_everyone_) return stop_for_everyone_;
+  const uint64_t my_steps = steps_.at(key);
+  for (auto& [rank, departure] : departures_) {
+    if (std::binary_search(ranks.begin(), ranks.end(), rank) && departure.steps[key] <= my_steps) {
+      return departure.cause;
+    }
+  }
+  return std::nullopt;
+}
+
+std::string Membership::announcement(int rank, const Failure& cause, bool everyone) const {
+  std::string message;
+  put(message, rank);
+  put(message, cause.culprit);
+  put(message, everyone);
+  put_text(message, cause.what());
+  return message;
+}
+
+void Membership::leave(const Failure& cause, bool everyone) {
+  // The lock is held until the news is out, so that a second caller cannot end the process first.
+  const std::lock_guard lock(mutex_);
+  if (own_failure_) return;
+  own_failure_ = cause;
+  anyone_stopped_ = true;
+  std::string message = announcement(rank_, cause, everyone);
+  for (const auto& [key, steps] : steps_) {
+    put(message, key);
+    put(message, steps.load());
+  }
+  side_channel_.broadcast(message);
+  side_channel_.retire();
+  wake_();
+  wake_ = [] {};
+}
+
+void Membership::hear(std::string_view announcement) {
+  Reader reader(announcement);
+  const int rank = reader.get<int>();
+  const int culprit = reader.get<int>();
+  const bool everyone = reader.get<bool>();
+  Departure departure{{Failure::Type::Stopped, std::string(reader.get_text()), culprit}, {}};
+  while (!reader.at_end()) {
+    const auto key = reader.get<uint64_t>();
+    departure.steps[key] = reader.get<uint64_t>();
+  }
+  const std::lock_guard lock(mutex_);
+  if (everyone && !stop_for_everyone_) stop_for_everyone_ = departure.cause;
+  departures_.emplace(rank, std::move(departure));
+  anyone_stopped_ = true;
+  news_.notify_all();
+  wake_();
+}
+
+void Membership::link_closed(int rank) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (departures_.count(rank)) return;
+  }
+  const std::string message =
+      announcement(rank, caused_by(rank, "died (it crashed, was killed, or lost its link)"), true);
+  hear(message);
+  side_channel_.broadcast(message);
+}
+
+std::optional<Failure> Membership::await_news(std::chrono::milliseconds longest) {
+  std::unique_lock lock(mutex_);
+  news_.wait_for(lock, longest, [&] { return anyone_stopped_.load(); });
+  if (own_failure_) return own_failure_;
+  if (stop_for_everyone_ || departures_.empty()) return stop_for_everyone_;
+  return departures_.begin()->second.cause;
+}
+
+}  // namespace hpcdl

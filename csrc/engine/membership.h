@@ -1,0 +1,70 @@
+// Knows which ranks have stopped and why, and from that whether a wait can still end.
+//
+// A rank that leaves in good order says how many steps it finished on each of its process sets.
+// Its peers may be slower, so they fail only in a step that it never finished.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "engine/operation.h"
+#include "engine/side_channel.h"
+
+namespace hpcdl {
+
+class Membership {
+ public:
+  using Steps = std::atomic<uint64_t>;
+
+  // `hosts` has an entry for each rank. `wake` is called on any news until this rank leaves.
+  Membership(int rank, std::vector<std::string> hosts, const std::vector<SideChannel::Link>& links,
+             std::function<void()> wake);
+
+  // Counts this rank's finished steps in the activity that `key` stands for.
+  Steps& steps_of(uint64_t key);
+
+  // The reason why the next step of that activity, among the sorted `ranks`, will never finish.
+  std::optional<Failure> obstacle(uint64_t key, const std::vector<int>& ranks);
+
+  // Why this rank has left, if it has.
+  std::optional<Failure> own_failure();
+
+  // A first cause at this rank: `event` completes "rank 3 on node1 ...".
+  Failure caused_here(const std::string& event) const { return caused_by(rank_, event); }
+
+  // Stops this rank, and with `everyone` all others at once. Only the first call counts.
+  void leave(const Failure& cause, bool everyone);
+
+  // Transports notice a death before the side channel names the dead.
+  std::optional<Failure> await_news(std::chrono::milliseconds longest);
+
+  SideChannel& side_channel() { return side_channel_; }
+
+ private:
+  struct Departure {
+    Failure cause;
+    std::map<uint64_t, uint64_t> steps;
+  };
+
+  Failure caused_by(int rank, const std::string& event) const;
+  std::string announcement(int rank, const Failure& cause, bool everyone) const;
+  void hear(std::string_view announcement);
+  void link_closed(int rank);
+
+  const int rank_;
+  const std::vector<std::string> hosts_;
+  std::function<void()> wake_;
+
+  std::atomic<bool> anyone_stopped_{false};
+  std::mutex mutex_;
+  std::condition_variable news_;
+  std::map<uint64_t, Steps> steps_;
+  std::map<int, Departure> departures_;
+  std::optional<Failure> stop_for_everyone_;
+  std::optional<Failure> own_failure_;
+
+  SideChannel side_channel_;  // last, since its thread uses all of the above
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,96 @@
+#include "engine/operation.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/text.h"
+
+namespace hpcdl {
+namespace {
+
+[[noreturn]] void refuse(const Operation& operation, const std::string& reason) {
+  const std::string name = operation.name ? " '" + *operation.name + "'" : "";
+  throw std::invalid_argument(name_of(operation.kind) + name + ": " + reason);
+}
+
+void validate_reduction(const Operation& operation, DType dtype) {
+  const bool scaled = operation.prescale != 1 || operation.postscale != 1;
+  const bool ordering = operation.op == ReduceOp::Min || operation.op == ReduceOp::Max;
+  if (!std::isfinite(operation.prescale) || !std::isfinite(operation.postscale)) {
+    refuse(operation, "scale factors must be finite");
+  }
+  if (dtype == DType::Bool && (scaled || operation.op == ReduceOp::Average)) {
+    refuse(operation, "bool cannot be averaged or scaled; use op=Sum for any, op=Product for all");
+  }
+  if ((dtype == DType::Complex64 || dtype == DType::Complex128) && ordering) {
+    refuse(operation, std::string("complex numbers have no ") + name_of(operation.op));
+  }
+  if (dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2) {
+    refuse(operation, std::string(info(dtype).name) + " can be moved, but not reduced");
+  }
+}
+
+void validate_splits(Operation& operation, int64_t members) {
+  const int64_t rows = operation.tensors.at(0).shape[0];
+  std::vector<int64_t>& splits = operation.splits;
+  if (splits.empty()) {
+    if (rows % members != 0) {
+      refuse(operation, std::to_string(rows) + " rows do not divide among " +
+                            std::to_string(members) + " ranks; give splits");
+    }
+    splits.assign(members, rows / members);
+  }
+  if (static_cast<int64_t>(splits.size()) != members) {
+    refuse(operation, "there are " + std::to_string(splits.size()) + " splits for " +
+                          std::to_string(members) + " ranks");
+  }
+  int64_t rows_left = rows;
+  for (const int64_t split : splits) {
+    if (split < 0) refuse(operation, "a split is negative: " + std::to_string(split));
+    if (split > rows_left) {
+      refuse(operation,
+             "the splits add up to more than the tensor's " + std::to_string(rows) + " rows");
+    }
+    rows_left -= split;
+  }
+}
+
+}  // namespace
+
+std::string Operation::label() const {
+  const std::string what = name_of(kind);
+  if (kind == Kind::Send || kind == Kind::Receive) {
+    return what + (kind == Kind::Send ? " to rank " : " from rank ") + std::to_string(peer) +
+           " with tag " + std::to_string(tag);
+  }
+  if (kind == Kind::Barrier || kind == Kind::Join) return what;
+  return name ? what + " '" + *name + "'" : what + " #" + std::to_string(ticket) + " (unnamed)";
+}
+
+void validate(Operation& operation, const std::vector<int>& set_ranks, int my_rank) {
+  const Kind kind = operation.kind;
+  const bool is_message = kind == Kind::Send || kind == Kind::Receive;
+  for (const Tensor& tensor : operation.tensors) {
+    if (tensor.device.type != DeviceType::Cpu) {
+      refuse(operation, "this build of hpcdl takes CPU tensors only");
+    }
+    if (!tensor.input && tensor.bytes() > 0) {
+      refuse(operation, "the tensor has no memory of its own, like a DTensor or a fake tensor");
+    }
+    if (kind == Kind::Allreduce || kind == Kind::Reducescatter) {
+      validate_reduction(operation, tensor.dtype);
+    }
+    if (tensor.shape.empty() && (kind == Kind::Alltoall || kind == Kind::Reducescatter)) {
+      refuse(operation, "a 0-d tensor has no rows to hand out; reshape it to (1,)");
+    }
+  }
+  if (kind == Kind::Alltoall) validate_splits(operation, static_cast<int64_t>(set_ranks.size()));
+  if ((kind == Kind::Broadcast || is_message) &&
+      !std::binary_search(set_ranks.begin(), set_ranks.end(), operation.peer)) {
+    refuse(operation, "rank " + std::to_string(operation.peer) +
+                          " is not in the process set, which has " + ranks_text(set_ranks));
+  }
+  if (is_message && operation.peer == my_rank) refuse(operation, "the peer is this rank itself");
+}
+
+}  // namespace hpcdl

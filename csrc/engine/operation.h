@@ -1,0 +1,136 @@
+// One request to the engine, from its submission to its result.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "common/buffer.h"
+#include "common/dtype.h"
+
+namespace hpcdl {
+
+enum class Kind : uint8_t {
+  Allreduce,
+  Allgather,
+  Broadcast,
+  Alltoall,
+  Reducescatter,
+  Barrier,
+  Join,
+  Send,
+  Receive,
+};
+
+inline const char* name_of(Kind kind) {
+  constexpr const char* kNames[] = {"allreduce", "allgather",     "broadcast",
+                                    "alltoall",  "reducescatter", "barrier",
+                                    "join",      "send",          "recv"};
+  return kNames[static_cast<size_t>(kind)];
+}
+
+enum class DeviceType : uint8_t { Cpu, Cuda, Rocm };
+
+struct Device {
+  DeviceType type = DeviceType::Cpu;
+  int index = 0;
+};
+
+// Work that must end before a tensor is read, such as a kernel on the framework's stream.
+struct ReadyEvent {
+  virtual ~ReadyEvent() = default;
+  virtual bool has_happened() = 0;
+};
+
+using Shape = std::vector<int64_t>;
+
+// Contiguous and aligned. The caller keeps `input` and `output` alive until the operation is done.
+struct Tensor {
+  DType dtype = DType::Float32;
+  Shape shape;
+  const char* input = nullptr;
+  char* output = nullptr;  // may equal `input`
+  Device device;
+  std::shared_ptr<ReadyEvent> ready;
+
+  // Allgather and alltoall learn the result's size from the peers, so the engine allocates it.
+  Buffer result;
+  int64_t result_rows = 0;
+
+  size_t elements(size_t first_axis = 0) const {
+    size_t count = 1;
+    for (size_t axis = first_axis; axis < shape.size(); ++axis) count *= shape[axis];
+    return count;
+  }
+  size_t bytes() const { return elements() * info(dtype).bytes; }
+  size_t row_bytes() const { return elements(1) * info(dtype).bytes; }
+};
+
+struct Failure : std::runtime_error {
+  enum class Type {
+    Mismatch,  // the ranks disagreed; the engine goes on
+    Stopped,   // the engine has stopped
+  };
+  Failure(Type type, const std::string& message, int culprit = -1)
+      : std::runtime_error(message), type(type), culprit(culprit) {}
+
+  Type type;
+  int culprit;  // the rank that stopped first, or -1
+};
+
+struct Operation {
+  Kind kind = Kind::Barrier;
+  std::optional<std::string> name;
+  std::vector<Tensor> tensors;  // several make a group, which runs as a whole
+  ReduceOp op = ReduceOp::Sum;
+  double prescale = 1;
+  double postscale = 1;
+  int peer = 0;  // as a world rank: the root of a broadcast, or the other end of a message
+  int64_t tag = 0;
+  std::vector<int64_t> splits;  // of an alltoall, in rows
+
+  // Called once, without any lock, on the thread that finished the operation. It may submit
+  // operations, but neither wait for one nor throw.
+  std::function<void(Operation&)> on_done;
+
+  // Results, to be read once `done`.
+  std::atomic<bool> done{false};
+  std::optional<Failure> failure;
+  std::vector<int64_t> received_splits;
+  int last_joined = -1;
+
+  // Set by the engine.
+  uint64_t set_key = 0;
+  uint64_t ticket = 0;    // numbers the unnamed operations of a set
+  int64_t joined_at = 0;  // by the wall clock
+  bool holds_name = false;
+
+  bool tensors_are_ready() const {
+    for (const Tensor& tensor : tensors) {
+      if (tensor.ready && !tensor.ready->has_happened()) return false;
+    }
+    return true;
+  }
+
+  // For messages, such as "allreduce 'loss'".
+  std::string label() const;
+};
+
+using OperationPtr = std::shared_ptr<Operation>;
+
+// Throws std::invalid_argument unless the operation makes sense for `my_rank` on this set.
+// Fills in the even splits of an alltoall that has none.
+void validate(Operation& operation, const std::vector<int>& set_ranks, int my_rank);
+
+// The hook for timelines. It is called from several threads, without any lock.
+struct Observer {
+  enum class Phase { Submitted, Matched, Started, Finished };
+  virtual ~Observer() = default;
+  virtual void record(Phase phase, const Operation& operation) = 0;
+};
+
+}  // namespace hpcdl

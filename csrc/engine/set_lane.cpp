@@ -1,0 +1,139 @@
+#include "engine/set_lane.h"
+
+#include "engine/executor.h"
+#include "engine/signature.h"
+#include "engine/text.h"
+
+namespace hpcdl {
+namespace {
+
+// What a rank that has joined contributes to an allreduce.
+OperationPtr zeros_for(const Matcher::Match& match) {
+  OperationPtr operation = read_signature(match.variants[0]->signature);
+  operation->ticket = match.ticket;
+  for (Tensor& tensor : operation->tensors) {
+    tensor.result = Buffer(tensor.bytes());
+    tensor.input = tensor.output = tensor.result.data();
+    std::memset(tensor.output, 0, tensor.bytes());
+  }
+  return operation;
+}
+
+}  // namespace
+
+SetLane::SetLane(std::shared_ptr<Context> context, uint64_t key, Layout layout,
+                 std::unique_ptr<Board> board, int tag)
+    : Lane(std::move(context)),
+      key_(key),
+      steps_(context_->membership->steps_of(key)),
+      communicator_(std::move(layout), std::move(board), context_->router, tag),
+      matcher_(ranks().size(), context_->options.rank, context_->options.cache_capacity) {}
+
+void SetLane::admit(Operation& operation) {
+  if (joining_) {
+    throw std::invalid_argument(std::string(name_of(operation.kind)) +
+                                ": this rank is inside join() on another thread");
+  }
+  if (operation.name) {
+    if (!taken_names_.insert(match_key(operation, 0)).second) {
+      throw std::invalid_argument(operation.label() +
+                                  " is still pending on this rank; synchronize() its handle "
+                                  "first, or use another name");
+    }
+    operation.holds_name = true;
+  } else if (operation.kind == Kind::Join) {
+    joining_ = true;
+    operation.joined_at = std::chrono::system_clock::now().time_since_epoch().count();
+  } else {
+    operation.ticket = operation.kind == Kind::Barrier ? next_barrier_++ : next_ticket_++;
+  }
+}
+
+void SetLane::release(Operation& operation) {
+  if (operation.holds_name) taken_names_.erase(match_key(operation, 0));
+  operation.holds_name = false;
+}
+
+void SetLane::advance(Waiter& waiter) {
+  bool called = false;
+  waiter.until(awaits_events() ? Awaited::Event : Awaited::Arrival, [&] {
+    return matcher_.has_votes() || has_submissions() || (called = communicator_.peer_is_waiting());
+  });
+  for (const OperationPtr& operation : take_submissions()) matcher_.propose(operation);
+  if (called || matcher_.has_votes()) run_round(waiter);
+}
+
+void SetLane::run_round(Waiter& waiter) {
+  Counters& counters = context_->counters;
+  matcher_.write_ballot(ballot_);
+  counters.rounds.fetch_add(1, std::memory_order_relaxed);
+  counters.ballot_bytes.fetch_add(ballot_.size(), std::memory_order_relaxed);
+  communicator_.merge_messages(waiter, ballot_, merge_ballots);
+  matcher_.count(ballot_, matches_);
+
+  for (const Matcher::Match& match : matches_) {
+    if (match.own) {
+      context_->observe(Observer::Phase::Matched, *match.own);
+      finished_.push_back(match.own);
+    }
+    if (const auto objection = objection_to(waiter, match)) {
+      if (match.own) match.own->failure.emplace(Failure::Type::Mismatch, *objection);
+    } else {
+      batch_.push_back(match.own ? match.own : zeros_for(match));
+    }
+  }
+  for (const OperationPtr& operation : batch_) {
+    context_->observe(Observer::Phase::Started, *operation);
+    if (operation->kind == Kind::Join) end_join(*operation);
+  }
+  counters.passes.fetch_add(execute(communicator_, waiter, batch_), std::memory_order_relaxed);
+
+  // Before anything is seen as done: the program may shut down at once, and report this count.
+  ++steps_;
+  finish(finished_);
+  matches_.clear();
+  batch_.clear();
+  finished_.clear();
+}
+
+// All members come to the same verdict, so they can ask each other who gave what.
+std::optional<std::string> SetLane::objection_to(Waiter& waiter, const Matcher::Match& match) {
+  const Operation& first = *match.variants[0]->example;
+  if (match.variants.size() == 1) {
+    const bool has_scalar = std::any_of(first.tensors.begin(), first.tensors.end(),
+                                        [](const Tensor& tensor) { return tensor.shape.empty(); });
+    if (first.kind == Kind::Allgather && has_scalar) {
+      return "allgather: a 0-d tensor has no rows to concatenate; reshape it to (1,)";
+    }
+    if (match.joined_ranks == 0 || first.kind == Kind::Allreduce || first.kind == Kind::Barrier) {
+      return std::nullopt;
+    }
+  }
+
+  std::string own_signature;
+  if (match.own) write_signature(*match.own, own_signature);
+  std::vector<const Operation*> variants;
+  int64_t my_choice = -1;
+  for (const auto& variant : match.variants) {
+    if (variant->signature == own_signature) my_choice = static_cast<int64_t>(variants.size());
+    variants.push_back(variant->example.get());
+  }
+  const std::vector<int64_t> choices = communicator_.allgather_numbers(waiter, {my_choice});
+  if (variants.size() > 1) return explain_mismatch(variants, match.ticket, ranks(), choices);
+
+  std::vector<int> joined;
+  for (size_t member = 0; member < choices.size(); ++member) {
+    if (choices[member] < 0) joined.push_back(ranks()[member]);
+  }
+  return (match.own ? match.own->label() : first.label()) + " cannot run, because " +
+         ranks_text(joined) + " called join(); only allreduce and barrier can until all ranks have";
+}
+
+void SetLane::end_join(Operation& join) {
+  join.last_joined = matcher_.last_joined();
+  const std::lock_guard lock(mutex_);
+  joining_ = false;
+  next_ticket_ = next_barrier_ = 0;
+}
+
+}  // namespace hpcdl

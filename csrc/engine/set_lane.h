@@ -1,0 +1,47 @@
+// The collectives of one process set. Members meet in rounds: they merge their ballots, and run
+// what all have submitted. A round begins when a member has news, never on a timer. Members with
+// nothing pending stay out of it, since nothing can run without them.
+#pragma once
+
+#include "collectives/communicator.h"
+#include "engine/lane.h"
+#include "engine/matcher.h"
+
+namespace hpcdl {
+
+class SetLane final : public Lane {
+ public:
+  SetLane(std::shared_ptr<Context> context, uint64_t key, Layout layout,
+          std::unique_ptr<Board> board, int tag);
+
+  uint64_t key() const { return key_; }
+  const std::vector<int>& ranks() const { return communicator_.layout().ranks; }
+
+ private:
+  void admit(Operation& operation) override;
+  void release(Operation& operation) override;
+  void advance(Waiter& waiter) override;
+  void check() override { context_->require(key_, ranks()); }
+
+  void run_round(Waiter& waiter);
+  std::optional<std::string> objection_to(Waiter& waiter, const Matcher::Match& match);
+  void end_join(Operation& join);
+
+  const uint64_t key_;
+  Membership::Steps& steps_;
+
+  // Under the lock.
+  std::unordered_set<std::string> taken_names_;
+  uint64_t next_ticket_ = 0;
+  uint64_t next_barrier_ = 0;
+  bool joining_ = false;
+
+  // Only for the driver.
+  Communicator communicator_;
+  Matcher matcher_;
+  std::string ballot_;
+  std::vector<Matcher::Match> matches_;
+  std::vector<OperationPtr> batch_, finished_;
+};
+
+}  // namespace hpcdl

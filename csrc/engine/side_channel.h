@@ -1,0 +1,64 @@
+// Carries news to every rank, also to those in no collective. The links form a tree of sockets,
+// already authenticated. Its thread needs neither MPI nor the GIL, and sleeps while nothing
+// happens.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+namespace hpcdl {
+
+class SideChannel {
+ public:
+  struct Link {
+    int socket;  // owned by the channel
+    int rank;
+  };
+
+  // The handlers run on the channel's thread, and may broadcast.
+  SideChannel(const std::vector<Link>& links, std::function<void(std::string_view)> on_message,
+              std::function<void(int rank)> on_link_closed);
+  ~SideChannel();
+
+  void broadcast(std::string_view message);
+
+  // This rank is done, but goes on relaying while two or more neighbours depend on it.
+  void retire();
+  bool is_needed();
+  void wait_until_not_needed();
+
+  // In a forked child, whose copies of the sockets would hide the parent's death.
+  void close_inherited_sockets() const;
+
+ private:
+  struct Connection {
+    Link link;
+    bool open = true;
+    std::string received{};  // only for the thread
+    std::string unsent{};
+  };
+
+  void run();
+  void read_from(Connection& connection);
+  void forward(std::string_view message, const Connection* origin);
+  static void flush(Connection& connection);
+  bool is_needed_locked() const;
+  void wake_thread() const;
+
+  const std::function<void(std::string_view)> on_message_;
+  const std::function<void(int)> on_link_closed_;
+  const int wake_descriptor_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Connection> connections_;
+  bool retired_ = false;
+  bool destroying_ = false;
+  std::thread thread_;
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,65 @@
+// hpcdl._core. Only hpcdl.runtime uses it; hpcdl/_core.pyi describes it.
+#include <system_error>
+
+#include "kernels/reduce.h"
+#include "python/bindings.h"
+
+namespace hpcdl::python {
+namespace {
+
+// Messages may quote host names and other libraries, in any encoding.
+py::str text_of(const std::exception& error) {
+  return py::bytes(error.what()).attr("decode")("utf-8", "replace");
+}
+
+void translate(std::exception_ptr thrown) {
+  const auto raise = [](const char* factory, const auto&... arguments) {
+    const py::object error =
+        py::module_::import("hpcdl.runtime.errors").attr(factory)(arguments...);
+    PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+  };
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const Failure& failure) {
+    if (failure.type == Failure::Type::Mismatch) return raise("MismatchError", text_of(failure));
+    raise("stopped_error", text_of(failure), failure.culprit);
+  } catch (const TransportError& error) {
+    raise("InitError", text_of(error));
+  } catch (const std::system_error& error) {
+    raise("InitError", text_of(error));
+  }
+}
+
+uintptr_t address_of(const py::handle& contiguous) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(contiguous.ptr(), &view, PyBUF_SIMPLE) != 0) throw py::error_already_set();
+  const auto address = reinterpret_cast<uintptr_t>(view.buf);
+  PyBuffer_Release(&view);
+  return address;
+}
+
+}  // namespace
+}  // namespace hpcdl::python
+
+PYBIND11_MODULE(_core, module) {
+  using namespace hpcdl;
+  using namespace hpcdl::python;
+  py::register_local_exception_translator(translate);
+  bind_transports(module);
+  bind_engine(module);
+  module.def("address_of", address_of);
+
+  py::list dtypes, kinds;
+  for (const DTypeInfo& dtype : kDTypes) dtypes.append(dtype.name);
+  for (int kind = 0; kind <= static_cast<int>(Kind::Receive); ++kind) {
+    kinds.append(name_of(static_cast<Kind>(kind)));
+  }
+  module.attr("DTYPES") = dtypes;
+  module.attr("KINDS") = kinds;
+  module.attr("BLOCKING") = static_cast<int>(Urgency::Blocking);
+  module.attr("PROMPT") = static_cast<int>(Urgency::Prompt);
+  module.attr("BATCHED") = static_cast<int>(Urgency::Batched);
+  module.attr("SIMD") = simd_name();
+  module.attr("COMPILER") = HPCDL_COMPILER;
+  module.attr("SITE_MPI_HOME") = HPCDL_SITE_MPI_HOME;
+}

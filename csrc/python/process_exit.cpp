@@ -1,0 +1,52 @@
+// MPI_Finalize and relaying for other ranks both wait for those ranks. That is right after a
+// success, but would keep a failed rank, and so the job, alive. Python's atexit cannot tell the two
+// apart; on_exit can. This list belongs to the process, and is the only global state.
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "python/bindings.h"
+
+namespace hpcdl::python {
+namespace {
+
+struct Duties {
+  pid_t process = getpid();
+  std::vector<std::shared_ptr<Membership>> relays;
+  std::vector<std::shared_ptr<mpi::Library>> libraries;
+};
+
+void fulfil(int status, void* argument) {
+  Duties& duties = *static_cast<Duties*>(argument);
+  if (status != 0 || duties.process != getpid()) return;
+  try {
+    for (const auto& library : duties.libraries) library->finish();
+  } catch (const TransportError& error) {
+    std::fprintf(stderr, "hpcdl: %s\n", error.what());
+  }
+  for (const auto& relay : duties.relays) relay->side_channel().wait_until_not_needed();
+}
+
+// Called with the GIL. A forked child starts a list of its own.
+Duties& duties() {
+  static Duties* current = nullptr;
+  if (!current || current->process != getpid()) on_exit(fulfil, current = new Duties);
+  return *current;
+}
+
+}  // namespace
+
+void finish_at_exit(std::shared_ptr<mpi::Library> library) {
+  duties().libraries.push_back(std::move(library));
+  // Again, because handlers run last to first and MPI_Init may have added some.
+  on_exit(fulfil, &duties());
+}
+
+void relay_until_exit(std::shared_ptr<Membership> membership) {
+  auto& relays = duties().relays;
+  relays.push_back(std::move(membership));
+  relays.erase(std::remove_if(relays.begin(), relays.end(),
+                              [](const auto& relay) { return !relay->side_channel().is_needed(); }),
+               relays.end());
+}
+
+}  // namespace hpcdl::python

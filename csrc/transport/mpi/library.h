@@ -1,0 +1,50 @@
+#pragma once
+
+#include <mutex>
+#include <string>
+
+#include "transport/transport.h"
+
+namespace hpcdl::mpi {
+
+// An MPI library loaded at run time. It is never unloaded: MPI cannot start twice in a process.
+class Library {
+ public:
+  explicit Library(const std::string& path);
+
+  const std::string& version() const { return version_; }
+  bool is_open_mpi() const { return open_mpi_; }
+
+  // Starts MPI unless somebody else has, and returns the thread level.
+  int start();
+
+  // Ends MPI if start() began it. Waits for all ranks.
+  void finish();
+
+  // Transfers that could not be cancelled would make finish() hang.
+  void never_finish() { must_finish_ = false; }
+
+  // hpcdl makes one MPI call at a time, and none that waits after start-up.
+  std::mutex& mutex() { return mutex_; }
+
+  void* symbol(const char* name) const;
+
+  template <class... Arguments>
+  void call(const char* name, Arguments... arguments) const {
+    check(name, reinterpret_cast<int (*)(Arguments...)>(symbol(name))(arguments...));
+  }
+
+  void check(const char* name, int code) const;
+
+ private:
+  bool flag(const char* name) const;
+
+  void* handle_;
+  std::string path_;
+  std::string version_;
+  bool open_mpi_;
+  std::atomic<bool> must_finish_{false};
+  std::mutex mutex_;
+};
+
+}  // namespace hpcdl::mpi

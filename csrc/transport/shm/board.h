@@ -1,0 +1,78 @@
+#pragma once
+
+#include <vector>
+
+#include "transport/shm/node_memory.h"
+#include "transport/waiter.h"
+
+namespace hpcdl {
+
+// Where the members of a process set on one node meet. In each step every member fills its slot,
+// calls sync(), and reads any slots it likes. A member has two slots and alternates: it refills one
+// only after the next sync, which nobody passes before all have finished reading.
+class Board {
+ public:
+  static size_t bytes_for(size_t members, size_t slot_bytes) {
+    return sizeof(Header) + 2 * members * slot_bytes;
+  }
+
+  // `members` are ranks within the node, and `me` indexes them.
+  Board(NodeMemory& memory, uint64_t offset, size_t slot_bytes, std::vector<int> members, size_t me)
+      : memory_(memory),
+        offset_(offset),
+        slot_bytes_(slot_bytes),
+        members_(std::move(members)),
+        me_(me),
+        base_(memory.file().map(offset, bytes_for(size(), slot_bytes))) {}
+  Board(const Board&) = delete;
+
+  ~Board() {
+    if (header().departures.fetch_add(1) + 1 == size()) {
+      memory_.file().discard(offset_, bytes_for(size(), slot_bytes_));
+    }
+  }
+
+  size_t size() const { return members_.size(); }
+  size_t me() const { return me_; }
+  size_t slot_bytes() const { return slot_bytes_; }
+
+  char* next_slot() const { return slot(me_, step_ + 1); }
+  const char* slot_of(size_t member) const { return slot(member, step_); }
+
+  void sync(Waiter& waiter, Awaited awaited) {
+    const uint64_t everyone = ++step_ * size();
+    const uint64_t arrivals = header().arrivals.fetch_add(1) + 1;
+    // The first to arrive wakes those that sleep until peer_is_waiting().
+    const bool first = awaited == Awaited::Arrival && arrivals + size() == everyone + 1;
+    if (first || arrivals == everyone) {
+      for (size_t member = 0; member < size(); ++member) {
+        if (member != me_) memory_.doorbell(members_[member]).ring();
+      }
+    }
+    waiter.until(awaited, [&] { return header().arrivals.load() >= everyone; });
+  }
+
+  bool peer_is_waiting() const { return header().arrivals.load() > step_ * size(); }
+
+ private:
+  struct Header {
+    alignas(kCacheLine) std::atomic<uint64_t> arrivals;
+    alignas(kCacheLine) std::atomic<uint64_t> departures;
+  };
+
+  Header& header() const { return *reinterpret_cast<Header*>(base_.get()); }
+
+  char* slot(size_t member, uint64_t step) const {
+    return base_.get() + sizeof(Header) + (2 * member + step % 2) * slot_bytes_;
+  }
+
+  NodeMemory& memory_;
+  const uint64_t offset_;
+  const size_t slot_bytes_;
+  const std::vector<int> members_;
+  const size_t me_;
+  const std::shared_ptr<char> base_;
+  uint64_t step_ = 0;
+};
+
+}  // namespace hpcdl

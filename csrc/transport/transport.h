@@ -1,0 +1,49 @@
+// What the engine needs from anything that moves bytes between ranks.
+#pragma once
+
+#include <atomic>
+#include <climits>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <stdexcept>
+
+namespace hpcdl {
+
+struct TransportError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct Transfer {
+  std::atomic<int> parts_left{1};
+  bool done() const { return parts_left.load() == 0; }
+};
+using TransferPtr = std::shared_ptr<Transfer>;
+
+// Messages with one sender, receiver and tag arrive in order. Both sides give the same size, never
+// zero. No call waits for a peer, and any thread may make it. Once a call has thrown
+// TransportError, later ones do too.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual TransferPtr send(int peer, int tag, const char* data, size_t bytes) = 0;
+  virtual TransferPtr receive(int peer, int tag, char* data, size_t bytes) = 0;
+
+  // Moves what can be moved now, and says whether anything was.
+  virtual bool poll() = 0;
+
+  // A transport either needs regular polls, or calls `wake` when a poll would find something.
+  virtual bool needs_polling() const { return false; }
+  virtual void wake_with(std::function<void()> /*wake*/) {}
+
+  // Gives up all transfers, now and later. Safe to repeat.
+  virtual void abort() = 0;
+
+  // Whether abort() had to leave transfers behind, whose buffers must then never be freed.
+  virtual bool has_stray_transfers() const { return false; }
+
+  virtual int max_tag() const { return INT_MAX; }
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,88 @@
+// The one way to wait for another rank: spin, then yield, then sleep.
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "transport/doorbell.h"
+#include "transport/transport.h"
+
+namespace hpcdl {
+
+using Clock = std::chrono::steady_clock;
+
+enum class Awaited {
+  Arrival,  // a peer that may be computing for a long time yet
+  Data,     // a peer that is known to be inside the same operation
+  Event,    // something that rings no doorbell
+};
+
+class Waiter {
+ public:
+  Waiter(Doorbell& doorbell, Transport& transport)
+      : doorbell_(doorbell), polled_(transport.needs_polling() ? &transport : nullptr) {}
+  virtual ~Waiter() = default;
+
+  template <class Ready>
+  void until(Awaited awaited, Ready ready) {
+    using namespace std::chrono_literals;
+    if (ready()) return;
+    const auto start = Clock::now();
+    const auto waited = [&] { return Clock::now() - start; };
+
+    const bool core_is_free = caller_is_blocked();
+    const auto spin_time = core_is_free || awaited != Awaited::Data ? 3us : 30us;
+    while (waited() < spin_time) {
+      relax();
+      if (ready()) return;
+    }
+
+    // Yielding hands the core to a peer when ranks outnumber cores, and costs little otherwise.
+    // Some MPIs move data only while they are polled.
+    const auto yield_time = polled_ && awaited == Awaited::Data ? 20ms : core_is_free ? 1ms : 0ms;
+    while (waited() < yield_time) {
+      sched_yield();
+      if (ready()) return;
+    }
+
+    for (;;) {
+      check();
+      Clock::duration nap = 100ms;
+      if (polled_ || awaited == Awaited::Event) {
+        nap = std::clamp<Clock::duration>(waited() / 16, 20us, 1ms);
+      }
+      if (polled_) polled_->poll();
+      if (doorbell_.sleep_unless(ready, nap) || ready()) return;
+    }
+  }
+
+  // Waits for transfers. Each sign of life renews the patience.
+  template <class Done>
+  void until_done(Awaited awaited, Transport& transport, Done done) {
+    while (!done()) until(awaited, [&] { return transport.poll() || done(); });
+  }
+
+ protected:
+  // Throws if waiting has become pointless, after aborting every transfer: buffers are freed as
+  // the exception passes.
+  virtual void check() = 0;
+
+  // False on a background thread while the program computes, which then needs the core.
+  virtual bool caller_is_blocked() const { return true; }
+
+ private:
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  Doorbell& doorbell_;
+  Transport* polled_;
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,38 @@
+"""What hpcdl raises, beside ValueError for a call that is wrong on its own."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Callable
+
+
+class InitError(ValueError):
+    """`init()` could not bring the ranks together."""
+
+
+class CollectiveError(RuntimeError):
+    """An operation failed."""
+
+
+class MismatchError(CollectiveError):
+    """The ranks disagreed about an operation. All of them raise, and can go on."""
+
+
+class StoppedError(CollectiveError):
+    """A rank died, left or aborted. Nothing more runs until `shutdown()` and a new `init()`."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+        """The rank that stopped first."""
+
+
+report_culprit: Callable[[int], None] | None = None
+
+
+def stopped_error(message: str, culprit: int) -> StoppedError:
+    """The core makes its StoppedErrors here, so that a launcher hears who is to blame."""
+    if report_culprit is not None:
+        with contextlib.suppress(OSError):  # the launcher may be what has gone
+            report_culprit(culprit)
+    return StoppedError(message, culprit)

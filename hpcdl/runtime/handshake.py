@@ -1,0 +1,94 @@
+"""Sockets on which both ends have proved that they know the job's secret, without sending it."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import os
+import queue
+import secrets
+import socket
+import struct
+import threading
+
+_NONCE_BYTES = 32
+_PROOF_BYTES = 32
+_RANK = struct.Struct("!I")
+_CREDENTIALS = struct.Struct("iII")
+_PROOF_SECONDS = 60
+
+
+def read_exactly(link: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        more = link.recv(count - len(data))
+        if not more:
+            raise ConnectionError("the other end closed the connection")
+        data += more
+    return data
+
+
+def _proof(secret: bytes, *parts: bytes) -> bytes:
+    return hmac.digest(secret, b"".join(parts), "sha256")
+
+
+def _expect_proof(link: socket.socket, proof: bytes) -> None:
+    if not hmac.compare_digest(read_exactly(link, _PROOF_BYTES), proof):
+        raise PermissionError("the other end does not know the job's secret")
+
+
+def _expect_own_user(link: socket.socket) -> None:
+    # Under launchers that hand out no secret, this is what keeps strangers out.
+    if link.family == socket.AF_UNIX:
+        peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        if _CREDENTIALS.unpack(peer)[1] != os.geteuid():
+            raise PermissionError("the other end belongs to another user")
+
+
+def introduce(link: socket.socket, secret: bytes, rank: int) -> None:
+    """The caller's half. Raises OSError unless the listener is of this job."""
+    _expect_own_user(link)
+    challenge = read_exactly(link, _NONCE_BYTES)
+    hello = secrets.token_bytes(_NONCE_BYTES) + _RANK.pack(rank)
+    link.sendall(hello + _proof(secret, b"caller", challenge, hello))
+    _expect_proof(link, _proof(secret, b"listener", challenge, hello))
+
+
+class Listener:
+    """Puts (rank, socket) into `arrivals` for each caller of this job, and drops all others."""
+
+    def __init__(self, server: socket.socket, secret: bytes) -> None:
+        self.arrivals: queue.SimpleQueue[tuple[int, socket.socket]] = queue.SimpleQueue()
+        self._server = server
+        self._secret = secret
+        self._admitting = threading.Lock()
+        server.listen(socket.SOMAXCONN)
+        self._thread = threading.Thread(target=self._accept, name="hpcdl-listen", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._server.shutdown(socket.SHUT_RDWR)  # ends the accept()
+        self._thread.join()
+        with self._admitting:
+            self._server.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                link, _ = self._server.accept()
+                # A thread each, so that a silent stranger holds nobody up.
+                threading.Thread(target=self._admit, args=(link,), daemon=True).start()
+
+    def _admit(self, link: socket.socket) -> None:
+        with link, contextlib.suppress(OSError):
+            link.settimeout(_PROOF_SECONDS)
+            _expect_own_user(link)
+            challenge = secrets.token_bytes(_NONCE_BYTES)
+            link.sendall(challenge)
+            hello = read_exactly(link, _NONCE_BYTES + _RANK.size)
+            _expect_proof(link, _proof(self._secret, b"caller", challenge, hello))
+            # Under the lock, so that close() finds every caller that believes it is in.
+            with self._admitting:
+                link.sendall(_proof(self._secret, b"listener", challenge, hello))
+                self.arrivals.put((_RANK.unpack(hello[_NONCE_BYTES:])[0], link.dup()))

@@ -1,0 +1,134 @@
+"""Starting and stopping the runtime, and asking where this rank is."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from hpcdl.runtime import handles, mpi, startup, state
+from hpcdl.runtime import process_sets as sets
+from hpcdl.runtime.errors import InitError, StoppedError
+from hpcdl.runtime.transport import Transport
+
+_LONGEST_REASON = 300
+_changing = threading.RLock()
+
+
+def init(
+    comm: Any = None,
+    process_sets: Iterable[sets.ProcessSet] | str | None = None,
+    *,
+    transport: Transport | None = None,
+) -> None:
+    """Joins the job. All ranks call it; without a launcher this process is a world of one.
+
+    `comm` is an mpi4py communicator or a list of ranks, if only some are to take part.
+    `process_sets` are registered at once. A second call does nothing until after `shutdown()`.
+    """
+    # "dynamic" is Horovod's switch for adding sets later, which here always works.
+    wanted: list[Any] = [] if process_sets in (None, "dynamic") else list(process_sets or [])
+    if not all(isinstance(each, sets.ProcessSet) for each in wanted):
+        raise InitError(f'process_sets takes "dynamic" or ProcessSets, not {process_sets!r}')
+    with _changing:
+        if state.place is not None:
+            return
+        handles.forget_all()
+        state.job = job = startup.start(comm, transport)
+        state.place = state.Place.of(job.rank, job.hosts)
+        try:
+            sets.register_at_init(wanted)
+        except BaseException as error:
+            _stop(f"failed in init(): {_summary(error)}", everyone=False)
+            if isinstance(error, StoppedError):
+                raise InitError(f"init() failed because {error}") from None
+            raise
+
+
+def shutdown() -> None:
+    """Leaves the job without waiting. Other ranks raise when they next need this one."""
+    _stop("has shut down", everyone=False)
+
+
+def abort(reason: str = "") -> None:
+    """Shuts down, and makes what every other rank is waiting for fail with `reason`."""
+    _stop(f"called abort({_printable(reason)!r})", everyone=True)
+
+
+def _stop(event: str, everyone: bool) -> None:
+    with _changing:
+        job, state.job, state.place = state.job, None, None
+        sets.forget_all()
+        if job is not None:
+            job.engine.stop(event, everyone)
+
+
+def _printable(text: str) -> str:
+    return text[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
+
+
+def _summary(error: BaseException) -> str:
+    return _printable(f"{type(error).__name__}: {error}".splitlines()[0].rstrip(": "))
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    error = getattr(sys, "last_value", None)
+    if error is None or hasattr(sys, "ps1"):
+        _stop("has exited", everyone=False)
+        return
+    if state.job is not None:
+        mpi.abort_instead_of_finalize()
+    _stop(f"raised {_summary(error)}", everyone=False)
+
+
+def _disown_in_child() -> None:
+    if state.job is not None:
+        state.job.engine.disown_after_fork()
+        state.job = None
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
+
+
+def is_initialized() -> bool:
+    """Whether `init()` has run, and `shutdown()` has not since."""
+    return state.place is not None
+
+
+def rank() -> int:
+    """This process's number, from 0."""
+    return state.current_place().rank
+
+
+def size() -> int:
+    """The number of ranks."""
+    return state.current_place().size
+
+
+def local_rank() -> int:
+    """This rank's number on its node."""
+    return state.current_place().local_rank
+
+
+def local_size() -> int:
+    """The number of ranks on this node."""
+    return state.current_place().local_size
+
+
+def cross_rank() -> int:
+    """This rank's number among those with its local rank."""
+    return state.current_place().cross_rank
+
+
+def cross_size() -> int:
+    """The number of ranks with this rank's local rank, one on each node that has so many."""
+    return state.current_place().cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether all nodes have equally many ranks."""
+    return state.current_place().homogeneous

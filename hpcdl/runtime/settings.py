@@ -1,0 +1,120 @@
+"""Every setting, declared once. Parsing, `hpcdl info` and docs/settings.md derive from this."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Callable, Generic, TypeVar
+
+from hpcdl.runtime.errors import InitError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    name: str
+    default: T
+    parse: Callable[[str], T]
+    unit: str
+    meaning: str
+    horovod_name: str | None = None
+
+    @property
+    def variables(self) -> list[str]:
+        """The environment variables that give it, strongest first."""
+        alias = [f"HOROVOD_{self.horovod_name}"] if self.horovod_name else []
+        return [f"HPCDL_{self.name}", *alias]
+
+    def source(self) -> str | None:
+        return next((name for name in self.variables if os.environ.get(name, "").strip()), None)
+
+    def get(self) -> T:
+        variable = self.source()
+        if variable is None:
+            return self.default
+        try:
+            return self.parse(os.environ[variable].strip())
+        except ValueError:
+            given = os.environ[variable]
+            raise InitError(f"{variable} is {given!r}, but takes: {self.unit}") from None
+
+
+def _whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise ValueError(text)
+        return int(text)
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    return lambda text: choices[choices.index(text.lower())]
+
+
+TRANSPORT = Setting(
+    "TRANSPORT",
+    "auto",
+    _one_of("auto", "shm", "mpi"),
+    "auto, shm or mpi",
+    "`auto` uses shared memory within a node and MPI between nodes. `shm` refuses a second node. "
+    "`mpi` uses MPI within a node too.",
+)
+MPI_HOME = Setting("MPI_HOME", "", str, "a folder", "The prefix of the MPI to load.")
+MPI_LIBRARY = Setting("MPI_LIBRARY", "", str, "a file", "The libmpi to load. Beats the prefix.")
+MPI_STACKS = Setting(
+    "MPI_STACKS", "", str, "a file", "A site's additions to what `hpcdl submit` knows of MPIs."
+)
+START_TIMEOUT = Setting(
+    "START_TIMEOUT",
+    300,
+    _whole_number(1, 86400),
+    "seconds, 1 to 86400",
+    "How long `init()` waits for the other ranks of its node. It does not limit `MPI_Init`.",
+    horovod_name="START_TIMEOUT",
+)
+HOSTNAME = Setting(
+    "HOSTNAME",
+    "",
+    str,
+    "a name",
+    "Replaces the host's name. Ranks with equal names share memory and count as one node.",
+)
+CHUNK_BYTES = Setting(
+    "CHUNK_BYTES",
+    256 << 10,
+    _whole_number(64, 64 << 20),
+    "bytes, 64 to 67108864",
+    "How much passes through shared memory at a time. Two chunks and the data around them should "
+    "fit a core's L2 cache. Rank 0's value applies.",
+)
+CACHE_CAPACITY = Setting(
+    "CACHE_CAPACITY",
+    32768,
+    _whole_number(0, 1 << 30),
+    "entries, 0 to 1073741824",
+    "How many different operations a process set remembers, so that repeating one sends only a "
+    "number. Rank 0's value applies.",
+    horovod_name="CACHE_CAPACITY",
+)
+
+ALL: list[Setting[str] | Setting[int]] = [
+    TRANSPORT,
+    MPI_HOME,
+    MPI_LIBRARY,
+    MPI_STACKS,
+    START_TIMEOUT,
+    HOSTNAME,
+    CHUNK_BYTES,
+    CACHE_CAPACITY,
+]
+
+
+def reference_table() -> str:
+    """The Markdown table of docs/settings.md."""
+    rows = ["| Variable | Takes | Default | Meaning |", "|---|---|---|---|"]
+    for setting in ALL:
+        names = ", ".join(f"`{name}`" for name in setting.variables)
+        rows.append(f"| {names} | {setting.unit} | {setting.default} | {setting.meaning} |")
+    return "\n".join(rows)

@@ -1,0 +1,61 @@
+"""The one runtime of this process, which all front ends share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hpcdl.runtime.startup import Job
+
+NOT_INITIALIZED = "hpcdl has not been initialized, or has been shut down; call init() first"
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+    homogeneous: bool
+
+    @staticmethod
+    def of(rank: int, hosts: list[str]) -> Place:
+        sizes = Counter(hosts)
+        local_rank = hosts[:rank].count(hosts[rank])
+        cross_hosts = [host for host, size in sizes.items() if size > local_rank]
+        return Place(
+            rank=rank,
+            size=len(hosts),
+            local_rank=local_rank,
+            local_size=sizes[hosts[rank]],
+            cross_rank=cross_hosts.index(hosts[rank]),
+            cross_size=len(cross_hosts),
+            homogeneous=len(set(sizes.values())) == 1,
+        )
+
+
+job: Job | None = None
+place: Place | None = None
+"""A forked child, such as a data loader's worker, keeps this but has no job."""
+
+
+def current_place() -> Place:
+    if place is None:
+        raise ValueError(NOT_INITIALIZED)
+    return place
+
+
+def why_no_job() -> str:
+    if place is None:
+        return NOT_INITIALIZED
+    return "hpcdl cannot communicate from a forked child, such as a data loader's worker"
+
+
+def current_job() -> Job:
+    if job is None:
+        raise ValueError(why_no_job())
+    return job

@@ -1,0 +1,59 @@
+"""PyTorch's tensors, as the core needs them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpcdl import _core
+from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
+
+_CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if hasattr(torch, name)}
+_STRIDED = torch.strided
+
+
+class TensorOperations(Operations[Tensor]):
+    def readable(self, tensor: Any) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"expected a torch.Tensor, not {type(tensor)}")
+        if not tensor.is_cpu:
+            raise ValueError(f"this hpcdl takes CPU tensors only, and this is on {tensor.device}")
+        if tensor.layout is not _STRIDED:
+            raise ValueError(f"expected a dense tensor, not one with layout {tensor.layout}")
+        if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+            return tensor
+        return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+    writable = readable
+
+    def describe(self, source: Tensor, target: Tensor) -> Description:
+        code = _CODES.get(source.dtype)
+        if code is None:
+            raise ValueError(f"hpcdl cannot carry tensors of {source.dtype}")
+        address = source.data_ptr()
+        return address, address if target is source else target.data_ptr(), code, source.shape, 0, 0
+
+    def empty(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return like.new_empty(shape)
+
+    def from_buffer(self, buffer: _core.Buffer, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if 0 in shape:
+            return like.new_empty(shape)
+        # Detached, since autograd forbids changing a view that a custom function has returned.
+        return torch.frombuffer(buffer, dtype=like.dtype).view(shape).detach()
+
+    def from_splits(self, splits: list[int], like: Any) -> Tensor:
+        small = max(splits) < 2**31
+        return torch.tensor(splits, dtype=torch.int32 if small else torch.int64, device="cpu")
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        # Through .data, which like the core's own writes leaves autograd's version alone.
+        target.data.copy_(source)
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return tensor.shape
+
+
+operations = TensorOperations()
