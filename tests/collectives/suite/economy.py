@@ -1,0 +1,68 @@
+"""The cache, fusion and the hierarchy save what they should, by the engine's own counters."""
+
+import os
+
+import numpy as np
+from harness import NODES
+from world import case
+
+from hpcdl.runtime import operations, settings
+from hpcdl.runtime.arrays import operations as arrays
+
+
+def node_of_each_rank(world):
+    if os.environ.get("HPCDL_TRANSPORT") == "mpi":
+        return list(world.ranks)
+    return list(NODES or "a" * world.size)
+
+
+@case(ranks=2, when=lambda world: settings.CACHE_CAPACITY.source() is None)
+def a_repeated_operation_costs_an_id(world):
+    name, sent = "layer." * 500, []
+    for _ in range(2):
+        with world.counting() as rise:
+            world.api.allreduce(world.tensor([1]), name=name)
+        sent.append(rise["ballot_bytes"])
+    assert sent[0] > len(name) > 10 * sent[1], sent
+
+
+@case
+def small_operations_are_fused(world):
+    tensors = [world.tensor([index], "int32" if index % 2 else "float32") for index in range(50)]
+    with world.counting() as rise:
+        world.api.grouped_allreduce(tensors)
+    assert rise["passes"] == 2, rise
+
+
+@case(ranks=2)
+def operations_that_become_ready_together_are_fused(world):
+    everyone, values = world.api.global_process_set, np.ones((200, 3))
+    with world.counting() as rise:
+        pending = [
+            arrays.allreduce(
+                [row], None, world.api.Sum, 1, 1, everyone, operations.BATCHED, True, True
+            )
+            for row in values
+        ]
+        for each in pending:
+            each.wait()
+    assert (values == world.size).all()
+    # Batches also end by the clock, so a stalled rank may need a few.
+    assert rise["passes"] <= len(values) / 4, rise
+
+
+@case(ranks=2)
+def a_node_sends_each_byte_across_about_once(world):
+    api, nodes = world.api, node_of_each_rank(world)
+    count, size = len(set(nodes)), 1 << 18
+    mine = world.tensor(np.ones(size // 4))
+    for name, call, least in [
+        ("allreduce", api.allreduce, 2 * (count - 1) * size),
+        ("broadcast", lambda tensor: api.broadcast(tensor, world.last), (count - 1) * size),
+        ("allgather", api.allgather, (count - 1) * world.size * size),
+        ("reducescatter", api.reducescatter, (count - 1) * size),
+    ]:
+        with world.counting() as rise:
+            call(mine)
+        sent = api.allreduce(world.tensor(rise["network_bytes"], "int64"), op=api.Sum)
+        assert least <= int(world.front.values(sent)) <= 1.05 * least, (name, sent, least)

@@ -1,0 +1,74 @@
+"""Ranks that run out of data."""
+
+import numpy as np
+from harness import raises
+from world import case
+
+import hpcdl
+
+
+@case
+def joined_ranks_give_zeros_and_the_last_is_returned(world):
+    api = world.api
+    for last in (world.last, 0, world.size // 2):
+        # A rank takes one step more than the one before it, counting round from `last`.
+        steps = [(rank - last - 1) % world.size for rank in world.ranks]
+        for step in range(steps[world.rank]):
+            for count, dtype, op in [
+                (3, "float32", "Average"),
+                (3000, "float16", "Sum"),
+                (9, "int32", "Min"),
+                (9, "int8", "Max"),
+                (9, "float64", "Product"),
+            ]:
+                mine, parts = world.inputs((count,), dtype, step)
+                parts = [part * (step < steps[rank]) for rank, part in enumerate(parts)]
+                world.check_reduced(api.allreduce(mine, op=world.op(op)), parts, dtype, op)
+        assert api.join() == last
+        world.check_usable()
+
+
+@case(ranks=2)
+def named_and_grouped_allreduces_and_barriers_go_on(world):
+    api = world.api
+    if world.rank == world.last:
+        mine = world.tensor([1, 2])
+        for _ in range(3):
+            world.check(api.allreduce(mine, name="again", op=api.Sum, prescale_factor=2), [2, 4])
+        first, second = api.grouped_allreduce([mine, world.tensor(7, "int64")], op=api.Sum)
+        world.check(first, [1, 2])
+        world.check(second, 7, "int64")
+        api.barrier()
+    assert api.join() == world.last
+    api.barrier()
+
+
+@case(ranks=2)
+def other_collectives_are_barred(world):
+    api, mine = world.api, world.tensor(np.ones(world.size))
+    if world.rank != 0:
+        for call in (api.allgather, api.alltoall, api.reducescatter, lambda x: api.broadcast(x, 1)):
+            with raises(hpcdl.CollectiveError, "rank 0 called join()"):
+                call(mine)
+        world.check(api.allreduce(mine, op=api.Sum), np.full(world.size, world.last))
+    world.check_same_everywhere(np.array(api.join()))
+    world.check(api.allgather(mine), np.ones(world.size**2))
+
+
+@case(ranks=2)
+def what_was_submitted_before_joining_counts(world):
+    api = world.api
+    mine, parts = world.inputs((4,))
+    own = api.allreduce_async(mine, name=f"only {world.rank}", op=api.Sum)
+    shared = api.allreduce_async(mine, name="shared", op=api.Sum)
+    api.join()
+    world.check(api.synchronize(own), parts[world.rank])
+    world.check_reduced(api.synchronize(shared), parts)
+
+
+@case(ranks=3)
+def a_mismatch_among_the_rest_spares_the_joined(world):
+    if world.rank != 0:
+        with raises(hpcdl.MismatchError, "rank 1 gave (1,)", "rank 2 gave (2,)"):
+            world.api.allreduce(world.tensor(np.ones(world.rank)))
+    assert world.api.join() != 0

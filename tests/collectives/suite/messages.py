@@ -1,0 +1,92 @@
+"""Send and receive."""
+
+import numpy as np
+from harness import raises
+from world import WINDOW_BYTES, case
+
+import hpcdl
+
+
+def receive(world, shape, source, dtype="float32", **options):
+    return world.api.recv(world.tensor(np.zeros(shape), dtype), source, **options)
+
+
+@case(ranks=2)
+def around_the_ring(world):
+    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    kinds = [((3, 2), dtype) for dtype in world.front.dtypes]
+    for shape, dtype in [*kinds, ((), "int64"), ((0,), "int8"), ((WINDOW_BYTES + 3,), "int8")]:
+        mine, parts = world.inputs(shape, dtype)
+        sent = world.api.send_async(mine, after)
+        world.check(receive(world, shape, before, dtype), parts[before], dtype)
+        world.api.synchronize(sent)
+
+
+@case(ranks=2)
+def ordered_by_peer_and_tag(world):
+    tags, api = [0, 7, -1, 2**40], world.api
+    peers = [rank for rank in world.ranks if rank != world.rank]
+    sent = [
+        api.send_async(world.tensor([world.rank, tag, turn], "int64"), peer, tag)
+        for turn in range(3)
+        for peer in peers
+        for tag in tags
+    ]
+    for tag in reversed(tags):
+        for peer in reversed(peers):
+            for turn in range(3):
+                world.check(receive(world, 3, peer, "int64", tag=tag), [peer, tag, turn], "int64")
+    for handle in sent:
+        api.synchronize(handle)
+
+
+@case(ranks=2)
+def receives_posted_first_fill_in_order(world):
+    api = world.api
+    if world.rank == 0:
+        handles = [api.recv_async(world.tensor([0]), world.last) for _ in range(5)]
+        api.barrier()
+        for turn in reversed(range(5)):
+            world.check(api.synchronize(handles[turn]), [turn])
+        return
+    api.barrier()
+    for turn in range(5 if world.rank == world.last else 0):
+        api.send(world.tensor([turn]), 0)
+
+
+@case(ranks=2)
+def a_mismatch_raises_at_both_ends(world):
+    for shape, dtype in [(4, "float32"), (3, "int32"), (0, "float32")]:
+        both = ("rank 0 gave 3 x float32", f"rank {world.last} gave {shape} x {dtype}")
+        if world.rank == 0:
+            with raises(hpcdl.MismatchError, *both):
+                world.api.send(world.tensor([1, 2, 3]), world.last)
+            world.api.send(world.tensor([4]), world.last)
+        elif world.rank == world.last:
+            with raises(hpcdl.MismatchError, *both):
+                receive(world, shape, 0, dtype)
+            world.check(receive(world, 1, 0), [4])
+
+
+@case(ranks=3)
+def each_process_set_has_its_own_messages(world):
+    api = world.api
+    with world.process_sets([0, 2]) as (ends,):
+        if world.rank == 0:
+            first = api.send_async(world.tensor([1]), 2)
+            api.send(world.tensor([2]), 2, process_set=ends)
+            api.synchronize(first)
+            with raises(ValueError, "rank 1 is not in the process set"):
+                api.send(world.tensor([3]), 1, process_set=ends)
+        elif world.rank == 2:
+            world.check(receive(world, 1, 0, process_set=ends), [2])
+            world.check(receive(world, 1, 0), [1])
+
+
+@case
+def impossible_peers_are_refused(world):
+    for call in (world.api.send, world.api.recv):
+        with raises(ValueError, "itself"):
+            call(world.tensor([1]), world.rank)
+        with raises(ValueError, f"rank {world.size} is not in"):
+            call(world.tensor([1]), world.size)

@@ -1,0 +1,149 @@
+"""The arithmetic of allreduce and reducescatter."""
+
+import numpy as np
+import reference
+from harness import raises
+from world import case
+
+
+def both_reductions(world, values, dtype, expected, rounded=False, **options):
+    """Checks rows of `values`, below and above the size at which ranks divide the work."""
+    for rows in (world.size, 1500):
+        mine = world.tensor(np.tile(np.asarray(values), (rows, 1)), dtype)
+        whole = np.tile(np.asarray(expected), (rows, 1))
+        world.check(world.api.allreduce(mine, **options), whole, dtype, rounded=rounded)
+        my_rows = reference.share(whole, world.rank, world.size)
+        world.check(world.api.reducescatter(mine, **options), my_rows, dtype, rounded=rounded)
+
+
+@case
+def every_dtype_and_op(world):
+    for dtype in world.front.dtypes:
+        for shape in [(3, 7), (4099,)]:
+            mine, parts = world.inputs(shape, dtype)
+            handles = {
+                op: world.api.allreduce_async(mine, op=world.op(op))
+                for op in reference.ops_for(dtype)
+            }
+            for op, handle in handles.items():
+                world.check_reduced(world.api.synchronize(handle), parts, dtype, op)
+            world.check(mine, parts[world.rank], dtype, note="the input")
+
+
+@case
+def reducescatter_of_every_dtype(world):
+    for seed, dtype in enumerate(world.front.dtypes):
+        mine, parts = world.inputs((seed + 1, 3), dtype, seed)
+        for op in reference.ops_for(dtype):
+            expected = reference.share(reference.reduce(parts, dtype, op), world.rank, world.size)
+            result = world.api.reducescatter(mine, op=world.op(op))
+            world.check(result, expected, dtype, rounded=op == "Average", note=op)
+
+
+@case
+def average_is_the_default(world):
+    mine, parts = world.inputs((9,))
+    world.check_reduced(world.api.allreduce(mine), parts, "float32", "Average")
+
+
+@case
+def scale_factors(world):
+    for dtype in world.front.dtypes[1:]:
+        mine, parts = world.inputs((1100,), dtype)
+        pending = []
+        for op in reference.ops_for(dtype):
+            for pre, post in [(0.5, 1.0), (1.0, 0.75), (2.0, 0.25), (0.0, 1.0), (-1.0, -0.5)]:
+                if pre >= 0 or not dtype.startswith("u"):
+                    factors = {"prescale_factor": pre, "postscale_factor": post}
+                    handle = world.api.allreduce_async(mine, op=world.op(op), **factors)
+                    pending.append((handle, op, pre, post))
+        for handle, *how in pending:
+            world.check_reduced(world.api.synchronize(handle), parts, dtype, *how)
+
+
+@case
+def integers_are_truncated_toward_zero_after_each_factor(world):
+    spare = 2 * world.size - 1
+    values = [spare, -spare] if world.rank == world.last else [0, 0]
+    both_reductions(world, values, "int32", [1, -1], op=world.api.Average)
+    factors = {"prescale_factor": 0.5, "postscale_factor": 1.5}
+    expected = [int(1.5 * world.size), -int(1.5 * world.size), 0]
+    both_reductions(world, [3, -3, 1], "int32", expected, op=world.api.Sum, **factors)
+
+
+@case
+def averages_of_small_integers_do_not_overflow(world):
+    for dtype in ("int8", "uint8", "int16", "int32"):
+        extremes = [np.iinfo(dtype).min, np.iinfo(dtype).max]
+        both_reductions(world, extremes, dtype, extremes, op=world.api.Average)
+
+
+@case
+def large_integers_keep_every_digit(world):
+    value = 2**59 + 1
+    both_reductions(world, [value, -value], "int64", [value, -value], op=world.api.Average)
+    both_reductions(world, [value], "int64", [value * world.size], op=world.api.Sum)
+
+
+@case
+def integer_sums_wrap_as_in_numpy(world):
+    for dtype in ("int8", "uint8", "int64"):
+        parts = np.full((world.size, 1), np.iinfo(dtype).max, dtype)
+        both_reductions(world, parts[0], dtype, parts.sum(0, dtype), op=world.api.Sum)
+
+
+@case
+def half_floats_accumulate_in_float32(world):
+    both_reductions(world, [65504, -60000], "float16", [65504, -60000], op=world.api.Average)
+    for dtype, large in [("float16", 2048), ("bfloat16", 256)]:
+        if dtype in world.front.dtypes:
+            # In 16 bits, large + 1 is large again.
+            parts = [large, *[1] * world.last]
+            expected = world.front.values(world.tensor([sum(parts)], dtype))
+            both_reductions(world, [parts[world.rank]], dtype, expected, op=world.api.Sum)
+
+
+@case
+def nan_on_any_rank_wins(world):
+    for dtype in (name for name in world.front.dtypes if "float" in name):
+        values = np.ones(world.size + 1)
+        values[world.rank] = np.nan
+        for op in reference.ops_for(dtype):
+            expected = [*[np.nan] * world.size, world.size if op == "Sum" else 1]
+            both_reductions(world, values, dtype, expected, op == "Average", op=world.op(op))
+
+
+@case
+def infinities_and_subnormals_survive(world):
+    for dtype in ("float16", "float32", "float64"):
+        tiny = float(np.nextafter(0, 1, dtype=dtype))
+        expected = [np.inf, -np.inf, tiny * world.size]
+        both_reductions(world, [np.inf, -np.inf, tiny], dtype, expected, op=world.api.Sum)
+
+
+@case(ranks=2)
+def all_ranks_get_the_same_bits(world):
+    random = np.random.default_rng(world.rank)
+    for dtype in ("float16", "bfloat16", "float32", "float64", "complex64"):
+        for count in (7, 1000, 20_001) if dtype in world.front.dtypes else ():
+            values = random.standard_normal(count) * 10.0 ** random.integers(-3, 3, count)
+            # Equal as numbers, so only the order of the operands decides.
+            values[:2] = (0.0, np.nan) if world.rank % 2 else (-0.0, -np.nan)
+            for op in reference.ops_for(dtype)[:3]:
+                result = world.api.allreduce(world.tensor(values, dtype), op=world.op(op))
+                world.check_same_everywhere(world.front.values(result), f"{dtype} {count} {op}")
+
+
+@case
+def meaningless_reductions_are_refused(world):
+    with raises(ValueError, "bool cannot be averaged"):
+        world.api.allreduce(world.tensor([1], "bool"))
+    with raises(ValueError, "complex numbers have no Min"):
+        world.api.allreduce(world.tensor([1], "complex64"), op=world.api.Min)
+    with raises(ValueError, "finite"):
+        world.api.allreduce(world.tensor([1]), prescale_factor=np.nan)
+    with raises(ValueError, "op must be"):
+        world.api.allreduce(world.tensor([1]), op=17)
+    with raises(ValueError, "not both"):
+        world.api.allreduce(world.tensor([1]), average=True, op=world.api.Sum)
+    world.check_usable()

@@ -1,0 +1,57 @@
+"""What one process computes from all ranks' data, with NumPy."""
+
+import numpy as np
+
+_UFUNCS = {"Sum": np.add, "Min": np.minimum, "Max": np.maximum, "Product": np.multiply}
+
+
+def is_integer(dtype):
+    return "int" in dtype
+
+
+def ops_for(dtype):
+    if dtype == "bool":
+        return ["Sum", "Min", "Max", "Product"]
+    if dtype.startswith("complex"):
+        return ["Sum", "Average", "Product"]
+    return ["Sum", "Average", "Min", "Max", "Product"]
+
+
+def sample(rank, shape, dtype, seed=0):
+    """Whole numbers so small that five ranks' sums and products are exact in any order."""
+    random = np.random.default_rng([rank, seed])
+    if dtype == "bool":
+        return np.asarray(random.integers(0, 2, shape, np.int8) > 0)
+    values = random.integers(0 if dtype.startswith("u") else -3, 4, shape, np.int8)
+    if dtype.startswith("complex"):
+        values = values + 1j * random.integers(-3, 4, shape, np.int8)
+    return np.asarray(values)
+
+
+def reduce(parts, dtype, op, prescale=1.0, postscale=1.0):
+    ufunc = _UFUNCS.get(op, np.add)
+    if dtype == "bool":
+        return ufunc.reduce(parts, dtype=bool)
+    cut = np.trunc if is_integer(dtype) else np.asarray
+    total = ufunc.reduce([cut(np.asarray(part) * np.float64(prescale)) for part in parts])
+    result = np.asarray(cut(total * postscale / (len(parts) if op == "Average" else 1)))
+    return result.astype(np.int64).astype(dtype) if is_integer(dtype) else result
+
+
+def share(whole, place, members):
+    """A member's rows after reducescatter."""
+    return np.array_split(whole, members)[place]
+
+
+def dealt(parts, splits, place):
+    """A member's rows after alltoall, where splits[i][j] go from member i to member j."""
+    return np.concatenate(
+        [part[sum(row[:place]) : sum(row[: place + 1])] for part, row in zip(parts, splits)]
+    )
+
+
+def tolerance(dtype):
+    """For a result that is rounded once or twice, as after scaling by 1/3."""
+    if dtype == "bool" or is_integer(dtype):
+        return 0
+    return 2.0**-7 if dtype == "bfloat16" else 2 * max(float(np.finfo(dtype).eps), 2.0**-52)

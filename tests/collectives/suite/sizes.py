@@ -1,0 +1,58 @@
+"""Sizes at which the algorithms change, or cut their data into pieces."""
+
+import numpy as np
+import reference
+from world import WINDOW_BYTES, case
+
+UNSHARDED_BYTES = 4 << 10
+
+
+def check_all_collectives(world, count, dtype):
+    api = world.api
+    mine, parts = world.inputs((count,), dtype, count)
+    total = sum(parts)
+    world.check(api.allreduce(mine, op=api.Sum), total, dtype, note="allreduce")
+    my_share = reference.share(total, world.rank, world.size)
+    world.check(api.reducescatter(mine, op=api.Sum), my_share, dtype, note="reducescatter")
+    root = count % world.size
+    world.check(api.broadcast(mine, root), parts[root], dtype, note="broadcast")
+    uneven = [part[: count // (1 + rank % 3)] for rank, part in enumerate(parts)]
+    gathered = api.allgather(mine[: len(uneven[world.rank])])
+    world.check(gathered, np.concatenate(uneven), dtype, note="allgather")
+    # Nearly everything goes to the next rank, so that one transfer is as large as the tensor.
+    splits = np.roll(np.eye(world.size, dtype=int), 1, axis=1) * (count - world.size) + 1
+    output, _ = api.alltoall(mine, splits[world.rank].tolist())
+    world.check(output, reference.dealt(parts, splits, world.rank), dtype, note="alltoall")
+
+
+def has_full_chunks(world):
+    """With tiny chunks, megabytes would take too long."""
+    return world.chunk_bytes >= UNSHARDED_BYTES
+
+
+@case
+def around_the_chunk(world):
+    for edge in sorted({UNSHARDED_BYTES, world.chunk_bytes, world.chunk_bytes * world.size}):
+        for step, dtype in [(-1, "float32"), (0, "float32"), (1, "float32"), (1, "int8")]:
+            count = edge // np.dtype(dtype).itemsize + step
+            check_all_collectives(world, max(count, world.size), dtype)
+
+
+@case
+def elements_wider_than_their_share_of_a_chunk(world):
+    check_all_collectives(world, world.chunk_bytes // 16 * 3 + 5, "complex128")
+
+
+@case(when=has_full_chunks)
+def past_the_window(world):
+    check_all_collectives(world, WINDOW_BYTES // 8 + 11, "float64")
+    check_all_collectives(world, WINDOW_BYTES * 2 // 4 + 3, "int32")
+
+
+@case(when=has_full_chunks)
+def a_fused_group_past_the_window(world):
+    counts = [1, WINDOW_BYTES // 4 - 1, 0, 3, WINDOW_BYTES // 4 + 5, 17]
+    for dtype in ("float32", "int16"):
+        tensors, parts = zip(*(world.inputs((count,), dtype, count) for count in counts))
+        for result, values in zip(world.api.grouped_allreduce(tensors, op=world.api.Sum), parts):
+            world.check(result, sum(values), dtype)

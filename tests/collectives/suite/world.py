@@ -1,0 +1,87 @@
+"""What every case is given: this rank's view of the job, data, and checks."""
+
+import contextlib
+import hashlib
+
+import numpy as np
+import reference
+
+import hpcdl
+from hpcdl.runtime import settings, state
+
+WINDOW_BYTES = 2 << 20
+CASES = {}
+
+
+def case(function=None, *, ranks=1, when=lambda world: True):
+    """Adds a case to the suite, for jobs of at least so many ranks."""
+    if function is None:
+        return lambda function: case(function, ranks=ranks, when=when)
+    name = f"{function.__module__}.{function.__name__}"
+    CASES[name] = function, lambda world: world.size >= ranks and when(world)
+    return function
+
+
+def mutable(world):
+    return world.front.in_place
+
+
+class World:
+    def __init__(self, front):
+        self.front, self.api = front, front.api
+        self.rank, self.size = hpcdl.rank(), hpcdl.size()
+        self.ranks = range(self.size)
+        self.last = self.size - 1
+        self.chunk_bytes = settings.CHUNK_BYTES.get()
+
+    def op(self, name):
+        return getattr(self.api, name)
+
+    def tensor(self, values, dtype="float32"):
+        return self.front.tensor(values, dtype)
+
+    def inputs(self, shape, dtype="float32", seed=0):
+        """This rank's tensor, and all ranks' values. `shape` may be a function of the rank."""
+        parts = [
+            reference.sample(rank, shape(rank) if callable(shape) else shape, dtype, seed)
+            for rank in self.ranks
+        ]
+        return self.tensor(parts[self.rank], dtype), parts
+
+    def check(self, tensor, expected, dtype="float32", *, rounded=False, note=""):
+        actual, expected = self.front.values(tensor), np.asarray(expected)
+        label = f"{dtype} {expected.shape} {note}"
+        assert self.front.dtype(tensor) == dtype, f"{label}: got {self.front.dtype(tensor)}"
+        assert actual.shape == expected.shape, f"{label}: got shape {actual.shape}"
+        if not np.array_equal(actual, expected):
+            tolerance = reference.tolerance(dtype) if rounded else 0
+            assert tolerance or actual.dtype.kind in "fc", f"{label}: {actual} != {expected}"
+            wide = np.promote_types(actual.dtype, np.float64)
+            np.testing.assert_allclose(actual.astype(wide), expected, tolerance, err_msg=label)
+
+    def check_reduced(self, tensor, parts, dtype="float32", op="Sum", *factors):
+        expected = reference.reduce(parts, dtype, op, *factors)
+        rounded = op == "Average" or bool(factors)
+        self.check(tensor, expected, dtype, rounded=rounded, note=f"{op} {factors}")
+
+    def check_usable(self):
+        mine, parts = self.inputs((5,))
+        self.check_reduced(self.api.allreduce(mine, op=self.api.Sum), parts)
+
+    def check_same_everywhere(self, array, note=""):
+        digest = np.frombuffer(hashlib.sha256(array.tobytes()).digest(), np.uint8)
+        assert (hpcdl.allgather(digest[None]) == digest).all(), f"the ranks' bits differ: {note}"
+
+    @contextlib.contextmanager
+    def process_sets(self, *rank_lists):
+        sets = [self.api.add_process_set(ranks) for ranks in rank_lists]
+        yield sets
+        for process_set in sets:
+            assert self.api.remove_process_set(process_set)
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Yields a dict that afterwards says how far each of the engine's counters rose."""
+        before, rise = state.job.engine.counters(), {}
+        yield rise
+        rise.update({key: now - before[key] for key, now in state.job.engine.counters().items()})

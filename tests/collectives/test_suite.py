@@ -1,0 +1,66 @@
+"""Runs the cases of suite/ over every transport, one job for each configuration.
+
+TEST_CASES=text runs only the cases whose names contain it, and TEST_SEEDS=n more random programs.
+"""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from support import require
+from support.ranks import run_ranks
+
+SUITE = Path(__file__).parent / "suite" / "run_cases.py"
+FLAT = {"HPCDL_TRANSPORT": "mpi"}
+TINY = {"HPCDL_CHUNK_BYTES": "200", "HPCDL_CACHE_CAPACITY": "3"}
+NO_CACHE = {"HPCDL_CACHE_CAPACITY": "0"}
+
+# The front end, the launcher, each rank's node, and settings.
+CONFIGURATIONS = [
+    ("numpy", "plain", "a", {}),
+    ("numpy", "hpcdl", "aa", {}),
+    ("numpy", "hpcdl", "aaa", TINY),
+    ("numpy", "hpcdl", "aaaa", NO_CACHE),
+    ("numpy", "hpcdl", "aaaaa", {}),
+    ("numpy", "sockets", "ab", {}),
+    ("numpy", "sockets", "aaab", TINY),
+    ("numpy", "sockets", "aabcc", {}),
+    ("numpy", "mvapich", "aaa", FLAT),
+    ("numpy", "mvapich", "aabb", {}),
+    ("numpy", "mpich", "a", FLAT),
+    ("numpy", "mpich", "aaaaa", FLAT),
+    ("numpy", "mpich", "abbb", {}),
+    ("numpy", "openmpi", "aaaa", FLAT),
+    ("numpy", "openmpi", "ababa", {}),
+    ("torch", "hpcdl", "aa", {}),
+    ("torch", "mpich", "aba", {}),
+]
+
+
+def label(value):
+    if not isinstance(value, dict):
+        return value
+    return ",".join(f"{name[6:].lower()}={text}" for name, text in value.items()) or "defaults"
+
+
+@pytest.mark.parametrize(("front_end", "launcher", "nodes", "settings"), CONFIGURATIONS, ids=label)
+def test_collectives(front_end, launcher, nodes, settings):
+    require(importlib.util.find_spec(front_end), f"needs {front_end}")
+    env = {"TEST_FRONT_END": front_end, **settings}
+    job = run_ranks(len(nodes), SUITE, launcher=launcher, nodes=nodes, env=env, check=False)
+
+    failures = {}
+    for rank, reports in enumerate(job.reports):
+        for case, last in {report["case"]: report for report in reports}.items():
+            if last["state"] in ("started", "failed"):
+                failures.setdefault(case, {})[rank] = last.get("error", "It did not return.")
+    problems = [
+        f"{case} failed on ranks {list(errors)}. On rank {min(errors)}:\n{errors[min(errors)]}"
+        for case, errors in failures.items()
+    ]
+    if problems or any(job.returncodes):
+        summary = f"exit codes {job.returncodes}"
+        pytest.fail("\n".join([*problems, summary, job.output]), pytrace=False)
+    assert all(job.reports), "no case ran"
+    assert all(report["state"] != "interrupted" for each in job.reports for report in each)
