@@ -1,0 +1,165 @@
+// Which operations meet: names, orders, process sets, join and mismatches.
+#include <numeric>
+#include <random>
+
+#include "cluster.h"
+
+namespace hpcdl::testing {
+
+std::vector<int> shuffled_numbers(int count, std::mt19937& random) {
+  std::vector<int> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  std::shuffle(numbers.begin(), numbers.end(), random);
+  return numbers;
+}
+
+std::string mismatch_from(Rank& me, Call call) {
+  const Failure failure = THROWN(Failure, me.run(std::move(call)));
+  CHECK(failure.type == Failure::Type::Mismatch);
+  return failure.what();
+}
+
+TEST(names_match_in_any_order_from_several_threads) {
+  run_on(all_topologies(), [](Rank& me) {
+    in_threads(3, [&](int thread) {
+      std::mt19937 random(me.rank * 3 + thread);
+      // Names come back each step, and are more than the cache holds.
+      for (int step = 0; step < 4; ++step) {
+        std::map<int, Call> calls;
+        for (const int index : shuffled_numbers(6, random)) {
+          const int id = thread * 6 + index;
+          Call call(index % 3 ? Kind::Allreduce : Kind::Broadcast,
+                    values_of(me.rank, id * 13, step), std::to_string(id));
+          if (index % 3 == 0) call.operation->peer = id % me.size;
+          calls.emplace(
+              id, me.start(std::move(call), random() % 2 ? Urgency::Prompt : Urgency::Batched));
+        }
+        for (const int index : shuffled_numbers(6, random)) {
+          const int id = thread * 6 + index;
+          if (random() % 4 == 0) {
+            while (!calls.at(id).handle.poll()) std::this_thread::yield();
+          }
+          CHECK(calls.at(id).result() ==
+                sum_of(index % 3 ? me.world->ranks() : std::vector{id % me.size}, id * 13, step));
+        }
+      }
+    });
+  });
+}
+
+TEST(overlapping_sets_do_not_wait_for_each_other) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    std::vector<ProcessSet> sets{me.world};
+    for (const std::vector<int>& ranks :
+         {std::vector{0, 1}, {1, 2}, {0, 2}, {1, 2, 3}, {0, 1}, {3}}) {
+      if (std::count(ranks.begin(), ranks.end(), me.rank)) sets.push_back(me.engine.add_set(ranks));
+    }
+    std::mt19937 random(me.rank);
+    for (int step = 0; step < 20; ++step) {
+      std::vector<Call> calls;
+      const std::vector<int> order = shuffled_numbers(sets.size(), random);
+      for (const int index : order) {
+        calls.push_back(me.start({Kind::Allreduce, values_of(me.rank, 300, step)}, Urgency::Prompt,
+                                 sets[index]));
+      }
+      for (const int at : shuffled_numbers(sets.size(), random)) {
+        CHECK(calls[at].result() == sum_of(sets[order[at]]->ranks(), 300, step));
+      }
+    }
+  });
+}
+
+TEST(a_set_can_be_removed_and_added_again) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    for (int step = 0; step < 5 && me.rank > 0; ++step) {
+      const ProcessSet set = me.engine.add_set({1, 2, 3});
+      const Call call = me.start({Kind::Allreduce, {1}}, Urgency::Batched, set);
+      me.engine.remove_set(set);
+      CHECK(call.result() == Values{3});
+      CHECK_CONTAINS(THROWN(std::invalid_argument, me.run({Kind::Barrier}, set)).what(), "removed");
+    }
+    me.barrier();
+  });
+}
+
+TEST(a_repeated_operation_costs_only_its_cache_id) {
+  run_on({{{0, 0}}}, [](Rank& me) {
+    const auto& sent = me.engine.context()->counters.ballot_bytes;
+    const std::string name(1000, 'n');
+    me.run({Kind::Allreduce, {1}, name});
+    const uint64_t first = sent;
+    me.run({Kind::Allreduce, {1}, name});
+    CHECK(first > 1000 && sent - first < 100);
+  });
+}
+
+TEST(a_name_stays_taken_until_its_handle_is_waited_on) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    const Call first = me.start({Kind::Allreduce, {1}, "x"});
+    me.barrier();
+    CHECK_CONTAINS(THROWN(std::invalid_argument, me.run({Kind::Allreduce, {1}, "x"})).what(),
+                   "still pending");
+    CHECK(first.result() == Values{4});
+    CHECK(me.run({Kind::Allreduce, {2}, "x"}) == Values{8});
+  });
+}
+
+TEST(a_mismatch_fails_on_all_ranks_and_the_engine_goes_on) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    const bool odd_one = me.rank == 2;
+    const Call bystander = me.start({Kind::Allreduce, {1}, "fine"}, Urgency::Batched);
+    CHECK_CONTAINS(mismatch_from(me, {Kind::Allreduce, Values(odd_one ? 3 : 2), "x"}),
+                   "shapes for allreduce 'x': ranks 0-1, 3 gave (2,); rank 2 gave (3,)");
+    CHECK(bystander.result() == Values{4});
+
+    Call typed(Kind::Allgather, {1});
+    if (odd_one) typed.tensor().dtype = DType::Int32;
+    CHECK_CONTAINS(mismatch_from(me, std::move(typed)), "rank 2 gave int32");
+    CHECK_CONTAINS(mismatch_from(me, with_peer({Kind::Broadcast, {1}}, odd_one)), "root ranks");
+    CHECK_CONTAINS(mismatch_from(me, {odd_one ? Kind::Allgather : Kind::Allreduce, {1}}),
+                   "rank 2 gave allgather");
+    CHECK(me.run({Kind::Allreduce, {1}, "x"}) == Values{4});
+  });
+}
+
+TEST(joined_ranks_add_nothing_until_all_have_joined) {
+  run_on(all_topologies(), [](Rank& me) {
+    for (int epoch = 0; epoch < 2; ++epoch) {
+      for (int step = 0; step < me.rank; ++step) {
+        CHECK(me.run({Kind::Allreduce, Values(100, 1)}) == Values(100, me.size - 1 - step));
+      }
+      const Call join = me.start({Kind::Join}, Urgency::Blocking);
+      join.result();
+      CHECK(join.operation->last_joined == me.size - 1);
+      CHECK(me.run({Kind::Allreduce, {1}}) == Values(1, me.size));
+    }
+  });
+}
+
+TEST(other_collectives_name_the_joined_ranks) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    if (me.rank != 1) {
+      CHECK_CONTAINS(mismatch_from(me, {Kind::Allgather, {1}}), "rank 1 called join()");
+      me.barrier();
+    }
+    me.run({Kind::Join});
+  });
+}
+
+TEST(a_joined_rank_never_falsifies_min_max_or_product) {
+  run_on({{{0, 0}}}, [](Rank& me) {
+    for (const ReduceOp op : {ReduceOp::Min, ReduceOp::Max, ReduceOp::Product}) {
+      if (me.rank == 1) break;
+      Call call(Kind::Allreduce, {3, -3});
+      call.operation->op = op;
+      try {
+        CHECK(me.run(std::move(call)) == Values{3, -3});
+      } catch (const Failure& refusal) {
+        CHECK_CONTAINS(refusal.what(), "join()");
+      }
+    }
+    me.run({Kind::Join});
+  });
+}
+
+}  // namespace hpcdl::testing
