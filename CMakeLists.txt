@@ -20,7 +20,11 @@ if(HPCDL_SANITIZER)
   add_link_options(-fsanitize=${HPCDL_SANITIZER})
 endif()
 
-add_library(kernels STATIC csrc/kernels/reduce.cpp csrc/kernels/reduce_portable.cpp)
+add_library(kernels STATIC
+  csrc/kernels/adasum.cpp
+  csrc/kernels/reduce.cpp
+  csrc/kernels/reduce_portable.cpp
+)
 target_include_directories(kernels PUBLIC csrc)
 # Without fused multiply-add, every CPU computes the same bits.
 target_compile_options(kernels PRIVATE -ffp-contract=off -fopenmp-simd)
@@ -31,6 +35,7 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
+  csrc/collectives/adasum.cpp
   csrc/collectives/communicator.cpp
   csrc/collectives/node_group.cpp
   csrc/collectives/peer_group.cpp
@@ -52,7 +57,7 @@ add_library(engine STATIC
 )
 target_link_libraries(engine PUBLIC kernels Threads::Threads ${CMAKE_DL_LIBS})
 # Parsing the standard headers once a batch halves the time that an install takes.
-set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
 
 if(HPCDL_MPI_HOME)
   if(NOT EXISTS "${HPCDL_MPI_HOME}/include/mpi.h")

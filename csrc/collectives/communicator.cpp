@@ -114,7 +114,6 @@ void Communicator::reducescatter_seats(Waiter& waiter, const Reduction& reductio
   const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
   const size_t my_seat = node_.me();
   std::vector<SpanList> lists(layout_.columns);
-  std::vector<Region> inputs;
   std::vector<size_t> bounds{0};
   for (size_t column = 0; column < layout_.columns; ++column) {
     for (const auto& members : layout_.nodes) {
@@ -122,11 +121,11 @@ void Communicator::reducescatter_seats(Waiter& waiter, const Reduction& reductio
       if (seat < members.size()) lists[column].add(blocks[members[seat]]);
       if (column == my_seat) bounds.push_back(lists[column].size() / unit);
     }
-    inputs.push_back(lists[column].all());
   }
   const size_t bytes = bounds.back() * element_bytes(reduction.dtype, Form::Partial);
   char* const partials = partials_.at_least(bytes);
-  node_.reduce_scatter(waiter, reduction, inputs, Region(partials, bytes), Form::Partial);
+  node_.reduce_scatter(waiter, reduction, regions_of(lists), Region(partials, bytes),
+                       Form::Partial);
 
   const std::vector<size_t>& neighbours = layout_.my_node();
   if (column_ && first_seat == 0) {
@@ -161,9 +160,7 @@ void Communicator::allgather(Waiter& waiter, const std::vector<Region>& blocks) 
   }
   if (column_) column_->allgather(waiter, carried.all(), bounds);
 
-  std::vector<Region> parts;
-  for (const SpanList& list : foreign) parts.push_back(list.all());
-  node_.share(waiter, parts);
+  node_.share(waiter, regions_of(foreign));
 }
 
 std::vector<int64_t> Communicator::allgather_numbers(Waiter& waiter,

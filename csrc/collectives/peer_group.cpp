@@ -23,7 +23,9 @@ std::array<Run, 2> runs_of(const std::vector<size_t>& bounds, size_t first, size
           Run{0, bounds[count - before_wrap]}};
 }
 
-void finish(const Reduction& reduction, const char* partials, Region output) {
+}  // namespace
+
+void write_result(const Reduction& reduction, const char* partials, Region output) {
   const size_t in_unit = element_bytes(reduction.dtype, Form::Partial);
   const size_t out_unit = element_bytes(reduction.dtype, Form::Tensor);
   output.for_each([&](char* target, size_t at, size_t bytes) {
@@ -31,8 +33,6 @@ void finish(const Reduction& reduction, const char* partials, Region output) {
     reduce({reduction, Form::Partial, Form::Tensor, &source, 1, target, bytes / out_unit});
   });
 }
-
-}  // namespace
 
 PeerGroup::PeerGroup(Transport& transport, int tag, std::vector<int> ranks, size_t me)
     : transport_(transport), tag_(tag), ranks_(std::move(ranks)), me_(me) {
@@ -155,7 +155,7 @@ void PeerGroup::allreduce(Waiter& waiter, const Reduction& reduction, char* part
     step.partner < me_ ? combine(reduction, theirs, partials, partials, bytes)
                        : combine(reduction, partials, theirs, partials, bytes);
   }
-  finish(reduction, partials, output);
+  write_result(reduction, partials, output);
 }
 
 // A member answers for the blocks from its own on: at first for all. In each step it passes the far
@@ -179,7 +179,7 @@ void PeerGroup::reduce_scatter(Waiter& waiter, const Reduction& reduction, char*
       combine(reduction, mine, theirs, mine, bytes);
     }
   }
-  finish(reduction, partials + bounds[me_] * unit, output);
+  write_result(reduction, partials + bounds[me_] * unit, output);
 }
 
 // The steps of reduce_scatter(), backwards.

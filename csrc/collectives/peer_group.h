@@ -17,6 +17,9 @@ inline constexpr size_t kWindowBytes = 2 << 20;
 // Combines two messages. It must be associative; `lower` comes from the lower members.
 using Merge = void (*)(std::string_view lower, std::string_view higher, std::string& merged);
 
+// Scales and converts a complete reduction into `output`.
+void write_result(const Reduction& reduction, const char* partials, Region output);
+
 class PeerGroup {
  public:
   // `ranks` are the members' numbers in the transport, and `me` indexes them.

@@ -100,6 +100,12 @@ class SpanList {
   std::vector<Span> spans_;
 };
 
+inline std::vector<Region> regions_of(const std::vector<SpanList>& lists) {
+  std::vector<Region> regions;
+  for (const SpanList& list : lists) regions.push_back(list.all());
+  return regions;
+}
+
 // Cuts `count` items into `parts` runs, the first count % parts of them one item longer.
 // Returns where each run starts, and `count` last, all times `unit`.
 inline std::vector<size_t> even_bounds(size_t count, size_t parts, size_t unit = 1) {

@@ -20,8 +20,11 @@ struct Vote {
   uint32_t ranks = 1;
   uint32_t joined_ranks = 0;  // those of `ranks` that vote only because they have joined
 
+  // If set, this is no vote but a notice: that rank is blocked until the operation runs.
+  int stuck_rank = -1;
+
   // Votes stand in this order.
-  auto subject() const { return std::tie(cache_id, signature, ticket); }
+  auto subject() const { return std::tie(cache_id, signature, ticket, stuck_rank); }
 
   void write(std::string& ballot) const {
     put(ballot, cache_id);
@@ -29,6 +32,7 @@ struct Vote {
     put(ballot, ticket);
     put(ballot, ranks);
     put(ballot, joined_ranks);
+    put(ballot, stuck_rank);
   }
 
   // Returns false at the end of the ballot.
@@ -39,6 +43,7 @@ struct Vote {
     ticket = reader.get<uint64_t>();
     ranks = reader.get<uint32_t>();
     joined_ranks = reader.get<uint32_t>();
+    stuck_rank = reader.get<int>();
     return true;
   }
 };

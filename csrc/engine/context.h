@@ -53,6 +53,7 @@ struct Context {
   }
 
   const EngineOptions options;
+  const std::thread::id program_thread = std::this_thread::get_id();
   const std::shared_ptr<NodeMemory> memory;
   const int seat;  // this rank's number on its node
   Doorbell& doorbell;

@@ -119,14 +119,47 @@ Handle Engine::submit(const ProcessSet& set, OperationPtr operation, Urgency urg
   return handle;
 }
 
+std::vector<ProcessSet> Engine::sets() {
+  const std::lock_guard lock(sets_mutex_);
+  return sets_;
+}
+
+bool Engine::wait_or_give_way(const ProcessSet& set, const Handle& handle,
+                              const Interrupt& interrupt) {
+  using namespace std::chrono_literals;
+  Operation& operation = *handle.operation;
+  if (handle.lane->wait_for(operation, 10ms)) return true;
+
+  const std::vector<ProcessSet> all_sets = sets();
+  for (const ProcessSet& each : all_sets) each->add_listeners(1);
+  const auto since = Clock::now();
+  bool deadlocked = false;
+  while (!deadlocked && !handle.lane->wait_for(operation, 10ms)) {
+    context_->stop_if_interrupted(interrupt);
+    // Two ranks may be here for different operations. That is rare, so they say so late.
+    if (Clock::now() - since > 1s) handle.lane->report_stuck(handle.operation);
+    deadlocked =
+        std::any_of(all_sets.begin(), all_sets.end(),
+                    [&](const ProcessSet& each) { return each->holds_up(set->ranks()); }) &&
+        !operation.matched;
+  }
+  for (const ProcessSet& each : all_sets) each->add_listeners(-1);
+  return !deadlocked;
+}
+
+bool Engine::is_driven_by_this_thread() {
+  for (const ProcessSet& set : sets()) {
+    if (set->is_driven_by_this_thread()) return true;
+  }
+  return messages_->is_driven_by_this_thread();
+}
+
 void Engine::stop(const std::string& event, bool everyone) {
   context_->stop(context_->membership->caused_here(event), everyone);
-  std::vector<std::shared_ptr<Lane>> lanes{messages_};
-  {
-    const std::lock_guard lock(sets_mutex_);
-    lanes.insert(lanes.end(), sets_.begin(), sets_.end());
-  }
-  for (const auto& lane : lanes) lane->close();
+  // Each driver fails its own lane in any case. One must not wait for itself, or for another.
+  if (is_driven_by_this_thread()) return;
+  messages_->close();
+  for (const ProcessSet& set : sets()) set->close();
 }
 
 std::vector<std::string> allgather_messages(Transport& transport, int rank, int size,

@@ -15,7 +15,7 @@ struct Handle {
   // Throws the operation's Failure. An interrupt stops the whole job: a collective that one rank
   // has half done cannot be taken back.
   void wait(const Interrupt& interrupt = {}) const {
-    lane->wait(*operation, interrupt);
+    lane->wait(operation, interrupt);
     if (operation->failure) throw *operation->failure;
   }
 };
@@ -36,16 +36,25 @@ class Engine {
   // Throws std::invalid_argument for misuse, and Failure once the engine has stopped.
   Handle submit(const ProcessSet& set, OperationPtr operation, Urgency urgency);
 
+  // Waits until the operation is done and returns true, unless that would deadlock: returns false
+  // once a member of `set` is blocked in a collective that this rank has not submitted.
+  bool wait_or_give_way(const ProcessSet& set, const Handle& handle,
+                        const Interrupt& interrupt = {});
+
   // Leaves without waiting for anybody, and fails what is pending here. `event` tells why: it
   // completes "rank 3 on node1 ...". After shutdown() peers fail when they next need this rank;
   // after abort() they fail in whatever they are doing.
   void shutdown(const std::string& event = "shut down") { stop(event, false); }
   void abort(const std::string& event) { stop(event, true); }
 
+  // True inside a completion callback or a signal handler, where the engine cannot be destroyed.
+  bool is_driven_by_this_thread();
+
   const std::shared_ptr<Context>& context() const { return context_; }
 
  private:
   void stop(const std::string& event, bool everyone);
+  std::vector<ProcessSet> sets();
 
   const std::shared_ptr<Context> context_;
   const std::shared_ptr<MessageLane> messages_;

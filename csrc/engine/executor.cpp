@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "collectives/adasum.h"
+
 namespace hpcdl {
 namespace {
 
@@ -46,9 +48,7 @@ void allgather(Communicator& communicator, Waiter& waiter, std::vector<Tensor>& 
     blocks[layout.me].copy_from(tensors[index].input);
     for (size_t member = 0; member < rows.size(); ++member) lists[member].add(blocks[member]);
   }
-  std::vector<Region> blocks;
-  for (const SpanList& list : lists) blocks.push_back(list.all());
-  communicator.allgather(waiter, blocks);
+  communicator.allgather(waiter, regions_of(lists));
 }
 
 void alltoall(Communicator& communicator, Waiter& waiter, Operation& operation) {
@@ -83,11 +83,17 @@ void reducescatter(Communicator& communicator, Waiter& waiter, const Operation& 
 size_t execute(Communicator& communicator, Waiter& waiter, const std::vector<OperationPtr>& batch) {
   const Layout& layout = communicator.layout();
   std::map<Reduction, Fused> reductions;
+  std::map<Reduction, std::vector<AdasumTensor>> adasums;
   std::map<size_t, SpanList> broadcasts;  // by root
   size_t passes = 0;
 
   for (const OperationPtr& operation : batch) {
-    if (operation->kind == Kind::Allreduce) {
+    if (operation->op == ReduceOp::Adasum) {
+      for (const Tensor& tensor : operation->tensors) {
+        adasums[reduction_of(*operation, tensor, layout.size())].push_back(
+            {Region(tensor.input, tensor.bytes()), Region(tensor.output, tensor.bytes())});
+      }
+    } else if (operation->kind == Kind::Allreduce) {
       for (const Tensor& tensor : operation->tensors) {
         Fused& fused = reductions[reduction_of(*operation, tensor, layout.size())];
         fused.inputs.add(Region(tensor.input, tensor.bytes()));
@@ -117,8 +123,9 @@ size_t execute(Communicator& communicator, Waiter& waiter, const std::vector<Ope
   for (const auto& [reduction, fused] : reductions) {
     communicator.allreduce(waiter, reduction, fused.inputs.all(), fused.outputs.all());
   }
+  for (const auto& [reduction, tensors] : adasums) adasum(communicator, waiter, reduction, tensors);
   for (const auto& [root, data] : broadcasts) communicator.broadcast(waiter, data.all(), root);
-  return passes + reductions.size() + broadcasts.size();
+  return passes + reductions.size() + adasums.size() + broadcasts.size();
 }
 
 }  // namespace hpcdl

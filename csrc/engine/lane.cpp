@@ -11,7 +11,8 @@ namespace {
 constexpr size_t kBatchBytes = 4 << 20;
 constexpr std::chrono::milliseconds kBatchTime{10};
 
-constexpr std::chrono::milliseconds kInterruptPeriod{100};
+constexpr std::chrono::milliseconds kStuckTime{10};
+constexpr std::chrono::milliseconds kInterruptPeriod{50};
 constexpr Clock::time_point kNow = Clock::time_point::min();
 constexpr Clock::time_point kNever = Clock::time_point::max();
 
@@ -19,20 +20,20 @@ constexpr Clock::time_point kNever = Clock::time_point::max();
 
 class Lane::DriverWaiter final : public Waiter {
  public:
-  DriverWaiter(Lane& lane, const Interrupt& interrupt)
+  DriverWaiter(Lane& lane, const std::function<void()>& while_waiting)
       : Waiter(lane.context_->doorbell, lane.context_->router),
         lane_(lane),
-        interrupt_(interrupt) {}
+        while_waiting_(while_waiting) {}
 
  private:
   void check() override {
-    lane_.context_->stop_if_interrupted(interrupt_);
+    if (while_waiting_) while_waiting_();
     lane_.check();
   }
   bool caller_is_blocked() const override { return lane_.blocked_callers_ > 0; }
 
   Lane& lane_;
-  const Interrupt& interrupt_;
+  const std::function<void()>& while_waiting_;
 };
 
 void Lane::submit(const OperationPtr& operation, Urgency urgency) {
@@ -45,6 +46,7 @@ void Lane::submit(const OperationPtr& operation, Urgency urgency) {
   }
   admit(*operation);
   pending_.insert(operation);
+  wanted_ = true;
   if (context_->options.observer) {
     lock.unlock();
     context_->observe(Observer::Phase::Submitted, *operation);
@@ -81,31 +83,92 @@ void Lane::hurry() {
   if (is_driven()) context_->doorbell.ring();
 }
 
-void Lane::refuse_reentry() {
+bool Lane::is_driven_by_this_thread() {
   const std::lock_guard lock(mutex_);
-  if (driver_ != std::this_thread::get_id()) return;
+  return driver_ == std::this_thread::get_id();
+}
+
+void Lane::refuse_reentry() {
+  if (!is_driven_by_this_thread()) return;
   throw std::runtime_error(
       "cannot wait for hpcdl inside a completion callback, or inside a signal handler that "
       "interrupted a collective; set a flag there and act on it afterwards");
 }
 
-void Lane::wait(Operation& operation, const Interrupt& interrupt) {
-  if (!operation.done) refuse_reentry();
+void Lane::wait(const OperationPtr& operation, const Interrupt& interrupt) {
+  struct Patience {
+    const OperationPtr& operation;
+    const Interrupt& interrupt;
+    Clock::time_point since{}, last_asked{};
+  } patience{operation, interrupt};
+  // Two captures fit a std::function without an allocation.
+  const std::function<void()> while_waiting = [this, &patience] {
+    const auto now = Clock::now();
+    if (patience.since == Clock::time_point()) patience.since = patience.last_asked = now;
+    // Other threads may wait for reasons of their own, without holding the program up.
+    if (now - patience.since >= kStuckTime &&
+        std::this_thread::get_id() == context_->program_thread) {
+      report_stuck(patience.operation);
+    }
+    if (now - patience.last_asked < kInterruptPeriod) return;
+    patience.last_asked = now;
+    context_->stop_if_interrupted(patience.interrupt);
+  };
+
+  if (!operation->done) refuse_reentry();
   std::unique_lock lock(mutex_);
   ++blocked_callers_;
-  while (!operation.done) {
+  while (!operation->done) {
     hurry();
     if (!is_driven() && !pending_.empty()) {
-      drive(lock, &operation, interrupt);
-    } else if (progress_.wait_for(lock, kInterruptPeriod) == std::cv_status::timeout) {
+      drive(lock, operation.get(), while_waiting);
+    } else if (progress_.wait_for(lock, kStuckTime) == std::cv_status::timeout) {
       lock.unlock();
-      context_->stop_if_interrupted(interrupt);
+      while_waiting();
       lock.lock();
     }
   }
   --blocked_callers_;
-  release(operation);
-  if (!pending_.empty() && !is_driven()) call_worker();
+  release(*operation);
+  if (wanted_ && !is_driven()) call_worker();
+}
+
+bool Lane::wait_for(Operation& operation, Clock::duration longest) {
+  std::unique_lock lock(mutex_);
+  if (operation.done) return true;
+  ++blocked_callers_;
+  hurry();
+  if (!is_driven()) call_worker();
+  progress_.wait_for(lock, longest, [&] { return operation.done.load(); });
+  --blocked_callers_;
+  return operation.done;
+}
+
+void Lane::report_stuck(const OperationPtr& operation) {
+  const std::lock_guard lock(mutex_);
+  if (operation->done || operation->reported_stuck || operation->kind >= Kind::Join) return;
+  operation->reported_stuck = true;
+  stuck_.push_back(operation);
+  has_stuck_ = true;
+  context_->doorbell.ring();
+}
+
+std::vector<OperationPtr> Lane::take_stuck() {
+  if (!has_stuck_) return {};
+  const std::lock_guard lock(mutex_);
+  has_stuck_ = false;
+  return std::exchange(stuck_, {});
+}
+
+void Lane::add_listeners(int change) {
+  const std::lock_guard lock(mutex_);
+  listeners_ += change;
+  update_wanted();
+  if (is_driven()) {
+    context_->doorbell.ring();
+  } else if (wanted_) {
+    call_worker();
+  }
 }
 
 bool Lane::poll(Operation& operation) {
@@ -127,9 +190,10 @@ bool Lane::is_idle() {
 void Lane::work() {
   std::unique_lock lock(mutex_);
   while (!closed_) {
-    if (pending_.empty() || is_driven()) {
+    if (!wanted_ || is_driven()) {
       work_.wait(lock);
-    } else if (pending_.size() == inbox_.size() && Clock::now() < inbox_due_.load()) {
+    } else if (listeners_ == 0 && pending_.size() == inbox_.size() &&
+               Clock::now() < inbox_due_.load()) {
       work_.wait_until(lock, inbox_due_.load());
     } else {
       drive(lock, nullptr, {});
@@ -139,11 +203,11 @@ void Lane::work() {
 
 // Advances until `goal` is done, or once without a goal.
 void Lane::drive(std::unique_lock<std::mutex>& lock, const Operation* goal,
-                 const Interrupt& interrupt) {
+                 const std::function<void()>& while_waiting) {
   driver_ = std::this_thread::get_id();
   lock.unlock();
   try {
-    DriverWaiter waiter(*this, interrupt);
+    DriverWaiter waiter(*this, while_waiting);
     do {
       if (auto stopped = context_->membership->own_failure()) throw *stopped;
       advance(waiter);
@@ -157,7 +221,7 @@ void Lane::drive(std::unique_lock<std::mutex>& lock, const Operation* goal,
 }
 
 bool Lane::has_submissions() {
-  if (awaits_events() && unready_.front()->tensors_are_ready()) return true;
+  if (has_stuck_ || (awaits_events() && unready_.front()->tensors_are_ready())) return true;
   const Clock::time_point due = inbox_due_;
   return due == kNow || (due != kNever && due <= Clock::now());
 }
@@ -192,6 +256,7 @@ void Lane::finish(const std::vector<OperationPtr>& operations) {
       if (operation->on_done) release(*operation);
       operation->done = true;
     }
+    update_wanted();
   }
   progress_.notify_all();
   for (const OperationPtr& operation : operations) {
@@ -206,6 +271,8 @@ void Lane::fail_all(const Failure& cause) {
     failed.assign(pending_.begin(), pending_.end());
     pending_.clear();
     inbox_.clear();
+    deaf_ = true;
+    update_wanted();
   }
   for (const OperationPtr& operation : failed) {
     operation->failure.emplace(cause.type, operation->label() + " failed because " + cause.what(),
@@ -217,9 +284,10 @@ void Lane::fail_all(const Failure& cause) {
 void Lane::close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
+  deaf_ = true;
+  update_wanted();
+  context_->doorbell.ring();
   work_.notify_one();
-  // Inside a callback or signal handler. The driver finds the engine stopped when that returns.
-  if (driver_ == std::this_thread::get_id()) return;
   std::thread worker = std::move(worker_);
   progress_.wait(lock, [&] { return !is_driven(); });
   if (!pending_.empty()) drive(lock, nullptr, {});

@@ -26,13 +26,22 @@ class Lane {
   void submit(const OperationPtr& operation, Urgency urgency);
 
   // Both free the operation's name once it is done. Neither throws its failure.
-  void wait(Operation& operation, const Interrupt& interrupt);
+  void wait(const OperationPtr& operation, const Interrupt& interrupt);
   bool poll(Operation& operation);
+
+  // Waits without ever driving, and so can stop waiting. Returns whether the operation is done.
+  bool wait_for(Operation& operation, Clock::duration longest);
+
+  // Lets the other members know that the program cannot go on without this operation.
+  void report_stuck(const OperationPtr& operation);
+
+  // While it has listeners, the lane answers its peers even if nothing is pending.
+  void add_listeners(int change);
 
   bool is_idle();
 
-  // Throws if this thread is the driver, and would have to wait for itself.
-  void refuse_reentry();
+  // True inside a completion callback or a signal handler.
+  bool is_driven_by_this_thread();
 
   // Ends the worker. The lane is idle, or the engine has stopped. Call it before destruction.
   void close();
@@ -53,7 +62,14 @@ class Lane {
 
   // Operations whose tensors are ready, in the order of submission.
   const std::vector<OperationPtr>& take_submissions();
+  std::vector<OperationPtr> take_stuck();
   void finish(const std::vector<OperationPtr>& operations);
+
+  // False once the driver has no reason left to wait.
+  bool is_wanted() const { return wanted_; }
+
+  // With the lock held.
+  bool has_inbox() const { return !inbox_.empty(); }
 
   const std::shared_ptr<Context> context_;
   std::mutex mutex_;
@@ -61,15 +77,23 @@ class Lane {
  private:
   class DriverWaiter;
 
+  void refuse_reentry();
   void work();
-  void drive(std::unique_lock<std::mutex>& lock, const Operation* goal, const Interrupt& interrupt);
+  void drive(std::unique_lock<std::mutex>& lock, const Operation* goal,
+             const std::function<void()>& while_waiting);
   void fail_all(const Failure& cause);
   void hurry();
+  void update_wanted() { wanted_ = !pending_.empty() || (listeners_ > 0 && !deaf_); }
   void call_worker();
   bool is_driven() const { return driver_ != std::thread::id(); }
 
   std::unordered_set<OperationPtr> pending_;
   std::vector<OperationPtr> inbox_;
+  std::vector<OperationPtr> stuck_;
+  std::atomic<bool> has_stuck_{false};
+  int listeners_ = 0;
+  bool deaf_ = false;  // once stopped or closed
+  std::atomic<bool> wanted_{false};
   size_t batched_bytes_ = 0;
   std::atomic<Clock::time_point> inbox_due_{Clock::time_point::max()};
 

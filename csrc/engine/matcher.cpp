@@ -10,24 +10,37 @@ void Matcher::propose(const OperationPtr& operation) {
   std::string key = match_key(*operation, operation->ticket);
   if (operation->kind == Kind::Join) {
     join_key_ = key;
+    held_up_.clear();
     my_join_ = {operation->joined_at, my_rank_};
   }
+  if (!held_up_.empty()) held_up_.erase(key);
   Match& match = open_[std::move(key)];
   match.own = operation;
   match.voted = true;
   write_signature(*operation, signature_);
-  vote(signature_, operation->ticket, false);
+  vote(signature_, operation->ticket);
 }
 
-void Matcher::vote(std::string_view signature, uint64_t ticket, bool as_joined) {
+void Matcher::report_stuck(const Operation& operation) {
+  write_signature(operation, signature_);
+  vote(signature_, operation.ticket).stuck_rank = my_rank_;
+}
+
+std::vector<int> Matcher::ranks_held_up() const {
+  std::vector<int> ranks;
+  for (const auto& [key, stuck] : held_up_) ranks.insert(ranks.end(), stuck.begin(), stuck.end());
+  return ranks;
+}
+
+Vote& Matcher::vote(std::string_view signature, uint64_t ticket) {
   Vote& vote = votes_.emplace_back();
   vote.ticket = ticket;
-  vote.joined_ranks = as_joined;
   if (const auto cached = cache_ids_.find(signature); cached != cache_ids_.end()) {
     vote.cache_id = cached->second;
   } else {
     vote.signature = uncached_.emplace_back(signature);
   }
+  return vote;
 }
 
 void Matcher::write_ballot(std::string& ballot) {
@@ -59,7 +72,16 @@ void Matcher::count(std::string_view merged_ballot, std::vector<Match>& matches)
 
   for (Vote vote; vote.read(reader);) {
     const auto variant = variant_of(vote);
-    const auto entry = open_.try_emplace(match_key(*variant->example, vote.ticket)).first;
+    std::string key = match_key(*variant->example, vote.ticket);
+    if (vote.stuck_rank >= 0) {
+      // The operation cannot have run without this rank, but may just have with it.
+      const auto open = open_.find(key);
+      if (open != open_.end() && !open->second.voted && join_key_.empty()) {
+        held_up_[key].push_back(vote.stuck_rank);
+      }
+      continue;
+    }
+    const auto entry = open_.try_emplace(std::move(key)).first;
     Match& match = entry->second;
     if (std::none_of(match.variants.begin(), match.variants.end(),
                      [&](const auto& known) { return known->signature == variant->signature; })) {
@@ -83,7 +105,7 @@ void Matcher::count(std::string_view merged_ballot, std::vector<Match>& matches)
   // A joined rank votes for whatever the others do, and the join ends after all of that.
   if (join_key_.empty()) return;
   for (auto& [key, match] : open_) {
-    if (!match.voted) vote(match.variants[0]->signature, match.ticket, true);
+    if (!match.voted) vote(match.variants[0]->signature, match.ticket).joined_ranks = 1;
     match.voted = true;
   }
   if (open_.size() == 1 && open_.at(join_key_).ranks == members_) {

@@ -30,6 +30,12 @@ class Matcher {
       : members_(members), my_rank_(my_rank), cache_capacity_(cache_capacity) {}
 
   void propose(const OperationPtr& operation);
+  // Tells the others that this rank is blocked on an operation that it has proposed.
+  void report_stuck(const Operation& operation);
+
+  // The ranks that are blocked on an operation that this rank has not proposed.
+  std::vector<int> ranks_held_up() const;
+
   bool has_votes() const { return !votes_.empty(); }
   void write_ballot(std::string& ballot);
 
@@ -39,7 +45,7 @@ class Matcher {
   int last_joined() const { return last_joined_; }
 
  private:
-  void vote(std::string_view signature, uint64_t ticket, bool as_joined);
+  Vote& vote(std::string_view signature, uint64_t ticket);
   std::shared_ptr<const Variant> variant_of(const Vote& vote);
 
   const size_t members_;
@@ -49,6 +55,7 @@ class Matcher {
   std::vector<std::shared_ptr<const Variant>> cache_;
   std::unordered_map<std::string_view, uint32_t> cache_ids_;
   std::unordered_map<std::string, Match> open_;  // by match key
+  std::unordered_map<std::string, std::vector<int>> held_up_;
 
   std::vector<Vote> votes_;
   std::deque<std::string> uncached_;  // what votes_ point into

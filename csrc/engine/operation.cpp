@@ -19,6 +19,13 @@ void validate_reduction(const Operation& operation, DType dtype) {
   if (!std::isfinite(operation.prescale) || !std::isfinite(operation.postscale)) {
     refuse(operation, "scale factors must be finite");
   }
+  if (operation.op == ReduceOp::Adasum) {
+    if (operation.kind != Kind::Allreduce) refuse(operation, "only allreduce takes op=Adasum");
+    if (dtype != DType::Float64 && info(dtype).partial != DType::Float32) {
+      refuse(operation,
+             std::string("Adasum takes 16-, 32- and 64-bit floats, not ") + info(dtype).name);
+    }
+  }
   if (dtype == DType::Bool && (scaled || operation.op == ReduceOp::Average)) {
     refuse(operation, "bool cannot be averaged or scaled; use op=Sum for any, op=Product for all");
   }
@@ -27,6 +34,19 @@ void validate_reduction(const Operation& operation, DType dtype) {
   }
   if (dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2) {
     refuse(operation, std::string(info(dtype).name) + " can be moved, but not reduced");
+  }
+}
+
+void validate_outputs_apart(const Operation& operation) {
+  std::vector<std::pair<const char*, const char*>> outputs;
+  for (const Tensor& tensor : operation.tensors) {
+    if (tensor.bytes() > 0) outputs.emplace_back(tensor.output, tensor.output + tensor.bytes());
+  }
+  std::sort(outputs.begin(), outputs.end());
+  for (size_t index = 1; index < outputs.size(); ++index) {
+    if (outputs[index].first < outputs[index - 1].second) {
+      refuse(operation, "two tensors of the group share memory, which would be reduced twice");
+    }
   }
 }
 
@@ -84,6 +104,7 @@ void validate(Operation& operation, const std::vector<int>& set_ranks, int my_ra
       refuse(operation, "a 0-d tensor has no rows to hand out; reshape it to (1,)");
     }
   }
+  if (kind == Kind::Allreduce && operation.tensors.size() > 1) validate_outputs_apart(operation);
   if (kind == Kind::Alltoall) validate_splits(operation, static_cast<int64_t>(set_ranks.size()));
   if ((kind == Kind::Broadcast || is_message) &&
       !std::binary_search(set_ranks.begin(), set_ranks.end(), operation.peer)) {

@@ -108,6 +108,8 @@ struct Operation {
   uint64_t ticket = 0;    // numbers the unnamed operations of a set
   int64_t joined_at = 0;  // by the wall clock
   bool holds_name = false;
+  bool reported_stuck = false;
+  std::atomic<bool> matched{false};
 
   bool tensors_are_ready() const {
     for (const Tensor& tensor : tensors) {

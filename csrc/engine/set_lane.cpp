@@ -54,13 +54,39 @@ void SetLane::release(Operation& operation) {
   operation.holds_name = false;
 }
 
+bool SetLane::holds_up(const std::vector<int>& ranks) {
+  const std::lock_guard lock(mutex_);
+  return !has_inbox() && std::any_of(held_up_.begin(), held_up_.end(), [&](int rank) {
+    return std::binary_search(ranks.begin(), ranks.end(), rank);
+  });
+}
+
+void SetLane::show_held_up(std::vector<int> ranks) {
+  if (ranks.empty() && held_up_.empty()) return;
+  const std::lock_guard lock(mutex_);
+  held_up_ = std::move(ranks);
+}
+
+void SetLane::check() {
+  // A lane that only listens does not need the other members.
+  context_->require(key_, in_round_ || !is_idle() ? ranks() : std::vector<int>());
+}
+
 void SetLane::advance(Waiter& waiter) {
   bool called = false;
+  if (!awaits_events()) show_held_up(matcher_.ranks_held_up());
   waiter.until(awaits_events() ? Awaited::Event : Awaited::Arrival, [&] {
-    return matcher_.has_votes() || has_submissions() || (called = communicator_.peer_is_waiting());
+    return matcher_.has_votes() || has_submissions() || !is_wanted() ||
+           (called = communicator_.peer_is_waiting());
   });
+  show_held_up({});
   for (const OperationPtr& operation : take_submissions()) matcher_.propose(operation);
-  if (called || matcher_.has_votes()) run_round(waiter);
+  for (const OperationPtr& operation : take_stuck()) {
+    if (!operation->matched && !awaits_events()) matcher_.report_stuck(*operation);
+  }
+  in_round_ = called || matcher_.has_votes();
+  if (in_round_) run_round(waiter);
+  in_round_ = false;
 }
 
 void SetLane::run_round(Waiter& waiter) {
@@ -73,6 +99,7 @@ void SetLane::run_round(Waiter& waiter) {
 
   for (const Matcher::Match& match : matches_) {
     if (match.own) {
+      match.own->matched = true;
       context_->observe(Observer::Phase::Matched, *match.own);
       finished_.push_back(match.own);
     }

@@ -17,12 +17,16 @@ class SetLane final : public Lane {
   uint64_t key() const { return key_; }
   const std::vector<int>& ranks() const { return communicator_.layout().ranks; }
 
+  // Whether one of the sorted `ranks` is blocked on something that this rank has not submitted.
+  bool holds_up(const std::vector<int>& ranks);
+
  private:
   void admit(Operation& operation) override;
   void release(Operation& operation) override;
   void advance(Waiter& waiter) override;
-  void check() override { context_->require(key_, ranks()); }
+  void check() override;
 
+  void show_held_up(std::vector<int> ranks);
   void run_round(Waiter& waiter);
   std::optional<std::string> objection_to(Waiter& waiter, const Matcher::Match& match);
   void end_join(Operation& join);
@@ -35,10 +39,12 @@ class SetLane final : public Lane {
   uint64_t next_ticket_ = 0;
   uint64_t next_barrier_ = 0;
   bool joining_ = false;
+  std::vector<int> held_up_;  // shown only between rounds, when it is up to date
 
   // Only for the driver.
   Communicator communicator_;
   Matcher matcher_;
+  bool in_round_ = false;
   std::string ballot_;
   std::vector<Matcher::Match> matches_;
   std::vector<OperationPtr> batch_, finished_;

@@ -54,7 +54,9 @@ struct DeleteWithoutGil {
   void operator()(Engine* engine) const {
     const py::gil_scoped_release release;
     engine->shutdown();
-    if (!engine->context()->router.has_stray_transfers()) delete engine;
+    if (engine->context()->router.has_stray_transfers() || engine->is_driven_by_this_thread())
+      return;
+    delete engine;
   }
 };
 using EnginePtr = std::unique_ptr<Engine, DeleteWithoutGil>;
@@ -171,6 +173,15 @@ void bind_engine(py::module_& module) {
       .def("remove_set",
            [](Engine& engine, const ProcessSet& set) {
              run_interruptibly([&](const Interrupt& stop) { engine.remove_set(set, stop); });
+           })
+      .def("wait_or_give_way",
+           [](Engine& engine, const ProcessSet& set, const PythonHandle& self) {
+             bool done = self.handle.operation->done;
+             if (done) return true;
+             run_interruptibly([&](const Interrupt& stop) {
+               done = engine.wait_or_give_way(set, self.handle, stop);
+             });
+             return done;
            })
       .def("stop", stop)
       .def("counters", counters_of)

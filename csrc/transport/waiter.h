@@ -49,7 +49,7 @@ class Waiter {
 
     for (;;) {
       check();
-      Clock::duration nap = 100ms;
+      Clock::duration nap = std::clamp<Clock::duration>(waited(), 10ms, 100ms);
       if (polled_ || awaited == Awaited::Event) {
         nap = std::clamp<Clock::duration>(waited() / 16, 20us, 1ms);
       }

@@ -16,7 +16,20 @@ from hpcdl.runtime.lifecycle import (
     shutdown,
     size,
 )
-from hpcdl.runtime.operations import Average, Max, Min, Product, Sum
+from hpcdl.runtime.objects import allgather_object, broadcast_object
+from hpcdl.runtime.operations import Adasum, Average, Max, Min, Product, Sum
+from hpcdl.runtime.probes import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
 from hpcdl.runtime.process_sets import (
     ProcessSet,
     add_process_set,
@@ -24,9 +37,13 @@ from hpcdl.runtime.process_sets import (
     remove_process_set,
 )
 
+HorovodInternalError = CollectiveError
+
 __all__ = [
+    "Adasum",
     "Average",
     "CollectiveError",
+    "HorovodInternalError",
     "InitError",
     "Max",
     "Min",
@@ -37,19 +54,31 @@ __all__ = [
     "Sum",
     "abort",
     "add_process_set",
+    "allgather_object",
     "barrier",
+    "broadcast_object",
+    "ccl_built",
     "cross_rank",
     "cross_size",
+    "cuda_built",
+    "ddl_built",
     "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
     "init",
     "is_homogeneous",
     "is_initialized",
     "join",
     "local_rank",
     "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
     "poll",
     "rank",
     "remove_process_set",
+    "rocm_built",
     "shutdown",
     "size",
     "synchronize",

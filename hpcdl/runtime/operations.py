@@ -20,8 +20,8 @@ Description = tuple[int, int, int, tuple[int, ...], int, int]
 """Input address, output address, dtype code, shape, device type and device index."""
 Callback = Callable[[], object]
 
-Average, Sum, Min, Max, Product = 0, 1, 3, 4, 5
-_OPS = {Average: "Average", Sum: "Sum", Min: "Min", Max: "Max", Product: "Product"}
+Average, Sum, Adasum, Min, Max, Product = range(6)
+_OPS = dict(enumerate(["Average", "Sum", "Adasum", "Min", "Max", "Product"]))
 
 BLOCKING, PROMPT, BATCHED = _core.BLOCKING, _core.PROMPT, _core.BATCHED
 DTYPE_CODES = {name: code for code, name in enumerate(_core.DTYPES)}
@@ -203,8 +203,8 @@ class Operations(ABC, Generic[T]):
         source = self.readable(tensor)
         counts = splits.tolist() if hasattr(splits, "tolist") else splits
         if counts is not None:
-            if not isinstance(counts, Sequence):
-                raise ValueError(f"splits must hold a number for each rank, not {splits!r}")
+            if not isinstance(counts, Sequence) or not counts:
+                raise ValueError(f"splits must hold a number for each of the ranks, not {splits!r}")
             counts = [_whole_number("each split", count, 64) for count in counts]
 
         def finish(handle: _core.Handle) -> tuple[T, T]:

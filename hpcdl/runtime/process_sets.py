@@ -54,6 +54,8 @@ class ProcessSet:
 
 global_process_set = ProcessSet([])
 _registered: dict[int, ProcessSet] = {}
+# Sets that not all ranks know of are numbered apart, so that the others' numbers agree.
+_FIRST_MEMBERS_ONLY_ID = 1 << 30
 
 
 def explain_unusable(process_set: object) -> NoReturn:
@@ -81,18 +83,18 @@ def add_process_set(
         raise ValueError(f"with members_only, rank {state.current_place().rank} must not call")
     if not members_only:
         _agree("add_process_set", process_set.ranks)
-        if any(known.ranks == process_set.ranks for known in _registered.values()):
+        if _exists(process_set.ranks):
             raise ValueError(f"a process set with ranks {process_set.ranks} already exists")
-    register(process_set)
+    _register(process_set, _FIRST_MEMBERS_ONLY_ID if members_only else 0)
     return process_set
 
 
-def remove_process_set(process_set: ProcessSet, *, members_only: bool = False) -> bool:
-    """Undoes `add_process_set`. Returns False for the global set or an unregistered one."""
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Called by the ranks that added it. Returns False for the global or an unregistered set."""
     job = state.current_job()
     if process_set.process_set_id in (None, 0):
         return False
-    if not members_only:
+    if (process_set.process_set_id or 0) < _FIRST_MEMBERS_ONLY_ID:
         _agree("remove_process_set", process_set.ranks)
     if process_set._lane is not None:
         job.engine.remove_set(process_set._lane)
@@ -100,7 +102,15 @@ def remove_process_set(process_set: ProcessSet, *, members_only: bool = False) -
     return True
 
 
-def register(process_set: ProcessSet) -> None:
+def _exists(ranks: list[int]) -> bool:
+    return any(
+        known.ranks == ranks
+        for number, known in _registered.items()
+        if number < _FIRST_MEMBERS_ONLY_ID
+    )
+
+
+def _register(process_set: ProcessSet, first_id: int = 0) -> None:
     job, ranks = state.current_job(), process_set.ranks
     if process_set.process_set_id is not None:
         raise ValueError(f"{process_set} is already registered")
@@ -110,23 +120,23 @@ def register(process_set: ProcessSet) -> None:
         )
     if process_set.included():
         process_set._lane = job.engine.add_set(ranks)
-    number = next(number for number in itertools.count() if number not in _registered)
+    number = next(number for number in itertools.count(first_id) if number not in _registered)
     process_set.process_set_id = number
     _registered[number] = process_set
 
 
 def register_at_init(process_sets: list[ProcessSet]) -> None:
     global_process_set.ranks = list(range(state.current_place().size))
-    register(global_process_set)
+    _register(global_process_set)
     for process_set in process_sets:
         if process_set is global_process_set:
             continue
         if process_set.mpi_comm is not None:
             process_set.ranks = _members_of(process_set.mpi_comm)
         _agree("init", process_set.ranks)
-        if any(known.ranks == process_set.ranks for known in _registered.values()):
+        if _exists(process_set.ranks):
             raise ValueError(f"process_sets repeats ranks {process_set.ranks}, or holds them all")
-        register(process_set)
+        _register(process_set)
 
 
 def forget_all() -> None:

@@ -109,9 +109,9 @@ class NodeMeeting:
                 raise InitError(f"rank {rank} exited without calling init()")
         if time.monotonic() > self._deadline:
             raise InitError(
-                f"rank {', '.join(map(str, missing))} did not call init() on {socket.gethostname()} "
-                f"within {self._timeout} s. Every rank must; if they are only slow to start, raise "
-                "HPCDL_START_TIMEOUT"
+                f"rank {', '.join(map(str, missing))} did not call init() on "
+                f"{socket.gethostname()} within {self._timeout} s. Every rank must; if they are "
+                "only slow to start, raise HPCDL_START_TIMEOUT"
             )
 
 

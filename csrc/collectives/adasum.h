@@ -1,0 +1,21 @@
+// Adasum for any number of members. They combine as a binary tree: (0, 1), (2, 3), then those
+// pairs, and so on; one without a partner moves up as it is.
+//
+// Each member collects one shard of every member's tensors and walks the whole tree on it, so only
+// the dot products travel between levels. That takes working memory as large as the tensors.
+#pragma once
+
+#include "collectives/communicator.h"
+
+namespace hpcdl {
+
+struct AdasumTensor {
+  Region input;
+  Region output;
+};
+
+// The tensors have the reduction's dtype. Each has dot products of its own.
+void adasum(Communicator& communicator, Waiter& waiter, const Reduction& reduction,
+            const std::vector<AdasumTensor>& tensors);
+
+}  // namespace hpcdl

@@ -1,0 +1,67 @@
+"""Facts about this install and its surroundings. Imports no framework and starts no job."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import shutil
+import sys
+from pathlib import Path
+
+import hpcdl
+from hpcdl import _core
+from hpcdl.runtime import discovery, mpi, settings
+from hpcdl.runtime.errors import InitError
+
+Section = dict[str, object]
+
+
+def collect() -> dict[str, Section]:
+    return {
+        "hpcdl": {
+            "version": hpcdl.__version__,
+            "location": str(Path(hpcdl.__file__).parent),
+            "python": f"{platform.python_version()} ({sys.executable})",
+            "compiler": _core.COMPILER,
+            "simd": _core.SIMD,
+            "devices": "cpu",
+        },
+        "packages": {name: _version_of(name) for name in ("numpy", "torch", "mpi4py")},
+        "mpi": _mpi(),
+        "cluster": {
+            "launcher": _launcher(),
+            "sbatch": shutil.which("sbatch"),
+            "lmod": os.environ.get("LMOD_CMD"),
+        },
+        "settings": dict(map(_setting, settings.ALL)),
+    }
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _mpi() -> Section:
+    try:
+        loaded = mpi.load()
+    except InitError as error:
+        return {"library": None, "problem": f"{error}. One node needs no MPI."}
+    return {"library": loaded.found.path, "found": loaded.found.reason, "version": loaded.name}
+
+
+def _launcher() -> str:
+    try:
+        return discovery.discover(os.environ).launcher
+    except InitError as error:
+        return str(error)
+
+
+def _setting(setting: settings.Setting[str] | settings.Setting[int]) -> tuple[str, object]:
+    try:
+        return setting.variables[0], setting.get()
+    except InitError as error:
+        return setting.variables[0], f"invalid: {error}"

@@ -1,0 +1,22 @@
+"""hpcdl for PyTorch, with Horovod's names: `import hpcdl.torch as hvd`."""
+
+from hpcdl.runtime import common
+from hpcdl.runtime.common import *  # noqa: F403
+from hpcdl.runtime.common import *  # noqa: F403
+from hpcdl.torch import mpi_ops
+from hpcdl.torch.compression import Compression
+from hpcdl.torch.functions import broadcast_optimizer_state, broadcast_parameters
+from hpcdl.torch.mpi_ops import *  # noqa: F403
+from hpcdl.torch.mpi_ops import *  # noqa: F403
+from hpcdl.torch.optimizer import DistributedOptimizer
+from hpcdl.torch.sync_batch_norm import SyncBatchNorm
+
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "SyncBatchNorm",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+]
+__all__ += common.__all__
+__all__ += mpi_ops.__all__

@@ -1,0 +1,68 @@
+"""With Adasum each rank steps on its own gradients, and the ranks then combine their updates."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+
+from hpcdl.runtime.operations import BATCHED, Adasum
+from hpcdl.runtime.process_sets import ProcessSet
+from hpcdl.torch.exchange import Exchange, Exchanger
+from hpcdl.torch.parameters import Slot
+from hpcdl.torch.tensors import operations
+
+
+class UpdateReducer(Exchanger):
+    """Gradients stay local. Ranks only tell each other of an overflow, for the loss scaler."""
+
+    op = Adasum
+
+    def __init__(
+        self, process_set: ProcessSet, passes_per_step: int, wait: bool, compression: Any
+    ) -> None:
+        super().__init__(process_set, passes_per_step, wait)
+        self.slots: list[Slot] = []
+        self._compression = compression
+
+    def before_accumulation(self, slot: Slot) -> None:
+        pass
+
+    def after_accumulation(self, slot: Slot) -> None:
+        if self.has_peers():
+            self.note_gradient()
+
+    def exchange(self, stepping: bool) -> Exchange:
+        gradients = [slot.parameter.grad for slot in self.slots]
+        values = [
+            each._values() if each.is_sparse else each for each in gradients if each is not None
+        ]
+        flags = bytearray([not stepping and not all(each.isfinite().all() for each in values)])
+        rank_is_late = yield from self.pool(flags, stepping)
+        if flags[0]:
+            # A scaler that skipped the step on one rank only would leave the others waiting.
+            for each in values:
+                each.detach().fill_(float("inf"))
+        return rank_is_late
+
+    def step(self, local_step: Callable[[], Any]) -> Any:
+        if not self.has_peers():
+            return local_step()
+        slots = [slot for slot in self.slots if slot.parameter.requires_grad]
+        starts = [slot.parameter.detach().clone() for slot in slots]
+        loss = local_step()
+        self.synchronize()
+        with torch.no_grad():
+            packed = [
+                self._compression.compress(slot.parameter - start)
+                for slot, start in zip(slots, starts)
+            ]
+            pending = [
+                operations.allreduce(
+                    [update], slot.name, Adasum, 1, 1, self.process_set, BATCHED, True, True
+                )
+                for slot, (update, _) in zip(slots, packed)
+            ]
+            for slot, start, each, (_, context) in zip(slots, starts, pending, packed):
+                slot.parameter.copy_(start.add_(self._compression.decompress(each.wait(), context)))
+        return loss

@@ -1,0 +1,119 @@
+"""Gives all ranks one rank's model and optimizer."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from hpcdl.runtime import state
+from hpcdl.runtime.errors import MismatchError
+from hpcdl.runtime.objects import broadcast_object
+from hpcdl.runtime.operations import BLOCKING
+from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.torch.tensors import operations
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Iterable[Tensor | tuple[str, Tensor]],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Overwrites the tensors of `state_dict()`, `named_parameters()` or a list with the root's."""
+    if isinstance(params, Mapping):
+        # A state dict may also hold a module's extra state, which is a copy and no tensor.
+        named = [(str(key), params[key]) for key in sorted(params, key=str)]
+        named = [(name, value) for name, value in named if isinstance(value, Tensor)]
+    elif isinstance(params, Iterable) and not isinstance(params, (Tensor, torch.nn.Module)):
+        named = [
+            each if isinstance(each, tuple) else (f"#{index}", each)
+            for index, each in enumerate(params)
+        ]
+    else:
+        raise ValueError(
+            f"params takes model.state_dict() or named_parameters(), not {type(params)}"
+        )
+    for name, value in named:
+        if not isinstance(value, Tensor) or is_lazy(value):
+            raise ValueError(f"{name} is no tensor, or a lazy one that has not seen input yet")
+    named.sort(key=lambda pair: "" if pair[0].startswith("#") else pair[0])
+    names = [name for name, _ in named]
+    root_names = broadcast_object(names, root_rank, "parameter names", process_set)
+    # One operation, so that models which differ give a mismatch and not a hang. An extra tensor
+    # makes that so for all ranks when only the names differ.
+    tensors = [value for _, value in named]
+    if names != root_names and len(names) == len(root_names):
+        tensors.append(torch.empty(0))
+    try:
+        operations.broadcast(tensors, root_rank, "parameters", process_set, BLOCKING, True, False)
+    except MismatchError as error:
+        raise MismatchError(_with_names(str(error), names, root_names)) from None
+
+
+def _with_names(message: str, names: list[str], root_names: list[str]) -> str:
+    if names != root_names:
+        odd = sorted(set(names) ^ set(root_names))
+        return f"Mismatched parameters: only one of this rank and the root has {odd}"
+    return re.sub(r"tensor (\d+)", lambda found: names[int(found[1])], message, count=1)
+
+
+@dataclass
+class _Blank:
+    """Stands for a tensor while the rest of a state dict travels as a pickle."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    model: torch.nn.Module | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Gives all ranks the root's state and options, such as `lr`. It takes no step.
+
+    `model` is accepted for Horovod's sake.
+    """
+    is_root = state.current_place().rank == root_rank
+    tensors: list[Tensor] = []
+
+    def take_out(tensor: Tensor) -> Any:
+        if tensor.layout is not torch.strided:
+            return tensor
+        tensors.append(tensor)
+        return _Blank(tuple(tensor.shape), tensor.dtype)
+
+    def make_room(blank: _Blank) -> Tensor:
+        tensors.append(torch.empty(blank.shape, dtype=blank.dtype))
+        return tensors[-1]
+
+    outline = _replace(optimizer.state_dict(), Tensor, take_out) if is_root else None
+    outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
+    received = None if is_root else _replace(outline, _Blank, make_room)
+    operations.broadcast(tensors, root_rank, "optimizer state", process_set, BLOCKING, True, False)
+    if received is not None:
+        groups = optimizer.param_groups
+        optimizer.load_state_dict(received)
+        # Loading makes new dictionaries, but programs hold on to the old ones.
+        for group, loaded in zip(groups, optimizer.param_groups):
+            group.update(loaded)
+        optimizer.param_groups = groups
+
+
+def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return replacement(value)
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        result.update({key: _replace(each, kind, replacement) for key, each in value.items()})
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(_replace(each, kind, replacement) for each in value)
+    return value
