@@ -2,11 +2,9 @@
 
 from hpcdl.runtime import common
 from hpcdl.runtime.common import *  # noqa: F403
-from hpcdl.runtime.common import *  # noqa: F403
 from hpcdl.torch import mpi_ops
 from hpcdl.torch.compression import Compression
 from hpcdl.torch.functions import broadcast_optimizer_state, broadcast_parameters
-from hpcdl.torch.mpi_ops import *  # noqa: F403
 from hpcdl.torch.mpi_ops import *  # noqa: F403
 from hpcdl.torch.optimizer import DistributedOptimizer
 from hpcdl.torch.sync_batch_norm import SyncBatchNorm
