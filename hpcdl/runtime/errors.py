@@ -28,6 +28,8 @@ class StoppedError(CollectiveError):
 
 
 report_culprit: Callable[[int], None] | None = None
+stopped_prefix = ""
+"""Set by the `horovod` package, whose users look for certain words."""
 
 
 def stopped_error(message: str, culprit: int) -> StoppedError:
@@ -35,4 +37,4 @@ def stopped_error(message: str, culprit: int) -> StoppedError:
     if report_culprit is not None:
         with contextlib.suppress(OSError):  # the launcher may be what has gone
             report_culprit(culprit)
-    return StoppedError(message, culprit)
+    return StoppedError(stopped_prefix + message, culprit)

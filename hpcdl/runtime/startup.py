@@ -108,6 +108,10 @@ def _on_one_node(launch: discovery.Launch, chosen: list[int]) -> Job:
     meeting = rendezvous.NodeMeeting(rank, range(size), secret, has_exited)
     links, memory, tuning = meeting.hold(_tuning())
     hosts = [_host()] * size
+    if folder is not None and "HPCDL_HOSTS" in os.environ:
+        # One machine under several names, which horovodrun counts as several hosts.
+        names = os.environ["HPCDL_HOSTS"].split(",")
+        hosts = [names[each] for each in launched]
     engine = _core.Engine(rank, [0] * size, hosts, memory, None, _hand_over(links), **tuning)
     return Job(engine, rank, hosts, None)
 
