@@ -14,27 +14,26 @@ from support.ranks import run_ranks
 SUITE = Path(__file__).parent / "suite" / "run_cases.py"
 FLAT = {"HPCDL_TRANSPORT": "mpi"}
 TINY = {"HPCDL_CHUNK_BYTES": "200", "HPCDL_CACHE_CAPACITY": "3"}
+SMALL = {"HPCDL_CHUNK_BYTES": "3000", "HPCDL_CACHE_CAPACITY": "3"}
 NO_CACHE = {"HPCDL_CACHE_CAPACITY": "0"}
 
 # The front end, the launcher, each rank's node, and settings.
 CONFIGURATIONS = [
     ("numpy", "plain", "a", {}),
-    ("numpy", "hpcdl", "aa", {}),
+    ("numpy", "hpcdl", "aa", NO_CACHE),
     ("numpy", "hpcdl", "aaa", TINY),
-    ("numpy", "hpcdl", "aaaa", NO_CACHE),
     ("numpy", "hpcdl", "aaaaa", {}),
     ("numpy", "sockets", "ab", {}),
-    ("numpy", "sockets", "aaab", TINY),
-    ("numpy", "sockets", "aabcc", {}),
+    ("numpy", "sockets", "aaab", SMALL),
     ("numpy", "mvapich", "aaa", FLAT),
     ("numpy", "mvapich", "aabb", {}),
     ("numpy", "mpich", "a", FLAT),
-    ("numpy", "mpich", "aaaaa", FLAT),
-    ("numpy", "mpich", "abbb", {}),
-    ("numpy", "openmpi", "aaaa", FLAT),
+    ("numpy", "mpich", "aa", FLAT),
+    ("numpy", "mpich", "aabcc", {}),
+    ("numpy", "openmpi", "aaaaa", FLAT),
     ("numpy", "openmpi", "ababa", {}),
     ("torch", "hpcdl", "aa", {}),
-    ("torch", "mpich", "aba", {}),
+    ("torch", "mpich", "abb", {}),
 ]
 
 

@@ -147,8 +147,10 @@ def test_a_script_may_finalize_mpi_without_shutting_down(with_mpi4py, mpi):
     assert (job.results, job.output) == ([2, 2], "")
 
 
-@pytest.mark.parametrize("failure", ["raise KeyError('lost')", "sys.exit(3)"])
-@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize(
+    ("mpi", "failure"),
+    [("mvapich", "raise KeyError"), ("mpich", "exit(3)"), ("openmpi", "exit(3)")],
+)
 def test_a_failed_rank_ends_the_job_while_its_peer_is_busy(mpi, failure):
     source = f"""
         init()

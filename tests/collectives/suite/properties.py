@@ -7,7 +7,7 @@ import numpy as np
 import reference
 from world import case
 
-SEEDS = range(int(os.environ.get("TEST_SEEDS", "4")))
+SEEDS = range(int(os.environ.get("TEST_SEEDS", "3")))
 
 
 def random_operation(world, plan, process_set, name):

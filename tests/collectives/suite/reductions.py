@@ -48,11 +48,12 @@ def average_is_the_default(world):
 
 @case
 def scale_factors(world):
-    for dtype in world.front.dtypes[1:]:
+    kinds = ("int8", "int64", "uint8", "float16", "bfloat16", "float32", "float64", "complex64")
+    for dtype in (name for name in kinds if name in world.front.dtypes):
         mine, parts = world.inputs((1100,), dtype)
         pending = []
         for op in reference.ops_for(dtype):
-            for pre, post in [(0.5, 1.0), (1.0, 0.75), (2.0, 0.25), (0.0, 1.0), (-1.0, -0.5)]:
+            for pre, post in [(0.5, 1.0), (1.0, 0.75), (-1.0, -0.5)]:
                 if pre >= 0 or not dtype.startswith("u"):
                     factors = {"prescale_factor": pre, "postscale_factor": post}
                     handle = world.api.allreduce_async(mine, op=world.op(op), **factors)

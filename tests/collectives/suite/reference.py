@@ -52,6 +52,4 @@ def dealt(parts, splits, place):
 
 def tolerance(dtype):
     """For a result that is rounded once or twice, as after scaling by 1/3."""
-    if dtype == "bool" or is_integer(dtype):
-        return 0
     return 2.0**-7 if dtype == "bfloat16" else 2 * max(float(np.finfo(dtype).eps), 2.0**-52)

@@ -54,10 +54,11 @@ class World:
         assert self.front.dtype(tensor) == dtype, f"{label}: got {self.front.dtype(tensor)}"
         assert actual.shape == expected.shape, f"{label}: got shape {actual.shape}"
         if not np.array_equal(actual, expected):
+            assert actual.dtype.kind in "fc", f"{label}: {actual} != {expected}"
             tolerance = reference.tolerance(dtype) if rounded else 0
-            assert tolerance or actual.dtype.kind in "fc", f"{label}: {actual} != {expected}"
-            wide = np.promote_types(actual.dtype, np.float64)
-            np.testing.assert_allclose(actual.astype(wide), expected, tolerance, err_msg=label)
+            wide = actual.astype(np.promote_types(actual.dtype, np.float64))
+            close = np.isclose(wide, expected, tolerance, atol=0, equal_nan=True)
+            assert close.all(), f"{label}: {actual[~close]} != {expected[~close]}"
 
     def check_reduced(self, tensor, parts, dtype="float32", op="Sum", *factors):
         expected = reference.reduce(parts, dtype, op, *factors)
