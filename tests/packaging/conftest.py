@@ -1,0 +1,99 @@
+"""Installs hpcdl the ways that users do, each into a venv of its own outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, conda_prefix, require
+
+
+def run(*command, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=800
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@dataclass(frozen=True)
+class Venv:
+    folder: Path
+
+    @classmethod
+    def create(cls, folder, python, *options):
+        run(python, "-m", "venv", *options, folder, cwd=folder.parent)
+        return cls(folder)
+
+    def run(self, program, *arguments):
+        return run(self.folder / "bin" / program, *arguments, cwd=self.folder)
+
+    def evaluate(self, imports, expression):
+        return self.run("python", "-c", f"import {imports}; print({expression})").strip()
+
+    def install(self, *arguments):
+        self.run("python", "-m", "pip", "install", "--no-cache-dir", *arguments)
+        return self
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    """The working tree as a fresh repository, so that uncommitted changes are tested too."""
+    require(shutil.which("git") and (ROOT / ".git").exists(), "needs a git checkout")
+    copy = tmp_path_factory.mktemp("repository")
+    listing = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in listing.split("\0"):
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    settings = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", *settings, "commit", "--no-gpg-sign", "--no-verify", "-m", "Snapshot", cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="session")
+def sdist(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, repository, cwd=folder)
+    (archive,) = folder.glob("*.tar.gz")
+    return archive
+
+
+@pytest.fixture(scope="session")
+def wheel(sdist, tmp_path_factory):
+    """Built from the sdist, so one compile vouches for both."""
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-cache-dir", "--no-deps", sdist, cwd=folder)
+    (archive,) = folder.glob("*.whl")
+    return archive
+
+
+@pytest.fixture(scope="session")
+def from_wheel(wheel, tmp_path_factory):
+    return Venv.create(tmp_path_factory.mktemp("from-wheel"), sys.executable).install(wheel)
+
+
+@pytest.fixture(scope="session")
+def from_git_url(repository, tmp_path_factory):
+    venv = Venv.create(tmp_path_factory.mktemp("from-git"), sys.executable)
+    return venv.install(f"git+{repository.as_uri()}")
+
+
+@pytest.fixture(scope="session")
+def from_sdist_on_oldest_python(sdist, tmp_path_factory):
+    """Python 3.9, with the torch 2.1 and NumPy 1 that are installed beside it."""
+    python = conda_prefix("horovod") / "bin" / "python"
+    venv = Venv.create(tmp_path_factory.mktemp("oldest"), python, "--system-site-packages")
+    return venv.install(sdist)
+
+
+@pytest.fixture(params=["from_wheel", "from_git_url", "from_sdist_on_oldest_python"])
+def installed(request):
+    return request.getfixturevalue(request.param)
