@@ -95,15 +95,13 @@ def groups_in_place(world):
 
 
 @case(when=mutable)
-def a_tensor_that_is_twice_in_a_group_is_reduced_once(world):
-    for count in (5, world.chunk_bytes):
-        mine, parts = world.inputs((count,))
-        try:
-            world.api.grouped_allreduce_([mine, mine], op=world.api.Sum)
-        except ValueError:  # refusing is as good; a silently different sum is not
-            world.check(mine, parts[world.rank])
-        else:
-            world.check_reduced(mine, parts)
+def a_tensor_cannot_be_twice_in_a_group_in_place(world):
+    mine, parts = world.inputs((5,))
+    for other in (mine, mine[3:]):
+        with raises(ValueError):
+            world.api.grouped_allreduce_([mine, other], op=world.api.Sum)
+    for result in world.api.grouped_allreduce([mine, mine], op=world.api.Sum):
+        world.check_reduced(result, parts)
 
 
 @case

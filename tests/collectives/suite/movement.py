@@ -68,11 +68,11 @@ def bad_splits_and_roots_are_refused_locally(world):
         mine = world.tensor(np.ones(world.size + 1))
         for splits, phrase in [
             ([1] * (world.size + 1), "splits for"),
-            ([], "splits for"),
+            ([], "splits"),
             ([3] * world.size, "add up to more"),
             ([-1] * world.size, "negative"),
             ([0.5] * world.size, "integer"),
-            (1, "for each rank"),
+            (1, "a number for each"),
         ]:
             with raises(ValueError, phrase):
                 world.api.alltoall_async(mine, splits)

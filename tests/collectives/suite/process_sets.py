@@ -74,7 +74,7 @@ def members_alone_can_add_the_same_set_twice(world):
         }
         for at in range(2):
             world.check(api.synchronize(handles[at]), [2 * at + 2])
-        assert all(api.remove_process_set(twin, members_only=True) for twin in twins)
+        assert all(api.remove_process_set(twin) for twin in twins)
     else:
         with raises(ValueError, "must not call"):
             api.add_process_set(members, members_only=True)
@@ -95,7 +95,7 @@ def a_set_of_members_alone_does_not_disturb_later_sets(world):
     with world.process_sets([0, 1]) as (same_ranks,):
         if same_ranks.included():
             world.check(api.allreduce(world.tensor([1]), op=api.Sum, process_set=same_ranks), [2])
-    assert private is None or api.remove_process_set(private, members_only=True)
+    assert private is None or api.remove_process_set(private)
 
 
 @case(ranks=2)

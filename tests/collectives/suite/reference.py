@@ -53,3 +53,17 @@ def dealt(parts, splits, place):
 def tolerance(dtype):
     """For a result that is rounded once or twice, as after scaling by 1/3."""
     return 2.0**-7 if dtype == "bfloat16" else 2 * max(float(np.finfo(dtype).eps), 2.0**-52)
+
+
+def adasum(parts):
+    """Combines neighbours, level by level. An odd one moves up as it is."""
+    level = [np.asarray(part, np.float64) for part in parts]
+    while len(level) > 1:
+        pairs = [_adasum_of_two(a, b) for a, b in zip(level[::2], level[1::2])]
+        level = pairs + level[2 * len(pairs) :]
+    return level[0]
+
+
+def _adasum_of_two(a, b):
+    dot = (a * b).sum()
+    return sum((1 - dot / (2 * (x * x).sum())) * x for x in (a, b) if x.any()) + np.zeros_like(a)

@@ -1,0 +1,79 @@
+"""The reduction that adds orthogonal gradients and averages parallel ones."""
+
+import numpy as np
+import reference
+from harness import raises
+from world import case
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def related_inputs(world, shape, dtype="float32", seed=0):
+    """With a common part, since long random vectors are so nearly orthogonal that they just add."""
+    common = reference.sample(world.size, shape, dtype, seed)
+    parts = [part + common for part in world.inputs(shape, dtype, seed)[1]]
+    return world.tensor(parts[world.rank], dtype), parts
+
+
+def check_adasum(world, tensor, expected, dtype="float32"):
+    actual = world.front.values(tensor)
+    assert (world.front.dtype(tensor), actual.shape) == (dtype, np.shape(expected))
+    # Terms cancel, so the error follows the size of the inputs and not of each result.
+    # In float64 it is that of a long dot product, summed in another order.
+    bound = 1e-11 if dtype == "float64" else 1e-5
+    close = np.isclose(actual.astype(np.float64), expected, reference.tolerance(dtype), bound)
+    assert close.all(), f"{dtype} {actual.shape}: {actual[~close]} != {expected[~close]}"
+
+
+@case
+def every_float_and_size(world):
+    for dtype in (name for name in FLOATS if name in world.front.dtypes):
+        for shape in [(), (0,), (2,), (5, 3), (world.chunk_bytes // 2 + 1,)]:
+            mine, parts = related_inputs(world, shape, dtype)
+            result = world.api.allreduce(mine, op=world.api.Adasum)
+            check_adasum(world, result, reference.adasum(parts), dtype)
+        world.check_same_everywhere(world.front.values(result), dtype)
+
+
+@case
+def orthogonal_inputs_add_equal_ones_average_and_zeros_do_nothing(world):
+    for values, expected in [
+        (np.eye(world.size)[world.rank], np.ones(world.size)),
+        ([3, -1], [3, -1]),
+        ([0, 0], [0, 0]),
+        ([3, -1] if world.rank == world.last else [0, 0], [3, -1]),
+    ]:
+        world.check(world.api.allreduce(world.tensor(values), op=world.api.Adasum), expected)
+
+
+@case
+def each_tensor_of_a_group_has_its_own_coefficients(world):
+    shapes = [(1,), (700,), (0,), (4, 2), (31,)]
+    tensors, parts = zip(*(related_inputs(world, shape, seed=len(shape)) for shape in shapes))
+    options = {"op": world.api.Adasum, "prescale_factor": 0.5, "postscale_factor": -3.0}
+    results = world.api.grouped_allreduce(tensors, **options)
+    for result, tensor, values in zip(results, tensors, parts):
+        check_adasum(world, result, -1.5 * reference.adasum(values))
+        world.check(world.api.allreduce(tensor, **options), world.front.values(result))
+
+
+@case(ranks=2)
+def on_a_process_set_and_under_join(world):
+    api = world.api
+    mine, parts = related_inputs(world, (50,))
+    with world.process_sets(list(world.ranks)[1:]) as (rest,):
+        if rest.included():
+            result = api.allreduce(mine, op=api.Adasum, process_set=rest)
+            check_adasum(world, result, reference.adasum(parts[1:]))
+    if world.rank != 0:
+        expected = reference.adasum([0 * parts[0], *parts[1:]])
+        check_adasum(world, api.allreduce(mine, op=api.Adasum), expected)
+    assert api.join() != 0
+
+
+@case
+def only_an_allreduce_of_floats_takes_it(world):
+    with raises(ValueError, "Adasum", "int32"):
+        world.api.allreduce(world.tensor([1], "int32"), op=world.api.Adasum)
+    with raises(ValueError, "only allreduce"):
+        world.api.reducescatter(world.tensor([1]), op=world.api.Adasum)
