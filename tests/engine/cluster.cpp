@@ -152,16 +152,16 @@ void run_on(const std::vector<Topology>& topologies, const std::function<void(Ra
 }
 
 void in_threads(int count, const std::function<void(int)>& body) {
+  const auto guarded = [&body](int index) {
+    try {
+      body(index);
+    } catch (const std::exception& error) {
+      fail(__FILE__, __LINE__, "thread " + std::to_string(index) + " threw: " + error.what());
+    }
+  };
   std::vector<std::thread> threads;
-  for (int index = 0; index < count; ++index) {
-    threads.emplace_back([&body, index] {
-      try {
-        body(index);
-      } catch (const std::exception& error) {
-        fail(__FILE__, __LINE__, "thread " + std::to_string(index) + " threw: " + error.what());
-      }
-    });
-  }
+  for (int index = 1; index < count; ++index) threads.emplace_back(guarded, index);
+  guarded(0);
   for (std::thread& thread : threads) thread.join();
 }
 

@@ -59,7 +59,8 @@ class Cluster {
 
   explicit Cluster(const Topology& topology, const Hook& hook = {});
 
-  // Runs `body` on all ranks at once, and returns when all have ended.
+  // Runs `body` on all ranks at once, and returns when all have ended. Rank 0 runs on this thread,
+  // which its engine takes for the program's main one.
   void run(const std::function<void(Rank&)>& body);
 
   Engine& engine(int rank) { return *engines_[rank]; }

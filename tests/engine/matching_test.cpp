@@ -146,19 +146,49 @@ TEST(other_collectives_name_the_joined_ranks) {
   });
 }
 
-TEST(a_joined_rank_never_falsifies_min_max_or_product) {
+TEST(a_joined_rank_gives_zeros_to_every_op) {
   run_on({{{0, 0}}}, [](Rank& me) {
-    for (const ReduceOp op : {ReduceOp::Min, ReduceOp::Max, ReduceOp::Product}) {
-      if (me.rank == 1) break;
+    const auto reduced = [&](ReduceOp op) {
       Call call(Kind::Allreduce, {3, -3});
       call.operation->op = op;
-      try {
-        CHECK(me.run(std::move(call)) == Values{3, -3});
-      } catch (const Failure& refusal) {
-        CHECK_CONTAINS(refusal.what(), "join()");
-      }
+      return me.run(std::move(call));
+    };
+    if (me.rank == 0) {
+      CHECK(reduced(ReduceOp::Average) == Values{1.5, -1.5});
+      CHECK(reduced(ReduceOp::Min) == Values{0, -3});
+      CHECK(reduced(ReduceOp::Max) == Values{3, 0});
+      CHECK(reduced(ReduceOp::Product) == Values{0, 0});
     }
     me.run({Kind::Join});
+  });
+}
+
+TEST(a_wait_gives_way_to_a_peer_that_is_blocked_elsewhere) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    const ProcessSet other = me.engine.add_set({0, 1, 2, 3});
+    for (const ProcessSet& loss_set : {me.world, other}) {
+      // Rank 0 skips the backward pass, so it offers its gradient only after the loss.
+      if (me.rank == 0) {
+        CHECK(me.run({Kind::Allreduce, {1}, "loss"}, loss_set) == Values{4});
+        CHECK(me.run({Kind::Allreduce, {2}, "gradient"}) == Values{8});
+        continue;
+      }
+      const Call gradient = me.start({Kind::Allreduce, {2}, "gradient"}, Urgency::Batched);
+      CHECK(!me.engine.wait_or_give_way(me.world, gradient.handle));
+      CHECK(me.run({Kind::Allreduce, {1}, "loss"}, loss_set) == Values{4});
+      CHECK(gradient.result() == Values{8});
+    }
+  });
+}
+
+TEST(a_wait_does_not_give_way_to_a_peer_that_is_merely_slow) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    for (int slow = 0; slow < me.size; ++slow) {
+      if (me.rank == slow) std::this_thread::sleep_for(std::chrono::milliseconds(40));
+      const Call gradient = me.start({Kind::Allreduce, {2}, "gradient"}, Urgency::Batched);
+      CHECK(me.engine.wait_or_give_way(me.world, gradient.handle));
+      CHECK(gradient.result() == Values{8});
+    }
   });
 }
 
