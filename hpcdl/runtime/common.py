@@ -30,12 +30,8 @@ from hpcdl.runtime.probes import (
     nccl_built,
     rocm_built,
 )
-from hpcdl.runtime.process_sets import (
-    ProcessSet,
-    add_process_set,
-    global_process_set,
-    remove_process_set,
-)
+from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.set_registry import add_process_set, remove_process_set
 
 HorovodInternalError = CollectiveError
 

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from hpcdl.runtime import handles, mpi, startup, state
-from hpcdl.runtime import process_sets as sets
+from hpcdl.runtime import handles, mpi, set_registry, startup, state
 from hpcdl.runtime.errors import InitError, StoppedError
+from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.transport import Transport
 
 _LONGEST_REASON = 300
@@ -20,7 +20,7 @@ _changing = threading.RLock()
 
 def init(
     comm: Any = None,
-    process_sets: Iterable[sets.ProcessSet] | str | None = None,
+    process_sets: Iterable[ProcessSet] | str | None = None,
     *,
     transport: Transport | None = None,
 ) -> None:
@@ -31,7 +31,7 @@ def init(
     """
     # "dynamic" is Horovod's switch for adding sets later, which here always works.
     wanted: list[Any] = [] if process_sets in (None, "dynamic") else list(process_sets or [])
-    if not all(isinstance(each, sets.ProcessSet) for each in wanted):
+    if not all(isinstance(each, ProcessSet) for each in wanted):
         raise InitError(f'process_sets takes "dynamic" or ProcessSets, not {process_sets!r}')
     with _changing:
         if state.place is not None:
@@ -40,7 +40,7 @@ def init(
         state.job = job = startup.start(comm, transport)
         state.place = state.Place.of(job.rank, job.hosts)
         try:
-            sets.register_at_init(wanted)
+            set_registry.register_at_init(wanted)
         except BaseException as error:
             _stop(f"failed in init(): {_summary(error)}", everyone=False)
             if isinstance(error, StoppedError):
@@ -61,7 +61,7 @@ def abort(reason: str = "") -> None:
 def _stop(event: str, everyone: bool) -> None:
     with _changing:
         job, state.job, state.place = state.job, None, None
-        sets.forget_all()
+        set_registry.forget_all()
         if job is not None:
             job.engine.stop(event, everyone)
 

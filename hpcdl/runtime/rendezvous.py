@@ -86,6 +86,7 @@ class NodeMeeting:
         first = self.ranks[0]
         with socket.socket(socket.AF_UNIX) as link:
             while link.connect_ex(self._address) != 0:
+                self._check_exits(self.ranks[1:])  # first, as what may have made it give up
                 self._check_hope([first])
                 time.sleep(_RETRY_SECONDS)
             try:
@@ -98,15 +99,19 @@ class NodeMeeting:
                 memory = _core.SharedFile(descriptors[0])
                 answer = json.loads(handshake.read_exactly(link, _LENGTH.unpack(length)[0]))
             except OSError as error:
+                self._check_exits(self.ranks[1:])
                 raise InitError(f"lost rank {first} during init(): {error}") from error
             if "error" in answer:
                 raise InitError(answer["error"])
             return {first: link.dup()}, memory, answer["tuning"]
 
-    def _check_hope(self, missing: list[int]) -> None:
-        for rank in missing:
+    def _check_exits(self, ranks: Sequence[int]) -> None:
+        for rank in ranks:
             if self.has_exited(rank):
                 raise InitError(f"rank {rank} exited without calling init()")
+
+    def _check_hope(self, missing: list[int]) -> None:
+        self._check_exits(missing)
         if time.monotonic() > self._deadline:
             raise InitError(
                 f"rank {', '.join(map(str, missing))} did not call init() on "

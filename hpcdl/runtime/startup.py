@@ -35,9 +35,10 @@ def start(comm: Any, transport: Transport | None) -> Job:
 
     launch = discovery.discover(os.environ)
     communicator = comm if mpi.is_communicator(comm) else None
+    # Before a rank outside `comm` is turned away, since MPI starts on all ranks or on none.
+    level = mpi.start(launch) if communicator is not None or _needs_mpi(launch) else None
     chosen = [] if comm is None or communicator is not None else _rank_list(comm, launch)
-    if communicator is not None or _needs_mpi(launch):
-        level = mpi.start(launch)
+    if level is not None:
         network = mpi.connect(communicator, chosen)
         return _over_network(network, network.rank, network.size, level)
     if not launch.on_one_node:
@@ -69,7 +70,7 @@ def _rank_list(comm: Any, launch: discovery.Launch) -> list[int]:
     if len(set(comm)) < len(comm) or not all(0 <= rank < size for rank in comm):
         raise InitError(f"comm must list ranks from 0 to {size - 1}, each once, not {comm!r}")
     if comm and launch.rank not in comm:
-        raise InitError(f"rank {launch.rank} is not in comm={comm!r}, so it must not call init()")
+        raise InitError(f"rank {launch.rank} is not in comm={comm!r}, so it takes no part")
     return list(comm)
 
 

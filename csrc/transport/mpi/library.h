@@ -21,7 +21,7 @@ class Library {
   // Ends MPI if start() began it. Waits for all ranks.
   void finish();
 
-  // Transfers that could not be cancelled would make finish() hang.
+  // After an error inside MPI, finish() might hang.
   void never_finish() { must_finish_ = false; }
 
   // hpcdl makes one MPI call at a time, and none that waits after start-up.

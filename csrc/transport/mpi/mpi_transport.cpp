@@ -172,7 +172,8 @@ class TransportFor final : public MpiTransport {
       }
     }
     stray_ = !requests_.empty();
-    if (stray_ || broken_) library_->never_finish();
+    if (broken_) return library_->never_finish();
+    for (Handle& request : requests_) function<Cancel>("MPI_Request_free")(&request);
   }
 
   const std::shared_ptr<Library> library_;

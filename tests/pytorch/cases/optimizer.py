@@ -1,0 +1,188 @@
+"""DistributedOptimizer where one process is no reference: Adasum, join, subsets and misuse."""
+
+import time
+import warnings
+
+import torch
+from harness import announce, raises, wait_for, wait_until
+from setting import assert_same_on_all_ranks, batch_of, make_model
+from torch import nn
+from torch.optim import SGD, Adam
+
+import hpcdl.torch as hvd
+from hpcdl.runtime import state
+from hpcdl.torch import compression
+
+
+def backward(model, rank, step=0, scale=1):
+    (model(batch_of(rank, step)).square().mean() * scale).backward()
+
+
+def flat(tensors):
+    return torch.cat([each.detach().flatten() for each in tensors])
+
+
+def case_gradients_travel_before_backward_ends():
+    model = nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 2))
+    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1))
+    passes = lambda: state.job.engine.counters()["passes"]  # noqa: E731
+    before, hidden = passes(), model[0](batch_of(hvd.rank(), 0))
+    hidden.register_hook(lambda _: wait_until(lambda: passes() > before))
+    model[1](hidden).sum().backward()
+    optimizer.step()
+    assert_same_on_all_ranks(each.grad for each in model.parameters())
+
+
+def case_r01_float16_keeps_large_and_small_gradients():
+    values = [30_000.0, 1e5, 1e-8]
+    weights = [nn.Parameter(torch.zeros(3, dtype=torch.float32)) for _ in values]
+    hvd.DistributedOptimizer(SGD(weights, 1), compression=hvd.Compression.fp16)
+    share = hvd.size() if hvd.rank() == 0 else 0  # so that only one rank sees the extremes
+    sum(w.sum() * v * (1 if v == 30_000 else share) for w, v in zip(weights, values)).backward()
+    for weight, value in zip(weights, values):
+        torch.testing.assert_close(weight.grad, torch.full_like(weight, value), rtol=1e-6, atol=0)
+
+
+def case_r01_plain_float16_compression_reports_what_it_loses():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compression._warned.clear()
+        hvd.allreduce(torch.tensor([1e5, 1e-8]), compression=hvd.Compression.fp16)
+    said = " ".join(str(each.message) for each in caught)
+    assert "into zero" in said and "into infinity" in said
+
+
+def case_r13_uneven_batches_under_join():
+    batches = [5, 3, 0]
+    model, expected = make_model(), make_model()
+    optimizer = hvd.DistributedOptimizer(Adam(model.parameters()), model.named_parameters())
+    for step in range(batches[hvd.rank()]):
+        optimizer.zero_grad()
+        backward(model, hvd.rank(), step)
+        optimizer.step()
+    newest = hvd.join()
+    assert newest == 0
+    hvd.broadcast_parameters(model.state_dict(), newest)
+
+    plain = Adam(expected.parameters())
+    for step in range(5):
+        plain.zero_grad()
+        for rank in range(hvd.size()):
+            if step < batches[rank]:
+                backward(expected, rank, step, 1 / hvd.size())
+        plain.step()
+    torch.testing.assert_close(flat(model.parameters()), flat(expected.parameters()))
+
+
+def case_a_subset_waits_for_its_slow_member_while_an_outsider_is_blocked():
+    pair = hvd.add_process_set([0, 1], members_only=hvd.size() == 2)
+    model, expected = make_model(), make_model()
+    hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), process_set=pair)
+    if hvd.rank() == 1:
+        time.sleep(0.3)
+    backward(model, hvd.rank())
+    seen = flat(each.grad for each in model.parameters())
+    hvd.barrier()
+    for rank in (0, 1) if pair.included() else [hvd.rank()]:
+        backward(expected, rank, scale=0.5 if pair.included() else 1)
+    torch.testing.assert_close(seen, flat(each.grad for each in expected.parameters()))
+
+
+def case_one_rank_runs_a_backward_pass_after_the_others_have_left():
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1))
+    if hvd.rank() == 0:
+        inputs = batch_of(0, 0).requires_grad_()
+        model(inputs).sum().backward()
+        assert inputs.grad is not None
+        with raises(hvd.StoppedError, "has shut down"):
+            optimizer.step()
+        announce("alone")
+    else:
+        hvd.shutdown()
+        wait_for("alone")
+
+
+def adasum(vectors):
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2])
+        vectors = [
+            (1 - (a * b).sum() / (2 * (a * a).sum())) * a
+            + (1 - (a * b).sum() / (2 * (b * b).sum())) * b
+            for a, b in pairs
+        ] + vectors[len(vectors) // 2 * 2 :]
+    return vectors[0]
+
+
+def case_r07_adasum_combines_each_ranks_own_update():
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(Adam(model.parameters(), 0.05), op=hvd.Adasum)
+    replicas = [make_model() for _ in range(hvd.size())]
+    plain = [Adam(each.parameters(), 0.05) for each in replicas]
+    for step in range(3):
+        optimizer.zero_grad()
+        backward(model, hvd.rank(), step)
+        optimizer.step()
+        starts = [each.detach().clone() for each in replicas[0].parameters()]
+        for rank, replica in enumerate(replicas):
+            replica.zero_grad()
+            backward(replica, rank, step)
+            plain[rank].step()
+        for start, *copies in zip(starts, *(each.parameters() for each in replicas)):
+            combined = start + adasum([each.detach() - start for each in copies])
+            for each in copies:
+                each.data.copy_(combined)
+    torch.testing.assert_close(flat(model.parameters()), flat(replicas[0].parameters()))
+    assert_same_on_all_ranks(model.parameters())
+
+
+def case_r11_adasum_tells_all_ranks_of_an_overflow():
+    model = make_model()
+    hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), op=hvd.Adasum)
+    backward(model, hvd.rank(), scale=float("inf") if hvd.rank() == 1 else 1)
+    assert not flat(each.grad for each in model.parameters()).isfinite().all()
+
+
+def case_r14_different_models_raise_on_all_ranks():
+    model = nn.Linear(5, 2 + (hvd.rank() == 1))
+    hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), model.named_parameters())
+    with raises(hvd.MismatchError, "optimizer", "rank 1 gave (3"):
+        backward(model, hvd.rank())
+    assert hvd.allreduce(torch.ones(()), op=hvd.Sum) == hvd.size()
+
+
+def case_zeroing_in_flight_is_refused():
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), wait_in_backward=False)
+    backward(model, hvd.rank())
+    with raises(AssertionError, "zero_grad() was called after loss.backward()"):
+        optimizer.zero_grad()
+    model.zero_grad()
+    with raises(AssertionError, "zeroed while it was being reduced"):
+        optimizer.step()
+
+
+def case_it_looks_like_the_wrapped_optimizer():
+    plain = SGD(make_model().parameters(), 0.1)
+    optimizer = hvd.DistributedOptimizer(plain)
+    assert isinstance(optimizer, SGD) and optimizer is not plain
+    assert type(optimizer).__name__ == "SGD" and "horovod" in str(type(optimizer))
+    assert optimizer.param_groups is plain.param_groups
+
+
+def case_misuse_is_refused():
+    model = make_model()
+    named = list(model.named_parameters())
+    for phrase, options in [
+        ("pairs", {"named_parameters": model.parameters()}),
+        ("repeats", {"named_parameters": named + named[:1]}),
+        ("lacks", {"named_parameters": named[1:]}),
+        ("at least 1", {"backward_passes_per_step": 0}),
+        ("needs op=Average", {"gradient_predivide_factor": 2.0, "op": hvd.Sum}),
+        ("groups must be", {"groups": 0}),
+        ("more than once", {"groups": [[named[0][1]], [named[0][1]]]}),
+        ("op must be", {"op": "sum"}),
+        ("not registered", {"process_set": hvd.ProcessSet([0])}),
+    ]:
+        with raises(ValueError, phrase):
+            hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), **options)

@@ -1,0 +1,38 @@
+"""Runs cases/ on real ranks, one job for each layout. TEST_CASES=text picks cases by name."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from support.ranks import run_ranks
+
+CASES = Path(__file__).parent / "cases"
+MODULES = ("idioms", "optimizer", "layers")
+NAMES = [
+    name
+    for module in MODULES
+    for name in re.findall(r"^(?:def )?(case_\w+)", (CASES / f"{module}.py").read_text(), re.M)
+    if os.environ.get("TEST_CASES", "") in name
+]
+
+
+@functools.cache
+def job_on(launcher, nodes):
+    env = {"TEST_MODULES": " ".join(MODULES)}
+    script = CASES / "run_cases.py"
+    return run_ranks(len(nodes), script, launcher=launcher, nodes=nodes, env=env, check=False)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("launcher", "nodes"), [("hpcdl", "aa"), ("mpich", "aab")])
+def test_case(launcher, nodes, name):
+    job = job_on(launcher, nodes)
+    errors = [dict(reports).get(name, "It never started.") for reports in job.reports]
+    problems = [f"rank {rank}: {error}" for rank, error in enumerate(errors) if error]
+    if "It did not return." in errors or name == NAMES[0]:
+        problems += [job.output] if any(job.returncodes) else []
+    if problems:
+        pytest.fail("\n".join(problems), pytrace=False)
