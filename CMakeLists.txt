@@ -50,6 +50,7 @@ add_library(engine STATIC
   csrc/engine/set_lane.cpp
   csrc/engine/side_channel.cpp
   csrc/engine/signature.cpp
+  csrc/engine/stall_watch.cpp
   csrc/transport/mpi/library.cpp
   csrc/transport/mpi/mpi_transport.cpp
   csrc/transport/shm/ring_transport.cpp
@@ -85,6 +86,13 @@ if(SKBUILD)
   )
   install(TARGETS _core DESTINATION hpcdl)
   install(DIRECTORY slurm_templates modulefiles DESTINATION hpcdl)
+  # The `horovod` names join the path through this file, so they overwrite no installed Horovod.
+  set(compat_folder hpcdl/compat)
+  if(SKBUILD_STATE STREQUAL "editable")
+    set(compat_folder "${PROJECT_SOURCE_DIR}/hpcdl/compat")
+  endif()
+  file(WRITE "${PROJECT_BINARY_DIR}/hpcdl-horovod.pth" "${compat_folder}\n")
+  install(FILES "${PROJECT_BINARY_DIR}/hpcdl-horovod.pth" DESTINATION .)
 else()
   add_subdirectory(tests/engine)
 endif()

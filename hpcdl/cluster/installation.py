@@ -24,6 +24,7 @@ _FIND_PACKAGES = (
 @dataclass(frozen=True)
 class Installation:
     programs: Path
+    horovod_names: Path
     python_version: tuple[int, int]
     torch_version: str
     accelerator: str
@@ -45,6 +46,7 @@ def current_installation() -> Installation:
     build = runpy.run_path(str(torch.with_name("version.py")))
     return Installation(
         programs=programs,
+        horovod_names=hpcdl.with_name("compat"),
         python_version=(sys.version_info.major, sys.version_info.minor),
         torch_version=build["__version__"],
         accelerator=_accelerator(build.get("cuda"), build.get("hip")),

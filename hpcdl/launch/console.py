@@ -20,7 +20,7 @@ class Source:
     """One stream of one rank, and the state of the line that it is writing."""
 
     descriptor: int
-    prefix: bytes
+    prefix: Callable[[], bytes]
     line_is_open: bool = False
     line_is_redrawn: bool = False  # It has had a carriage return: a progress bar.
 
@@ -29,10 +29,6 @@ class Source:
 class _Cursor:
     owner: Source | None = None  # Whose unfinished line it is on.
     needs_prefix: bool = True
-
-
-def rank_prefix(rank: int) -> str:
-    return f"[{rank}] "
 
 
 class Console:
@@ -59,7 +55,7 @@ class Console:
 
     def say(self, line: str) -> None:
         """A line of the launcher's own."""
-        self.write(Source(STDERR, b""), f"{line}\n".encode(errors="replace"))
+        self.write(Source(STDERR, bytes), f"{line}\n".encode(errors="replace"))
 
     def _place(self, source: Source, piece: bytes) -> bytes:
         cursor = self._cursors[source.descriptor]
@@ -76,9 +72,9 @@ class Console:
                 both_are_bars = cursor.owner.line_is_redrawn and source.line_is_redrawn
                 on_terminal = source.descriptor in self._terminals
                 lead = _ERASE_LINE if both_are_bars and on_terminal else b"\n"
-            lead += source.prefix
+            lead += source.prefix()
         elif cursor.needs_prefix and not only_moves_cursor:
-            lead = source.prefix
+            lead = source.prefix()
         cursor.owner = source if source.line_is_open else None
         cursor.needs_prefix = piece.endswith(b"\r")
         return lead + piece

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from hpcdl.runtime import job_folder
 
 LOOPBACK = "127.0.0.1"
+# A name for each rank's host, where one machine is to count as several.
+HOSTS_VARIABLE = "HPCDL_HOSTS"
 
 
 def host_environment(

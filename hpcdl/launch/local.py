@@ -5,12 +5,25 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdl.launch.environment import host_environment, loopback_master, rank_variables
+from hpcdl.launch.environment import (
+    HOSTS_VARIABLE,
+    host_environment,
+    loopback_master,
+    rank_variables,
+)
 from hpcdl.launch.rank import RankSpec
+from hpcdl.launch.style import OutputStyle
 from hpcdl.launch.supervisor import Supervisor
 from hpcdl.runtime.job_folder import JobFolder
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_code: int
+    last_words: Sequence[str] = ()
 
 
 def run_local(command: Sequence[str], ranks: int, env: Mapping[str, str] | None = None) -> int:
@@ -24,12 +37,25 @@ def run_local(command: Sequence[str], ranks: int, env: Mapping[str, str] | None 
     if ranks < 1:
         raise ValueError(f"a job needs at least one rank, not {ranks}")
 
+    return supervise_local(command, [env or {}] * ranks, OutputStyle()).exit_code
+
+
+def supervise_local(
+    command: Sequence[str], variables: Sequence[Mapping[str, str]], style: OutputStyle
+) -> Ending:
+    """Runs one rank for each item of `variables`, which adds to that rank's environment."""
+    size = len(variables)
+    # An enclosing job's hosts are not this one's.
+    inherited = {name: value for name, value in os.environ.items() if name != HOSTS_VARIABLE}
     with tempfile.TemporaryDirectory(prefix="hpcdl-job-") as path:
         folder = JobFolder(Path(path).absolute())
         folder.create_secret()
-        shared = host_environment({**os.environ, **(env or {})}, folder, ranks) | loopback_master()
-        specs = [
-            RankSpec(rank, command, shared | rank_variables(rank, ranks, rank, ranks))
-            for rank in range(ranks)
-        ]
-        return Supervisor(folder).run(specs)
+        master = loopback_master()
+        specs = []
+        for rank, own in enumerate(variables):
+            environment = host_environment({**inherited, **own}, folder, size) | master
+            specs.append(
+                RankSpec(rank, command, environment | rank_variables(rank, size, rank, size))
+            )
+        supervisor = Supervisor(folder, style)
+        return Ending(supervisor.run(specs), supervisor.last_words)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import selectors
 import threading
@@ -9,8 +10,9 @@ import time
 from collections.abc import Callable
 from typing import IO
 
-from hpcdl.launch.console import STDERR, Console, Source, rank_prefix
+from hpcdl.launch.console import STDERR, Console, Source
 from hpcdl.launch.error_log import ErrorLog
+from hpcdl.launch.style import OutputStyle
 
 _READ_BYTES = 1 << 16
 _LONGEST_BUFFERED_BYTES = 16 << 20
@@ -23,13 +25,20 @@ _LONGEST_HOLD_SECONDS = 15.0
 class Stream:
     """One output stream of one rank."""
 
-    def __init__(self, console: Console, descriptor: int, rank: int) -> None:
+    def __init__(
+        self, console: Console, descriptor: int, style: OutputStyle, rank: int, size: int
+    ) -> None:
+        name = "stderr" if descriptor == STDERR else "stdout"
         self._console = console
-        self._source = Source(descriptor, rank_prefix(rank).encode())
+        self._source = Source(descriptor, lambda: style.prefix(rank, name).encode())
+        self._copy = style.open_copy(rank, size, name)
         self._unfinished = bytearray()
         self._unfinished_since = 0.0
 
     def feed(self, data: bytes) -> None:
+        if self._copy:
+            with contextlib.suppress(OSError):  # A full disk costs the copy, not the run.
+                self._copy.write(data)
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if end:
             self._unfinished += data[:end]
@@ -49,6 +58,8 @@ class Stream:
     def close(self) -> None:
         self._flush()
         self._console.end_line(self._source)
+        if self._copy:
+            self._copy.close()
 
     def _flush(self) -> None:
         if self._unfinished:
@@ -62,8 +73,15 @@ class Stream:
 class ErrorStream(Stream):
     """A rank's stderr: logged, and held back while it may be an after-effect of another's error."""
 
-    def __init__(self, console: Console, rank: int, blames_a_peer: Callable[[], bool]) -> None:
-        super().__init__(console, STDERR, rank)
+    def __init__(
+        self,
+        console: Console,
+        style: OutputStyle,
+        rank: int,
+        size: int,
+        blames_a_peer: Callable[[], bool],
+    ) -> None:
+        super().__init__(console, STDERR, style, rank, size)
         self.log = ErrorLog()
         self.held = bytearray()
         self._blames_a_peer = blames_a_peer

@@ -8,11 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from hpcdl.launch.cause import Cause, Outcome, follow_blame
-from hpcdl.launch.console import rank_prefix
 from hpcdl.launch.error_log import without_tracebacks
 from hpcdl.launch.relay import ErrorStream
-
-PREFIX = "hpcdl run: "
+from hpcdl.launch.style import OutputStyle
 
 
 def show_held_errors(
@@ -26,11 +24,11 @@ def show_held_errors(
         streams[rank].show(without_tracebacks(held) if rank in folded else held)
 
 
-def summarize(outcome: Outcome, cause: Cause) -> Iterator[str]:
+def summarize(outcome: Outcome, cause: Cause, style: OutputStyle) -> Iterator[str]:
     culprit = cause.culprit
-    yield f"{PREFIX}rank {culprit} {_what_culprit_did(outcome, cause)}"
+    yield f"{style.program}: rank {culprit} {_what_culprit_did(outcome, cause)}"
     for line in outcome.logs[culprit].last_lines_before(outcome.end_of(culprit)):
-        yield rank_prefix(culprit) + line
+        yield style.prefix(culprit, "stderr") + line
 
     victims = _victims(outcome, cause)
     followers: dict[str, list[int]] = defaultdict(list)
@@ -39,9 +37,9 @@ def summarize(outcome: Outcome, cause: Cause) -> Iterator[str]:
             how = f"then failed because of rank {culprit}" if end.rank in victims else "also failed"
             followers[f"{how}: {outcome.exception_of(end.rank) or end}"].append(end.rank)
     for fate, ranks in followers.items():
-        yield f"{PREFIX}{name_ranks(ranks)} {fate}"
+        yield f"{style.program}: {name_ranks(ranks)} {fate}"
     if stopped := outcome.logs.keys() - outcome.exits.keys():
-        yield f"{PREFIX}stopped {name_ranks(stopped)}"
+        yield f"{style.program}: stopped {name_ranks(stopped)}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -15,6 +15,7 @@ from hpcdl.launch.console import STDOUT, Console
 from hpcdl.launch.processes import TERMINATE_GRACE_SECONDS, JobProcesses, live_process
 from hpcdl.launch.rank import Exit, RankProcess, RankSpec
 from hpcdl.launch.relay import ErrorStream, Relay, Stream
+from hpcdl.launch.style import OutputStyle
 from hpcdl.launch.watchdog import watchdog
 from hpcdl.runtime.job_folder import JobFolder
 
@@ -33,7 +34,10 @@ _POLL_SECONDS = 0.1
 class Supervisor:
     """Runs one job. Exits and signals arrive as events on one queue."""
 
-    def __init__(self, folder: JobFolder) -> None:
+    def __init__(self, folder: JobFolder, style: OutputStyle) -> None:
+        self.last_words: list[str] = []
+        """Why the job failed or stopped, as printed."""
+        self._style = style
         self._folder = folder
         self._events: queue.SimpleQueue[Exit | int] = queue.SimpleQueue()
         self._console = Console(on_closed_pipe=lambda: self._events.put(signal.SIGPIPE))
@@ -54,7 +58,7 @@ class Supervisor:
                 with signals.catching(self._events.put):
                     try:
                         for spec in specs:
-                            process = self._start(spec, relay)
+                            process = self._start(spec, len(specs), relay)
                             rank_closers.callback(process.close)
                             watch(process.pid)
                         outcome = self._wait()
@@ -64,15 +68,17 @@ class Supervisor:
                 relay.drain()
         return self._report(outcome)
 
-    def _start(self, spec: RankSpec, relay: Relay) -> RankProcess:
+    def _start(self, spec: RankSpec, size: int, relay: Relay) -> RankProcess:
         rank = spec.rank
+        output = Stream(self._console, STDOUT, self._style, rank, size)
+        errors = ErrorStream(
+            self._console, self._style, rank, size, lambda: self._folder.blamed_by(rank) is not None
+        )
         process = RankProcess(spec, on_exit=self._events.put)
         self._ranks.append(process)
-        self._errors[rank] = ErrorStream(
-            self._console, rank, blames_a_peer=lambda: self._folder.blamed_by(rank) is not None
-        )
-        relay.add(process.stdout, Stream(self._console, STDOUT, rank))
-        relay.add(process.stderr, self._errors[rank])
+        self._errors[rank] = errors
+        relay.add(process.stdout, output)
+        relay.add(process.stderr, errors)
         return process
 
     def _wait(self) -> Outcome:
@@ -149,12 +155,16 @@ class Supervisor:
         if self._stop_signal == signal.SIGPIPE:
             return 128 + signal.SIGPIPE  # Silently, like any other writer to `head`.
         if not self._stop_signal:
-            for line in summary.summarize(outcome, cause) if cause else ():
-                self._console.say(line)
+            for line in summary.summarize(outcome, cause, self._style) if cause else ():
+                self._say(line)
             return cause.exit_code if cause else 0
 
-        self._console.say(f"{summary.PREFIX}stopped by {signals.signal_name(self._stop_signal)}")
+        self._say(f"{self._style.program}: stopped by {signals.signal_name(self._stop_signal)}")
         if killed := self._errors.keys() - self._exits.keys():
-            self._console.say(f"{summary.PREFIX}had to kill {summary.name_ranks(killed)}")
+            self._say(f"{self._style.program}: had to kill {summary.name_ranks(killed)}")
             return 128 + self._stop_signal
         return cause.exit_code if cause else 0
+
+    def _say(self, line: str) -> None:
+        self.last_words.append(line)
+        self._console.say(line)

@@ -1,0 +1,3 @@
+from ._missing import no_front_end
+
+raise no_front_end(__name__, "Keras")

@@ -1,0 +1,3 @@
+from hpcdl.launch.horovodrun.function import run
+
+__all__ = ["run"]

@@ -1,0 +1,3 @@
+from ._missing import out_of_scope
+
+raise out_of_scope(__name__, "Spark")

@@ -1,0 +1,1 @@
+from hpcdl.torch.compression import *  # noqa: F403

@@ -1,0 +1,9 @@
+from hpcdl.runtime.objects import allgather_object, broadcast_object
+from hpcdl.torch.functions import broadcast_optimizer_state, broadcast_parameters
+
+__all__ = [
+    "allgather_object",
+    "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+]
