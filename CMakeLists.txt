@@ -71,15 +71,17 @@ endif()
 
 if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  # Only the headers: pybind11's own probing needs distutils, which some builds cannot import.
+  set(PYBIND11_NOPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_core NO_EXTRAS
+  Python_add_library(_core MODULE WITH_SOABI
     csrc/python/engine.cpp
     csrc/python/module.cpp
     csrc/python/process_exit.cpp
     csrc/python/transports.cpp
   )
   set_target_properties(_core PROPERTIES UNITY_BUILD ON)
-  target_link_libraries(_core PRIVATE engine)
+  target_link_libraries(_core PRIVATE engine pybind11::headers)
   target_compile_definitions(_core PRIVATE
     HPCDL_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
     HPCDL_SITE_MPI_HOME="${HPCDL_MPI_HOME}"

@@ -64,6 +64,8 @@ class Engine:
         sockets: dict[int, int],
         chunk_bytes: int,
         cache_capacity: int,
+        stall_warning_seconds: int = 0,
+        stall_shutdown_seconds: int = 0,
     ) -> None: ...
     def submit(
         self,

@@ -37,7 +37,8 @@ Context::Context(EngineOptions engine_options)
       rings(*memory, seat),
       router(seats_of(options), rings, options.network.get()),
       membership(std::make_shared<Membership>(options.rank, options.hosts, options.links,
-                                              ringer(memory, seat))) {
+                                              ringer(memory, seat))),
+      stall_watch(*membership, options.rank, options.hosts, options.stall_limits) {
   if (options.network) options.network->wake_with(ringer(memory, seat));
 }
 
@@ -52,9 +53,10 @@ Failure Context::stop_after_exception() {
     throw;
   } catch (const Failure& failure) {
     return stop(failure, false);
-  } catch (const TransportError& error) {
-    const Failure here = membership->caused_here(std::string("lost its network: ") + error.what());
-    return stop(membership->await_news(kNewsTime).value_or(here), true);
+  } catch (const TransportError&) {
+    const std::optional<Failure> news = membership->await_news(kNewsTime);
+    return stop(news.value_or(membership->caused_here("lost its network: " + router.first_error())),
+                true);
   } catch (const std::bad_alloc&) {
     return stop(membership->caused_here("ran out of memory"), true);
   } catch (const std::exception& error) {

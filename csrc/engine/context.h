@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/membership.h"
+#include "engine/stall_watch.h"
 #include "transport/router.h"
 #include "transport/shm/ring_transport.h"
 #include "transport/waiter.h"
@@ -16,6 +17,7 @@ struct EngineOptions {
   std::shared_ptr<Transport> network;  // null on one node
   std::vector<SideChannel::Link> links;
   std::shared_ptr<Observer> observer;
+  StallLimits stall_limits;
 
   // Equal on all ranks.
   size_t chunk_bytes = 0;
@@ -61,6 +63,7 @@ struct Context {
   Router router;
   Counters counters;
   const std::shared_ptr<Membership> membership;
+  StallWatch stall_watch;
 };
 
 }  // namespace hpcdl

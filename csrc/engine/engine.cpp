@@ -57,7 +57,26 @@ std::unique_ptr<Board> open_board(Context& context, Waiter& waiter, const Layout
 
 Engine::Engine(EngineOptions options)
     : context_(std::make_shared<Context>(std::move(options))),
-      messages_(std::make_shared<MessageLane>(context_)) {}
+      messages_(std::make_shared<MessageLane>(context_)) {
+  context_->stall_watch.answer_with([this](uint64_t set_key, const std::string& match_key) {
+    return answer_roll_call(set_key, match_key);
+  });
+}
+
+StallWatch::Answer Engine::answer_roll_call(uint64_t set_key, const std::string& match_key) {
+  StallWatch::Answer answer;
+  OperationPtr oldest = messages_->oldest_pending();
+  // Under the lock throughout: the side channel's thread must never be a lane's last owner.
+  const std::lock_guard lock(sets_mutex_);
+  for (const ProcessSet& set : sets_) {
+    if (set->key() == set_key && !match_key.empty())
+      answer.has_submitted = set->has_pending(match_key);
+    const OperationPtr candidate = set->oldest_pending();
+    if (candidate && (!oldest || candidate->submitted < oldest->submitted)) oldest = candidate;
+  }
+  if (oldest) answer.waits_for = oldest->label();
+  return answer;
+}
 
 ProcessSet Engine::add_set(const std::vector<int>& ranks, const Interrupt& interrupt) {
   Context& context = *context_;
@@ -156,6 +175,7 @@ bool Engine::is_driven_by_this_thread() {
 
 void Engine::stop(const std::string& event, bool everyone) {
   context_->stop(context_->membership->caused_here(event), everyone);
+  context_->stall_watch.answer_with(nullptr);
   // Each driver fails its own lane in any case. One must not wait for itself, or for another.
   if (is_driven_by_this_thread()) return;
   messages_->close();

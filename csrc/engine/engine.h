@@ -55,6 +55,7 @@ class Engine {
  private:
   void stop(const std::string& event, bool everyone);
   std::vector<ProcessSet> sets();
+  StallWatch::Answer answer_roll_call(uint64_t set_key, const std::string& match_key);
 
   const std::shared_ptr<Context> context_;
   const std::shared_ptr<MessageLane> messages_;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "engine/background_thread.h"
+#include "engine/signature.h"
 
 namespace hpcdl {
 namespace {
@@ -13,6 +14,7 @@ constexpr std::chrono::milliseconds kBatchTime{10};
 
 constexpr std::chrono::milliseconds kStuckTime{10};
 constexpr std::chrono::milliseconds kInterruptPeriod{50};
+constexpr std::chrono::milliseconds kWatchPeriod{200};
 constexpr Clock::time_point kNow = Clock::time_point::min();
 constexpr Clock::time_point kNever = Clock::time_point::max();
 
@@ -28,6 +30,7 @@ class Lane::DriverWaiter final : public Waiter {
  private:
   void check() override {
     if (while_waiting_) while_waiting_();
+    lane_.watch_for_stall();
     lane_.check();
   }
   bool caller_is_blocked() const override { return lane_.blocked_callers_ > 0; }
@@ -45,6 +48,7 @@ void Lane::submit(const OperationPtr& operation, Urgency urgency) {
     refuse_reentry();
   }
   admit(*operation);
+  operation->submitted = Clock::now();
   pending_.insert(operation);
   wanted_ = true;
   if (context_->options.observer) {
@@ -185,6 +189,33 @@ bool Lane::poll(Operation& operation) {
 bool Lane::is_idle() {
   const std::lock_guard lock(mutex_);
   return pending_.empty();
+}
+
+OperationPtr Lane::oldest_pending() {
+  const std::lock_guard lock(mutex_);
+  OperationPtr oldest;
+  for (const OperationPtr& operation : pending_) {
+    if (operation->kind == Kind::Join) continue;
+    if (!oldest || operation->submitted < oldest->submitted) oldest = operation;
+  }
+  return oldest;
+}
+
+bool Lane::has_pending(const std::string& key) {
+  const std::lock_guard lock(mutex_);
+  return std::any_of(pending_.begin(), pending_.end(), [&](const OperationPtr& operation) {
+    return operation->kind == Kind::Join || match_key(*operation, operation->ticket) == key;
+  });
+}
+
+void Lane::watch_for_stall() {
+  if (Clock::now() - last_watched_ < kWatchPeriod) return;
+  last_watched_ = Clock::now();
+  const OperationPtr oldest = oldest_pending();
+  if (!oldest) return;
+  if (const auto event = context_->stall_watch.watch(inquiry_, *oldest, ranks_needed(*oldest))) {
+    throw context_->stop(context_->membership->caused_here(*event), true);
+  }
 }
 
 void Lane::work() {

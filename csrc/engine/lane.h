@@ -40,6 +40,13 @@ class Lane {
 
   bool is_idle();
 
+  // The pending operation that was submitted first, or null. A join does not count: it may rightly
+  // last for hours.
+  OperationPtr oldest_pending();
+
+  // Whether an operation with this match key is pending, or a join, which stands for any.
+  bool has_pending(const std::string& key);
+
   // True inside a completion callback or a signal handler.
   bool is_driven_by_this_thread();
 
@@ -55,6 +62,9 @@ class Lane {
   // never will.
   virtual void advance(Waiter& waiter) = 0;
   virtual void check() = 0;
+
+  // The sorted ranks without which the operation cannot end.
+  virtual std::vector<int> ranks_needed(const Operation& operation) const = 0;
 
   // Whether the driver should call take_submissions(), and whether it has to poll for that.
   bool has_submissions();
@@ -82,6 +92,7 @@ class Lane {
   void drive(std::unique_lock<std::mutex>& lock, const Operation* goal,
              const std::function<void()>& while_waiting);
   void fail_all(const Failure& cause);
+  void watch_for_stall();
   void hurry();
   void update_wanted() { wanted_ = !pending_.empty() || (listeners_ > 0 && !deaf_); }
   void call_worker();
@@ -97,7 +108,10 @@ class Lane {
   size_t batched_bytes_ = 0;
   std::atomic<Clock::time_point> inbox_due_{Clock::time_point::max()};
 
-  std::vector<OperationPtr> unready_, taken_;  // only for the driver
+  // Only for the driver.
+  std::vector<OperationPtr> unready_, taken_;
+  StallWatch::Inquiry inquiry_;
+  Clock::time_point last_watched_;
 
   std::thread::id driver_;
   std::atomic<int> blocked_callers_{0};

@@ -47,6 +47,7 @@ std::optional<Failure> Membership::obstacle(uint64_t key, const std::vector<int>
 
 std::string Membership::announcement(int rank, const Failure& cause, bool everyone) const {
   std::string message;
+  put(message, Topic::Departure);
   put(message, rank);
   put(message, cause.culprit);
   put(message, everyone);
@@ -71,8 +72,22 @@ void Membership::leave(const Failure& cause, bool everyone) {
   wake_ = [] {};
 }
 
-void Membership::hear(std::string_view announcement) {
-  Reader reader(announcement);
+void Membership::send_inquiry(std::string_view message) {
+  side_channel_.broadcast(static_cast<char>(Topic::Inquiry) + std::string(message));
+}
+
+void Membership::pass_inquiries_to(std::function<void(std::string_view)> handler) {
+  const std::lock_guard lock(inquiry_mutex_);
+  on_inquiry_ = std::move(handler);
+}
+
+void Membership::hear(std::string_view message) {
+  Reader reader(message);
+  if (reader.get<Topic>() == Topic::Inquiry) {
+    const std::lock_guard lock(inquiry_mutex_);
+    if (on_inquiry_) on_inquiry_(message.substr(sizeof(Topic)));
+    return;
+  }
   const int rank = reader.get<int>();
   const int culprit = reader.get<int>();
   const bool everyone = reader.get<bool>();

@@ -39,9 +39,15 @@ class Membership {
   // Transports notice a death before the side channel names the dead.
   std::optional<Failure> await_news(std::chrono::milliseconds longest);
 
+  // The stall watch shares the side channel. A handler is not called after it has been replaced.
+  void send_inquiry(std::string_view message);
+  void pass_inquiries_to(std::function<void(std::string_view)> handler);
+
   SideChannel& side_channel() { return side_channel_; }
 
  private:
+  enum class Topic : char { Departure, Inquiry };
+
   struct Departure {
     Failure cause;
     std::map<uint64_t, uint64_t> steps;
@@ -49,7 +55,7 @@ class Membership {
 
   Failure caused_by(int rank, const std::string& event) const;
   std::string announcement(int rank, const Failure& cause, bool everyone) const;
-  void hear(std::string_view announcement);
+  void hear(std::string_view message);
   void link_closed(int rank);
 
   const int rank_;
@@ -63,6 +69,9 @@ class Membership {
   std::map<int, Departure> departures_;
   std::optional<Failure> stop_for_everyone_;
   std::optional<Failure> own_failure_;
+
+  std::mutex inquiry_mutex_;
+  std::function<void(std::string_view)> on_inquiry_;
 
   SideChannel side_channel_;  // last, since its thread uses all of the above
 };

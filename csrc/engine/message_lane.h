@@ -50,6 +50,7 @@ class MessageLane final : public Lane {
 
   void advance(Waiter& waiter) override;
   void check() override;
+  std::vector<int> ranks_needed(const Operation& message) const override { return {message.peer}; }
 
   void begin(const OperationPtr& operation);
   bool progress(int rank, Peer& peer);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -104,6 +105,7 @@ struct Operation {
   int last_joined = -1;
 
   // Set by the engine.
+  std::chrono::steady_clock::time_point submitted;
   uint64_t set_key = 0;
   uint64_t ticket = 0;    // numbers the unnamed operations of a set
   int64_t joined_at = 0;  // by the wall clock

@@ -25,6 +25,7 @@ class SetLane final : public Lane {
   void release(Operation& operation) override;
   void advance(Waiter& waiter) override;
   void check() override;
+  std::vector<int> ranks_needed(const Operation&) const override { return ranks(); }
 
   void show_held_up(std::vector<int> ranks);
   void run_round(Waiter& waiter);

@@ -63,8 +63,8 @@ using EnginePtr = std::unique_ptr<Engine, DeleteWithoutGil>;
 
 EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::string> hosts,
                       std::shared_ptr<SharedFile> memory, std::shared_ptr<Transport> network,
-                      const std::map<int, int>& sockets, size_t chunk_bytes,
-                      size_t cache_capacity) {
+                      const std::map<int, int>& sockets, size_t chunk_bytes, size_t cache_capacity,
+                      int stall_warning_seconds, int stall_shutdown_seconds) {
   EngineOptions options;
   options.rank = rank;
   options.node_of_rank = std::move(node_of_rank);
@@ -74,6 +74,8 @@ EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::
   for (const auto& [peer, socket] : sockets) options.links.push_back({socket, peer});
   options.chunk_bytes = chunk_bytes;
   options.cache_capacity = cache_capacity;
+  options.stall_limits = {std::chrono::seconds(stall_warning_seconds),
+                          std::chrono::seconds(stall_shutdown_seconds)};
   return EnginePtr(new Engine(std::move(options)));
 }
 
@@ -162,7 +164,8 @@ void bind_engine(py::module_& module) {
   py::class_<Engine, EnginePtr>(module, "Engine")
       .def(py::init(&make_engine), py::arg("rank"), py::arg("node_of_rank"), py::arg("hosts"),
            py::arg("memory"), py::arg("network"), py::arg("sockets"), py::arg("chunk_bytes"),
-           py::arg("cache_capacity"))
+           py::arg("cache_capacity"), py::arg("stall_warning_seconds") = 0,
+           py::arg("stall_shutdown_seconds") = 0)
       .def("submit", submit)
       .def("add_set",
            [](Engine& engine, const std::vector<int>& ranks) {

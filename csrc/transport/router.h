@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+#include <string>
 #include <type_traits>
 #include <vector>
 
@@ -39,6 +41,12 @@ class Router final : public Transport {
   bool has_stray_transfers() const override { return network_ && network_->has_stray_transfers(); }
   int max_tag() const override { return network_ ? network_->max_tag() : local_.max_tag(); }
 
+  // Errors on other threads may be mere echoes of this one.
+  std::string first_error() {
+    const std::lock_guard lock(mutex_);
+    return first_error_;
+  }
+
   int local_index(int rank) const { return local_index_[rank]; }
   uint64_t network_bytes() const { return network_bytes_.load(); }
 
@@ -48,7 +56,11 @@ class Router final : public Transport {
   std::invoke_result_t<Call> on_network(Call call) {
     try {
       return call();
-    } catch (const TransportError&) {
+    } catch (const TransportError& error) {
+      {
+        const std::lock_guard lock(mutex_);
+        if (first_error_.empty()) first_error_ = error.what();
+      }
       abort();
       throw;
     }
@@ -58,6 +70,8 @@ class Router final : public Transport {
   Transport& local_;
   Transport* const network_;
   std::atomic<uint64_t> network_bytes_{0};
+  std::mutex mutex_;
+  std::string first_error_;
 };
 
 }  // namespace hpcdl

@@ -45,6 +45,12 @@ class ProcessSet:
         """Whether this rank is a member."""
         return state.current_place().rank in self.ranks
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> ProcessSet:
+        return self  # a copied model communicates over the same set
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "global_process_set" if self is global_process_set else (ProcessSet, (self.ranks,))
+
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
 

@@ -1,5 +1,6 @@
 """hpcdl for PyTorch, with Horovod's names: `import hpcdl.torch as hvd`."""
 
+from hpcdl import torch_backend
 from hpcdl.runtime import common
 from hpcdl.runtime.common import *  # noqa: F403
 from hpcdl.torch import mpi_ops
@@ -18,3 +19,5 @@ __all__ = [
 ]
 __all__ += common.__all__
 __all__ += mpi_ops.__all__
+
+torch_backend.register()  # for a torch too old to do so itself

@@ -27,9 +27,8 @@ def broadcast_parameters(
 ) -> None:
     """Overwrites the tensors of `state_dict()`, `named_parameters()` or a list with the root's."""
     if isinstance(params, Mapping):
-        # A state dict may also hold a module's extra state, which is a copy and no tensor.
-        named = [(str(key), params[key]) for key in sorted(params, key=str)]
-        named = [(name, value) for name, value in named if isinstance(value, Tensor)]
+        # A module's extra state is only a copy, which writing to would not reach the module.
+        named = [(str(key), params[key]) for key in params if not str(key).endswith("_extra_state")]
     elif isinstance(params, Iterable) and not isinstance(params, (Tensor, torch.nn.Module)):
         named = [
             each if isinstance(each, tuple) else (f"#{index}", each)

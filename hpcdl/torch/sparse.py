@@ -6,13 +6,18 @@ import torch
 from torch import Tensor
 
 from hpcdl.runtime.handles import Pending
-from hpcdl.runtime.operations import Average, Sum
+from hpcdl.runtime.operations import Average, Callback, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.tensors import operations
 
 
 def start_sparse_allreduce(
-    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet, urgency: int
+    tensor: Tensor,
+    name: str | None,
+    op: int,
+    process_set: ProcessSet,
+    urgency: int,
+    on_done: Callback | None = None,
 ) -> Pending:
     if not getattr(tensor, "is_sparse", False):
         raise ValueError("a sparse allreduce takes a sparse COO tensor")
@@ -23,7 +28,12 @@ def start_sparse_allreduce(
     # Empty, and there only so that ranks whose tensors differ in size get a mismatch.
     extent = torch.empty((0, *shape), dtype=torch.uint8, device=tensor.device)
     gathering = operations.allgather(
-        [entries.indices().T, entries.values(), extent], name, process_set, urgency, single=False
+        [entries.indices().T, entries.values(), extent],
+        name,
+        process_set,
+        urgency,
+        single=False,
+        on_done=on_done,
     )
 
     def assemble(_: object) -> Tensor:

@@ -33,8 +33,7 @@ class SyncBatchNorm(_BatchNorm):
         process_set: ProcessSet = global_process_set,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
-        # None stands for the global set, so that a copied or unpickled model finds it again.
-        self._process_set = None if process_set is global_process_set else process_set
+        self.process_set = process_set
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -51,7 +50,7 @@ class SyncBatchNorm(_BatchNorm):
 
     @never_compiled
     def _normalize_together(self, input: Tensor) -> Tensor:
-        process_set = self._process_set or global_process_set
+        process_set = self.process_set
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = _statistics(values.detach(), process_set)
         if self.training and self.track_running_stats:
