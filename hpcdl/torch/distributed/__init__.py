@@ -1,0 +1,1 @@
+"""The `torch.distributed` backend, which `hpcdl.torch_backend` registers."""

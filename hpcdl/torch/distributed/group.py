@@ -1,0 +1,176 @@
+"""The methods by which torch, in Python and in C++ and in each release, calls a group."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hpcdl.runtime import lifecycle
+from hpcdl.torch.distributed.collectives import Collectives
+from hpcdl.torch.distributed.work import Batch, Task, Work, callback_thread
+from hpcdl.torch_backend import NAME
+
+T = TypeVar("T")
+Tensors = list[Tensor]
+
+if TYPE_CHECKING:
+    ProcessGroup = Any  # its stubs have overloads that differ from release to release
+else:
+    ProcessGroup = dist.ProcessGroup
+
+
+class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
+    def __init__(self, collectives: Collectives, store: dist.Store) -> None:
+        super().__init__(collectives.rank, collectives.size)
+        self.collectives = collectives
+        self._store = store
+        self._name = self._description = ""
+        self._callbacks = callback_thread()
+        self._batch: list[Work] | None = None
+
+    def _run(self, task: Task, opts: Any = None) -> Work:
+        blocking = not getattr(opts, "asyncOp", True) and self._batch is None
+        work = Work(task, blocking, self._callbacks)
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._run(self.collectives.barrier(), opts)
+
+    def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
+        root = getattr(opts, "rootRank", opts)
+        return self._run(self.collectives.broadcast([_only(tensors)], root), opts)
+
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
+        return self._run(self.collectives.allreduce([_only(tensors)], _reduction(opts)), opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._run(self.collectives.allreduce(tensors, _reduction(opts)), opts)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        task = self.collectives.reduce(_only(tensors), opts.reduceOp, opts.rootRank)
+        return self._run(task, opts)
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        return self._run(self.collectives.allgather(outputs, inputs), opts)
+
+    def allgather_coalesced(
+        self, by_rank: list[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
+        return self.allgather([list(outputs) for outputs in zip(*by_rank)], inputs, opts)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        return self._run(self.collectives.allgather_single(outputs, inputs), opts)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
+        task = self.collectives.reduce_scatter(_only(outputs), _only(inputs), _reduction(opts))
+        return self._run(task, opts)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        task = self.collectives.reduce_scatter_single(outputs, inputs, _reduction(opts))
+        return self._run(task, opts)
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+        task = self.collectives.gather(outputs[0] if outputs else [], _only(inputs), opts.rootRank)
+        return self._run(task, opts)
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+        task = self.collectives.scatter(_only(outputs), inputs[0] if inputs else [], opts.rootRank)
+        return self._run(task, opts)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        return self._run(self.collectives.alltoall(outputs, inputs, "all_to_all"), opts)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_splits: list[int],
+        input_splits: list[int],
+        opts: Any = None,
+    ) -> Work:
+        task = self.collectives.alltoall_single(output, tensor, output_splits, input_splits)
+        return self._run(task, opts)
+
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._run(self.collectives.send(_only(tensors), peer, tag))
+
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._run(self.collectives.recv(_only(tensors), peer, tag))
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        if self.collectives.size != 2:
+            raise ValueError("hpcdl cannot receive from any of several ranks; give src")
+        return self.recv(tensors, 1 - self.collectives.rank, tag)
+
+    # The names in earlier releases.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def _start_coalescing(self, _device: torch.device) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, _device: torch.device) -> Batch:
+        works, self._batch = self._batch or [], None
+        return Batch(works)
+
+    def abort(self) -> None:
+        lifecycle.abort("its torch.distributed group was aborted")
+
+    # torch keeps what follows in a group's C++ backends, and a group written in Python has none.
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    _get_backend_name = getBackendName
+    _set_group_name, _set_group_desc = setGroupName, setGroupDesc
+    group_name, group_desc = property(getGroupName), property(getGroupDesc)
+
+
+def _only(items: list[T] | T) -> T:
+    if not isinstance(items, (list, tuple)):
+        return items
+    if len(items) != 1:
+        raise ValueError(f"hpcdl takes one tensor from each rank here, not {len(items)}")
+    return items[0]
+
+
+def _reduction(opts: Any) -> Any:
+    """A group's methods take either options or a bare op."""
+    return dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)

@@ -1,0 +1,65 @@
+"""Starts hpcdl for the world that torch asks for, which need not be the launcher's."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+from typing import Any
+
+from hpcdl.runtime import discovery, lifecycle, state
+from hpcdl.runtime.errors import InitError
+from hpcdl.runtime.startup import Job
+
+_own_job: Job | None = None
+"""A job of processes that the program started itself. The next world may consist of others."""
+_solitary_job: Job | None = None
+"""A world of one that was started here, and so may give way to a larger one."""
+
+
+def leave_own_job() -> None:
+    is_forked_child = state.job is None
+    if is_forked_child or state.job is _own_job:
+        lifecycle.shutdown()
+
+
+def join_launched_job(size: int | None) -> bool:
+    """Joins the job that is running or that a launcher started, if it has that size."""
+    global _solitary_job
+    if state.job is _solitary_job and size not in (None, 1):
+        lifecycle.shutdown()
+    if not lifecycle.is_initialized():
+        launched = discovery.discover(os.environ).size
+        if size is not None and launched not in (None, size):
+            return False
+        lifecycle.init()
+        _solitary_job = state.job if lifecycle.size() == 1 else None
+    if size not in (None, lifecycle.size()):
+        raise InitError(f"world_size is {size}, but hpcdl is running on {lifecycle.size()} ranks")
+    return True
+
+
+def join_by_name(rank: int, size: int, job_name: str) -> None:
+    global _own_job
+    if not 0 <= rank < size:
+        raise InitError(f"with world_size={size}, rank must be from 0 to {size - 1}, not {rank}")
+    lifecycle.init(launch=discovery.Launch("init_process_group", rank, size, True, job_name))
+    _own_job = state.job
+
+
+def join_through_store(store: Any, rank: int, size: int) -> None:
+    entries = exchange(store, rank, size, f"{socket.gethostname()} {secrets.token_hex(32)}")
+    hosts = sorted({entry.split()[0] for entry in entries})
+    if len(hosts) > 1:
+        raise InitError(
+            f"the ranks are on {', '.join(hosts)}, and hpcdl needs MPI between nodes. "
+            "Start every rank with `hpcdl submit`, srun or mpiexec"
+        )
+    join_by_name(rank, size, entries[0])
+
+
+def exchange(store: Any, rank: int, size: int, mine: str) -> list[str]:
+    """What each rank gave. A store may still hold the keys of an earlier world."""
+    visit = store.add(f"hpcdl/visits/{rank}", 1)
+    store.set(f"hpcdl/{visit}/{rank}", mine)
+    return [store.get(f"hpcdl/{visit}/{peer}").decode() for peer in range(size)]

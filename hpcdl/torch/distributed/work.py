@@ -1,0 +1,161 @@
+"""torch's handle on a collective."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hpcdl.runtime.operations import BLOCKING, PROMPT, Callback
+
+# Before 2.7, C++ callers such as DDP keep only the C++ half of a Work, which cannot wait.
+_TORCH_DROPS_WORK = torch.__version__ < "2.7"
+_MOST_UNCLAIMED = 1024
+_unclaimed: dict[int, Work] = {}
+_this_thread = threading.local()
+
+
+@dataclass
+class Task:
+    """One operation of the core, and how its result reaches the caller's tensors."""
+
+    start: Callable[[int, Callback | None], Any]
+    """Takes the urgency and the completion callback."""
+    outputs: list[Tensor]
+    deliver: Callable[[Any], object] = lambda _: None
+    source_rank: int = -1
+
+
+def callback_thread() -> ThreadPoolExecutor:
+    """Completes futures. What is chained to them may wait for hpcdl, which its threads cannot."""
+    return ThreadPoolExecutor(1, "hpcdl-futures", lambda: setattr(_this_thread, "calls_back", True))
+
+
+class Work(dist.Work):
+    """Runs a task. It advances and delivers its result whether or not anybody waits."""
+
+    def __init__(self, task: Task, blocking: bool, callbacks: ThreadPoolExecutor) -> None:
+        super().__init__()
+        self._outputs, self._source = task.outputs, task.source_rank
+        self._callbacks = callbacks
+        self._error: Exception | None = None
+        self._lock = threading.Lock()
+        self._listeners: list[Callback] = []
+        self._ended = blocking
+        if blocking:
+            task.deliver(task.start(BLOCKING, None))
+        else:
+            self._start(task)
+        if _TORCH_DROPS_WORK:
+            _unclaimed[id(self)] = self
+            if len(_unclaimed) > _MOST_UNCLAIMED:
+                _unclaimed.pop(next(iter(_unclaimed)), None)
+
+    def _start(self, task: Task) -> None:
+        self._deliver = task.deliver
+        self._inference = torch.is_inference_mode_enabled()
+        self._pending: Any = None
+        self._pending = task.start(PROMPT, self._end)
+        if self._pending.handle.poll():  # the callback may have come too early
+            self._end()
+
+    def _end(self) -> None:
+        """Called once the operation is done, by any number of threads."""
+        with self._lock:
+            if self._ended or self._pending is None:
+                return
+            try:
+                with torch.inference_mode() if self._inference else contextlib.nullcontext():
+                    self._deliver(self._pending.wait())
+            except Exception as error:
+                self._error = error
+            self._ended, self._pending = True, None
+            del self._deliver  # it may hold copies of the tensors
+        while self._listeners:
+            self._listeners.pop()()
+
+    def _when_ended(self, listener: Callback) -> bool:
+        """Returns False, and drops the listener, if it is too late."""
+        with self._lock:
+            if not self._ended:
+                self._listeners.append(listener)
+            return not self._ended
+
+    def _block(self) -> None:
+        pending = None if self._ended else self._pending
+        if pending is None:
+            return
+        try:
+            pending.handle.wait()
+        except Exception:
+            if not pending.handle.poll():
+                raise
+        self._end()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        _unclaimed.pop(id(self), None)
+        if timeout:  # torch's zero means no limit
+            ended = threading.Event()
+            if self._when_ended(ended.set) and not ended.wait(timeout.total_seconds()):
+                raise RuntimeError(f"the operation timed out after {timeout}, and is still pending")
+        self._block()
+        self.result()
+        return True
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        _unclaimed.pop(id(self), None)
+        if getattr(_this_thread, "calls_back", False):
+            self._block()  # this thread could not complete a future that it waits for
+        ended: torch.futures.Future[None] = torch.futures.Future()
+        # Only an error raised inside then() is one that DDP's C++ sees.
+        future = ended.then(lambda _: self.result())
+
+        def complete() -> None:
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                self._callbacks.submit(ended.set_result, None)
+
+        if not self._when_ended(complete):
+            ended.set_result(None)
+        return future
+
+    def is_completed(self) -> bool:
+        if self._ended:
+            _unclaimed.pop(id(self), None)
+        return self._ended
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def result(self) -> list[Tensor]:
+        if self._error is not None:
+            raise self._error
+        return self._outputs
+
+    def _source_rank(self) -> int:
+        return self._source
+
+    source_rank = _source_rank
+
+
+class Batch(dist.Work):
+    """The calls made inside torch's coalescing manager."""
+
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)

@@ -1,0 +1,163 @@
+"""init_process_group("hpcdl") under each launcher and without one, and leaving again."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from support.ranks import run_ranks
+
+AUTOLOADS = torch.__version__ >= "2.5"
+PRELUDE = f"""\
+import os, sys
+import torch
+import torch.distributed as dist
+{"" if AUTOLOADS else "import hpcdl.torch"}
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+def count(group=None):
+    dist.all_reduce(total := torch.ones(1), group=group)
+    return int(total)
+"""
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run_script(size, program, **options):
+        script = tmp_path / "script.py"
+        script.write_text(PRELUDE + textwrap.dedent(program))
+        return run_ranks(size, script, **options)
+
+    return run_script
+
+
+@pytest.mark.skipif(not AUTOLOADS, reason="needs torch 2.5")
+def test_importing_torch_loads_only_the_entry_module_and_leaves_gloo_alone(run):
+    program = """
+        from harness import raises, report
+        with raises(ValueError, "RANK"):
+            dist.init_process_group("gloo")
+        for backend in ("gloo", "cpu:gloo", None):
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+            assert count() == 1 and dist.group.WORLD.name() == "gloo", backend
+            dist.destroy_process_group()
+        report(sorted(name for name in sys.modules if name.startswith("hpcdl")))
+    """
+    assert run(1, program, launcher="plain").results == [["hpcdl", "hpcdl.torch_backend"]]
+
+
+def test_a_torch_that_refuses_the_backend_still_imports():
+    program = """
+        import sys, types
+        sys.modules["torch"] = torch = types.ModuleType("torch")
+        sys.modules["torch.distributed"] = torch.distributed = types.ModuleType("distributed")
+        from hpcdl.torch_backend import register
+        register()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    assert "cannot be a backend" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("size", "launcher"),
+    [
+        (1, "plain"),
+        (2, "mpich"),
+        *(pytest.param(2, name, marks=slow) for name in ("hpcdl", "torchrun", "by hand")),
+        *(pytest.param(2, name, marks=slow) for name in ("mvapich", "openmpi")),
+    ],
+)
+def test_a_launcher_is_enough_and_a_world_can_be_made_again(run, size, launcher):
+    program = """
+        from harness import RANK, SIZE, report
+        for place in ({}, {}, {"rank": SIZE - 1 - RANK, "world_size": SIZE}):
+            dist.init_process_group("hpcdl", **place)
+            assert dist.get_backend() == "hpcdl" and dist.get_rank() == place.get("rank", RANK)
+            dist.all_gather_object(ranks := [None] * SIZE, dist.get_rank())
+            assert ranks == list(range(SIZE))
+            report([count(), count(dist.new_group(backend="gloo"))])
+            dist.destroy_process_group()
+        assert SIZE == 1 or os.environ["LOCAL_RANK"] == str(RANK)
+    """
+    assert run(size, program, launcher=launcher).reports == [[[size, size]] * 3] * size
+
+
+def test_two_nodes_need_a_master_only_for_gloo(run):
+    program = """
+        from harness import raises, report
+        dist.init_process_group("hpcdl")
+        with raises(RuntimeError, "set MASTER_ADDR"):
+            dist.new_group(backend="gloo")
+        report(count(dist.new_group()))
+    """
+    assert run(2, program, launcher="mpich", nodes="ab").results == [2, 2]
+
+
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=slow)])
+def test_processes_that_the_program_starts_itself(run, start_method):
+    program = f"""
+        import socket
+
+        def free_port():
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", 0))
+                return probe.getsockname()[1]
+
+        def work(rank, ports):
+            def check(size=2, **way):
+                dist.init_process_group("hpcdl", rank=rank, world_size=size, **way)
+                assert count() == count(dist.new_group()) == size, way
+                dist.destroy_process_group()
+
+            check()
+            check(init_method=f"tcp://127.0.0.1:{{ports[0]}}")
+            check(init_method=f"file://{{os.getcwd()}}/meeting")
+            store = dist.FileStore("store", -1)
+            check(store=store)
+            check(store=store)
+            if rank == 0:
+                check(1, store=dist.HashStore())
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(ports[1]))
+            check()
+
+        if __name__ == "__main__":
+            ports = free_port(), free_port()
+            torch.multiprocessing.start_processes(work, (ports,), 2, start_method="{start_method}")
+    """
+    run(1, program, launcher="plain")
+
+
+def test_an_hpcdl_group_in_a_gloo_world(run):
+    program = """
+        from harness import RANK, raises, report
+        dist.init_process_group("gloo")
+        if RANK == 0:
+            with raises(ValueError, "hpcdl starts on all ranks"):
+                dist.new_group([0], backend="hpcdl", use_local_synchronization=True)
+        everybody, last = (dist.new_group(ranks, backend="hpcdl") for ranks in ([0, 1], [1]))
+        report([count(everybody), count(last) if RANK == 1 else None])
+    """
+    assert run(2, program).results == [[2, None], [2, 1]]
+
+
+def test_a_rank_that_cleans_up_after_an_exception_holds_nobody_up(run):
+    program = """
+        from harness import RANK, outcome, report
+        dist.init_process_group("hpcdl")
+        dist.new_group()
+        try:
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+            if RANK == 1:
+                raise KeyError("bad sample")
+            report(outcome(model(torch.ones(2)).sum().backward))
+        finally:
+            dist.destroy_process_group()
+    """
+    job = run(2, program, launcher="by hand", check=False)
+    assert job.returncodes == [0, 1], job.output
+    assert "rank 1" in job.results[0] and "bad sample" in job.results[0]
