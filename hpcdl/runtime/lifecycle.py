@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hpcdl.runtime import handles, mpi, set_registry, startup, state
+from hpcdl.runtime.discovery import Launch
 from hpcdl.runtime.errors import InitError, StoppedError
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.transport import Transport
@@ -23,11 +24,13 @@ def init(
     process_sets: Iterable[ProcessSet] | str | None = None,
     *,
     transport: Transport | None = None,
+    launch: Launch | None = None,
 ) -> None:
     """Joins the job. All ranks call it; without a launcher this process is a world of one.
 
     `comm` is an mpi4py communicator or a list of ranks, if only some are to take part.
     `process_sets` are registered at once. A second call does nothing until after `shutdown()`.
+    `launch` gives the rank, size and job name of a process that no launcher started.
     """
     # "dynamic" is Horovod's switch for adding sets later, which here always works.
     wanted: list[Any] = [] if process_sets in (None, "dynamic") else list(process_sets or [])
@@ -37,7 +40,7 @@ def init(
         if state.place is not None:
             return
         handles.forget_all()
-        state.job = job = startup.start(comm, transport)
+        state.job = job = startup.start(comm, transport, launch)
         state.place = state.Place.of(job.rank, job.hosts)
         try:
             set_registry.register_at_init(wanted)

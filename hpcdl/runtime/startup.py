@@ -28,12 +28,12 @@ class Job:
     mpi_thread_level: int | None
 
 
-def start(comm: Any, transport: Transport | None) -> Job:
+def start(comm: Any, transport: Transport | None, launch: discovery.Launch | None) -> Job:
     errors.report_culprit = None
     if transport is not None:
         return _over_network(_core.Transport(transport), transport.rank, transport.size, None)
 
-    launch = discovery.discover(os.environ)
+    launch = launch or discovery.discover(os.environ)
     communicator = comm if mpi.is_communicator(comm) else None
     # Before a rank outside `comm` is turned away, since MPI starts on all ranks or on none.
     level = mpi.start(launch) if communicator is not None or _needs_mpi(launch) else None
