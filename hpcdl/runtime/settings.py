@@ -49,6 +49,10 @@ def _whole_number(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
+def parse_switch(text: str) -> int:
+    return ("0", "1", "false", "true", "no", "yes", "off", "on").index(text.lower()) % 2
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     return lambda text: choices[choices.index(text.lower())]
 
@@ -98,6 +102,30 @@ CACHE_CAPACITY = Setting(
     "number. Rank 0's value applies.",
     horovod_name="CACHE_CAPACITY",
 )
+STALL_WARNING_SECONDS = Setting(
+    "STALL_WARNING_SECONDS",
+    60,
+    _whole_number(0, 1 << 30),
+    "seconds, 0 for never",
+    "How long an operation waits before a warning names it and the ranks that have not called it.",
+    horovod_name="STALL_CHECK_TIME_SECONDS",
+)
+STALL_SHUTDOWN_SECONDS = Setting(
+    "STALL_SHUTDOWN_SECONDS",
+    0,
+    _whole_number(0, 1 << 30),
+    "seconds, 0 for never",
+    "How long an operation waits for missing ranks before the job fails.",
+    horovod_name="STALL_SHUTDOWN_TIME_SECONDS",
+)
+STALL_CHECK_DISABLE = Setting(
+    "STALL_CHECK_DISABLE",
+    0,
+    parse_switch,
+    "0 or 1",
+    "1 turns off both the stall warning and the stall shutdown.",
+    horovod_name="STALL_CHECK_DISABLE",
+)
 
 ALL: list[Setting[str] | Setting[int]] = [
     TRANSPORT,
@@ -108,6 +136,9 @@ ALL: list[Setting[str] | Setting[int]] = [
     HOSTNAME,
     CHUNK_BYTES,
     CACHE_CAPACITY,
+    STALL_WARNING_SECONDS,
+    STALL_SHUTDOWN_SECONDS,
+    STALL_CHECK_DISABLE,
 ]
 
 

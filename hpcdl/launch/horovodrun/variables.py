@@ -10,8 +10,6 @@ from typing import Callable
 from hpcdl.runtime import settings
 
 _LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
-_SWITCH_WORDS = {"true": "1", "yes": "1", "on": "1", "1": "1"}
-_SWITCH_WORDS |= {"false": "0", "no": "0", "off": "0", "0": "0"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Kind:
         try:
             if not isinstance(given, (dict, list)):
                 return str(self.parse(str(given).strip()))
-        except (ValueError, KeyError):
+        except ValueError:
             pass
         raise ValueError(f"{source} is {given!r}, but takes: {self.takes}")
 
@@ -45,9 +43,9 @@ MEBIBYTES = Kind("MiB, from 0", lambda text: int(_within(float(text)) * 2**20))
 FRACTION = Kind("a number from 0 to 1", lambda text: _within(float(text), 1))
 FILE = Kind("a file", str)
 LEVEL = Kind(", ".join(_LOG_LEVELS), lambda text: _LOG_LEVELS[_LOG_LEVELS.index(text.upper())])
-SWITCH = Kind("true or false", lambda text: _SWITCH_WORDS[text.lower()])
+SWITCH = Kind("true or false", settings.parse_switch)
 # The config key says the opposite of the variable.
-OPPOSITE = Kind(SWITCH.takes, lambda text: 1 - int(_SWITCH_WORDS[text.lower()]))
+OPPOSITE = Kind(SWITCH.takes, lambda text: 1 - settings.parse_switch(text))
 
 
 @dataclass(frozen=True)
@@ -77,10 +75,10 @@ def _switch(name: str, key: str) -> Variable:
     return Variable(name, SWITCH, (_flag(name),), (_flag(f"NO_{name}"),), key)
 
 
-def _alias(setting: settings.Setting[int], key: str | None = None) -> Variable:
+def _alias(setting: settings.Setting[int], key: str | None = None, flag: str = "") -> Variable:
     name = setting.horovod_name
     assert name
-    return Variable(name, _like(setting), (_flag(name),), config_key=key, setting=setting)
+    return Variable(name, _like(setting), (flag or _flag(name),), config_key=key, setting=setting)
 
 
 def _flag(name: str) -> str:
@@ -95,9 +93,27 @@ START_TIMEOUT = _alias(settings.START_TIMEOUT)
 
 # Under what hpcdl does about them.
 GROUPS: dict[str, list[Variable]] = {
-    "Used, as the setting of the same name.": [
+    "Used: it is one of hpcdl's settings.": [
         START_TIMEOUT,
         _alias(settings.CACHE_CAPACITY, "params.cache_capacity"),
+        _alias(
+            settings.STALL_WARNING_SECONDS,
+            "stall_check.warning_time_seconds",
+            "--stall-check-warning-time-seconds",
+        ),
+        _alias(
+            settings.STALL_SHUTDOWN_SECONDS,
+            "stall_check.shutdown_time_seconds",
+            "--stall-check-shutdown-time-seconds",
+        ),
+        Variable(
+            "STALL_CHECK_DISABLE",
+            OPPOSITE,
+            ("--no-stall-check",),
+            ("--stall-check",),
+            "stall_check.enabled",
+            settings.STALL_CHECK_DISABLE,
+        ),
     ],
     "Not needed: tensors of any size are fused as they pass through fixed chunks.": [
         _valued(
@@ -125,27 +141,6 @@ GROUPS: dict[str, list[Variable]] = {
     "Not available: hpcdl writes no timeline. Each rank warns once and goes on.": [
         _valued("TIMELINE", FILE, "timeline.filename", "--timeline-filename"),
         _switch("TIMELINE_MARK_CYCLES", "timeline.mark_cycles"),
-    ],
-    "Not available: a rank that dies or leaves is reported, but one that stalls is not.": [
-        Variable(
-            "STALL_CHECK_DISABLE",
-            OPPOSITE,
-            ("--no-stall-check",),
-            ("--stall-check",),
-            "stall_check.enabled",
-        ),
-        _valued(
-            "STALL_CHECK_TIME_SECONDS",
-            COUNT,
-            "stall_check.warning_time_seconds",
-            "--stall-check-warning-time-seconds",
-        ),
-        _valued(
-            "STALL_SHUTDOWN_TIME_SECONDS",
-            COUNT,
-            "stall_check.shutdown_time_seconds",
-            "--stall-check-shutdown-time-seconds",
-        ),
     ],
     "Not needed: hpcdl works with whichever thread level the MPI grants.": [
         _switch("MPI_THREADS_DISABLE", "library_options.mpi_threads_disable"),

@@ -1,7 +1,7 @@
 """The life cycle and topology calls, as methods."""
 
 from hpcdl.runtime import common
-from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.common import ProcessSet, global_process_set
 
 from . import timeline
 

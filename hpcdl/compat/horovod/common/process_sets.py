@@ -1,4 +1,4 @@
-from hpcdl.runtime.process_sets import (
+from hpcdl.runtime.common import (
     ProcessSet,
     add_process_set,
     global_process_set,

@@ -1,0 +1,85 @@
+"""Hostfiles and horovodrun's config files, as people save them."""
+
+import pytest
+
+from hpcdl.launch.horovodrun.config import read_config
+from hpcdl.launch.hosts import is_this_machine, parse_host_list, place_ranks, read_hostfile
+
+CONFIG = "controller: mpi\nparams:\n  cycle_time_ms: 2\nlogging:\n  with_timestamp: yes\n"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        (tmp_path / "file").write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / "file"
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a slots=2\nb.site slots=1\n",
+        "\ufeffa slots=2\r\nb.site slots=1",
+        "# rack 1\n\n  a:2  # the login node\n\nb.site\tslots = 1 max_slots=4\n",
+        "a:1\na:1\nb.site:1\n",
+    ],
+)
+def test_hostfiles(saved, text):
+    assert place_ranks(read_hostfile(saved(text)), None) == ["a", "a", "b.site"]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("a:1\nb\n", "line 2: 'b' is not a host with its slots"),
+        ("a slots=-1", "line 1"),
+        ("-x:1", "line 1"),
+        ("# nothing\n", "has no host"),
+        ("a:1".encode("utf-16"), "save it as UTF-8"),
+    ],
+)
+def test_bad_hostfiles(saved, content, words):
+    with pytest.raises(ValueError, match=words):
+        read_hostfile(saved(content))
+
+
+def test_host_lists():
+    assert place_ranks(parse_host_list("a:2, b:2,"), 3) == ["a", "a", "b"]
+    assert all(map(is_this_machine, ["localhost", "127.0.0.1", "127.0.0.2"]))
+    assert not is_this_machine("node-a")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CONFIG,
+        "\ufeff# tuned\r\n---\r\n" + CONFIG.replace("\n", "\r\n") + "timeline:\r\n",
+        CONFIG.encode("utf-16"),
+        "controller: MPI\nparams.cycle_time_ms: '2'\nlogging.with_timestamp: 'True'",
+    ],
+)
+def test_config_files(saved, content):
+    config = read_config(saved(content))
+    assert (config.controller, config.unknown_keys) == ("mpi", [])
+    assert {k.name: v for k, v in config.values.items()} == {
+        "CYCLE_TIME": "2.0",
+        "LOG_HIDE_TIME": "0",
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("params:\n\tcycle_time_ms: 2", "line 2"),
+        ("params:\n  cycle_time_ms:2", "takes indented"),
+        ("params: {cycle_time_ms: '2,5'}", "params.cycle_time_ms is '2,5'"),
+        ("autotune: {enabled: maybe}", "true or false"),
+        ("controller: ssh", "gloo or mpi"),
+        ("- a list", "must hold"),
+    ],
+)
+def test_bad_config_files(saved, text, words):
+    with pytest.raises(ValueError, match=words):
+        read_config(saved(text))
