@@ -11,11 +11,16 @@ from support.ranks import run_ranks
 
 AUTOLOADS = torch.__version__ >= "2.5"
 PRELUDE = f"""\
-import os, sys
+import os, socket, sys
 import torch
 import torch.distributed as dist
 {"" if AUTOLOADS else "import hpcdl.torch"}
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 def count(group=None):
     dist.all_reduce(total := torch.ones(1), group=group)
@@ -40,7 +45,7 @@ def test_importing_torch_loads_only_the_entry_module_and_leaves_gloo_alone(run):
         from harness import raises, report
         with raises(ValueError, "RANK"):
             dist.init_process_group("gloo")
-        for backend in ("gloo", "cpu:gloo", None):
+        for backend in ("cpu:gloo", "gloo", None):
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
             assert count() == 1 and dist.group.WORLD.name() == "gloo", backend
@@ -87,6 +92,18 @@ def test_a_launcher_is_enough_and_a_world_can_be_made_again(run, size, launcher)
     assert run(size, program, launcher=launcher).reports == [[[size, size]] * 3] * size
 
 
+@slow
+def test_the_variables_of_srun_are_enough_on_one_node(run):
+    program = """
+        from harness import FOLDER, RANK, report
+        os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_PROCID=str(RANK))
+        os.environ["SLURM_JOB_ID"] = FOLDER.name
+        dist.init_process_group("hpcdl")
+        report([dist.get_rank(), count()])
+    """
+    assert run(2, program, launcher="plain").results == [[0, 2], [1, 2]]
+
+
 def test_two_nodes_need_a_master_only_for_gloo(run):
     program = """
         from harness import raises, report
@@ -94,20 +111,19 @@ def test_two_nodes_need_a_master_only_for_gloo(run):
         with raises(RuntimeError, "set MASTER_ADDR"):
             dist.new_group(backend="gloo")
         report(count(dist.new_group()))
+        dist.broadcast_object_list(port := [free_port()])
+        dist.destroy_process_group()
+
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port[0]))
+        dist.init_process_group("hpcdl")
+        report(count(dist.new_group(backend="gloo")))
     """
-    assert run(2, program, launcher="mpich", nodes="ab").results == [2, 2]
+    assert run(2, program, launcher="mpich", nodes="ab").reports == [[2, 2]] * 2
 
 
 @pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=slow)])
 def test_processes_that_the_program_starts_itself(run, start_method):
     program = f"""
-        import socket
-
-        def free_port():
-            with socket.socket() as probe:
-                probe.bind(("127.0.0.1", 0))
-                return probe.getsockname()[1]
-
         def work(rank, ports):
             def check(size=2, **way):
                 dist.init_process_group("hpcdl", rank=rank, world_size=size, **way)

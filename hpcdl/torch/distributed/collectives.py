@@ -149,7 +149,7 @@ class Collectives:
         flat = torch.cat([_flat(tensor) for tensor in inputs])
         if len(set(sizes)) == 1:
             return self.reduce_scatter_single([output], [flat], reduction)
-        return self._reduce_then_pick([output], [flat.split(sizes)], reduction)
+        return self._reduce_then_pick([output], [flat.split_with_sizes(sizes)], reduction)
 
     def reduce_scatter_single(
         self, outputs: list[Tensor], inputs: list[Tensor], reduction: Any
@@ -253,7 +253,7 @@ class Collectives:
         if len(counts) != self.size or sum(counts) != rows:
             how = f"as {splits}" if splits else "evenly"
             raise ValueError(f"cannot split {rows} rows {how} among {self.size} ranks")
-        return list(tensor.detach().split(counts))
+        return list(tensor.detach().split_with_sizes(counts))
 
     def _check_multiple(self, whole: Tensor, share: Tensor) -> None:
         _check_dtypes([whole], share)
@@ -312,5 +312,5 @@ def _fill(target: Tensor, source: Tensor) -> None:
 
 
 def _fill_all(targets: Sequence[Tensor], flat: Tensor) -> None:
-    for target, part in zip(targets, flat.split([target.numel() for target in targets])):
+    for target, part in zip(targets, flat.split_with_sizes([target.numel() for target in targets])):
         _fill(target, part)

@@ -23,7 +23,7 @@ else:
 
 
 class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
-    def __init__(self, collectives: Collectives, store: dist.Store) -> None:
+    def __init__(self, collectives: Collectives, store: Any) -> None:
         super().__init__(collectives.rank, collectives.size)
         self.collectives = collectives
         self._store = store
@@ -43,10 +43,10 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
         root = getattr(opts, "rootRank", opts)
-        return self._run(self.collectives.broadcast([_only(tensors)], root), opts)
+        return self._run(self.collectives.broadcast(_listed(tensors), root), opts)
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
-        return self._run(self.collectives.allreduce([_only(tensors)], _reduction(opts)), opts)
+        return self._run(self.collectives.allreduce(_listed(tensors), _reduction(opts)), opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         return self._run(self.collectives.allreduce(tensors, _reduction(opts)), opts)
@@ -140,7 +140,7 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu")]
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Any:
         return self._store
 
     def getBackendName(self) -> str:
@@ -163,9 +163,11 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
     group_name, group_desc = property(getGroupName), property(getGroupDesc)
 
 
-def _only(items: list[T] | T) -> T:
-    if not isinstance(items, (list, tuple)):
-        return items
+def _listed(tensors: Tensors | Tensor) -> Tensors:
+    return [tensors if isinstance(tensors, Tensor) else _only(tensors)]
+
+
+def _only(items: list[T]) -> T:
     if len(items) != 1:
         raise ValueError(f"hpcdl takes one tensor from each rank here, not {len(items)}")
     return items[0]

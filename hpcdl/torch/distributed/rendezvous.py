@@ -11,7 +11,7 @@ import tempfile
 from typing import Any, Callable, NoReturn
 from urllib.parse import parse_qsl, urlencode, urlparse
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store
 
 from hpcdl.runtime import lifecycle, state
 from hpcdl.runtime.errors import InitError
@@ -21,7 +21,7 @@ from hpcdl.torch.distributed import joining
 _joined = False
 
 
-class _NoStore(dist.Store):
+class _NoStore(Store):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(
             "this needs a store that all nodes share: set MASTER_ADDR and MASTER_PORT, or give "
@@ -80,7 +80,7 @@ def _export_place() -> None:
             os.environ.setdefault(name, str(value))
 
 
-def _store_on_one_node() -> dist.Store | None:
+def _store_on_one_node() -> Store | None:
     """A private file that loses its name at once, so that no port opens and nothing is left."""
     if lifecycle.local_size() < lifecycle.size():
         return None
@@ -94,4 +94,4 @@ def _store_on_one_node() -> dist.Store | None:
             descriptor = os.open(path, os.O_RDWR)
         if not all(allgather_object(descriptor is not None, name="torch.store")):
             return None
-    return dist.FileStore(f"/proc/self/fd/{descriptor}", -1)
+    return FileStore(f"/proc/self/fd/{descriptor}", -1)

@@ -193,7 +193,8 @@ def messages_match_by_tag():
         first.wait()
     elif RANK == 1:
         for tag in (2, 1):
-            assert dist.recv(result := _data(9, 4), 0, tag=tag) == 0
+            result = _data(9, 4)
+            assert dist.recv(result, 0, tag=tag) == 0
             _same(result, _data(tag, 4))
 
 
