@@ -1,0 +1,93 @@
+import importlib.util
+import re
+
+import pytest
+
+from support import require
+
+EXAMPLE = "pytorch_finetune_gpt2.py"
+TEXT = "The café opens at nine, and the cluster “never” sleeps.\n" * 8
+SAVED_AS = {
+    "notepad": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": TEXT.encode("utf-16"),
+    "windows-1252": TEXT.encode("cp1252"),
+}
+REFUSED = {
+    "empty": (b" \n", "is empty"),
+    "short": (b"Hello", "too short"),
+    "binary": (b"PK\3\4\0\0\x81", "not plain text"),
+    "missing": (None, "cannot read"),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def needs_transformers():
+    require(importlib.util.find_spec("transformers"), "needs transformers")
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"epoch .*: loss (\S+)", output)]
+
+
+def save_tiny_model(folder):
+    import tokenizers
+    import transformers
+
+    byte_level = tokenizers.ByteLevelBPETokenizer()
+    byte_level.train_from_iterator([], vocab_size=256, show_progress=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level).save_pretrained(folder)
+    sizes = {"vocab_size": 256, "n_positions": 32, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+    config = transformers.GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def outputs(run_example, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    save_tiny_model(folder / "model")
+    files = {"utf-8": TEXT.encode(), **SAVED_AS, **{k: data for k, (data, _) in REFUSED.items()}}
+    tiny = ["--model", folder / "model", "--block-size", 16, "--lr", 0.01, "--epochs", 2]
+    runs = {}
+    for name, data in files.items():
+        if data is not None:
+            (folder / name).write_bytes(data)
+        runs[name] = [folder / name, *tiny, "--workers", int(name == "utf-8")]
+    for name, options in {"ddp": [], "fsdp": ["--fsdp"]}.items():
+        runs[name] = [*runs["notepad"], *options, "--output", folder / name]
+        runs[f"after {name}"] = [*runs["notepad"], "--model", folder / name]
+    runs["no model"] = [*runs["notepad"], "--model", folder]
+    return dict(zip(runs, run_example(EXAMPLE, *runs.values())))
+
+
+def test_the_loss_falls(outputs):
+    first, last = losses(outputs["utf-8"])
+    assert last < first
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_how_the_text_was_saved_does_not_matter(outputs, name):
+    assert losses(outputs[name]) == losses(outputs["utf-8"])
+
+
+def test_fsdp_trains_and_saves_what_ddp_does(outputs):
+    assert losses(outputs["fsdp"]) == pytest.approx(losses(outputs["ddp"]), abs=2e-3)
+    assert losses(outputs["after fsdp"]) == pytest.approx(losses(outputs["after ddp"]), abs=2e-3)
+    assert losses(outputs["after ddp"])[0] < losses(outputs["ddp"])[-1]
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_an_unusable_text_is_explained(outputs, name):
+    assert REFUSED[name][1] in outputs[name]
+
+
+def test_a_folder_without_a_model_is_explained(outputs):
+    assert "cannot load the model" in outputs["no model"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_loss_of_distilgpt2_falls(run_example, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    (output,) = run_example(EXAMPLE, [tmp_path / "text", "--block-size", 16], timeout=800)
+    assert losses(output)[-1] < losses(output)[0]
