@@ -22,9 +22,13 @@ def free_port():
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
+# Destroying a Gloo group of torch 2.1 deadlocks if its thread is just freeing a tensor.
+totals = []
+
 def count(group=None):
-    dist.all_reduce(total := torch.ones(1), group=group)
-    return int(total)
+    totals.append(torch.ones(1))
+    dist.all_reduce(totals[-1], group=group)
+    return int(totals[-1])
 """
 slow = pytest.mark.slow
 
