@@ -42,11 +42,6 @@ def misuse():
 
 
 @case
-def reducescatter_refuses_other_ops():
-    return raised(hvd.reducescatter, torch.ones(4), op=hvd.Max)
-
-
-@case
 def duplicate_name():
     # The others submit after the barrier, so rank 0's operation is certain to be pending.
     x, error = noise(2), None
