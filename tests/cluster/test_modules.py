@@ -98,7 +98,9 @@ def test_packages_that_only_this_shell_sees_are_refused(shell, make_venv, tmp_pa
     (programs / "hpcdl").touch(0o755)
     result = shell.run(
         *(programs / "python", "-m", "hpcdl", "modules", "install", tmp_path / "modules"),
-        PYTHONPATH=os.pathsep.join([os.path.dirname(os.path.dirname(hpcdl.__file__)), *site.getsitepackages()]),
+        PYTHONPATH=os.pathsep.join(
+            [os.path.dirname(os.path.dirname(hpcdl.__file__)), *site.getsitepackages()]
+        ),
         status=1,
     )
     assert "would lack hpcdl torch" in result.stderr
