@@ -4,53 +4,66 @@ from __future__ import annotations
 
 import json
 import os
-import runpy
 import stat
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.module_frameworks import FRAMEWORKS, Build
 
-_FIND_PACKAGES = (
-    "import importlib.util, json, sys; "
+_DESCRIBE = (
+    "import importlib.util, json, site, sys; "
     "specs = {name: importlib.util.find_spec(name) for name in sys.argv[1:]}; "
-    "print(json.dumps({name: spec and spec.origin for name, spec in specs.items()}))"
+    "origins = {name: spec.origin for name, spec in specs.items() if spec and spec.origin}; "
+    "print(json.dumps([site.getsitepackages(), origins]))"
 )
 
 
 @dataclass(frozen=True)
 class Installation:
     programs: Path
-    horovod_names: Path
-    python_version: tuple[int, int]
-    torch_version: str
-    accelerator: str
-    needed_paths: tuple[Path, ...]
+    python_version: str
+    package_folders: Sequence[Path]
+    sitecustomize_folder: Path
+    frameworks: Mapping[str, Build]
+    needed_paths: Sequence[Path]
 
 
-def current_installation() -> Installation:
+def current_installation(frameworks: Sequence[str]) -> Installation:
+    """With no `frameworks` named, it has all that are installed."""
     programs = Path(sys.executable).parent
-    if os.pathsep in str(programs):
-        raise ClusterError(f"{programs} cannot go on the PATH, because it has a colon")
     for program in ("python", "hpcdl"):
         if not os.access(programs / program, os.X_OK):
             raise ClusterError(
                 f"a module offers one environment, but {programs} has no {program}; "
                 "install hpcdl into a venv or a conda environment"
             )
-    hpcdl, torch = _packages_of(programs / "python", "hpcdl", "torch")
-    # Importing torch takes seconds, and a GPU build may not import on a login node.
-    build = runpy.run_path(str(torch.with_name("version.py")))
+    python = programs / "python"
+    package_folders, origins = _describe(python)
+    installed = [name for name, framework in FRAMEWORKS.items() if framework.package in origins]
+    packages = {name: FRAMEWORKS[name].package for name in frameworks or installed or ["pytorch"]}
+    if missing := " ".join(name for name in ("hpcdl", *packages.values()) if name not in origins):
+        raise ClusterError(
+            f"the module would lack {missing}, which {python} does not have "
+            f"(PYTHONPATH and ~/.local do not count); run: {python} -m pip install {missing}"
+        )
     return Installation(
         programs=programs,
-        horovod_names=hpcdl.with_name("compat"),
-        python_version=(sys.version_info.major, sys.version_info.minor),
-        torch_version=build["__version__"],
-        accelerator=_accelerator(build.get("cuda"), build.get("hip")),
-        needed_paths=(programs / "hpcdl", programs / "python", hpcdl, torch),
+        python_version=f"{sys.version_info.major}.{sys.version_info.minor}",
+        package_folders=package_folders,
+        sitecustomize_folder=_sitecustomize_folder(origins["hpcdl"].parent),
+        frameworks={
+            name: FRAMEWORKS[name].read_build(origins[package].parent)
+            for name, package in packages.items()
+        },
+        needed_paths=[
+            programs / "hpcdl",
+            python,
+            *(origins[name] for name in ("hpcdl", *packages.values())),
+        ],
     )
 
 
@@ -65,24 +78,23 @@ def closed_to_others(paths: Iterable[Path]) -> list[Path]:
     return sorted(closed)
 
 
-def _packages_of(python: Path, *names: str) -> list[Path]:
+def _describe(python: Path) -> tuple[list[Path], dict[str, Path]]:
+    """Its folders of packages, and the first file of hpcdl and of each framework that it has."""
+    packages = ["hpcdl", *(framework.package for framework in FRAMEWORKS.values())]
     # -I ignores PYTHONPATH and ~/.local, which the module's users will not have.
     answer = subprocess.run(
-        [python, "-I", "-c", _FIND_PACKAGES, *names], capture_output=True, text=True
+        [python, "-I", "-c", _DESCRIBE, *packages], capture_output=True, text=True
     )
     if answer.returncode != 0:
         raise ClusterError(f"{python} does not start on its own:\n{answer.stderr.strip()}")
-    origins = json.loads(answer.stdout.splitlines()[-1])
-    if missing := " ".join(name for name in names if not origins[name]):
-        raise ClusterError(
-            f"the module would lack {missing}, which {python} does not have "
-            f"(PYTHONPATH and ~/.local do not count); run: {python} -m pip install {missing}"
-        )
-    return [Path(origins[name]) for name in names]
+    folders, origins = json.loads(answer.stdout.splitlines()[-1])
+    return (
+        [folder for folder in map(Path, folders) if folder.is_dir()],
+        {name: Path(origin) for name, origin in origins.items()},
+    )
 
 
-def _accelerator(cuda_version: str | None, hip_version: str | None) -> str:
-    for name, version in (("rocm", hip_version), ("cuda", cuda_version)):
-        if version:
-            return name + ".".join(version.split(".")[:2])
-    return "cpu"
+def _sitecustomize_folder(package: Path) -> Path:
+    # A wheel has the folder inside the package, and a checkout has it alongside.
+    inside = package / "modulefiles" / "python"
+    return inside if inside.is_dir() else package.parent / "modulefiles" / "python"

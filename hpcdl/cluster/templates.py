@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jinja2
 
+from hpcdl.cluster.module_quoting import tcl_string
 from hpcdl.cluster.quoting import directive_word, lua_string, shell_word
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -20,5 +21,7 @@ def render(folder: str, name: str, /, **values: object) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(shell=shell_word, directive=directive_word, lua=lua_string)
+    environment.filters.update(
+        shell=shell_word, directive=directive_word, lua=lua_string, tcl=tcl_string
+    )
     return environment.get_template(name).render(values)

@@ -1,74 +1,308 @@
-"""`hpcdl modules install`, checked with real Lmod."""
+"""`hpcdl modules install`, checked with real Lmod and real Environment Modules."""
 
+import json
 import os
+import shlex
 import site
 import stat
 import sys
+from pathlib import Path
 
 import pytest
 
 import hpcdl
+from hpcdl import _core
 
-FULL_NAME = f"hpcdl-pytorch-py{sys.version_info.major}{sys.version_info.minor}"
+from support import conda_prefix
+
+VERSION = hpcdl.__version__
+PYTHON = f"py{sys.version_info.major}{sys.version_info.minor}"
+COMPILER = _core.COMPILER.replace("GNU ", "gcc").replace("Clang ", "llvm").partition(".")[0]
+AWKWARD = 'it\'s a "prefix" ]] [x] {$HOME} `id` \\ é'
+CPU_TORCH = {"torch/version.py": "__version__ = '2.1.0'; cuda = hip = None"}
+CUDA_TORCH = {"torch/version.py": "__version__ = '2.1.0'; cuda = '12.1'; hip = None"}
+# The variables that a user can tell apart, without the module systems' own books.
+STATE = """
+state() {
+  env | grep -vE '^(_ModuleTable|__LMOD_|__MODULES_LM|LOADEDMODULES=$|_LMFILES_=$)' | sort
+}
+"""
 
 
-def the_modulefile(tree):
-    return (tree / "hpcdl-pytorch" / f"{hpcdl.__version__}.lua").resolve(strict=True)
+def full_name(stack, framework="pytorch"):
+    return f"hpcdl-{framework}-{PYTHON}-{stack}-{COMPILER}"
+
+
+@pytest.fixture(params=["lmod", "environment-modules"])
+def system(request):
+    return request.param
+
+
+def in_module_shell(shell, system, script, *arguments, **options):
+    if system == "lmod":
+        return shell.with_lmod(script, *arguments, **options)
+    start = shlex.quote(str(conda_prefix("modules") / "init" / "bash"))
+    script = f"source {start}; set -e\n{script}"
+    return shell.run("bash", "-c", script, "bash", *arguments, **options)
+
+
+@pytest.fixture
+def bash(login_shell, system):
+    return lambda *arguments, **options: in_module_shell(login_shell, system, *arguments, **options)
+
+
+@pytest.fixture
+def tree(tmp_path):
+    return tmp_path / "the site's modules"
+
+
+def add_packages(programs, files):
+    packages = next(programs.parent.glob("lib/python*/site-packages"))
+    for name, text in files.items():
+        (packages / name).parent.mkdir(parents=True, exist_ok=True)
+        (packages / name).write_text(text)
+        if "/" in name and "-info/" not in name:
+            (packages / name.partition("/")[0] / "__init__.py").touch()
 
 
 @pytest.fixture
 def make_install(make_venv):
-    """Makes another environment, which sees this one's packages."""
+    """Makes another environment, which sees this one's packages behind its own `files`."""
 
-    def make(name, torch_version_file=None):
+    def make(name, files=()):
         programs = make_venv(name)
-        packages = next(programs.parent.glob("lib/python*/site-packages"))
         lines = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
-        (packages / "shared.pth").write_text("".join(lines))
+        add_packages(programs, {"shared.pth": "".join(lines), **dict(files)})
         (programs / "hpcdl").write_text('#!/bin/sh\nexec "${0%/*}/python" -m hpcdl "$@"\n')
         (programs / "hpcdl").chmod(0o755)
-        if torch_version_file:
-            (packages / "torch").mkdir()
-            (packages / "torch" / "__init__.py").touch()
-            (packages / "torch" / "version.py").write_text(torch_version_file)
         return programs
 
     return make
 
 
-def test_load_gives_everything_and_unload_takes_it_back(login_shell, make_install, tmp_path):
-    programs = make_install('it\'s a "prefix" ]] é')
-    tree = tmp_path / "the site's modules"
-    login_shell.run(programs / "hpcdl", "modules", "install", tree)
-    output = login_shell.with_lmod(
-        """
-        state() { env | grep -vE '^(_ModuleTable|_*LMOD_|LOADEDMODULES=$|_LMFILES_=$)' | sort; }
+@pytest.fixture
+def install(login_shell, tree):
+    def install(programs, *options, **keywords):
+        command = (programs / "hpcdl", "modules", "install", tree, "--framework=pytorch")
+        return login_shell.run(*command, *options, **keywords)
+
+    return install
+
+
+@pytest.fixture
+def here():
+    return Path(sys.executable).parent
+
+
+def write_site_module(folder, name, *lines):
+    """In Tcl, which both systems read."""
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_text("\n".join(["#%Module", *lines, ""]))
+
+
+def mpi_lines(name):
+    return "family mpi", f"prepend-path PATH {conda_prefix(name)}/bin"
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_avail_help_load_and_unload(bash, install, make_install, tree, tmp_path):
+    programs = make_install(AWKWARD, CUDA_TORCH)
+    mpi = tmp_path / f"{AWKWARD} mpi"
+    mpi.symlink_to(conda_prefix("mvapich"))
+    gdrcopy, profile = tmp_path / f"{AWKWARD}.so", tmp_path / f"{AWKWARD}.toml"
+    gdrcopy.touch()
+    profile.write_text("version = 1\n")
+    install(programs, "--mpi-home", mpi, "--gdrcopy-lib", gdrcopy, "--site", profile)
+    result = bash(
+        STATE
+        + """
         module use "$1"
+        module -t avail; module help hpcdl-pytorch; module whatis hpcdl-pytorch
         state >before
         module load hpcdl-pytorch
-        python -c 'import sys, torch, hpcdl; print(sys.prefix)'
-        hpcdl --version
-        module help hpcdl-pytorch 2>&1
+        python -c 'import json, os, sys; print(json.dumps({**os.environ, "prefix": sys.prefix}))'
         module unload hpcdl-pytorch
         state | diff before -
         """,
         tree,
-    ).stdout
-    assert output.splitlines()[0] == str(programs.parent)
-    assert f"version {hpcdl.__version__}" in output and "hpcdl submit" in output
+        HPCDL_SITE="the user's",
+        PYTHONPATH="/own",
+    )
+    for text in (
+        f"{full_name('cuda12.1-mvapich-4.1')}/{VERSION}",
+        f"hpcdl-pytorch/{VERSION}",
+        "hpcdl submit -N 2",
+        "Distributed deep learning, with PyTorch 2.1.0",
+    ):
+        assert text in result.stderr
+    loaded = json.loads(result.stdout)
+    expected = {
+        "prefix": str(programs.parent),
+        "PATH": f"{programs}:{mpi}/bin:",
+        "HPCDL_SITE": str(profile),
+        "HPCDL_MPI_HOME": str(mpi),
+        "HPCDL_GDRCOPY_LIB": str(gdrcopy),
+        "HPCDL_FRAMEWORK": "pytorch",
+        "HPCDL_ACCELERATOR": "cuda",
+        "LD_PRELOAD": None,
+    }
+    loaded["PATH"] = loaded["PATH"][: len(expected["PATH"])]
+    assert {name: loaded.get(name) for name in expected} == expected
 
 
-def test_variants_swap_and_the_first_keeps_the_short_name(login_shell, make_install, tmp_path):
-    tree = tmp_path / "modules"
-    cpu = make_install("cpu", "__version__ = '2.1.0'; cuda = hip = None")
-    cuda = make_install("cuda", "__version__ = '2.1.0'; cuda = '12.1'; hip = None")
-    for programs in (cpu, cuda):
-        login_shell.run(programs / "hpcdl", "modules", "install", tree)
-    output = login_shell.with_lmod(
-        'module use "$1"; for m in "${@:2}"; do module load "$m"; echo "$PATH"; done',
-        *(tree, "hpcdl-pytorch", f"{FULL_NAME}-cuda12.1"),
+def test_variants_swap_with_their_dependencies(bash, make_install, tree, tmp_path):
+    site_tree = tmp_path / "site"
+    write_site_module(site_tree, "gcc/12", "family compiler")
+    write_site_module(site_tree, "cuda/12.1")
+    write_site_module(site_tree, "mvapich/4.1", *mpi_lines("mvapich"))
+    write_site_module(site_tree, "openmpi/5", *mpi_lines("openmpi"))
+    cpu, cuda = make_install("cpu", CPU_TORCH), make_install("cuda", CUDA_TORCH)
+    output = bash(
+        STATE
+        + """
+        module use "$1"
+        (module load gcc mvapich; "$3/hpcdl" modules install "$2" --framework pytorch >&2)
+        "$4/hpcdl" modules install "$2" --framework pytorch --mpi-module openmpi --module cuda >&2
+        module use "$2"
+        cuda=$(basename "$2"/*-cuda12.1-openmpi-5.*)
+        report() { echo "$(command -v python) $HPCDL_MPI_HOME ${LOADEDMODULES%hpcdl-*}"; }
+        state >before
+        module load hpcdl-pytorch; report
+        module load "$cuda"; report
+        module swap "$cuda" hpcdl-pytorch; report
+        module unload hpcdl-pytorch
+        state | diff before -
+        module load gcc mvapich hpcdl-pytorch; module unload hpcdl-pytorch; echo "$LOADEDMODULES"
+        """,
+        *(site_tree, tree, cpu, cuda),
     ).stdout
-    assert output.splitlines() == [f"{cpu}:/usr/bin:/bin", f"{cuda}:/usr/bin:/bin"]
+    first = f"{cpu}/python {conda_prefix('mvapich')} gcc/12:mvapich/4.1:"
+    second = f"{cuda}/python {conda_prefix('openmpi')} cuda/12.1:openmpi/5:"
+    assert output.splitlines() == [first, second, first, "gcc/12:mvapich/4.1"]
+
+
+def test_a_hierarchy_follows_the_loaded_mpi(bash, system, here, tmp_path):
+    tree = tmp_path / "tree"
+    compiler = "family compiler", f"prepend-path MODULEPATH {tree}/Compiler/gcc/12"
+    write_site_module(tree / "Core", "gcc/12", *compiler)
+    for name in ("mvapich", "mpich"):
+        unlock = f"prepend-path MODULEPATH {tree}/MPI/gcc/12/{name}/1"
+        write_site_module(tree / "Compiler/gcc/12", f"{name}/1", *mpi_lines(name), unlock)
+    output = bash(
+        """
+        module use "$1/Core"
+        for mpi in mvapich mpich; do
+          "$2/hpcdl" modules install "$1" --hierarchical --compiler-module gcc --mpi-module $mpi >&2
+        done
+        module is-avail hpcdl-pytorch || echo hidden
+        module load gcc mvapich hpcdl-pytorch; echo "$HPCDL_MPI_HOME"
+        module swap mvapich mpich; echo "$HPCDL_MPI_HOME"
+        module unload mpich; echo "${HPCDL_MPI_HOME-gone}"
+        """,
+        *(tree, here),
+    ).stdout
+    homes = [str(conda_prefix(name)) for name in ("mvapich", "mpich")]
+    assert output.splitlines() == ["hidden", *homes, "gone"]
+
+
+def test_a_hierarchy_has_a_place_for_a_stack_without_an_mpi_module(install, here, tree):
+    install(here, "--hierarchical", "--format=lua")
+    install(here, "--hierarchical", "--format=tcl", "--compiler-module=gcc/12")
+    assert sorted(map(str, tree.glob("**/hpcdl-pytorch/[0-9]*"))) == [
+        f"{tree}/Compiler/gcc/12/hpcdl-pytorch/{VERSION}",
+        f"{tree}/Core/hpcdl-pytorch/{VERSION}.lua",
+    ]
+
+
+@pytest.mark.parametrize(
+    "steps", ['module load hpcdl-pytorch; source "$2"', 'source "$2"; module load hpcdl-pytorch']
+)
+def test_a_venv_keeps_its_own_torch(bash, install, here, make_venv, tree, tmp_path, steps):
+    install(here)
+    own = make_venv("own")
+    add_packages(own, {"torch/version.py": "", "sitecustomize.py": "import os; os.seen = True"})
+    program = "import os, torch, horovod, hpcdl._core, numpy; print(torch.__file__, os.seen)"
+    output = bash(
+        f'module use "$1"; {steps}; python -c "$3"; hpcdl --version',
+        *(tree, own / "activate", program),
+    ).stdout
+    assert output.startswith(str(own.parent)) and "True" in output and VERSION in output
+
+
+def test_another_python_is_left_alone_and_refused_before_the_queue(bash, install, here, tree):
+    install(here)
+    result = bash(
+        """
+        module use "$1"; module load hpcdl-pytorch
+        PATH=$2/bin:$PATH
+        python -c 'import numpy, sys; print(numpy.__file__, sys.path)'
+        hpcdl submit --dry-run -- python -c pass
+        """,
+        *(tree, conda_prefix("horovod")),
+        status=1,
+    )
+    assert "/numpy/" in result.stdout and sys.prefix not in result.stdout
+    assert "#SBATCH" not in result.stdout
+    assert "horovod/bin/python is Python 3.9" in result.stderr
+
+
+def test_each_framework_gets_a_module(bash, login_shell, make_install, tree):
+    programs = make_install(
+        "all",
+        {
+            "torch/version.py": "__version__ = '2.4.0'; cuda = None; hip = '6.1.40091-a8db'",
+            "tensorflow/python/platform/build_info.py": "build_info = {'is_cuda_build': False}",
+            "tensorflow_cpu-2.16.1.dist-info/METADATA": "",
+            "mxnet/libinfo.py": "",
+            "mxnet_cu112-1.9.1.dist-info/METADATA": "",
+        },
+    )
+    login_shell.run(programs / "hpcdl", "modules", "install", tree)
+    assert sorted(path.name for path in tree.glob(f"*-{PYTHON}-*")) == [
+        full_name("cuda11.2-nompi", "mxnet"),
+        full_name("rocm6.1-nompi"),
+        full_name("cpu-nompi", "tensorflow"),
+    ]
+    output = bash(
+        """
+        module use "$1"
+        for name in pytorch tensorflow mxnet; do
+          module load "hpcdl-$name"; echo "${LOADEDMODULES%/*} $HPCDL_FRAMEWORK $HPCDL_ACCELERATOR"
+        done
+        """,
+        tree,
+    ).stdout
+    assert output.splitlines() == [
+        f"hpcdl-{name} {name} {accelerator}"
+        for name, accelerator in (("pytorch", "rocm"), ("tensorflow", "cpu"), ("mxnet", "cuda"))
+    ]
+
+
+def test_the_default_changes_only_on_request(bash, install, make_install, tree):
+    def default():
+        script = 'module use "$1"; module load hpcdl-pytorch; command -v python'
+        return Path(bash(script, tree).stdout.strip()).parent
+
+    first, variant = make_install("first", CPU_TORCH), make_install("variant", CUDA_TORCH)
+    newer = make_install(
+        "newer", {**CPU_TORCH, "z.pth": "import hpcdl; hpcdl.__version__ = '99.0'"}
+    )
+    install(first)
+    before = files_in(tree)
+    for programs in (variant, newer):
+        assert "keeps its meaning" in install(programs).stdout
+    assert before.items() < files_in(tree).items()
+    assert default() == first
+    for programs in (variant, newer):
+        install(programs, "--default")
+        assert default() == programs
+    for path in list(tree.glob("*/99.0*")):
+        path.unlink()
+    install(variant)
+    assert default() == variant
 
 
 def test_files_are_readable_by_all_whatever_the_umask(shell, tmp_path):
@@ -82,26 +316,111 @@ def test_files_are_readable_by_all_whatever_the_umask(shell, tmp_path):
     assert "closed to other users" in result.stderr  # pytest's folder is private
 
 
-def test_an_edited_file_is_never_overwritten(shell, tmp_path):
-    tree = tmp_path / "modules"
-    for _ in range(2):
-        shell.hpcdl("modules", "install", tree)
-    path = the_modulefile(tree)
-    edited = path.read_text() + 'depends_on("cuda")\n'
+@pytest.mark.parametrize("pattern", [f"*-py3*/{VERSION}.lua", f"*-py3*/{VERSION}", "*/default"])
+def test_an_edited_file_is_never_overwritten(install, here, tree, pattern):
+    install(here)
+    (path,) = tree.glob(pattern)
+    edited = path.read_text() + "\n"
+    path.unlink()
     path.write_text(edited)
-    assert "was edited" in shell.hpcdl("modules", "install", tree, status=1).stderr
-    assert path.read_text() == edited
+    before = files_in(tree)
+    refusal = install(here, "--default", "--module=cuda", status=1)
+    assert f"{path} was edited" in refusal.stderr
+    assert files_in(tree) == before
 
 
-def test_packages_that_only_this_shell_sees_are_refused(shell, make_venv, tmp_path):
+def test_only_the_same_installation_replaces_a_module(install, make_install, tree):
+    first, second = make_install("first", CPU_TORCH), make_install("second", CPU_TORCH)
+    install(first)
+    install(first, "--module=cuda")
+    before = files_in(tree)
+    assert 'depends_on("cuda")' in (tree / "hpcdl-pytorch" / f"{VERSION}.lua").read_text()
+    assert "give --suffix" in install(second, status=1).stderr
+    install(second, "--suffix=torch2.1")
+    assert before.items() < files_in(tree).items()
+    assert (tree / f"{full_name('cpu-nompi')}-torch2.1" / VERSION).is_file()
+
+
+def test_mvapich2_gdr_is_told_from_mvapich2(install, make_install, fake_mpi, tree):
+    programs = make_install("cuda", CUDA_TORCH)
+    for name, text in (("mvapich2", ""), ("mvapich2-gdr", "MV2_USE_GDRCOPY")):
+        home = fake_mpi(f"MVAPICH2 Version\0{text}", name=name)
+        (home / "include").mkdir()
+        (home / "include" / "mpi.h").write_text(
+            '#define MPICH_VERSION "3.2.1"\n#define MVAPICH2_VERSION "2.3.7"\n'
+        )
+        install(programs, "--mpi-home", home)
+        assert (tree / full_name(f"cuda12.1-{name}-2.3.7")).is_dir()
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--suffix=../x", "must be a plain word"),
+        ("--compiler-module=../gcc", "not the name of a module"),
+        ("--mpi-module=mvapich", "give --mpi-home too"),
+        ("--mpi-home=absent", "not a directory"),
+        ("--site=absent.toml", "absent.toml"),
+        ("--accelerator=rocm", "PyTorch that is built for cuda"),
+    ],
+)
+def test_a_bad_option_is_refused(install, make_install, tree, option, message):
+    assert message in install(make_install("cuda", CUDA_TORCH), option, status=1).stderr
+    assert not tree.exists()
+
+
+def test_a_dependency_that_does_not_load_is_refused(bash, here, tree, tmp_path):
+    write_site_module(tmp_path / "site", "broken/1", "prereq absent")
+    write_site_module(tmp_path / "site", "nompi/1")
+    result = bash(
+        """
+        module use "$1"
+        for option in --module=absent --module=broken --mpi-module=nompi; do
+          "$2/hpcdl" modules install "$3" "$option" || echo refused
+        done
+        """,
+        *(tmp_path / "site", here, tree),
+    )
+    assert result.stdout == "refused\n" * 3
+    for text in ("cannot load module 'absent'", "cannot load module 'broken'", "puts no mpiexec"):
+        assert text in result.stderr
+
+
+def test_packages_that_only_this_process_sees_are_refused(shell, make_venv, tmp_path):
     programs = make_venv("bare")
     (programs / "hpcdl").touch(0o755)
+    program = f"import site; site.addsitedir({site.getsitepackages()[0]!r}); import hpcdl.__main__"
     result = shell.run(
-        *(programs / "python", "-m", "hpcdl", "modules", "install", tmp_path / "modules"),
-        PYTHONPATH=os.pathsep.join(
-            [os.path.dirname(os.path.dirname(hpcdl.__file__)), *site.getsitepackages()]
-        ),
+        *(programs / "python", "-c", program, "modules", "install", tmp_path / "modules"),
         status=1,
     )
     assert "would lack hpcdl torch" in result.stderr
     assert not (tmp_path / "modules").exists()
+
+
+JOB = """
+import os, sys, torch, horovod.torch as hvd
+hvd.init()
+total = hvd.allreduce(torch.tensor(hvd.rank() + 1), op=hvd.Sum).item()
+print("result", total, hvd.cross_size(), sys.prefix, os.environ["HPCDL_MPI_HOME"])
+"""
+
+
+@pytest.mark.slow
+def test_a_job_gets_everything_from_the_module(cluster, system, install, here, make_venv, tree):
+    """Under Lmod from the module alone; under Environment Modules in an empty venv on top."""
+    mpi = conda_prefix("mvapich")
+    install(here, "--mpi-home", mpi)
+    programs = here if system == "lmod" else make_venv("own")
+    output = in_module_shell(
+        cluster,
+        system,
+        """
+        module use "$1"; module load hpcdl-pytorch
+        [[ $(command -v python) == "$2/python" ]] || source "$2/activate"
+        horovodrun --version
+        hpcdl submit -N 2 --wait -- python -c "$3"
+        """,
+        *(tree, programs, JOB),
+    ).stdout
+    assert output.count(f"result 3 2 {programs.parent} {mpi}") == 2
