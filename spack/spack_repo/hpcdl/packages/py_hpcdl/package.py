@@ -1,0 +1,210 @@
+# flake8: noqa: F403, F405
+import os
+from pathlib import Path
+
+from spack_repo.builtin.build_systems.cuda import CudaPackage
+from spack_repo.builtin.build_systems.python import PythonPackage
+from spack_repo.builtin.build_systems.rocm import ROCmPackage
+
+from spack.package import *
+
+FRAMEWORK_PACKAGES = {"pytorch": "py-torch", "tensorflow": "py-tensorflow", "mxnet": "mxnet"}
+
+ALLREDUCE = """
+import hpcdl, numpy
+hpcdl.init()
+total = hpcdl.allreduce(numpy.full(1000, hpcdl.rank() + 1), op=hpcdl.Sum)
+assert hpcdl.size() == 2 and (total == 3).all(), (hpcdl.size(), total)
+print(f"rank {hpcdl.rank()} has the sum")
+"""
+
+
+class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
+    """Distributed deep learning for HPC clusters, and a drop-in replacement for Horovod."""
+
+    # Nothing is fetched: the source is the clone that holds this recipe.
+    has_code = False
+
+    version("0.1.0")
+
+    variant(
+        "frameworks",
+        values=any_combination_of(*FRAMEWORK_PACKAGES).with_default("pytorch"),
+        description="Frameworks to install beside hpcdl",
+    )
+    variant("mpi", default=True, description="Check an MPI's header and load that MPI by default")
+    variant("nccl", default=False, description="Use NCCL, or RCCL with +rocm")
+    variant("gdrcopy", default=False, description="Give the MPI GDRCopy for small GPU messages")
+
+    conflicts("+cuda +rocm", msg="One build of hpcdl serves one kind of GPU")
+    conflicts("cuda_arch=none", when="+cuda", msg="Name the GPUs, as in cuda_arch=80,90")
+    conflicts("+nccl", when="~cuda ~rocm", msg="NCCL needs +cuda, and RCCL +rocm")
+    conflicts("+gdrcopy", when="~cuda", msg="GDRCopy works only with +cuda")
+    conflicts("+gdrcopy", when="~mpi", msg="Only the MPI uses GDRCopy, so it needs +mpi")
+    conflicts("frameworks=mxnet", when="+rocm", msg="MXNet has no ROCm build")
+    conflicts("^mvapich2-gdr+rocm", when="+cuda", msg="This MVAPICH2-GDR is built for ROCm")
+    conflicts("^mvapich2-gdr+cuda", when="+rocm", msg="This MVAPICH2-GDR is built for CUDA")
+    conflicts("%gcc@:8.4", msg="hpcdl needs GCC 8.5 or newer")
+    requires("platform=linux", msg="hpcdl runs only on Linux")
+
+    with default_args(type="build"):
+        depends_on("c")
+        depends_on("cxx")
+        depends_on("cmake@3.18:")
+        depends_on("ninja")
+        depends_on("py-pip@22.1:")
+        depends_on("py-pybind11@2.12:")
+        depends_on("py-scikit-build-core@0.10:")
+
+    depends_on("python@3.9:", type=("build", "link", "run"))
+
+    with default_args(type=("build", "run")):
+        depends_on("py-click@8.0:")
+        depends_on("py-cloudpickle@2:")
+        depends_on("py-jinja2@3.0:")
+        depends_on("py-msgspec@0.18:")
+        depends_on("py-numpy@1.21:")
+        depends_on("py-platformdirs@3:")
+        depends_on("py-pyyaml@5.1:")
+        depends_on("py-rich@12:")
+        depends_on("py-tomli@1.1:", when="^python@:3.10")
+        depends_on("py-tomli-w@1:")
+
+        # Loaded at run time, so never linked.
+        depends_on("mpi", when="+mpi")
+        depends_on("nccl", when="+nccl +cuda")
+        depends_on("rccl", when="+nccl +rocm")
+
+    depends_on("cuda@11.2:", when="+cuda")
+    depends_on("hip@5.2:", when="+rocm")
+    depends_on("mvapich-plus+cuda", when="+cuda ^[virtuals=mpi] mvapich-plus", type="run")
+    depends_on("mvapich-plus+rocm", when="+rocm ^[virtuals=mpi] mvapich-plus", type="run")
+
+    with default_args(type="run"):
+        depends_on("gdrcopy", when="+gdrcopy")
+        depends_on("py-torch@2.1:", when="frameworks=pytorch")
+        depends_on("py-tensorflow", when="frameworks=tensorflow")
+        depends_on("mxnet@1.9:1+python", when="frameworks=mxnet")
+        # MXNet uses aliases that NumPy 1.24 removed.
+        depends_on("py-numpy@:1.23", when="frameworks=mxnet")
+
+        for _arch in CudaPackage.cuda_arch_values:
+            _gpu = f"+cuda cuda_arch={_arch}"
+            depends_on(f"nccl {_gpu}", when=f"+nccl {_gpu}")
+            for _name, _package in FRAMEWORK_PACKAGES.items():
+                depends_on(f"{_package} {_gpu}", when=f"frameworks={_name} {_gpu}")
+
+        for _target in ROCmPackage.amdgpu_targets:
+            _gpu = f"+rocm amdgpu_target={_target}"
+            depends_on(f"rccl amdgpu_target={_target}", when=f"+nccl {_gpu}")
+            depends_on(f"py-torch {_gpu}", when=f"frameworks=pytorch {_gpu}")
+            depends_on(f"py-tensorflow {_gpu}", when=f"frameworks=tensorflow {_gpu}")
+
+    # The other modules need a framework or a GPU, which a build node may lack.
+    import_modules = ["hpcdl", "hpcdl._core", "hpcdl.cli"]
+
+    @property
+    def build_directory(self) -> str:
+        if self.spec.is_develop:
+            return self.stage.source_path
+        clone = Path(__file__).resolve().parents[5]
+        if not (clone / "csrc").is_dir():
+            raise InstallError(
+                f"py-hpcdl is built from the clone that holds its recipe, but {clone} is none",
+                "Run `spack repo add CLONE/spack/spack_repo/hpcdl` instead of copying the recipe.",
+            )
+        return str(clone)
+
+    @property
+    def accelerator(self) -> str:
+        return next((gpu for gpu in ("cuda", "rocm") if self.spec.satisfies(f"+{gpu}")), "cpu")
+
+    @property
+    def python_version(self) -> str:
+        return self.spec["python"].version.up_to(2).string
+
+    @property
+    def framework(self) -> str:
+        """The one that the module is named after."""
+        chosen = self.spec.variants["frameworks"].value
+        return next((name for name in FRAMEWORK_PACKAGES if name in chosen), "")
+
+    @property
+    def short_module_name(self) -> str:
+        return f"hpcdl-{self.framework}" if self.framework else "hpcdl"
+
+    @property
+    def full_module_name(self) -> str:
+        """As `hpcdl modules install` spells it, for use in a projection."""
+        spec = self.spec
+        accelerator = self.accelerator
+        if accelerator != "cpu":
+            accelerator += str(spec["cuda" if accelerator == "cuda" else "hip"].version.up_to(2))
+        python = self.python_version.replace(".", "")
+        mpi = spec["mpi"].format("{name}-{version}") if spec.satisfies("+mpi") else "nompi"
+        compiler = spec["cxx"].format("{name}{version.up_to_1}")
+        return f"{self.short_module_name}-py{python}-{accelerator}-{mpi}-{compiler}"
+
+    def config_settings(self, spec: Spec, prefix: Prefix) -> dict:
+        options = {"HPCDL_GPU": "none"}
+        if spec.satisfies("+mpi"):
+            options["HPCDL_MPI_HOME"] = spec["mpi"].prefix
+        if self.accelerator != "cpu":
+            targets, toolkit, collectives = {
+                "cuda": ("cuda_arch", "cuda", "nccl"),
+                "rocm": ("amdgpu_target", "hip", "rccl"),
+            }[self.accelerator]
+            options["HPCDL_GPU"] = self.accelerator
+            options["HPCDL_GPU_ARCHITECTURES"] = ";".join(spec.variants[targets].value)
+            options["HPCDL_GPU_HOME"] = spec[toolkit].prefix
+            if spec.satisfies("+nccl"):
+                options["HPCDL_NCCL_HOME"] = spec[collectives].prefix
+        return {f"cmake.define.{name}": str(value) for name, value in options.items()}
+
+    def setup_build_environment(self, env: EnvironmentModifications) -> None:
+        env.set("CMAKE_BUILD_PARALLEL_LEVEL", str(make_jobs))
+
+    def setup_run_environment(self, env: EnvironmentModifications) -> None:
+        spec = self.spec
+        venv = self.python_spec.package
+        env.prepend_path("PATH", venv.prefix.bin)
+
+        # Spack puts packages on PYTHONPATH, where they would hide those of a user's own venv.
+        # The sitecustomize.py in this folder moves them to the end, and reads their .pth files.
+        own = join_path(self.prefix, venv.platlib)
+        env.prepend_path("PYTHONPATH", join_path(own, "hpcdl", "modulefiles", "python"))
+        folders = (
+            join_path(node.prefix, folder)
+            for node in spec.traverse(deptype="run")
+            if node.name.startswith("py-") or node.name == "mxnet"
+            for folder in (venv.platlib, venv.purelib)
+        )
+        env.set("HPCDL_MODULE_PATH", ":".join(filter(os.path.isdir, dict.fromkeys(folders))))
+        env.set("HPCDL_MODULE_PYTHON", self.python_version)
+
+        env.set("HPCDL_ACCELERATOR", self.accelerator)
+        if self.framework:
+            env.set("HPCDL_FRAMEWORK", self.framework)
+        if spec.satisfies("+mpi"):
+            env.set("HPCDL_MPI_HOME", spec["mpi"].prefix)
+        if spec.satisfies("+gdrcopy"):
+            for library in find_libraries("libgdrapi", spec["gdrcopy"].prefix, recursive=True):
+                env.set("HPCDL_GDRCOPY_LIB", library)
+
+    def test_allreduce(self) -> None:
+        """sum an array across two ranks"""
+        hpcdl = Executable(self.prefix.bin.hpcdl)
+        python = self.spec["python"].command.path
+        output = hpcdl("run", "-np", "2", python, "-c", ALLREDUCE, output=str, error=str)
+        check_outputs(["rank 0 has the sum", "rank 1 has the sum"], output)
+
+    def test_mpi_allreduce(self) -> None:
+        """sum an array across two ranks that the MPI starts"""
+        if self.spec.satisfies("~mpi"):
+            raise SkipTest("Needs +mpi")
+        mpiexec = which("mpiexec", path=self.spec["mpi"].prefix.bin)
+        if not mpiexec:
+            raise SkipTest("This MPI starts only under srun")
+        python = self.spec["python"].command.path
+        output = mpiexec("-n", "2", python, "-c", ALLREDUCE, output=str, error=str)
+        check_outputs(["rank 0 has the sum", "rank 1 has the sum"], output)

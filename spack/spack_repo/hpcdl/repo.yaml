@@ -1,0 +1,3 @@
+repo:
+  namespace: hpcdl
+  api: v2.0
