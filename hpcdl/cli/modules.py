@@ -40,7 +40,7 @@ def command() -> None:
     "--mpi-home",
     metavar="DIR",
     type=click.Path(path_type=Path),
-    help="The MPI's prefix. [default: that of --mpi-module, of hpcdl's build, or on the PATH]",
+    help="The MPI's prefix. [default: that of --mpi-module, --site, hpcdl's build or the PATH]",
 )
 @click.option("--mpi-module", metavar="NAME", help="The MPI's module. [default: the loaded one]")
 @click.option(

@@ -6,33 +6,30 @@ import re
 
 from hpcdl.cluster.mpi import Mpi
 
-# Text in libmpi, the name, and the macros of mpi.h that may hold the version. Derivatives first.
-_MPIS = (
-    (rb"MVAPICH2-GDR|MV2_USE_GDRCOPY|MV2_USE_ROCM", "mvapich2-gdr", ["MVAPICH2_VERSION"]),
-    (rb"MVAPICH2 Version", "mvapich2", ["MVAPICH2_VERSION"]),
-    (rb"MVAPICH-Plus|MVP_ENABLE_GDRCOPY", "mvapich-plus", ["MVAPICH_VERSION", "MPICH_VERSION"]),
-    (rb"MVAPICH Version", "mvapich", ["MVAPICH_VERSION", "MPICH_VERSION"]),
-    (rb"Intel\(R\) MPI Library", "intel-oneapi-mpi", ["I_MPI_VERSION"]),
-    (rb"CRAY MPICH", "cray-mpich", ["CRAY_MPICH_VERSION"]),
-    (rb"ompi_mpi_comm_world", "openmpi", ["OMPI_(?:MAJOR|MINOR|RELEASE)_VERSION"]),
-    (rb"MPICH Version", "mpich", ["MPICH_VERSION"]),
-)
+# By the stack's title. Any other is spelled like its title.
+_MPIS = {"Open MPI": "openmpi", "Intel MPI": "intel-oneapi-mpi", "an unrecognised MPI": "mpi"}
+# Where MPICH_VERSION is absent from mpi.h, or is only that of the MPICH underneath.
+_VERSION_MACROS = {
+    "MVAPICH2": "MVAPICH2_VERSION",
+    "MVAPICH2-GDR": "MVAPICH2_VERSION",
+    "Intel MPI": "I_MPI_VERSION",
+    "Cray MPICH": "CRAY_MPICH_VERSION",
+    "Open MPI": "OMPI_(?:MAJOR|MINOR|RELEASE)_VERSION",
+}
 # By CMake's name.
 _COMPILERS = {"GNU": "gcc", "Clang": "llvm", "IntelLLVM": "intel-oneapi-compilers"}
 
 
 def mpi_part(mpi: Mpi | None) -> str:
-    """As in `mvapich2-gdr-2.3.7`. Without a header, the version is left out."""
+    """As in `mvapich2-gdr-2.3.7`."""
     if mpi is None:
         return "nompi"
-    library = mpi.library.read_bytes()
-    path = mpi.home / "include" / "mpi.h"
-    header = path.read_text(errors="replace") if path.is_file() else ""
-    for marker, name, macros in _MPIS:
-        if re.search(marker, library):
-            found = (re.findall(rf'#define\s+{macro}\s+"?(\d[\w.]*)', header) for macro in macros)
-            return next((f"{name}-{'.'.join(numbers)}" for numbers in found if numbers), name)
-    return "mpi"
+    name, header = mpi.stack.title, mpi.home / "include" / "mpi.h"
+    version = mpi.version
+    if name in _VERSION_MACROS and header.is_file():
+        pattern = rf'#define\s+{_VERSION_MACROS[name]}\s+"?(\d[\w.]*)'
+        version = ".".join(re.findall(pattern, header.read_text(errors="replace")))
+    return re.sub(r"[^\w.]+", "-", f"{_MPIS.get(name, name)} {version}".strip().lower())
 
 
 def compiler_part(compiler: str) -> str:

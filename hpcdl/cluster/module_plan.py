@@ -16,6 +16,8 @@ from hpcdl.cluster.module_frameworks import FRAMEWORKS, Build
 from hpcdl.cluster.module_names import accelerator_part, compiler_part, mpi_part
 from hpcdl.cluster.module_quoting import check_search_folder, check_value
 from hpcdl.cluster.mpi import Mpi, find_mpi
+from hpcdl.cluster.site import chosen_profile, load_site, user_folder
+from hpcdl.cluster.site_schema import Site
 
 _NAME_PART = r"\w[\w.+@-]*"
 _SYSTEM_PREFIXES = (Path("/"), Path("/usr"))
@@ -60,7 +62,11 @@ def plan_modules(
     # An hpcdl module that is loaded in this shell must not pass its MPI on.
     ignored = ("HPCDL_MPI_HOME", "HPCDL_MPI_LIBRARY") if "HPCDL_MODULE_PYTHON" in shell else ()
     shell = {name: value for name, value in shell.items() if name not in ignored}
-    choices, mpi = _resolve(choices, shell)
+    site = Site()
+    if choices.site:
+        choice, site = _site_for_everyone(choices.site)
+        choices = replace(choices, site=choice)
+    choices, mpi = _resolve(choices, site, shell)
     modules = [_module(name, installation, choices, mpi) for name in installation.frameworks]
     for module in modules:
         _check_paths(module)
@@ -75,11 +81,23 @@ def _check_names(choices: Choices) -> None:
             raise ClusterError(f"{name!r} is not the name of a module, such as gcc/12.2")
 
 
-def _resolve(choices: Choices, shell: Mapping[str, str]) -> tuple[Choices, Mpi | None]:
+def _site_for_everyone(choice: str) -> tuple[str, Site]:
+    """The value for HPCDL_SITE, and what the profile says."""
+    name, file = chosen_profile(choice, {})
+    profile = load_site(choice, Path(os.sep), {})
+    if not file and profile.files and profile.files[0].parent == user_folder():
+        raise ClusterError(
+            f"only you have the site profile {name!r}; copy {profile.files[0]} to a folder that "
+            "all users can read, and give that file to --site"
+        )
+    return str(file or name), profile.site
+
+
+def _resolve(choices: Choices, site: Site, shell: Mapping[str, str]) -> tuple[Choices, Mpi | None]:
     """Finds the MPI, and fills in the modules that the shell has loaded for it."""
     home = choices.mpi_home
-    if not home and not choices.mpi_module and _core.SITE_MPI_HOME:
-        home = Path(_core.SITE_MPI_HOME)
+    if not home and not choices.mpi_module and (known := site.mpi_home or _core.SITE_MPI_HOME):
+        home = Path(known)
     mpi_module = choices.mpi_module or _loaded_mpi_module(home, shell)
     compiler = choices.compiler_module
     if not compiler and (loaded := lmod.family_member("compiler", shell)):

@@ -9,8 +9,11 @@ from hpcdl.cluster.errors import ClusterError
 
 
 def tcl_string(text: str | os.PathLike[str]) -> str:
-    """Other letters stay as they are, since Tcl reads and prints them in one encoding."""
-    return '"' + re.sub(r'([\\"$\[\]{}])', r"\\\1", os.fspath(text)) + '"'
+    """Always ASCII, so that the user's locale does not change the bytes that come out."""
+    raw = os.fsencode(text)
+    escaped = re.sub(rb'[\\"$\[\]{}]|[^ -~]', lambda byte: b"\\%03o" % ord(byte[0]), raw)
+    quoted = f'"{escaped.decode()}"'
+    return quoted if raw.isascii() else f"[encoding convertfrom {quoted}]"
 
 
 def check_search_folder(folder: os.PathLike[str], variable: str) -> None:

@@ -114,7 +114,7 @@ def test_avail_help_load_and_unload(bash, install, make_install, tree, tmp_path)
     mpi.symlink_to(conda_prefix("mvapich"))
     gdrcopy, profile = tmp_path / f"{AWKWARD}.so", tmp_path / f"{AWKWARD}.toml"
     gdrcopy.touch()
-    profile.write_text("version = 1\n")
+    profile.write_text("format = 1\n")
     install(programs, "--mpi-home", mpi, "--gdrcopy-lib", gdrcopy, "--site", profile)
     result = bash(
         STATE
@@ -130,6 +130,7 @@ def test_avail_help_load_and_unload(bash, install, make_install, tree, tmp_path)
         tree,
         HPCDL_SITE="the user's",
         PYTHONPATH="/own",
+        LC_ALL="C",
     )
     for text in (
         f"{full_name('cuda12.1-mvapich-4.1')}/{VERSION}",
@@ -153,6 +154,7 @@ def test_avail_help_load_and_unload(bash, install, make_install, tree, tmp_path)
     assert {name: loaded.get(name) for name in expected} == expected
 
 
+@pytest.mark.slow
 def test_variants_swap_with_their_dependencies(bash, make_install, tree, tmp_path):
     site_tree = tmp_path / "site"
     write_site_module(site_tree, "gcc/12", "family compiler")
@@ -184,6 +186,7 @@ def test_variants_swap_with_their_dependencies(bash, make_install, tree, tmp_pat
     assert output.splitlines() == [first, second, first, "gcc/12:mvapich/4.1"]
 
 
+@pytest.mark.slow
 def test_a_hierarchy_follows_the_loaded_mpi(bash, system, here, tmp_path):
     tree = tmp_path / "tree"
     compiler = "family compiler", f"prepend-path MODULEPATH {tree}/Compiler/gcc/12"
@@ -220,6 +223,7 @@ def test_a_hierarchy_has_a_place_for_a_stack_without_an_mpi_module(install, here
 @pytest.mark.parametrize(
     "steps", ['module load hpcdl-pytorch; source "$2"', 'source "$2"; module load hpcdl-pytorch']
 )
+@pytest.mark.slow
 def test_a_venv_keeps_its_own_torch(bash, install, here, make_venv, tree, tmp_path, steps):
     install(here)
     own = make_venv("own")
@@ -232,6 +236,7 @@ def test_a_venv_keeps_its_own_torch(bash, install, here, make_venv, tree, tmp_pa
     assert output.startswith(str(own.parent)) and "True" in output and VERSION in output
 
 
+@pytest.mark.slow
 def test_another_python_is_left_alone_and_refused_before_the_queue(bash, install, here, tree):
     install(here)
     result = bash(
@@ -281,6 +286,7 @@ def test_each_framework_gets_a_module(bash, login_shell, make_install, tree):
     ]
 
 
+@pytest.mark.slow
 def test_the_default_changes_only_on_request(bash, install, make_install, tree):
     def default():
         script = 'module use "$1"; module load hpcdl-pytorch; command -v python'
@@ -329,6 +335,7 @@ def test_an_edited_file_is_never_overwritten(install, here, tree, pattern):
     assert files_in(tree) == before
 
 
+@pytest.mark.slow
 def test_only_the_same_installation_replaces_a_module(install, make_install, tree):
     first, second = make_install("first", CPU_TORCH), make_install("second", CPU_TORCH)
     install(first)
@@ -341,9 +348,9 @@ def test_only_the_same_installation_replaces_a_module(install, make_install, tre
     assert (tree / f"{full_name('cpu-nompi')}-torch2.1" / VERSION).is_file()
 
 
-def test_mvapich2_gdr_is_told_from_mvapich2(install, make_install, fake_mpi, tree):
+def test_the_name_tells_gdr_from_plain_mvapich2(install, make_install, fake_mpi, tree):
     programs = make_install("cuda", CUDA_TORCH)
-    for name, text in (("mvapich2", ""), ("mvapich2-gdr", "MV2_USE_GDRCOPY")):
+    for name, text in (("mvapich2", ""), ("mvapich2-gdr", "MV2_GPUDIRECT_GDRCOPY_LIB")):
         home = fake_mpi(f"MVAPICH2 Version\0{text}", name=name)
         (home / "include").mkdir()
         (home / "include" / "mpi.h").write_text(
@@ -369,6 +376,14 @@ def test_a_bad_option_is_refused(install, make_install, tree, option, message):
     assert not tree.exists()
 
 
+def test_a_profile_that_only_the_administrator_has_is_refused(install, here, tmp_path):
+    folder = tmp_path / ".config" / "hpcdl" / "sites"
+    folder.mkdir(parents=True)
+    (folder / "mine.toml").touch()
+    assert "only you have" in install(here, "--site=mine", status=1).stderr
+
+
+@pytest.mark.slow
 def test_a_dependency_that_does_not_load_is_refused(bash, here, tree, tmp_path):
     write_site_module(tmp_path / "site", "broken/1", "prereq absent")
     write_site_module(tmp_path / "site", "nompi/1")
@@ -402,7 +417,7 @@ JOB = """
 import os, sys, torch, horovod.torch as hvd
 hvd.init()
 total = hvd.allreduce(torch.tensor(hvd.rank() + 1), op=hvd.Sum).item()
-print("result", total, hvd.cross_size(), sys.prefix, os.environ["HPCDL_MPI_HOME"])
+print("result", total, hvd.cross_size(), sys.prefix, *map(os.getenv, sys.argv[1:]))
 """
 
 
@@ -410,7 +425,8 @@ print("result", total, hvd.cross_size(), sys.prefix, os.environ["HPCDL_MPI_HOME"
 def test_a_job_gets_everything_from_the_module(cluster, system, install, here, make_venv, tree):
     """Under Lmod from the module alone; under Environment Modules in an empty venv on top."""
     mpi = conda_prefix("mvapich")
-    install(here, "--mpi-home", mpi)
+    (cluster.directory / "site.toml").write_text(f'partition = "gpu"\nmpi_home = "{mpi}"\n')
+    install(here, "--site=site.toml")
     programs = here if system == "lmod" else make_venv("own")
     output = in_module_shell(
         cluster,
@@ -419,8 +435,8 @@ def test_a_job_gets_everything_from_the_module(cluster, system, install, here, m
         module use "$1"; module load hpcdl-pytorch
         [[ $(command -v python) == "$2/python" ]] || source "$2/activate"
         horovodrun --version
-        hpcdl submit -N 2 --wait -- python -c "$3"
+        hpcdl submit -N 2 --wait -- python -c "$3" HPCDL_MPI_HOME SLURM_JOB_PARTITION
         """,
         *(tree, programs, JOB),
     ).stdout
-    assert output.count(f"result 3 2 {programs.parent} {mpi}") == 2
+    assert output.count(f"result 3 2 {programs.parent} {mpi} gpu") == 2
