@@ -12,14 +12,15 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from hpcdl.runtime.arrays import *  # noqa: F403
+    from hpcdl.runtime.checkpoints import *  # noqa: F403
     from hpcdl.runtime.common import *  # noqa: F403
 else:
     # Loaded on first use, so that the command line starts without NumPy.
 
     def _load() -> list[str]:
         names = []
-        for module_name in ("hpcdl.runtime.common", "hpcdl.runtime.arrays"):
-            module = importlib.import_module(module_name)
+        for module_name in ("common", "arrays", "checkpoints"):
+            module = importlib.import_module(f"hpcdl.runtime.{module_name}")
             globals().update({name: getattr(module, name) for name in module.__all__})
             names += module.__all__
         return names

@@ -2,6 +2,7 @@
 
 from hpcdl.runtime.collectives import barrier, join
 from hpcdl.runtime.errors import CollectiveError, InitError, MismatchError, StoppedError
+from hpcdl.runtime.gpu_choice import gpu_index
 from hpcdl.runtime.handles import poll, synchronize
 from hpcdl.runtime.lifecycle import (
     abort,
@@ -18,6 +19,7 @@ from hpcdl.runtime.lifecycle import (
 )
 from hpcdl.runtime.objects import allgather_object, broadcast_object
 from hpcdl.runtime.operations import Adasum, Average, Max, Min, Product, Sum
+from hpcdl.runtime.preemption import preempted
 from hpcdl.runtime.probes import (
     ccl_built,
     cuda_built,
@@ -61,6 +63,7 @@ __all__ = [
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
+    "gpu_index",
     "init",
     "is_homogeneous",
     "is_initialized",
@@ -72,6 +75,7 @@ __all__ = [
     "mpi_threads_supported",
     "nccl_built",
     "poll",
+    "preempted",
     "rank",
     "remove_process_set",
     "rocm_built",

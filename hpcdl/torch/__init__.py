@@ -4,6 +4,7 @@ from hpcdl import torch_backend
 from hpcdl.runtime import common
 from hpcdl.runtime.common import *  # noqa: F403
 from hpcdl.torch import mpi_ops
+from hpcdl.torch.checkpoints import load_checkpoint, save_checkpoint
 from hpcdl.torch.compression import Compression
 from hpcdl.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from hpcdl.torch.mpi_ops import *  # noqa: F403
@@ -16,6 +17,8 @@ __all__ = [
     "SyncBatchNorm",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "load_checkpoint",
+    "save_checkpoint",
 ]
 __all__ += common.__all__
 __all__ += mpi_ops.__all__

@@ -1,0 +1,21 @@
+"""Which of the visible GPUs is this rank's."""
+
+from __future__ import annotations
+
+import os
+
+from hpcdl.runtime import state
+
+# ROCR_VISIBLE_DEVICES filters first, and the others choose among what it leaves.
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+def gpu_index() -> int:
+    """The local rank, or 0 where Slurm has bound each rank to one GPU and hidden the rest."""
+    place = state.place
+    if place is None and "LOCAL_RANK" in os.environ:
+        local_rank = int(os.environ["LOCAL_RANK"])
+    else:
+        local_rank = state.current_place().local_rank
+    counts = [len(os.environ[name].split(",")) for name in _VISIBLE if os.environ.get(name)]
+    return local_rank % min(counts) if counts else local_rank

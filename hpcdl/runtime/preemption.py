@@ -1,0 +1,73 @@
+"""Tells all ranks at the same step that the job is about to be stopped."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+from hpcdl.runtime.agreement import on_any_rank, own_rank
+
+# Set by the batch script, which writes into that file and looks for another beside it.
+WARNING_FILE_VARIABLE = "HPCDL_WARNING_FILE"
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_FILE_INTERVAL_SECONDS = 0.25
+
+_signalled = False
+_agreed = False
+_next_look = 0.0
+
+
+def preempted() -> bool:
+    """Whether it is time to save and exit. It turns true in the same call on every rank.
+
+    All ranks call it equally often, usually once a step. The cause is Slurm's warning under
+    `hpcdl submit --requeue`, or a SIGTERM or SIGUSR1 to any rank after its first call.
+    """
+    global _agreed
+    if _agreed:
+        return True
+    _catch_signals()
+    warning_file = os.environ.get(WARNING_FILE_VARIABLE) if own_rank() == 0 else None
+    warned = bool(warning_file and _has_warning(Path(warning_file)))
+    _agreed = on_any_rank(warned or _signalled, "hpcdl.preempted")
+    if _agreed and warning_file:
+        # Without this, a job that simply finished after the warning would be requeued too.
+        Path(f"{warning_file}.seen").touch()
+    return _agreed
+
+
+def _has_warning(path: Path) -> bool:
+    """One rank looks, and not at every step, to spare the shared file system."""
+    global _next_look
+    if time.monotonic() < _next_look:
+        return False
+    _next_look = time.monotonic() + _FILE_INTERVAL_SECONDS
+    try:
+        return bool(path.read_bytes())  # NFS may cache a stat, but checks at every open
+    except OSError:
+        return False  # not worth ending a training run for
+
+
+def _note_signal(_number: int, _frame: object) -> None:
+    global _signalled
+    _signalled = True
+
+
+def _catch_signals() -> None:
+    """Leaves the program's own handlers alone."""
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, _note_signal)
+
+
+def _let_child_be_terminated() -> None:
+    """multiprocessing ends its workers with SIGTERM, and then waits for them."""
+    if signal.getsignal(signal.SIGTERM) is _note_signal:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_let_child_be_terminated)
