@@ -8,7 +8,7 @@ import click
 
 from hpcdl import __version__
 
-SUBCOMMANDS = ("run", "submit", "modules", "info", "bench")
+SUBCOMMANDS = ("run", "submit", "status", "logs", "cancel", "site", "modules", "info", "bench")
 
 
 class _LazyGroup(click.Group):

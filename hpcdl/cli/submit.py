@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from hpcdl.cli.job_options import launch_options, refusals, report
+from hpcdl.cli.logs import follow
 from hpcdl.cluster import time_limit
-from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.job import Job, resolve
 from hpcdl.cluster.job_log import log_path
-from hpcdl.cluster.launchers import LAUNCHERS
-from hpcdl.cluster.request import JobRequest, parse_variables
+from hpcdl.cluster.request import MAX_RESTARTS, WARN_BEFORE_SECONDS, JobRequest, parse_variables
 from hpcdl.cluster.script import batch_script
-from hpcdl.cluster.submission import Submission, estimate, submit
-from hpcdl.cluster.waiting import wait_for
+from hpcdl.cluster.submission import estimate, submit
 from hpcdl.cluster.wording import counted
 
 _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
@@ -34,22 +34,27 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 @click.option("-J", "--job-name", metavar="NAME", help="Job name (default: the script's).")
 @click.option("-o", "--output", metavar="FILE", help="Log file (default slurm-%j.out).")
 @click.option("--mem", metavar="SIZE", help="Memory per node, such as 64G.")
-@click.option("--qos", metavar="NAME", help="Quality of service.")
+@click.option("-q", "--qos", metavar="NAME", help="Quality of service.")
 @click.option("-C", "--constraint", metavar="FEATURES", help="Features that the nodes must have.")
-@click.option(
-    "--launcher",
-    type=click.Choice(list(LAUNCHERS)),
-    help="What starts the ranks (default: follows from the MPI).",
-)
-@click.option(
-    "--mpi-home",
-    type=click.Path(path_type=Path),
-    metavar="DIR",
-    help="Install prefix of the MPI (default: the MPI of this shell).",
-)
-@click.option("--module", "modules", multiple=True, metavar="NAME", help="Load it in the job.")
-@click.option("--env", multiple=True, metavar="NAME=VALUE", help="Set it for every rank.")
+@click.option("-a", "--array", metavar="INDICES", help="Run an array of jobs, such as 0-7.")
+@click.option("-d", "--dependency", metavar="LIST", help="Start later, as in afterok:123.")
 @click.option("--sbatch", multiple=True, metavar="OPTION", help="Any other long sbatch option.")
+@launch_options
+@click.option("--requeue", is_flag=True, help="Start again after hpcdl.preempted() was true.")
+@click.option(
+    "--warn-before",
+    type=click.IntRange(1, 65535),
+    default=WARN_BEFORE_SECONDS,
+    metavar="SECONDS",
+    help=f"With --requeue: time to save before the limit (default {WARN_BEFORE_SECONDS}).",
+)
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(min=0),
+    default=MAX_RESTARTS,
+    metavar="N",
+    help=f"With --requeue: give up after so many (default {MAX_RESTARTS}).",
+)
 @click.option("--parsable", is_flag=True, help="Print the job id alone.")
 @click.option("--dry-run", is_flag=True, help="Print the batch script; submit nothing.")
 @click.option("--test-only", is_flag=True, help="Ask Slurm when it would start; submit nothing.")
@@ -67,55 +72,37 @@ def command(
     """
     if dry_run + test_only + wait > 1:
         raise click.UsageError("give only one of --dry-run, --test-only and --wait")
-    try:
+    sources = map(click.get_current_context().get_parameter_source, ("warn_before", "max_restarts"))
+    if ParameterSource.COMMANDLINE in sources and not fields["requeue"]:
+        raise click.UsageError("--warn-before and --max-restarts need --requeue")
+    with refusals():
         request = JobRequest(directory=Path.cwd(), variables=parse_variables(env), **fields)
         job = resolve(request, os.environ)
-        if wait and "array" in job.directives:
-            raise ClusterError("--wait follows one job, so it cannot follow an array")
-        _report(_summary(job))
-        for warning in job.warnings:
-            _report(f"warning: {warning}")
+        announce(job)
         if dry_run:
             click.echo(batch_script(job), nl=False)
         elif test_only:
             click.echo(estimate(job))
         else:
             submission = submit(job)
-            _announce(submission, parsable)
+            number = submission.id.number
+            if submission.remarks:
+                click.echo(submission.remarks, err=True)
+            click.echo(submission.id if parsable else f"Submitted batch job {number}")
+            report(f"log: {log_path(request.directory, job.directives, number)}")
             if wait:
-                sys.exit(_wait(submission))
-    except BrokenPipeError:
-        raise  # click ends quietly, as `| head` expects
-    except (ClusterError, OSError) as error:
-        raise click.ClickException(str(error)) from error
+                sys.exit(follow(submission.id))
 
 
-def _summary(job: Job) -> str:
+def announce(job: Job) -> None:
     parts = [counted(job.request.nodes, "node")]
-    if ranks := job.directives.get("ntasks-per-node"):
-        parts.append(f"{counted(int(ranks), 'rank')} per node")
+    if job.shape.ranks:
+        parts.append(f"{counted(job.shape.ranks, 'rank')} per node")
     parts.append(f"started by {job.launcher.name}")
     if job.mpi:
-        parts.append(f"{job.mpi.stack.title} in {job.mpi.home}")
+        parts.append(f"{job.mpi.title} in {job.mpi.home}")
     if job.request.time:
         parts.append(f"time limit {time_limit.in_words(job.request.time)}")
-    return ", ".join(parts)
-
-
-def _announce(submission: Submission, parsable: bool) -> None:
-    if submission.remarks:
-        click.echo(submission.remarks, err=True)
-    click.echo(submission.id if parsable else f"Submitted batch job {submission.id.number}")
-    _report(f"log: {log_path(submission.job, submission.id.number)}")
-
-
-def _wait(submission: Submission) -> int:
-    try:
-        return wait_for(submission, sys.stdout.buffer, _report)
-    except KeyboardInterrupt:
-        _report(f"stopped waiting, but the job goes on; to end it: scancel {submission.id.number}")
-        return 130
-
-
-def _report(message: str) -> None:
-    click.echo(f"hpcdl: {message}", err=True)
+    report(", ".join(parts))
+    for warning in job.warnings:
+        report(f"warning: {warning}")

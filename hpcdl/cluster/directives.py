@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import re
+from dataclasses import dataclass
+from itertools import product
 
 from hpcdl.cluster import time_limit
+from hpcdl.cluster.containers import container_words
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.program import name_for
 from hpcdl.cluster.request import JobRequest
+from hpcdl.cluster.site_schema import Site
 
 # An option's long name to its value, which is None for a switch such as --exclusive.
 Directives = dict[str, "str | None"]
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+_INDICES = r"[0-9]+(-[0-9]+(:[0-9]+)?)?"
 _RESERVED = {
     "wrap": "give the command after --",
     "chdir": "the job runs in the directory that it is submitted from",
@@ -20,42 +26,111 @@ _RESERVED = {
     **dict.fromkeys(("quiet", "help", "usage", "version"), "sbatch would report no job id"),
 }
 # sbatch accepts abbreviations. These look like one of an option above, but are not.
-_NOT_ABBREVIATIONS = ("ntasks", "gpus")
+_NOT_ABBREVIATIONS = ("ntasks", "gpus", "mem", "time", "gres")
 _RANK_COUNTS = ("ntasks", "ntasks-per-gpu", "ntasks-per-socket", "ntasks-per-core")
 
 
-def directives_for(request: JobRequest) -> Directives:
-    extra = dict(map(_parse_extra, request.sbatch))
-    gpu_count = _gpu_count(request.gpus_per_node)
-    default_ranks = None if extra.keys() & _RANK_COUNTS else gpu_count or 1
+@dataclass(frozen=True)
+class Shape:
+    """What a job needs on each node."""
+
+    ranks: int | None
+    """None if the job gives only its total."""
+    gpus: int
+
+
+def shape_of(request: JobRequest, site: Site) -> Shape:
+    extra = _extra_options(request, site)
+    gpus = _gpu_count(request.gpus_per_node) or gpus_in_gres(extra.get("gres") or "")
+    if (extra.get("gpus") or "").rpartition(":")[2].isdecimal():
+        gpus = int(str(extra["gpus"]).rpartition(":")[2]) // request.nodes
+    default_ranks = None if extra.keys() & _RANK_COUNTS else gpus or 1
+    ranks = request.ntasks_per_node or default_ranks
+    return Shape(ranks, gpus or _gpu_count(extra.get("gpus-per-task")) * (ranks or 1))
+
+
+def directives_for(
+    request: JobRequest, site: Site, shape: Shape, task_per_node: bool
+) -> Directives:
+    """With `task_per_node`, Slurm starts one task on each node, and that starts the ranks."""
+    extra = _extra_options(request, site)
+    ranks_per_task = (shape.ranks or 1) if task_per_node else 1
+    tasks = 1 if task_per_node else shape.ranks
     own = {
         "job-name": name_for(request.command) if request.job_name is None else request.job_name,
         "nodes": request.nodes,
-        "ntasks-per-node": request.ntasks_per_node or default_ranks,
-        "gpus-per-node": request.gpus_per_node,
-        "cpus-per-task": request.cpus_per_task,
+        "ntasks-per-node": tasks,
+        "gpus-per-node": None,
+        "cpus-per-task": request.cpus_per_task and request.cpus_per_task * ranks_per_task,
         "mem": request.mem,
         "time": request.time,
         "partition": request.partition,
         "account": request.account,
         "qos": request.qos,
         "constraint": request.constraint,
+        "array": request.array,
+        "dependency": request.dependency,
         "output": _output_pattern(request),
     }
+    reserved = {**{flag: f"use hpcdl submit --{flag}" for flag in own}, **_RESERVED}
+    if request.requeue:
+        reserved |= dict.fromkeys(("signal", "open-mode", "no-requeue"), "--requeue sets it")
+        own |= {"signal": f"B:USR1@{request.warn_before}", "open-mode": "append"}
+        extra["requeue"] = None
     for name in extra:
-        _refuse_reserved(
-            name, {**{flag: f"use hpcdl submit --{flag}" for flag in own}, **_RESERVED}
-        )
+        _refuse_reserved(name, reserved)
+    own |= _gpu_options(request, site, tasks)
+    if ranks_per_task > 1 and not request.cpus_per_task:
+        own["mincpus"] = ranks_per_task
+    if own.get("gres") and extra.get("gres"):
+        extra["gres"] = f"{own['gres']},{extra['gres']}"
     directives = {name: str(value) for name, value in own.items() if value is not None} | extra
     for name, value in directives.items():
         _check_value(name, value)
+    if request.run_number is None:
+        _check_site_rules(directives, site)
     return directives
+
+
+def gpus_in_gres(gres: str) -> int:
+    """Reads `gpu:a100:4(S:0-1),nvme:1`, as sbatch takes it and as sinfo and squeue print it."""
+    items = re.sub(r"\(.*?\)|gres[:/]", "", gres).replace("=", ":").split(",")
+    last_fields = (item.rpartition(":")[2] for item in items if item.partition(":")[0] == "gpu")
+    return sum(int(field) if field.isdecimal() else 1 for field in last_fields)
 
 
 def as_arguments(directives: Directives) -> list[str]:
     return [
         f"--{name}" + ("" if value is None else f"={value}") for name, value in directives.items()
     ]
+
+
+def _extra_options(request: JobRequest, site: Site) -> Directives:
+    in_container = container_words(site.container.sbatch, request) if request.container else []
+    from_site = [*site.sbatch, *in_container] if request.run_number is None else []
+    return dict(map(_parse_extra, [*from_site, *request.sbatch]))
+
+
+def _gpu_options(request: JobRequest, site: Site, tasks: int | None) -> dict[str, str]:
+    gpus, count = request.gpus_per_node or "", _gpu_count(request.gpus_per_node)
+    if not count or site.gpu_request == "none":
+        return {}
+    if site.gpu_request == "gres":
+        return {"gres": ",".join(f"gpu:{part}" for part in gpus.split(","))}
+    if site.gpu_request == "gpus-per-node" or not tasks or count % tasks or "," in gpus:
+        return {"gpus-per-node": gpus}
+    kind, colon, _ = gpus.rpartition(":")
+    return {"gpus-per-task": f"{kind}{colon}{count // tasks}"}
+
+
+def _check_site_rules(directives: Directives, site: Site) -> None:
+    for forbidden, name in product(site.forbidden_directives, directives):
+        forbidden = forbidden.lstrip("-")
+        if _spells(name, forbidden):
+            raise ClusterError(f"this site rejects --{forbidden}, says its profile; leave it out")
+    for required in site.required_directives:
+        if required.lstrip("-") not in directives:
+            raise ClusterError(f"this site needs --{required.lstrip('-')}, says its profile")
 
 
 def _parse_extra(option: str) -> tuple[str, str | None]:
@@ -68,17 +143,24 @@ def _parse_extra(option: str) -> tuple[str, str | None]:
     return match[1], match[2]
 
 
+def _spells(name: str, option: str) -> bool:
+    return name == option or (option.startswith(name) and name not in _NOT_ABBREVIATIONS)
+
+
 def _refuse_reserved(name: str, advice_by_option: dict[str, str]) -> None:
-    if name in _NOT_ABBREVIATIONS:
-        return
     for option, advice in advice_by_option.items():
-        if option.startswith(name):
+        if _spells(name, option):
             raise ClusterError(f"--sbatch cannot pass --{option}: {advice}")
 
 
 def _output_pattern(request: JobRequest) -> str:
     """Slurm reads the working directory as a part of a relative pattern."""
-    pattern = "slurm-%j.out" if request.output is None else request.output
+    default = "slurm-%A_%a.out" if request.array else "slurm-%j.out"
+    pattern = default if request.output is None else request.output
+    if request.array and pattern != os.devnull and not re.search(r"%[0-9]*[ajJ]", pattern):
+        raise ClusterError(
+            f"the array's tasks would all write to {pattern}; put %a into --output, as in %A_%a.out"
+        )
     directory = str(request.directory)
     if not pattern or pattern.startswith("/"):
         return pattern
@@ -113,3 +195,7 @@ def _check_value(name: str, value: str | None) -> None:
         time_limit.minutes_in(value)
     if name == "mem" and not re.fullmatch(r"[0-9]+(?:[KMGT]B?)?", value, re.IGNORECASE):
         raise ClusterError(f"--mem {value!r} is not a whole number with K, M, G or T, such as 64G")
+    if name == "array" and not re.fullmatch(rf"{_INDICES}(,{_INDICES})*(%[0-9]+)?", value):
+        raise ClusterError(
+            f"--array {value!r} is not a list of indices, such as 0-7, 1,3 or 0-99%4"
+        )

@@ -3,60 +3,175 @@
 from __future__ import annotations
 
 import os
+import re
+import resource
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdl.cluster import lmod
-from hpcdl.cluster.directives import Directives, directives_for
-from hpcdl.cluster.launchers import Launcher, launcher_for
+from hpcdl.cluster import limits, lmod, time_limit
+from hpcdl.cluster.containers import check_container, container_words
+from hpcdl.cluster.directives import Directives, Shape, directives_for, shape_of
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.job_record import jobs_folder
+from hpcdl.cluster.launchers import Launcher, launcher_for, with_srun_options
+from hpcdl.cluster.module_python import check_module_python
 from hpcdl.cluster.mpi import Mpi, find_mpi
-from hpcdl.cluster.program import check_runnable
+from hpcdl.cluster.program import check_is_one_rank, check_runnable
 from hpcdl.cluster.python_environment import python_folder
-from hpcdl.cluster.request import JobRequest
+from hpcdl.cluster.rank_environment import RankEnvironment, rank_environment
+from hpcdl.cluster.request import JobRequest, with_module_defaults, with_site_defaults
+from hpcdl.cluster.site import load_site
+from hpcdl.cluster.site_schema import Site
+
+
+@dataclass(frozen=True)
+class Modules:
+    inherited: list[str]
+    """Loaded in the submitting shell. The script loads them if it is run again from another."""
+    added: list[str]
+    search_path: str
+    home: str
 
 
 @dataclass(frozen=True)
 class Job:
     request: JobRequest
+    site: Site
+    shape: Shape
     directives: Directives
+    modules: Modules
     python_folder: Path | None
     mpi: Mpi | None
     launcher: Launcher
-
-    @property
-    def rank_variables(self) -> dict[str, str]:
-        variables = {"PYTHONUNBUFFERED": "1", **self.launcher.rank_variables}
-        if self.mpi:
-            variables["HPCDL_MPI_HOME"] = str(self.mpi.home)
-            # Set as well, or one left in the shell would beat --mpi-home.
-            variables["HPCDL_MPI_LIBRARY"] = str(self.mpi.library)
-            # A wheel of mpi4py would otherwise load whichever MPI it finds first.
-            variables["MPI4PY_LIBMPI"] = str(self.mpi.library)
-            variables.update(self.mpi.stack.variables)
-        return {**variables, **self.request.variables}
+    container_command: list[str]
+    ranks: RankEnvironment
+    jobs_folder: Path
 
     @property
     def warnings(self) -> list[str]:
-        if self.request.nodes == 1 or self.mpi:
-            return []
-        return [
-            "no MPI was found, and hpcdl.init() needs one between nodes: give --mpi-home DIR or "
-            "load the MPI's module. A program that does not import hpcdl is not affected."
-        ]
+        warnings = list(self.ranks.warnings)
+        request = self.request
+        if request.nodes > 1 and not (self.mpi or self.launcher.torchrun or request.container):
+            warnings.append(
+                "no MPI was found, and hpcdl.init() needs one between nodes: give --mpi-home DIR "
+                "or load the MPI's module. A program that does not import hpcdl is not affected."
+            )
+        # Slurm passes the shell's limits on to the job.
+        stack_limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
+        if self.shape.gpus and stack_limit == resource.RLIM_INFINITY:
+            warnings.append("an unlimited stack can crash NCCL before 2.28; run ulimit -s 8192")
+        return warnings
 
 
 def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
     """Raises ClusterError for a job that could not run. Asks nothing of Slurm."""
-    directives = directives_for(request)
-    with_modules = lmod.environment_with(request.modules, shell)
-    python = python_folder(shell, with_modules)
+    site, with_modules = _site_and_environment(request, shell)
+    request = with_site_defaults(request, site)
+    shape = shape_of(request, site)
+    in_container = request.container is not None
+    python = None if in_container else python_folder(shell, with_modules)
     search_path = os.pathsep.join(
         str(path) for path in (python, *os.get_exec_path(with_modules)) if path
     )
     on_ranks = {**with_modules, "PATH": search_path, **request.variables}
-    check_runnable(request.command, request.directory, on_ranks["PATH"])
+    request = with_module_defaults(request, site, on_ranks, shape.gpus > 0)
+    mpi = _mpi_for(request, site, with_modules, on_ranks)
+    launcher = launcher_for(request.launcher, site, mpi, in_container)
+    directives = directives_for(request, site, shape, task_per_node=bool(launcher.torchrun))
+    folder = jobs_folder(request.directory, site.jobs_folder, launcher.needs_plain_paths)
+
+    if request.run_number is None:
+        limits.check(directives, shape, site.partitions, "the site profile")
+    check_is_one_rank(request.command)
+    _check_launcher(launcher, request, shape, {**with_modules, "PATH": on_ranks["PATH"]})
+    _check_warning_time(request)
+    options = _srun_options(site, directives, launcher)
+    container_command = []
+    if request.container is None:
+        check_runnable(request.command, request.directory, on_ranks["PATH"])
+        check_module_python(on_ranks)
+    else:
+        check_container(request.container, site)
+        options += container_words(site.container.srun_options, request, folder)
+        container_command = container_words(site.container.command, request, folder)
+
+    ranks = rank_environment(request, site, mpi, python, with_modules)
+    ranks.bind &= launcher.kind != "srun" and not launcher.torchrun and site.cpu_bind != "none"
+    modules = Modules(
+        inherited=list(filter(None, shell.get("LOADEDMODULES", "").split(":"))),
+        added=[*site.modules, *request.modules],
+        search_path=shell.get("MODULEPATH", ""),
+        home=shell.get("MODULESHOME", ""),
+    )
+    launcher = with_srun_options(launcher, options)
+    return Job(
+        *(request, site, shape, directives, modules, python, mpi, launcher),
+        *(container_command, ranks, folder),
+    )
+
+
+def _site_and_environment(
+    request: JobRequest, shell: Mapping[str, str]
+) -> tuple[Site, dict[str, str]]:
+    site = load_site(request.site, request.directory, shell).site
+    environment = lmod.environment_with([*site.modules, *request.modules], shell)
+    if environment.get("HPCDL_SITE") != shell.get("HPCDL_SITE"):
+        # A module has chosen the profile.
+        site = load_site(request.site, request.directory, environment).site
+        environment = lmod.environment_with([*site.modules, *request.modules], shell)
+    return site, environment
+
+
+def _mpi_for(
+    request: JobRequest, site: Site, with_modules: Mapping[str, str], on_ranks: Mapping[str, str]
+) -> Mpi | None:
+    if request.container is not None and not (request.mpi_home or site.mpi_home):
+        return None  # the image has its own, and may not see the host's
+    # The profile's stack describes the profile's MPI.
+    stack = request.mpi_stack or ("" if request.mpi_home else site.mpi_stack)
     # The shell's PATH first: an MPI module that the user loaded beats an MPI beside Python.
-    mpi = find_mpi(request.mpi_home, {**with_modules, **request.variables})
-    mpi = mpi or find_mpi(None, on_ranks)
-    return Job(request, directives, python, mpi, launcher_for(request, mpi))
+    mpi = find_mpi(request.mpi_home, {**with_modules, **request.variables}, stack, site.mpi_home)
+    mpi = mpi or find_mpi(None, on_ranks, stack)
+    if request.mpi_stack and not mpi:
+        raise ClusterError("--mpi-stack describes an MPI, but none was found; give --mpi-home DIR")
+    return mpi
+
+
+def _srun_options(site: Site, directives: Directives, launcher: Launcher) -> list[str]:
+    options = {
+        # srun does not inherit it in Slurm 22.05 and 23.02.
+        "cpus-per-task": directives.get("cpus-per-task"),
+        "cpu-bind": "none" if launcher.torchrun else site.cpu_bind,
+        # --gpus-per-task implies a binding that hides a rank's peers from NCCL.
+        "gpu-bind": directives.get("gpu-bind")
+        or (site.gpu_bind if not launcher.torchrun else "")
+        or ("none" if "gpus-per-task" in directives else ""),
+    }
+    return [f"--{name}={value}" for name, value in options.items() if value]
+
+
+def _check_launcher(
+    launcher: Launcher, request: JobRequest, shape: Shape, environment: Mapping[str, str]
+) -> None:
+    if launcher.torchrun and shape.ranks is None:
+        raise ClusterError(f"{launcher.name} needs equal nodes; give --ntasks-per-node")
+    needed = launcher.torchrun if request.container is None else ""
+    if needed and not shutil.which(needed, path=environment["PATH"]):
+        raise ClusterError(f"{needed} is not on the PATH; activate an environment with torch")
+    unquoted = environment.get("LD_LIBRARY_PATH", "")
+    if launcher.kind == "mpirun_rsh" and re.search(r"[\s'\"`;&|<>()\\]", unquoted):
+        raise ClusterError(
+            f"mpirun_rsh would give LD_LIBRARY_PATH to a shell unquoted, and it is {unquoted!r}; "
+            "give that value with --env instead, or use --launcher srun"
+        )
+
+
+def _check_warning_time(request: JobRequest) -> None:
+    limit = request.time or "0"
+    if request.requeue and 0 < 60 * time_limit.minutes_in(limit) <= request.warn_before:
+        raise ClusterError(
+            f"the job would be warned as it starts: its limit is {time_limit.in_words(limit)}"
+            f", and the warning comes {request.warn_before} s before; lower --warn-before"
+        )

@@ -6,42 +6,50 @@ import getpass
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from hpcdl.cluster.directives import Directives
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.job import Job
 
 _SYMBOL = re.compile(r"%([0-9]*)(.)")
 
 
-def log_path(job: Job, job_id: str | None = None, host: str | None = None) -> Path:
-    """Expands sbatch's file name pattern. A symbol whose value is not known yet stays."""
-    pattern = job.directives["output"] or ""
+def log_path(
+    directory: Path, directives: Directives, job: str | None = None, started: Sequence[str] = ()
+) -> Path:
+    """Expands sbatch's file name pattern. A symbol whose value is not known yet stays.
+
+    `job` is as in 123 or 123_4, and `started` is what the job's record says.
+    """
+    pattern = directives["output"] or ""
     if "\\" in pattern:  # sbatch's way to turn the symbols off
-        return job.request.directory / re.sub(r"\\(.?)", r"\1", pattern)
-    numbers = {"j": job_id, "J": job_id, "A": job_id, "a": "4294967294", "n": "0", "t": "0"}
-    if "array" in job.directives:
-        numbers.update(j=None, J=None, a=None)
-    words = {"%": "%", "x": job.directives["job-name"], "N": host, "s": "batch"}
+        return directory / re.sub(r"\\(.?)", r"\1", pattern)
+    array, _, task = (job or "").partition("_")
+    own, host = [*started, None, None][:2]
+    if "array" not in directives:
+        own, task = array, "4294967294"
+    numbers = {"j": own, "J": own, "A": array, "a": task, "n": "0", "t": "0"}
+    words = {"%": "%", "x": directives["job-name"], "N": host, "s": "batch"}
 
     def expand(match: re.Match[str]) -> str:
         if number := numbers.get(match[2]):
             return number.zfill(min(int(match[1] or 0), 10))
         return getpass.getuser() if match[2] == "u" else words.get(match[2]) or match[0]
 
-    return job.request.directory / _SYMBOL.sub(expand, pattern)
+    return directory / _SYMBOL.sub(expand, pattern)
 
 
-def prepare_log_folder(job: Job) -> None:
+def prepare_log_folder(directory: Path, directives: Directives) -> None:
     """Before Slurm 23.02, a job whose log cannot be opened fails without a trace."""
-    path = log_path(job)
-    if path.parent != log_path(job, job_id="1", host="node").parent:
+    path = log_path(directory, directives)
+    if path.parent != log_path(directory, directives, "1_1", ["1", "node"]).parent:
         raise ClusterError(
             "--output has the job's id or node in a directory name, which cannot be created "
             "in advance; put it in the file name, as in logs/%j.out"
         )
-    if path.is_dir() or (job.directives["output"] or "").endswith("/"):
+    if path.is_dir() or (directives["output"] or "").endswith("/"):
         raise ClusterError(f"--output names the directory {path}; add a file name such as %j.out")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,21 +60,27 @@ def prepare_log_folder(job: Job) -> None:
 
 
 class LogFollower:
-    def __init__(self, destination: BinaryIO) -> None:
+    def __init__(self, destination: BinaryIO, label: str = "") -> None:
+        """With a label, whole lines are copied, each after that label."""
         self._destination = destination
+        self._label = label.encode()
         self._offset_bytes = 0
 
-    def copy_news(self, path: Path, written_after: float = 0) -> None:
-        """Skips a file last written before that time: it is still an earlier job's log."""
+    def copy_news(self, path: Path, is_complete: bool = False) -> None:
         if not path.is_file():
             return
         # Opened anew each time, which is what makes NFS show the latest contents.
         with path.open("rb") as log:
-            status = os.fstat(log.fileno())
-            if status.st_mtime < written_after:
-                return
-            # A requeued job starts its log again.
-            log.seek(self._offset_bytes if status.st_size >= self._offset_bytes else 0)
-            shutil.copyfileobj(log, self._destination)
-            self._offset_bytes = log.tell()
+            # A job that Slurm requeues without --open-mode=append starts its log again.
+            if os.fstat(log.fileno()).st_size < self._offset_bytes:
+                self._offset_bytes = 0
+            log.seek(self._offset_bytes)
+            if not self._label:
+                shutil.copyfileobj(log, self._destination)
+                self._offset_bytes = log.tell()
+            for line in log if self._label else ():
+                if not (line.endswith(b"\n") or is_complete):
+                    break
+                self._destination.write(self._label + line.removesuffix(b"\n") + b"\n")
+                self._offset_bytes += len(line)
         self._destination.flush()

@@ -1,58 +1,132 @@
-"""The folder in which a submitted job keeps its script, its settings and its exit code."""
+"""The folder in which a job keeps its script, its settings and its exit code."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import platformdirs
 
 from hpcdl import __version__
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.job import Job
 
 FORMAT_VERSION = 1
-EXIT_CODE_FILE = "exit-code"
+_PLAIN_PATH = re.compile(r"[\w/.+@-]+", re.ASCII)
 
 
-def records_in(directory: Path) -> Path:
-    return directory / ".hpcdl" / "jobs"
+def jobs_folder(directory: Path, from_site: str, must_be_plain: bool) -> Path:
+    """Some launchers paste the wrapper's path into a shell command, unquoted."""
+    choices = [Path(from_site)] if from_site else [_beside(directory), _state() / "jobs"]
+    for folder in choices:
+        if not must_be_plain or _PLAIN_PATH.fullmatch(str(folder)):
+            return folder
+    raise ClusterError(
+        f"this launcher cannot start a script under {choices[-1]}; set the site profile's "
+        "jobs_folder to a shared folder without spaces, quotes or other signs in its path"
+    )
 
 
-def prepare_records(directory: Path) -> None:
+def prepare_jobs_folder(folder: Path) -> None:
     """Fails now if the job would be unable to write its wrapper later."""
-    records = records_in(directory)
     try:
-        records.mkdir(parents=True, exist_ok=True)
-        ignore_file = records.parent / ".gitignore"
-        if not ignore_file.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        ignore_file = folder.parent / ".gitignore"
+        if folder.parent.name == ".hpcdl" and not ignore_file.exists():
             ignore_file.write_text("*\n")
-        writable = os.access(records, os.W_OK | os.X_OK)
+        writable = os.access(folder, os.W_OK | os.X_OK)
     except OSError:
         writable = False
     if not writable:
         raise ClusterError(
-            f"cannot write to {records}; submit from a writable directory that the nodes share"
+            f"cannot write to {folder}; submit from a writable directory that the nodes share"
         )
 
 
 @dataclass(frozen=True)
 class JobRecord:
+    """An array has one for its script and settings, and one beside that for each task."""
+
     folder: Path
 
     @classmethod
-    def save(cls, job_id: str, job: Job, script: bytes) -> JobRecord:
-        folder = records_in(job.request.directory) / job_id
+    def save(cls, folder: Path, settings: dict[str, Any], script: bytes) -> JobRecord:
         # Private, because --env values are in it. The job itself may have got here first.
         folder.mkdir(mode=0o700, exist_ok=True)
         (folder / "job.sbatch").write_bytes(script)
-        settings = {"format": FORMAT_VERSION, "hpcdl": __version__, **dataclasses.asdict(job)}
-        (folder / "job.json").write_text(json.dumps(settings, indent=2, default=str) + "\n")
+        settings = {"format": FORMAT_VERSION, "hpcdl": __version__, **settings}
+        (folder / "job.json").write_text(json.dumps(settings, indent=2) + "\n")
         return cls(folder)
 
-    def exit_code(self) -> int | None:
+    @classmethod
+    def find(cls, job: str, directory: Path) -> JobRecord | None:
+        number = job.partition("_")[0]
+        for parent in (_beside(directory), _index()):
+            if os.access(parent / number, os.R_OK):
+                return cls((parent / number).resolve().with_name(job))
+        return None
+
+    def remember(self) -> None:
+        """Lets `find` succeed from any directory. A read-only home only loses that."""
+        link = _index() / self.folder.name
+        with contextlib.suppress(OSError):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(self.folder)
+
+    def task(self, job: str) -> JobRecord:
+        return JobRecord(self.folder.with_name(job))
+
+    def jobs(self) -> list[str]:
+        """The tasks that have started, if this is an array; else the job itself."""
+        tasks = [path.name for path in self.folder.parent.glob(f"{self.folder.name}_*")]
+        return tasks or ([self.folder.name] if self.folder.is_dir() else [])
+
+    def settings(self) -> dict[str, Any]:
+        """Empty for a script that was run again with plain sbatch."""
+        path = self.folder.with_name(self.folder.name.partition("_")[0]) / "job.json"
         try:
-            return int((self.folder / EXIT_CODE_FILE).read_text())
-        except (FileNotFoundError, ValueError):
-            return None
+            settings: dict[str, Any] = json.loads(path.read_text())
+        except FileNotFoundError:
+            return {}
+        except ValueError as error:
+            raise ClusterError(f"{path} is damaged: {error}") from None
+        if settings.get("format") != FORMAT_VERSION:
+            raise ClusterError(f"{path} is of a format that this hpcdl cannot read; upgrade it")
+        return settings
+
+    def started(self) -> list[str]:
+        """Slurm's own number for the job and its batch host, once the script has begun."""
+        return self._read("started").split()
+
+    def exit_code(self) -> int | None:
+        text = self._read("exit-code").strip()
+        return int(text) if text.isdecimal() else None
+
+    def _read(self, name: str) -> str:
+        try:
+            return (self.folder / name).read_text()
+        except FileNotFoundError:
+            return ""
+
+
+def remembered_jobs() -> list[str]:
+    """This user's jobs whose folders still exist, oldest first."""
+    links = sorted(_index().glob("[0-9]*"), key=lambda link: link.lstat().st_mtime)
+    return [link.name for link in links if os.path.exists(link)]
+
+
+def _beside(directory: Path) -> Path:
+    return directory / ".hpcdl" / "jobs"
+
+
+def _state() -> Path:
+    return platformdirs.user_state_path("hpcdl")
+
+
+def _index() -> Path:
+    return _state() / "submitted"

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.mpi_stacks import MpiStack, stack_of
+from hpcdl.cluster.mpi_stacks import MpiStack, stack_named, stack_of
 from hpcdl.runtime.mpi_library import library_in
+
+# An MPI built for srun alone has only the last.
+_PROGRAMS = ("mpirun_rsh", "mpiexec", "mpicc")
 
 
 @dataclass(frozen=True)
@@ -18,25 +23,57 @@ class Mpi:
     home: Path
     library: Path
     stack: MpiStack
+    version: str
 
     @property
-    def mpiexec(self) -> Path | None:
-        path = self.home / "bin" / "mpiexec"
+    def title(self) -> str:
+        return f"{self.stack.title} {self.version}".strip()
+
+    def program(self, name: str) -> Path | None:
+        path = self.home / "bin" / name
         return path if os.access(path, os.X_OK) else None
 
 
-def find_mpi(home: Path | None, environment: Mapping[str, str]) -> Mpi | None:
-    found = _locate(home, environment)
-    return Mpi(*found, stack_of(found[1], environment)) if found else None
+def find_mpi(
+    home: Path | None, environment: Mapping[str, str], stack: str = "", site_home: str = ""
+) -> Mpi | None:
+    """`stack` is NAME or NAME/VERSION, and spares the detection of either."""
+    name, _, version = stack.partition("/")
+    found = _locate(home, environment, site_home)
+    if found is None:
+        return None
+    home, library = found
+    if name == "mvapich" and version.startswith(("2", "3")):
+        name += version[0]  # these read other variables, and so are stacks of their own
+    known = stack_named(name, environment) if name else stack_of(library, environment)
+    return Mpi(home, library, known, version or _version(home, known))
 
 
-def _locate(home: Path | None, environment: Mapping[str, str]) -> tuple[Path, Path] | None:
+def _version(home: Path, stack: MpiStack) -> str:
+    header = home / "include" / "mpi.h"
+    text = header.read_text(errors="replace") if header.is_file() else ""
+    # Up to version 3, MVAPICH also defines the version of the MPICH that it is based on.
+    for name in ("MVAPICH2?", "MPICH"):
+        if defined := re.search(rf'#define +{name}_VERSION +"([^"]+)"', text):
+            return defined[1]
+    if not stack.folder_marker:
+        return ""
+    # As in /apps/mvapich2-gdr/intel/2021.3/2.3.7, or /opt/mvapich2/gdr/2.3.7/gnu8.
+    in_path = re.search(r"mvapich.*?(?<![0-9.])([2-9]\.[0-9](?:\.[0-9]+)?)", str(home).lower())
+    return in_path[1] if in_path else ""
+
+
+def _locate(
+    home: Path | None, environment: Mapping[str, str], site_home: str
+) -> tuple[Path, Path] | None:
     if home:
         return _named_home(home, "--mpi-home")
     if library := environment.get("HPCDL_MPI_LIBRARY"):
         return _named_library(Path(library).absolute())
     if named := environment.get("HPCDL_MPI_HOME"):
         return _named_home(Path(named), "HPCDL_MPI_HOME")
+    if site_home:
+        return _named_home(Path(site_home), "the site profile's mpi_home")
     for candidate in _likely_homes(environment):
         if found := library_in(candidate):
             return candidate, found
@@ -64,8 +101,7 @@ def _likely_homes(environment: Mapping[str, str]) -> Iterator[Path]:
     for variable in ("MV2_PATH", "MV2_HOME"):
         if home := environment.get(variable):
             yield Path(home).absolute()
-    # An MPI built for srun alone has no mpiexec.
-    for program in ("mpiexec", "mpicc"):
-        if path := shutil.which(program, path=environment.get("PATH")):
+    for folder, program in product(os.get_exec_path(environment), _PROGRAMS):
+        if path := shutil.which(program, path=folder):
             yield Path(path).absolute().parent.parent
             yield Path(path).resolve().parent.parent

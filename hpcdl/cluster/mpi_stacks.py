@@ -1,83 +1,81 @@
 """Reads the table of MPI stacks, and tells which one a library belongs to."""
 
-from __future__ import annotations
-
+# No postponed annotations: msgspec evaluates them.
 import re
-import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from hpcdl.cluster.errors import ClusterError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from hpcdl.cluster.toml_files import Table, Text, VariableName, checked, merged, read_toml
+from hpcdl.cluster.wording import nearest
 
 SITE_FILE_VARIABLE = "HPCDL_MPI_STACKS"
-_KEY_TYPES = {
-    "title": str,
-    "marker": str,
-    "launchers": list,
-    "srun_mpi": str,
-    "mpiexec_options": list,
-    "variables": dict,
-}
 
 
-@dataclass(frozen=True)
-class MpiStack:
+class Rule(Table, frozen=True):
+    """What the ranks get if the first three keys match. An empty one matches anything."""
+
+    accelerators: tuple[str, ...] = ()
+    frameworks: tuple[str, ...] = ()
+    version: str = ""
+    variables: dict[VariableName, Text] = {}  # noqa: RUF012 (msgspec copies it)
+    unset: tuple[VariableName, ...] = ()
+    preload: bool = False
+    gdrcopy_variable: VariableName = ""
+    bind: bool = False
+    warning: str = ""
+
+    def matches(self, accelerator: str, framework: str, version: str) -> bool:
+        return (
+            accelerator in (self.accelerators or [accelerator])
+            and framework in (self.frameworks or [framework])
+            and (not self.version or bool(re.match(rf"{re.escape(self.version)}(?!\d)", version)))
+        )
+
+
+class MpiStack(Table, frozen=True):
     title: str
-    marker: str
-    launchers: Sequence[str] = ("srun",)
-    srun_mpi: str = ""
-    mpiexec_options: Sequence[str] = ()
-    variables: Mapping[str, str] = field(default_factory=dict)
+    markers: tuple[str, ...]
+    folder_marker: str = ""
+    launchers: tuple[str, ...] = ("srun",)
+    srun_mpi: Text = ""
+    mpiexec_options: tuple[Text, ...] = ()
+    starts_on_own_node: bool = False
+    variables: dict[VariableName, Text] = {}  # noqa: RUF012
+    rules: tuple[Rule, ...] = ()
+
+
+def stack_named(name: str, environment: Mapping[str, str]) -> MpiStack:
+    stacks = _stacks(environment)
+    if name not in stacks:
+        raise ClusterError(f"there is no MPI stack {name!r}; {nearest(name, stacks)}")
+    return stacks[name]
 
 
 def stack_of(library: Path, environment: Mapping[str, str]) -> MpiStack:
     # Searched rather than loaded: a login node may lack the GPU and network libraries it needs.
     contents = library.read_bytes()
-    for stack in _stacks(environment.get(SITE_FILE_VARIABLE)):
-        if stack.marker.encode() in contents:
+    for stack in _stacks(environment).values():
+        in_path = stack.folder_marker and re.search(
+            stack.folder_marker, str(library.parent).lower()
+        )
+        if in_path or any(marker.encode() in contents for marker in stack.markers):
             return stack
     raise ClusterError(f"no MPI stack matches {library}; add one in ${SITE_FILE_VARIABLE}")
 
 
-def _stacks(site_file: str | None) -> list[MpiStack]:
-    shipped = _read(Path(__file__).with_name("mpi_stacks.toml"))
-    site = _read(Path(site_file)) if site_file else {}
-    stacks = []
-    for name in [*(name for name in site if name not in shipped), *shipped]:
-        keys = {"title": name, **shipped.get(name, {}), **site.get(name, {})}
-        if "marker" not in keys:
-            raise ClusterError(f"{site_file}: the new stack [{name}] needs a marker")
-        stacks.append(MpiStack(**keys))
+def _stacks(environment: Mapping[str, str]) -> dict[str, MpiStack]:
+    shipped = read_toml(Path(__file__).with_name("mpi_stacks.toml"))
+    site_file = environment.get(SITE_FILE_VARIABLE)
+    site = read_toml(Path(site_file)) if site_file else {}
+    new = {name: {"title": name} for name in site if name not in shipped}
+    stacks = {
+        name: checked(keys, MpiStack, f"{site_file} [{name}]", (MpiStack, Rule))
+        for name, keys in merged({**new, **shipped}, site).items()
+    }
+    for name, stack in stacks.items():
+        try:
+            re.compile(stack.folder_marker)
+        except re.error as error:
+            raise ClusterError(f"{site_file} [{name}]: folder_marker: {error}") from None
     return stacks
-
-
-def _read(path: Path) -> dict[str, dict[str, Any]]:
-    try:
-        tables: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        for name, table in tables.items():
-            _check_table(name, table)
-    except (OSError, ValueError) as error:
-        raise ClusterError(f"cannot read the MPI stacks in {path}: {error}") from error
-    return tables
-
-
-def _check_table(name: str, table: object) -> None:
-    if not isinstance(table, dict):
-        raise ValueError(f"{name} must be inside a table, such as [mpich]")
-    for key, value in table.items():
-        if key not in _KEY_TYPES:
-            raise ValueError(f"[{name}] has the unknown key {key}; use {', '.join(_KEY_TYPES)}")
-        items = value.values() if isinstance(value, dict) else value
-        if not isinstance(value, _KEY_TYPES[key]) or not all(isinstance(i, str) for i in items):
-            shape = {str: "a string", list: "a list of strings", dict: "a table of strings"}
-            raise ValueError(f"{name}.{key} must be {shape[_KEY_TYPES[key]]}")
-    for variable in table.get("variables", ()):
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
-            raise ValueError(f"{variable!r} in {name}.variables is not the name of a variable")

@@ -6,11 +6,12 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
 
-_LAUNCHERS = ("srun", "mpiexec", "mpirun", "mpirun_rsh", "horovodrun")
+_LAUNCHERS = ("srun", "mpiexec", "mpirun", "mpirun_rsh", "horovodrun", "ibrun")
 
 
 def name_for(command: Sequence[str]) -> str:
@@ -18,18 +19,25 @@ def name_for(command: Sequence[str]) -> str:
     return re.sub(r"[^\w.+-]", "_", Path(_python_script(command) or command[0]).stem) or "hpcdl"
 
 
-def check_runnable(command: Sequence[str], directory: Path, search_path: str) -> None:
+def check_is_one_rank(command: Sequence[str]) -> None:
     program = command[0]
     if Path(program).name in _LAUNCHERS or (Path(program).name, *command[1:2]) == ("hpcdl", "run"):
         raise ClusterError(
-            f"hpcdl submit starts the ranks itself, so each would run its own {program}; "
+            f"hpcdl starts the ranks itself, so each would run its own {program}; "
             "give only the command of one rank, as in: -- python train.py"
         )
+
+
+def check_runnable(command: Sequence[str], directory: Path, search_path: str) -> None:
+    program = command[0]
     if not shutil.which(directory / program if os.sep in program else program, path=search_path):
         raise ClusterError(f"cannot run {program!r}: {_why_not_runnable(program, directory)}")
     script = _python_script(command)
     if script and not os.path.exists(directory / script):
-        raise ClusterError(f"cannot find the script {script!r} from {directory}")
+        folder = Path(script).parent
+        others = [str(folder / path.name) for path in (directory / folder).glob("*.py")]
+        advice = "".join(f"; did you mean {name}?" for name in get_close_matches(script, others, 1))
+        raise ClusterError(f"cannot find the script {script!r} from {directory}{advice}")
 
 
 def _why_not_runnable(program: str, directory: Path) -> str:

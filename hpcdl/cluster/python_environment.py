@@ -1,4 +1,4 @@
-"""Decides which Python a job's `python` is."""
+"""Decides which Python a job's `python` is, and which packages it sees."""
 
 from __future__ import annotations
 
@@ -34,3 +34,15 @@ def _folder_on_path(environment: Mapping[str, str]) -> Path | None:
         if any(shutil.which(name, path=folder) for name in ("python", "python3")):
             return Path(folder).absolute()
     return None
+
+
+def is_conda(programs: Path | None) -> bool:
+    return programs is not None and (programs.parent / "conda-meta").is_dir()
+
+
+def user_site_packages(programs: Path, environment: Mapping[str, str]) -> list[str]:
+    """What `pip install --user` has installed for the Python in `programs`."""
+    base = Path(environment.get("PYTHONUSERBASE") or Path.home() / ".local")
+    version = (programs / "python3").resolve().name  # conda links it to python3.11
+    found = (base / "lib" / version / "site-packages").glob("*-info")
+    return sorted(path.stem.partition("-")[0] for path in found)

@@ -11,34 +11,34 @@ from dataclasses import dataclass
 from hpcdl.cluster.directives import Directives, as_arguments
 from hpcdl.cluster.errors import ClusterError
 
-_FINAL_STATES = (
-    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"),
-    *("NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE"),
-)
 _ALLOCATION_VARIABLE = re.compile(
-    r"SLURM_(?!CONF|CLUSTERS$|JWT$)|SLURMD_|SRUN_|PMI_|PMIX_(?!MCA_)|OMPI_COMM_WORLD_|MPI_LOCAL"
+    r"SLURM_(?!CONF|CLUSTERS$|JWT$)|SLURMD_|SRUN_|PMI_|PMIX_(?!MCA_)|(OMPI|MV2|MVP)_COMM_WORLD_"
+    r"|MPI_LOCAL|MPI(SPAWN|RUN)_|TORCHELASTIC_|HPCDL_(WARNING_FILE|JOB_RANK)$"
+    r"|(LOCAL_)?(RANK|WORLD_SIZE)$"
 )
+# These would drop the job's environment, or change what squeue and scancel select.
+_MISLEADING_VARIABLE = re.compile(r"SBATCH_(EXPORT|WAIT|ARRAY_INX)$|SQUEUE_|SINFO_|SCANCEL_")
 
 
 @dataclass(frozen=True)
 class JobId:
     number: str
+    """Such as 123, or 123_4 for a task of an array."""
     cluster: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> JobId:
+        match = re.fullmatch(r"([0-9]+(?:_[0-9]+)?)(?:;([\w.-]+))?", text.strip())
+        if not match:
+            raise ClusterError(f"{text!r} is not a job id, such as 123 or 123_4")
+        return cls(match[1], match[2])
+
+    @property
+    def cluster_option(self) -> list[str]:
+        return [f"--clusters={self.cluster}"] if self.cluster else []
 
     def __str__(self) -> str:
         return f"{self.number};{self.cluster}" if self.cluster else self.number
-
-
-@dataclass(frozen=True)
-class JobState:
-    name: str
-    reason: str
-    exit_code: int
-    batch_host: str | None
-
-    @property
-    def is_final(self) -> bool:
-        return self.name in _FINAL_STATES
 
 
 def submit(script: bytes, directives: Directives) -> tuple[JobId, str]:
@@ -66,21 +66,16 @@ def check_mpi_plugin(plugin: str) -> None:
         )
 
 
-def state_of(job: JobId) -> JobState | None:
-    """None once the controller has forgotten the job. Needs no accounting database."""
-    cluster = [f"--clusters={job.cluster}"] if job.cluster else []
-    answer = _run(["scontrol", *cluster, "show", "job", job.number])
-    if "Invalid job id" in answer.stderr:
-        return None
-    # Anchored to the starts of lines, because a job's name may hold any of these words.
-    state = re.search(r"^ +JobState=(\S+) Reason=(\S+)", answer.stdout, re.MULTILINE)
-    ending = re.search(r"^ +Requeue=.* ExitCode=(\d+):(\d+)", answer.stdout, re.MULTILINE)
-    host = re.search(r"^ +BatchHost=(\S+)", answer.stdout, re.MULTILINE)
-    if not (state and ending):
-        raise ClusterError(f"scontrol did not describe job {job.number}: {_text_of(answer)}")
-    code, signal = int(ending[1]), int(ending[2])
-    exit_code = code or (128 + signal if 0 < signal < 128 else 0)
-    return JobState(state[1], state[2], exit_code, host[1] if host else None)
+def cancel(job: JobId) -> None:
+    output_of(["scancel", *job.cluster_option, job.number])
+
+
+def output_of(command: Sequence[str]) -> str:
+    """Empty if the controller does not know the job that the command asks about."""
+    answer = _run(command)
+    if answer.returncode != 0 and "Invalid job id" not in answer.stderr:
+        raise ClusterError(f"{command[0]} failed: {_text_of(answer)}")
+    return answer.stdout
 
 
 def _sbatch(mode: str, script: bytes, directives: Directives) -> subprocess.CompletedProcess[str]:
@@ -99,15 +94,18 @@ def _run(command: Sequence[str], stdin: bytes = b"") -> subprocess.CompletedProc
             f"{command[0]} is not on the PATH, so this is no Slurm login node; "
             "--dry-run prints the batch script, and hpcdl run starts ranks on this host"
         ) from None
-    stdout, stderr = (stream.decode(errors="replace") for stream in (raw.stdout, raw.stderr))
+    stdout, stderr = os.fsdecode(raw.stdout), raw.stderr.decode(errors="replace")
     return subprocess.CompletedProcess(command, raw.returncode, stdout, stderr)
 
 
 def _environment() -> dict[str, str]:
     """A job submitted from inside another must not inherit that one's sizes and bindings."""
-    if "SLURM_JOB_ID" not in os.environ:
-        return dict(os.environ)
-    return {name: text for name, text in os.environ.items() if not _ALLOCATION_VARIABLE.match(name)}
+    in_job = "SLURM_JOB_ID" in os.environ
+    return {
+        name: text
+        for name, text in os.environ.items()
+        if not (_MISLEADING_VARIABLE.match(name) or (in_job and _ALLOCATION_VARIABLE.match(name)))
+    }
 
 
 def _text_of(answer: subprocess.CompletedProcess[str]) -> str:

@@ -2,45 +2,70 @@
 
 from __future__ import annotations
 
-import time
+import os
+import shutil
 from dataclasses import dataclass
 
-from hpcdl.cluster import slurm
+import msgspec
+
+from hpcdl.cluster import limits, lmod, site_survey, slurm
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.job import Job
 from hpcdl.cluster.job_log import prepare_log_folder
-from hpcdl.cluster.job_record import JobRecord, prepare_records
+from hpcdl.cluster.job_record import JobRecord, prepare_jobs_folder
 from hpcdl.cluster.script import batch_script
 
 
 @dataclass(frozen=True)
 class Submission:
-    job: Job
     id: slurm.JobId
-    record: JobRecord
-    submitted_at: float
     remarks: str
 
 
 def estimate(job: Job) -> str:
-    _check_launcher(job)
-    return slurm.estimate(batch_script(job), job.directives)
+    script = batch_script(job)
+    _check_against_cluster(job, script)
+    return slurm.estimate(script, job.directives)
 
 
 def submit(job: Job) -> Submission:
-    _check_launcher(job)
-    prepare_log_folder(job)
-    prepare_records(job.request.directory)
     script = batch_script(job)
-    submitted_at = time.time()
+    _check_against_cluster(job, script)
+    prepare_log_folder(job.request.directory, job.directives)
+    prepare_jobs_folder(job.jobs_folder)
     job_id, remarks = slurm.submit(script, job.directives)
     try:
-        record = JobRecord.save(job_id.number, job, script)
+        save_record(job, job_id.number, script).remember()
     except OSError as error:
         raise ClusterError(f"job {job_id} is queued, but was not recorded: {error}") from error
-    return Submission(job, job_id, record, submitted_at, remarks)
+    return Submission(job_id, remarks)
 
 
-def _check_launcher(job: Job) -> None:
+def save_record(job: Job, name: str, script: bytes) -> JobRecord:
+    return JobRecord.save(job.jobs_folder / name, msgspec.to_builtins(job, enc_hook=str), script)
+
+
+def check_launcher(job: Job) -> None:
     if job.launcher.srun_plugin:
         slurm.check_mpi_plugin(job.launcher.srun_plugin)
+    if job.launcher.kind == "site" and not job.site.setup:
+        path = lmod.environment_with(job.modules.added, os.environ).get("PATH")
+        if not shutil.which(job.launcher.command[0], path=path):
+            raise ClusterError(f"the site's launcher {job.launcher.command[0]} is not on the PATH")
+
+
+def _check_against_cluster(job: Job, script: bytes) -> None:
+    """Many sites accept a job that is past a limit, and leave it pending for ever."""
+    check_launcher(job)
+    try:
+        partitions, default = site_survey.partitions()
+    except ClusterError:
+        return  # sbatch will say what is wrong
+    try:
+        limits.check({"partition": default, **job.directives}, job.shape, partitions, "Slurm")
+    except ClusterError as excess:
+        # A QOS can lift a limit, and a site can move a job elsewhere, so Slurm has to agree.
+        try:
+            slurm.estimate(script, job.directives)
+        except ClusterError as refusal:
+            raise ClusterError(f"{excess}\n{refusal}") from None

@@ -11,14 +11,14 @@ from hpcdl.cluster.wording import counted
 _NOTATION = re.compile(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})")
 
 
-def minutes_in(limit: str) -> int:
+def minutes_in(limit: str, source: str = "--time") -> int:
     """The limit as Slurm enforces it: rounded up to minutes, with 0 for none."""
     if limit.upper() in ("UNLIMITED", "INFINITE"):
         return 0
     match = _NOTATION.fullmatch(limit)
     if not match:
         raise ClusterError(
-            f"--time {limit!r} is not a time limit; write MINUTES, HOURS:MINUTES:SECONDS "
+            f"{source} {limit!r} is not a time limit; write MINUTES, HOURS:MINUTES:SECONDS "
             "or DAYS-HOURS, such as 30, 2:00:00 or 1-12"
         )
     days, fields = match[1], [int(field) for field in match[2].split(":")]

@@ -1,71 +1,102 @@
-"""Follows a submitted job to its end."""
+"""Prints a job's log, or those of an array's tasks, and follows them to the end."""
 
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import BinaryIO
 
-from hpcdl.cluster import slurm
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.job_log import LogFollower, log_path
-from hpcdl.cluster.submission import Submission
+from hpcdl.cluster.job_log import LogFollower
+from hpcdl.cluster.job_status import JobStatus, log_known_to_controller, status_of
+from hpcdl.cluster.slurm import JobId
 
 _LOG_INTERVAL_SECONDS = 0.2
 _LONGEST_QUERY_INTERVAL_SECONDS = 10
 _CONTROLLER_PATIENCE_SECONDS = 600
 
 
-def wait_for(submission: Submission, log: BinaryIO, report: Callable[[str], None]) -> int:
-    """Copies the job's log to `log`, reports each change of state, and returns the exit code."""
-    number = submission.id.number
-    follower = LogFollower(log)
+class JobLogs:
+    def __init__(self, job: JobId, destination: BinaryIO) -> None:
+        self._job = job
+        self._destination = destination
+        self._logs: dict[str, tuple[Path, LogFollower]] = {}
+        self._finished: set[str] = set()
+
+    def copy_news(self, statuses: list[JobStatus]) -> bool:
+        """Returns whether any log exists."""
+        for status in statuses:
+            if status.job not in self._logs and (path := self._path(status)):
+                label = "" if status.job == self._job.number else f"[{status.job}] "
+                self._logs[status.job] = path, LogFollower(self._destination, label)
+            if status.job in self._logs and status.job not in self._finished:
+                path, follower = self._logs[status.job]
+                follower.copy_news(path, status.is_final)
+                if status.is_final and status.job != self._job.number:
+                    self._finished.add(status.job)  # an array can have thousands
+        return bool(self._logs)
+
+    def _path(self, status: JobStatus) -> Path | None:
+        if status.log:
+            # Until the job has started, a file of that name is an earlier job's.
+            has_run = status.has_started or status.state in ("COMPLETED", "FAILED")
+            path: str | None = status.log if has_run else None
+        elif status.state == "PENDING":
+            path = None
+        else:
+            path = log_known_to_controller(JobId(status.job, self._job.cluster))
+        return Path(path) if path and Path(path).is_file() else None
+
+
+def wait_for(job: JobId, directory: Path, log: BinaryIO, report: Callable[[str], None]) -> int:
+    """Copies the job's log to `log`, reports each change of state, and returns the exit code.
+
+    That of an array is its first task's that is not 0.
+    """
+    logs = JobLogs(job, log)
     started = time.monotonic()
-    host = None
     reported = ""
-    while (state := _patient_state_of(submission.id, report)) and not state.is_final:
-        host = state.batch_host or host
-        if (description := _describe(state)) != reported:
-            report(f"job {number} is {description}")
+    statuses = status_of(job, directory)
+    while not all(status.is_final for status in statuses):
+        if (description := describe(statuses)) != reported:
+            report(f"job {job.number} is {description}")
             reported = description
         # Everyone shares the controller, so the longer a job lasts, the less often it is asked.
         now = time.monotonic()
         next_query = now + min((now - started) / 10, _LONGEST_QUERY_INTERVAL_SECONDS)
         while time.monotonic() < next_query:
             time.sleep(_LOG_INTERVAL_SECONDS)
-            follower.copy_news(log_path(submission.job, number, host), submission.submitted_at)
+            logs.copy_news(statuses)
+        statuses = _patient_status_of(job, directory, report)
 
-    host = (state and state.batch_host) or host
-    if host or state is None:
-        follower.copy_news(log_path(submission.job, number, host))
-    if state is None:
-        return _recorded_exit_code(submission)
-    # A job that was cancelled or timed out can have the exit code 0.
-    exit_code = 0 if state.name == "COMPLETED" else state.exit_code or 1
-    report(f"job {number} ended as {state.name}, exit code {exit_code}")
+    logs.copy_news(statuses)
+    if any(status.exit_code is None for status in statuses):
+        raise ClusterError(f"Slurm has forgotten job {job.number}, which left no exit code")
+    exit_code = next((status.exit_code for status in statuses if status.exit_code), 0)
+    report(f"job {job.number} ended as {describe(statuses)}, exit code {exit_code}")
     return exit_code
 
 
-def _describe(state: slurm.JobState) -> str:
-    waits = state.name == "PENDING" and state.reason != "None"
-    return f"{state.name} ({state.reason})" if waits else state.name
+def describe(statuses: list[JobStatus]) -> str:
+    if len(statuses) > 1:
+        counts = Counter(status.state for status in statuses)
+        return ", ".join(f"{count} {state}" for state, count in counts.items())
+    [status] = statuses
+    return f"{status.state} ({status.reason})" if status.reason else status.state
 
 
-def _patient_state_of(job: slurm.JobId, report: Callable[[str], None]) -> slurm.JobState | None:
+def _patient_status_of(
+    job: JobId, directory: Path, report: Callable[[str], None]
+) -> list[JobStatus]:
     """Jobs outlive a restart of the controller, and so does the wait."""
     deadline = time.monotonic() + _CONTROLLER_PATIENCE_SECONDS
     while True:
         try:
-            return slurm.state_of(job)
+            return status_of(job, directory)
         except ClusterError as error:
             if time.monotonic() > deadline:
                 raise
             report(f"{error}; trying again")
             time.sleep(_LONGEST_QUERY_INTERVAL_SECONDS)
-
-
-def _recorded_exit_code(submission: Submission) -> int:
-    exit_code = submission.record.exit_code()
-    if exit_code is None:
-        raise ClusterError(f"Slurm has forgotten job {submission.id}, which left no exit code")
-    return exit_code

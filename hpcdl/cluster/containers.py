@@ -1,0 +1,38 @@
+"""Fills in the words with which a site profile starts a container."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.request import JobRequest
+from hpcdl.cluster.site_schema import Container, Site
+
+
+def container_words(
+    words: Sequence[str], request: JobRequest, jobs_folder: Path | None = None
+) -> list[str]:
+    values = {
+        "{image}": request.container,
+        "{directory}": request.directory,
+        "{jobs_folder}": jobs_folder,
+    }
+    return [
+        re.sub(r"\{\w+\}", lambda found: str(values.get(found[0]) or found[0]), word)
+        for word in words
+    ]
+
+
+def check_container(image: str, site: Site) -> None:
+    if site.container == Container():
+        raise ClusterError(
+            "--container needs a site profile that says how to start one. For Apptainer, put "
+            'this into hpcdl.toml: container.command = ["apptainer", "exec", "--nv", "{image}"]'
+        )
+    if not image or image.startswith("-"):
+        raise ClusterError(f"--container {image!r} is not the name of an image")
+    is_file = image.endswith((".sif", ".simg", ".sqsh")) and "://" not in image
+    if is_file and not Path(image).exists():
+        raise ClusterError(f"cannot find the image {image}")

@@ -1,0 +1,96 @@
+"""Finds the layers of a site profile and merges them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from hpcdl.cluster import site_schema, time_limit
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.site_schema import FORMAT_VERSION, Site
+from hpcdl.cluster.toml_files import checked, merged, read_toml
+from hpcdl.cluster.wording import nearest
+
+SITE_VARIABLE = "HPCDL_SITE"
+DEFAULT_NAME = "default"
+PROJECT_FILE = "hpcdl.toml"
+_TABLES = (Site, site_schema.Partition, site_schema.SiteLauncher, site_schema.Container)
+_PATH_KEYS = ("mpi_home", "gdrcopy_lib", "template", "jobs_folder")
+_CHOICES = {
+    "gpu_request": site_schema.GPU_REQUESTS,
+    "framework": site_schema.FRAMEWORKS,
+    "accelerator": site_schema.ACCELERATORS,
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    files: list[Path]
+    site: Site
+
+
+def user_folder() -> Path:
+    return platformdirs.user_config_path("hpcdl") / "sites"
+
+
+def named_profiles() -> dict[str, list[Path]]:
+    """The files of each name, weakest first: shipped example, system, user."""
+    system = platformdirs.site_config_path("hpcdl") / "sites"
+    profiles: dict[str, list[Path]] = {}
+    for folder in (Path(__file__).with_name("sites"), system, user_folder()):
+        for path in sorted(folder.glob("*.toml")):
+            profiles.setdefault(path.stem, []).append(path)
+    return profiles
+
+
+def chosen_profile(choice: str | None, environment: Mapping[str, str]) -> tuple[str, Path | None]:
+    """The profile's name, and its file if it was chosen by one."""
+    choice = choice or environment.get(SITE_VARIABLE) or DEFAULT_NAME
+    if os.sep in choice or choice.endswith(".toml"):
+        return Path(choice).stem, Path(choice).absolute()
+    return choice, None
+
+
+def load_site(choice: str | None, directory: Path, environment: Mapping[str, str]) -> Profile:
+    """`choice` is a name or a file. Without any file at all, the profile is empty."""
+    name, file = chosen_profile(choice, environment)
+    known = named_profiles()
+    files = known.get(name, [])
+    if file:
+        files = [file, *(path for path in files if path.parent == user_folder() and path != file)]
+    elif not files and name != DEFAULT_NAME:
+        raise ClusterError(f"there is no site profile {name!r}; {nearest(name, known)}")
+    if (directory / PROJECT_FILE).exists():
+        files = [*files, directory / PROJECT_FILE]
+    return Profile(name, files, site_from(files))
+
+
+def site_from(files: list[Path]) -> Site:
+    keys: dict[str, Any] = {}
+    for path in files:
+        keys = merged(keys, _read_layer(path))
+    return checked(keys, Site, "the site profile", _TABLES)
+
+
+def _read_layer(path: Path) -> dict[str, Any]:
+    keys = read_toml(path)
+    if keys.get("format", FORMAT_VERSION) != FORMAT_VERSION:
+        raise ClusterError(
+            f"{path} has format = {keys['format']!r}, and this hpcdl reads {FORMAT_VERSION}"
+        )
+    site = checked(keys, Site, path, _TABLES)
+    for key, choices in _CHOICES.items():
+        if key in keys and keys[key] not in choices:
+            raise ClusterError(f"{path}: {key} is {keys[key]!r}; {nearest(keys[key], choices)}")
+    for name, partition in site.partitions.items():
+        time_limit.minutes_in(str(partition.max_time), f"{path}: partitions.{name}.max_time")
+    for key in _PATH_KEYS:
+        if keys.get(key):
+            keys[key] = str(path.parent / os.path.expanduser(os.path.expandvars(keys[key])))
+    return keys
