@@ -1,16 +1,19 @@
 """A user's shell, with or without a real two-node Slurm cluster behind it."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from support import HPCDL, ROOT, require
+from support import HPCDL, ROOT, conda_prefix, require
 
 SLURM_LAB = ROOT / "tests" / "slurm-lab"
 LMOD = Path(os.environ.get("LMOD_PKG", "/usr/share/lmod/lmod"))
@@ -42,6 +45,36 @@ class Shell:
 
     def submit(self, *arguments, **options):
         return self.hpcdl("submit", *arguments, **options)
+
+    def status(self, *job):
+        return json.loads(self.hpcdl("status", "--json", *job).stdout)
+
+    def inside(self, name):
+        """The same shell in a new directory."""
+        (self.directory / name).mkdir()
+        return Shell(self.directory / name, dict(self.variables))
+
+    def for_each(self, cases, check):
+        """Calls `check(shell, name, value)` for all at once, since jobs mostly wait."""
+        with ThreadPoolExecutor(len(cases)) as pool:
+            runs = {
+                name: pool.submit(check, self.inside(name), name, cases[name]) for name in cases
+            }
+        failures = {name: run.exception() for name, run in runs.items() if run.exception()}
+        if failures:
+            first = next(iter(failures.values()))
+            raise AssertionError(f"failed: {', '.join(failures)}") from first
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while not condition():
+            assert time.monotonic() < deadline, self.run("squeue", "--states=all").stdout
+            time.sleep(0.2)
+
+    def reports(self):
+        """What the ranks of report.py wrote here, by rank."""
+        found = [json.loads(path.read_text()) for path in self.directory.glob("report-*.json")]
+        return sorted(found, key=lambda report: int(report.get("RANK", 0)))
 
     def with_lmod(self, script, *arguments, **options):
         require((LMOD / "init" / "bash").is_file(), f"needs Lmod in {LMOD}")
@@ -97,16 +130,57 @@ def cluster(login_shell, lab):
 
 
 @pytest.fixture
+def mpirun_rsh_home(tmp_path):
+    """Makes a prefix with the stand-in for mpirun_rsh, and the libraries of a real MPI."""
+
+    def make(mpi):
+        home = tmp_path / f"rsh-{mpi}"
+        (home / "bin").mkdir(parents=True, exist_ok=True)
+        if not (home / "lib").exists():
+            (home / "lib").symlink_to(conda_prefix(mpi) / "lib")
+        stand_in = f"{sys.executable} -S {Path(__file__).with_name('mpirun_rsh.py')}"
+        program = os.environ.get("HPCDL_TEST_MPIRUN_RSH", stand_in)
+        (home / "bin" / "mpirun_rsh").write_text(f'#!/bin/sh\nexec {program} "$@"\n')
+        (home / "bin" / "mpirun_rsh").chmod(0o755)
+        return home
+
+    return make
+
+
+@pytest.fixture
+def launchers(tmp_path, mpirun_rsh_home):
+    """For each launcher, the options that choose it with an MPI that suits it."""
+    # A site's own launcher is often a script as careless as this one.
+    ibrun = tmp_path / "ibrun"
+    ibrun.write_text(f"#!/bin/sh\nexec {conda_prefix('mpich')}/bin/mpiexec $*\n")
+    ibrun.chmod(0o755)
+    profile = tmp_path / "own.toml"
+    profile.write_text(f'launchers.ibrun.command = ["{ibrun}"]\n')
+    homes = {
+        "torchrun": conda_prefix("mvapich"),
+        "mpirun_rsh": mpirun_rsh_home("mvapich"),
+        "srun": conda_prefix("mvapich"),
+        "mpiexec": conda_prefix("mvapich"),
+        "mpirun": conda_prefix("openmpi"),
+        "ibrun": conda_prefix("mpich"),
+    }
+    return {
+        name: (f"--site={profile}", f"--launcher={name}", f"--mpi-home={home}")
+        for name, home in homes.items()
+    }
+
+
+@pytest.fixture
 def fake_mpi(tmp_path):
     """Makes the prefix of an MPI that cannot be installed here, for rendering scripts only."""
 
-    def make(version_text, mpiexec=True, name="mpi"):
+    def make(version_text, mpiexec=True, name="mpi", mpirun_rsh=False):
         home = tmp_path / name
         (home / "lib64").mkdir(parents=True)
         (home / "lib64" / "libmpi.so").write_text(version_text)
-        if mpiexec:
-            (home / "bin").mkdir()
-            (home / "bin" / "mpiexec").touch(0o755)
+        (home / "bin").mkdir()
+        for program in ["mpiexec", "mpirun"] * mpiexec + ["mpirun_rsh"] * mpirun_rsh:
+            (home / "bin" / program).touch(0o755)
         return home
 
     return make

@@ -1,14 +1,18 @@
-"""hpcdl's own collectives across two real Slurm nodes."""
+"""hpcdl's own collectives, and plain DDP, across two real Slurm nodes."""
 
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support import ROOT, conda_prefix
 
+pytestmark = pytest.mark.slow
+TRAIN = ("python", Path(__file__).with_name("train.py"))
 ALLREDUCE = ("python", Path(__file__).with_name("allreduce.py"))
 
 
@@ -34,23 +38,53 @@ def test_module_load_then_submit_trains_the_example(cluster, tmp_path):
     assert float(accuracy) >= 0.95
 
 
-@pytest.mark.parametrize("mpi", ["mvapich", "mpich", "openmpi"])
-@pytest.mark.parametrize("launcher", ["srun", "mpiexec"])
-def test_allreduce_on_two_nodes(cluster, launcher, mpi):
-    cluster.submit(
-        *("-N2", "--ntasks-per-node=2", "--launcher", launcher, "--mpi-home", conda_prefix(mpi)),
-        *("--wait", "--", *ALLREDUCE),
-    )
-    assert places(cluster.directory) == [[rank, 4, rank % 2, 2] for rank in range(4)]
+def test_each_launcher_trains_with_each_mpi(cluster, mpirun_rsh_home):
+    cluster.hpcdl("run", "-np", "4", sys.executable, TRAIN[1], "--steps=5")
+    expected = np.load(cluster.directory / "weights.npy")
+    homes = {
+        f"{launcher}-{mpi}": conda_prefix(mpi)
+        for mpi in ("mvapich", "mpich", "openmpi")
+        for launcher in ("srun", "mpirun" if mpi == "openmpi" else "mpiexec")
+    }
+    homes |= {f"mpirun_rsh-{mpi}": mpirun_rsh_home(mpi) for mpi in ("mvapich", "mpich")}
+
+    def check(shell, name, home):
+        options = ("--launcher", name.partition("-")[0], "--mpi-home", home, "--wait")
+        log = shell.submit("-N2", "--ntasks-per-node=2", *options, *TRAIN, "--steps=5").stdout
+        assert "4 ranks on 2 nodes" in log
+        np.testing.assert_allclose(np.load(shell.directory / "weights.npy"), expected, rtol=1e-12)
+
+    cluster.for_each(homes, check)
 
 
-@pytest.mark.parametrize("launcher", ["srun", "mpiexec"])
-def test_allreduce_on_uneven_nodes(cluster, launcher):
-    cluster.submit(
-        *("-N2", "--sbatch=--ntasks=3", "--launcher", launcher),
-        *("--mpi-home", conda_prefix("mvapich"), "--wait", "--", *ALLREDUCE),
+def test_plain_ddp_trains_under_each_launcher(cluster, launchers):
+    def check(shell, _name, options):
+        shell.submit("-N2", *options, "--wait", *TRAIN, "--ddp", "--steps=5")
+        # The program asserts that it has not imported hpcdl.
+        np.testing.assert_allclose(np.load(shell.directory / "weights.npy"), expected, rtol=1e-9)
+
+    cluster.hpcdl("run", "-np", "2", sys.executable, TRAIN[1], "--steps=5")
+    expected = np.load(cluster.directory / "weights.npy")
+    cluster.for_each(launchers, check)
+
+
+def test_allreduce_on_uneven_nodes(cluster, launchers):
+    def check(shell, _name, options):
+        shell.submit("-N2", "--sbatch=--ntasks=3", *options, "--wait", *ALLREDUCE)
+        assert places(shell.directory) == [[0, 3, 0, 2], [1, 3, 1, 2], [2, 3, 0, 1]]
+
+    cluster.for_each({name: launchers[name] for name in ("srun", "mpiexec", "mpirun_rsh")}, check)
+
+
+def test_the_guides_hand_typed_mpirun_rsh_line(cluster, mpirun_rsh_home):
+    home = mpirun_rsh_home("mvapich")
+    cluster.run(
+        *(ROOT / "tests" / "slurm-lab", "run", home / "bin" / "mpirun_rsh", "--export-all"),
+        *("-np", "2", "node1", "node2", f"LD_PRELOAD={home}/lib/libmpi.so", *ALLREDUCE),
+        PATH=f"{Path(sys.executable).parent}:/usr/bin:/bin",
+        SLURM_LAB_DIR=Path(cluster.variables["SLURM_CONF"]).parents[2],
     )
-    assert places(cluster.directory) == [[0, 3, 0, 2], [1, 3, 1, 2], [2, 3, 0, 1]]
+    assert places(cluster.directory) == [[0, 2, 0, 1], [1, 2, 0, 1]]
 
 
 @pytest.mark.parametrize(("mpi", "plugin"), [("mvapich", "pmix"), ("openmpi", "pmi2")])

@@ -1,0 +1,148 @@
+"""Arrays, dependencies, status, logs and cancel, on a real Slurm cluster."""
+
+import json
+import shutil
+import stat
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, require
+
+pytestmark = pytest.mark.slow
+
+
+def test_each_task_of_an_array_has_its_port_log_and_record(cluster):
+    program = "echo port $MASTER_PORT; exit $((SLURM_ARRAY_TASK_ID == 4 ? 6 : 0))"
+    result = cluster.submit("-a", "3-5", "--parsable", "--wait", "bash", "-c", program, status=6)
+    job, *lines = result.stdout.splitlines()
+    ports = dict(line.split(" port ") for line in lines if " port " in line)
+    assert sorted(ports) == [f"[{job}_{task}]" for task in (3, 4, 5)]
+    assert len(set(ports.values())) == 3
+    endings = [(each["job"], each["exit_code"]) for each in cluster.status(job)]
+    assert endings == [(f"{job}_3", 0), (f"{job}_4", 6), (f"{job}_5", 0)]
+
+    elsewhere = cluster.inside("elsewhere")
+    [task] = elsewhere.status(f"{job}_4")
+    assert (task["state"], task["log"]) == ("FAILED", f"{cluster.directory}/slurm-{job}_4.out")
+    assert elsewhere.hpcdl("logs", f"{job}_5").stdout == f"port {ports[f'[{job}_5]']}\n"
+    assert f"{job}_4 " in elsewhere.hpcdl("status").stdout
+
+
+def test_a_dependent_array_waits_and_can_be_cancelled_in_part(cluster):
+    first = cluster.submit("--parsable", "--sbatch=--hold", "true").stdout.strip()
+    options = ("--parsable", "-a", "1-2", "-d", f"afterok:{first}", "-o", "%j.log")
+    job = cluster.submit(*options, "echo", "ran").stdout.strip()
+    assert "PENDING" in cluster.hpcdl("logs", f"{job}_1", status=1).stderr
+    assert "knows a job 99999" in cluster.hpcdl("cancel", job, "99999", status=1).stderr
+    cluster.hpcdl("cancel", f"{job}_2")
+    assert cluster.status(f"{job}_1")[0]["state"] == "PENDING"
+    cluster.run("scontrol", "release", first)
+    assert cluster.hpcdl("logs", "-f", f"{job}_1").stdout == "ran\n"
+    assert len(list(cluster.directory.glob("*.log"))) == 1
+    assert "already ended as COMPLETED" in cluster.hpcdl("cancel", first).stdout
+
+
+def test_a_job_that_the_controller_has_forgotten(cluster):
+    job = cluster.submit("--parsable", "--wait", "-o", "log", "false", status=1).stdout.split()[0]
+    jobs = cluster.directory / ".hpcdl" / "jobs"
+    (jobs / job).rename(jobs / "88888")
+    [status] = cluster.status("88888")
+    assert (status["state"], status["exit_code"], status["name"]) == ("FAILED", 1, "false")
+    assert "failed with exit code 1" in cluster.hpcdl("logs", "-f", "88888", status=1).stdout
+    (jobs / "88888" / "exit-code").unlink()
+    assert cluster.status("88888")[0]["state"] == "UNKNOWN"
+
+    # The test cluster has no accounting database, so this line stands in for one.
+    sacct = cluster.directory / "sacct"
+    sacct.write_text("#!/bin/sh\necho '88888|CANCELLED by 1000|0:15|00:01:02|01:00:00|2|a|b'\n")
+    sacct.chmod(0o755)
+    cluster.variables["PATH"] = f"{cluster.directory}:{cluster.variables['PATH']}"
+    [status] = cluster.status("88888")
+    assert (status["state"], status["exit_code"], status["nodes"]) == ("CANCELLED", 143, "2")
+
+
+def test_logs_of_a_job_from_plain_sbatch(cluster):
+    job = cluster.run("sbatch", "--parsable", "--wrap=echo plain").stdout.strip()
+    assert cluster.hpcdl("logs", "-f", job).stdout == "plain\n"
+
+
+def test_site_init_describes_the_cluster_and_submit_uses_it(cluster):
+    (cluster.directory / "data.lua").touch()
+    init = ('module use "$PWD"; module load data; "$@"', sys.executable, "-m", "hpcdl", "site")
+    cluster.with_lmod(*init, "init")
+    site = json.loads(cluster.hpcdl("site", "show", "--json").stdout)["site"]
+    assert (site["partition"], site["modules"]) == ("cpu", ["data"])
+    limits = {"max_nodes": 1, "max_time": "30:00", "gpus_per_node": 2, "cpus_per_node": 4}
+    assert site["partitions"]["spare"] == limits
+    assert "--force" in cluster.hpcdl("site", "init", status=1).stderr
+    cluster.hpcdl("site", "init", "--force")
+    assert "allows 2 nodes" in cluster.submit("--dry-run", "-N3", "true", status=1).stderr
+    cluster.submit("--gpus-per-node=2", "--wait", "true")
+
+
+@pytest.fixture
+def read_only_install():
+    """A Python with hpcdl that other users can read, wherever this checkout lies."""
+    version = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    pythons = (Path(sys.executable).resolve(), Path("/usr/bin", version))
+    usable = (p for p in pythons if all(f.stat().st_mode & stat.S_IXOTH for f in p.parents))
+    python = next((path for path in usable if path.exists()), None)
+    require(python, f"needs a {version} that every user can run")
+    with tempfile.TemporaryDirectory(prefix="hpcdl-users-") as name:
+        prefix = Path(name, "install")
+        subprocess.run([python, "-m", "venv", "--without-pip", prefix], check=True)
+        packages = prefix / "lib" / version / "site-packages"
+        libraries = ("click", "cloudpickle", "jinja2", "markupsafe", "msgspec", "numpy")
+        for library in (*libraries, "numpy.libs", "platformdirs", "tomli"):
+            if (source := Path(sysconfig.get_path("platlib"), library)).exists():
+                shutil.copytree(source, packages / library, ignore=shutil.ignore_patterns("tests"))
+        shutil.copytree(ROOT / "hpcdl", packages / "hpcdl")
+        shutil.copytree(ROOT / "slurm_templates", packages / "hpcdl" / "slurm_templates")
+        shutil.copy(find_spec("hpcdl._core").origin, packages / "hpcdl")
+        subprocess.run(["chmod", "-R", "a+rX,a-w", name], check=True)
+        yield prefix
+
+
+def test_two_users_run_on_one_node_at_once(cluster, lab, read_only_install):
+    meeting = read_only_install.with_name("meeting")
+    meeting.mkdir()
+    meeting.chmod(0o777)
+    program = f"""
+import hpcdl, os, socket, time
+hpcdl.init()
+if hpcdl.rank() == 0:
+    port = socket.create_server((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+    open(f"{meeting}/{{os.getuid()}}", "w").close()
+while len(os.listdir("{meeting}")) < 2:
+    time.sleep(0.1)
+print("sum", hpcdl.allreduce(os.getuid(), op=hpcdl.Sum), socket.gethostname())
+"""
+
+    def check(shell, user, uid):
+        shell.directory = read_only_install.with_name(user)
+        shell.directory.mkdir(mode=0o700)
+        shutil.chown(shell.directory, uid, uid)
+        log = shell.run(
+            *(ROOT / "tests" / "slurm-lab", "run", "setpriv", f"--reuid={uid}", f"--regid={uid}"),
+            *("--clear-groups", read_only_install / "bin" / "python", "-m", "hpcdl", "submit"),
+            *(
+                "--ntasks-per-node=2",
+                "--sbatch=--nodelist=node1",
+                "--wait",
+                "python",
+                "-c",
+                program,
+            ),
+            HOME=shell.directory,
+            PATH="/usr/bin:/bin",
+            SLURM_LAB_DIR=lab,
+        ).stdout
+        assert log.count(f"sum {2 * uid} node1") == 2
+
+    cluster.for_each({"daemon": 1, "bin": 2}, check)

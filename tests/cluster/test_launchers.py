@@ -1,0 +1,191 @@
+"""What ranks really get under each launcher, on a real Slurm cluster."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import HPCDL, conda_prefix
+
+pytestmark = pytest.mark.slow
+REPORT = ("python", Path(__file__).with_name("report.py"))
+PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "host")
+TWO_BY_TWO = [[str(rank), "4", str(rank % 2), "2", f"node{rank // 2 + 1}"] for rank in range(4)]
+AWKWARD = [
+    *("", " a  b ", "it's", '{"k": "$HOME"}', "`id`;*", "#x%j,y", "é\u2019\udcff", "a\\", ":"),
+    *("-n", "--nnodes=9", "${local_rank}", "x\r\nEND_OF_WRAPPER\n#SBATCH --hold\n"),
+]
+
+
+def places(shell):
+    return [[report[name] for name in PLACE] for report in shell.reports()]
+
+
+def test_ranks_get_their_place_arguments_and_environment(cluster, launchers):
+    name = 'a "b" #c \\ d'
+    ports = []
+
+    def check(shell, launcher, options):
+        shell = shell.inside('it\'s 100%j "$here" é=1')
+        shell.submit(
+            *("-N2", "--gpus-per-node=2", "-c2", "-J", name, "--wait", *options),
+            *(f"--env=V{index}={value}" for index, value in enumerate(AWKWARD)),
+            *("--", *REPORT, *AWKWARD),
+            NCCL_DEBUG="INFO",
+            V1="loses to --env",
+            # As if left by an earlier job.
+            RANK=9,
+            MASTER_PORT=1,
+        )
+        expected = {
+            "argv": AWKWARD,
+            "cwd": str(shell.directory),
+            "prefix": sys.prefix,
+            "NCCL_DEBUG": "INFO",
+            "HPCDL_MPI_HOME": options[-1].partition("=")[2],
+            "MASTER_ADDR": "node1",
+            "OMP_NUM_THREADS": "2",
+            "PYTHONUNBUFFERED": "1",
+            "SLURM_CPUS_PER_TASK": "4" if launcher == "torchrun" else "2",
+            "SLURM_JOB_NAME": name,
+            **{f"V{index}": value for index, value in enumerate(AWKWARD)},
+        }
+        assert [{key: rank.get(key) for key in expected} for rank in shell.reports()] == [
+            expected
+        ] * 4
+        assert places(shell) == TWO_BY_TWO
+        [port] = {rank["MASTER_PORT"] for rank in shell.reports()}
+        ports.append(port)
+
+    cluster.for_each(launchers, check)
+    assert len(set(ports)) == len(launchers)
+
+
+def test_a_failed_rank_ends_the_job_with_its_exit_code(cluster, launchers):
+    # The others would sleep past the test's timeout.
+    program = '[[ $RANK == 2 ]] || exec sleep 1000; echo "the cause" >&2; exit 7'
+
+    def check(shell, _name, options):
+        options = ("-N2", "--ntasks-per-node=2", *options, "--wait")
+        log = shell.submit(*options, "bash", "-c", program, status=7).stdout
+        assert "the cause" in log and "rank 2 on node2 failed with exit code 7" in log
+
+    cluster.for_each(launchers, check)
+
+
+def test_mvapich2_ranks_get_what_the_guide_prescribes(cluster, mpirun_rsh_home, tmp_path):
+    home = mpirun_rsh_home("mvapich")
+    gdrcopy = tmp_path / "gdrcopy" / "lib64" / "libgdrapi.so"
+    gdrcopy.parent.mkdir(parents=True)
+    gdrcopy.touch()
+    stack = ("-N2", "--mpi-home", home, "--mpi-stack=mvapich2-gdr/2.3.7", "--wait")
+
+    def pytorch(shell):
+        options = ("--gpus-per-node=1", "--gdrcopy-lib", gdrcopy.parents[1], "--env=MV2_USE_CUDA=2")
+        shell.submit(*stack, *options, *REPORT, LD_PRELOAD="libm.so.6", MV2_SUPPORT_DL=1)
+        assert [rank["host"] for rank in shell.reports()] == ["node1", "node2"]
+        for rank in shell.reports():
+            assert rank["LD_PRELOAD"] == f"{home}/lib/libmpi.so:libm.so.6" and rank["has_libmpi"]
+            assert rank["MV2_GPUDIRECT_GDRCOPY_LIB"] == str(gdrcopy)
+            assert (rank["MV2_USE_CUDA"], rank["MV2_USE_GDRCOPY"]) == ("2", "1")
+            assert "MV2_SUPPORT_DL" not in rank
+            assert (rank["SLURM_PROCID"], rank["HOSTNAME"]) == (rank["RANK"], rank["host"])
+
+    def missing_library(shell):
+        options = ("--gpus-per-node=1", "--gdrcopy-lib=/absent/libgdrapi.so")
+        log = shell.submit(*stack, *options, *REPORT, status=1).stdout
+        assert "libgdrapi.so is missing on node" in log and not shell.reports()
+
+    def cpus(shell):
+        shell.submit(*stack, "--ntasks-per-node=2", *REPORT)
+        first, second = (set(rank["cpus"]) for rank in shell.reports()[2:])
+        assert len(first) == len(second) == max(len(os.sched_getaffinity(0)) // 2, 1)
+        assert first.isdisjoint(second) or len(os.sched_getaffinity(0)) == 1
+        assert shell.reports()[0]["MV2_ENABLE_AFFINITY"] == "0"
+
+    cases = {case.__name__: case for case in (pytorch, missing_library, cpus)}
+    cluster.for_each(cases, lambda shell, _name, case: case(shell))
+
+
+def test_the_traps_of_mpirun_rsh_are_there_to_be_avoided(cluster, mpirun_rsh_home):
+    def run(*words, status=0):
+        launcher = mpirun_rsh_home("mvapich") / "bin" / "mpirun_rsh"
+        command = ("salloc", "-Q", "-N2", launcher, *words)
+        return cluster.run(*command, status=status, A="exported").stdout.strip()
+
+    remote = ("-np", "1", "node2")
+    assert run(*remote, "/bin/sh", "-c", "echo [$A]") == "[]"
+    assert run("--export-all", *remote, "A=given", "/usr/bin/printenv", "A") == "exported"
+    assert run(*remote, "/bin/echo", "{'k':1}") == "{k:1}"
+    run(*remote, "/bin/sh", "-c", "exit 7", status=1)
+
+
+def test_torchrun_serves_on_node_0_under_an_alias(cluster):
+    """The name in MASTER_ADDR is not the one that node1 knows itself by."""
+    (cluster.directory / "hpcdl.toml").write_text("master_ip = true\n")
+    cluster.submit("-N2", "--launcher=torchrun", "--wait", *REPORT)
+    ranks = [(rank["GROUP_RANK"], rank["MASTER_ADDR"]) for rank in cluster.reports()]
+    assert ranks == [("0", "10.77.0.1"), ("1", "10.77.0.1")]
+
+
+def test_a_node_rank_given_out_twice_is_reported_at_once(cluster):
+    (cluster.directory / "hpcdl.toml").write_text(
+        'launchers.broken.command = ["env", "PMI_RANK=0", "srun", "-K1"]\n'
+        'launchers.broken.torchrun = "torchrun"\n'
+    )
+    log = cluster.submit("-N2", "--launcher=broken", "--wait", "true", status=None)
+    assert log.returncode != 0 and "node rank '0'" in log.stdout and "given out twice" in log.stdout
+
+
+def test_a_container_runs_each_rank(cluster, launchers):
+    """The runtime here is a script: it shows what a real one would be given."""
+    runtime = cluster.directory / "runtime"
+    runtime.write_text(
+        f'#!/bin/bash\nexport IMAGE=$1 PATH={Path(sys.executable).parent}:$PATH\nexec "${{@:2}}"\n'
+    )
+    runtime.chmod(0o755)
+    (cluster.directory / "site.toml").write_text(
+        f'container.command = ["{runtime}", "{{image}}"]\n'
+        'container.srun_options = ["--job-name={image}"]\n'
+    )
+
+    def check(shell, launcher, _options):
+        options = ("--site=../site.toml", f"--launcher={launcher}", "--container=it's $a:b")
+        shell.submit("-N2", "--ntasks-per-node=2", *options, "--wait", *REPORT)
+        assert places(shell) == TWO_BY_TWO
+        assert {(rank["IMAGE"], rank["PYTHONNOUSERSITE"]) for rank in shell.reports()} == {
+            ("it's $a:b", "1")
+        }
+
+    cluster.for_each({name: launchers[name] for name in ("srun", "torchrun")}, check)
+
+
+def test_run_inside_salloc_takes_its_size_from_the_allocation(cluster, launchers):
+    sizes = {
+        "srun": "--gres=gpu:2",
+        "mpiexec": "--gpus-per-node=2",
+        "mpirun": "--ntasks-per-node=2",
+        "mpirun_rsh": "--ntasks=4 --ntasks-per-node=2 -c2",
+        "torchrun": "--ntasks-per-node=2",
+    }
+
+    def check(shell, name, size):
+        shell.run("salloc", "-N2", *size.split(), *HPCDL, "run", *launchers[name], *REPORT)
+        assert places(shell) == TWO_BY_TWO
+
+    cluster.for_each(sizes, check)
+
+
+def test_run_inside_salloc_trains_and_passes_on_the_exit_code(cluster):
+    salloc = ("salloc", "-N2", "--ntasks-per-node=2", *HPCDL, "run")
+    allreduce = ("python", Path(__file__).with_name("allreduce.py"))
+    cluster.run(*salloc, "-np", "2", *allreduce, HPCDL_MPI_HOME=conda_prefix("mpich"))
+    assert len(list(cluster.directory.glob("rank*.json"))) == 2
+    cluster.run(*salloc, "bash", "-c", "exit $((RANK == 3 ? 5 : 0))", status=5)
+    assert "do not divide" in cluster.run(*salloc, "-np", "3", "true", status=1).stderr
+
+
+def test_run_inside_a_task_stays_on_its_node(cluster):
+    cluster.run("srun", "-N1", *HPCDL, "run", "-np", "3", sys.executable, REPORT[1])
+    assert [rank["HPCDL_SIZE"] for rank in cluster.reports()] == ["3"] * 3
