@@ -11,6 +11,7 @@ from torch import Tensor
 from hpcdl.runtime import lifecycle
 from hpcdl.torch.distributed.collectives import Collectives
 from hpcdl.torch.distributed.work import Batch, Task, Work, callback_thread
+from hpcdl.torch.eager import methods_never_compiled
 from hpcdl.torch_backend import NAME
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ else:
     ProcessGroup = dist.ProcessGroup
 
 
+@methods_never_compiled
 class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
     def __init__(self, collectives: Collectives, store: Any) -> None:
         super().__init__(collectives.rank, collectives.size)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpcdl.runtime.operations import BLOCKING, PROMPT, Callback
+from hpcdl.torch.eager import methods_never_compiled
 
 # Before 2.7, C++ callers such as DDP keep only the C++ half of a Work, which cannot wait.
 _TORCH_DROPS_WORK = torch.__version__ < "2.7"
@@ -38,6 +39,7 @@ def callback_thread() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "hpcdl-futures", lambda: setattr(_this_thread, "calls_back", True))
 
 
+@methods_never_compiled
 class Work(dist.Work):
     """Runs a task. It advances and delivers its result whether or not anybody waits."""
 
@@ -147,6 +149,7 @@ class Work(dist.Work):
     source_rank = _source_rank
 
 
+@methods_never_compiled
 class Batch(dist.Work):
     """The calls made inside torch's coalescing manager."""
 

@@ -67,6 +67,24 @@ def ddp_with_an_unused_parameter_and_a_buffer():
     assert model.owner == 0
 
 
+def ddp_compiled():
+    model = _model(RANK)
+    model.register_buffer("owner", torch.tensor(RANK))  # broadcast inside each forward()
+    compiled = torch.compile(DistributedDataParallel(model), backend="aot_eager")
+    _same(_train(compiled, _MINE), _train(_model()))
+
+
+def collectives_inside_a_compiled_function():
+    def function(tensor):
+        doubled = tensor * 2
+        dist.all_reduce(doubled, async_op=True).wait()
+        dist.broadcast(doubled, 1, async_op=True).get_future().wait()
+        dist.barrier()
+        return doubled + 1
+
+    assert torch.compile(function, backend="aot_eager")(torch.ones(1)) == 2 * SIZE + 1
+
+
 def ddp_with_sparse_gradients():
     reference = nn.Embedding.from_pretrained(_model()[0].weight.data, freeze=False, sparse=True)
     model = DistributedDataParallel(copy.deepcopy(reference))
