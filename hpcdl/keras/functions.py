@@ -1,0 +1,142 @@
+"""Collectives on values, and what keeps the ranks' models alike."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from hpcdl.keras.library import BACKEND, backend, framework, keras
+from hpcdl.keras.optimizer import DistributedOptimizer, distribution_of
+from hpcdl.runtime.collectives import reduce_op
+from hpcdl.runtime.compression import NoneCompressor
+from hpcdl.runtime.errors import MismatchError
+from hpcdl.runtime.gradients import is_variable, name_of
+from hpcdl.runtime.objects import allgather_object
+from hpcdl.runtime.operations import Average
+from hpcdl.runtime.process_sets import global_process_set
+
+__all__ = [
+    "allgather",
+    "allreduce",
+    "broadcast",
+    "broadcast_global_variables",
+    "check_consistency",
+    "load_model",
+    "reducescatter",
+]
+
+
+def allreduce(
+    value: Any,
+    name: str | None = None,
+    average: bool | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    op: int | None = None,
+    compression: Any = NoneCompressor,
+) -> Any:
+    """Reduces a tensor, an array or a number, and returns a tensor of the back end."""
+    return framework.allreduce(
+        backend.to_tensor(value),
+        name=name,
+        op=reduce_op(average, op),
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        compression=compression,
+    )
+
+
+def allgather(value: Any, name: str | None = None) -> Any:
+    """Concatenates all ranks' values along the first dimension, which may differ."""
+    return framework.allgather(backend.to_tensor(value), name=name)
+
+
+def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+    """Returns the value of `root_rank`."""
+    return framework.broadcast(backend.to_tensor(value), root_rank, name=name)
+
+
+def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
+    """Reduces, and returns this rank's share of the rows."""
+    return framework.reducescatter(backend.to_tensor(value), name=name, op=op)
+
+
+def broadcast_global_variables(root_rank: int) -> Any:
+    """For tf-keras in a `tf.compat.v1` graph. Elsewhere, use the callback."""
+    if BACKEND != "tensorflow":
+        raise RuntimeError("torch has no global variables; use BroadcastGlobalVariablesCallback")
+    broadcasting = framework.broadcast_global_variables(root_rank)
+    return backend.run_in_keras_session(broadcasting)
+
+
+def load_model(
+    filepath: Any,
+    custom_optimizers: Iterable[type] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    compression: Any = NoneCompressor,
+    legacy_opts: bool = False,
+) -> Any:
+    """Loads a model, and wraps its optimizer with the state that it was saved with.
+
+    `legacy_opts` is accepted for Horovod's sake: the file says which optimizer it has.
+    """
+    known = {each.__name__: each for each in custom_optimizers or ()}
+    model = keras.models.load_model(filepath, custom_objects={**known, **(custom_objects or {})})
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is not None and distribution_of(optimizer) is None:
+        model.optimizer = DistributedOptimizer(optimizer, compression=compression)
+    return model
+
+
+def check_consistency(model: Any) -> None:
+    """Raises `MismatchError` on all ranks if trainable weights or optimizer state differ."""
+    distribution = distribution_of(getattr(model, "optimizer", None))
+    process_set = distribution.reducer.process_set if distribution else global_process_set
+    variables = shared_variables(model, model.trainable_weights)
+    own = [hashlib.sha256(np.asarray(each.numpy()).tobytes()).digest() for each in variables]
+    first, *others = allgather_object(own, "consistency", process_set)
+    ranks = process_set.ranks
+    for rank, digests in zip(ranks[1:], others):
+        if len(digests) != len(first):
+            raise MismatchError(
+                f"rank {rank} has {len(digests)} variables, and rank {ranks[0]} has {len(first)}"
+            )
+    for at, variable in enumerate(variables):
+        if odd := [rank for rank, digests in zip(ranks[1:], others) if digests[at] != first[at]]:
+            raise MismatchError(
+                f"{name_of(variable)} on ranks {odd} differs from rank {ranks[0]}'s"
+            )
+
+
+def shared_variables(model: Any, weights: list[Any], local: Iterable[Any] = ()) -> list[Any]:
+    """These weights and the optimizer's variables, without those that belong to one rank."""
+    optimizer = getattr(model, "optimizer", None)
+    state = getattr(optimizer, "variables", [])
+    variables = [*weights, *(state() if callable(state) else state)]
+    distribution = distribution_of(optimizer)
+    reducer = distribution.reducer if distribution else backend.Reducer()
+    keys = reducer.local_keys() | set(map(reducer.key, local))
+    own = [weight for weight in weights if reducer.key(weight) in keys]
+    keys |= {reducer.key(slot) for slot in _slots(optimizer, own)}
+    return [each for each in variables if is_variable(each) and reducer.key(each) not in keys]
+
+
+def _slots(optimizer: Any, weights: list[Any]) -> list[Any]:
+    """The optimizer's state for these weights, such as their momenta."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(optimizer, "get_slot"):  # a legacy one
+        return [optimizer.get_slot(w, name) for w in weights for name in optimizer.get_slot_names()]
+    # The others keep each kind of state in a list, in the order of the weights.
+    index = getattr(optimizer, "_trainable_variables_indices", None) or getattr(
+        optimizer, "_index_dict", {}
+    )
+    places = [index[key] for w in weights if index and (key := optimizer._var_key(w)) in index]
+    lists = [
+        value
+        for name, value in (vars(optimizer).items() if places else ())
+        if isinstance(value, list) and len(value) == len(index) and name != "_variables"
+    ]
+    return [each[at] for each in lists for at in places if is_variable(each[at])]

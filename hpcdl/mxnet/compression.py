@@ -1,0 +1,38 @@
+"""Sends floating-point arrays in 16 bits. They are still added up in float32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hpcdl.runtime import float16
+from hpcdl.runtime.compression import Compressor, NoneCompressor
+
+__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+
+WIDE_FLOATS = (np.float32, np.float64)
+
+
+class FP16Compressor(Compressor):
+    """Keeps 11 bits of precision, but only magnitudes from 6e-8 to 65504. Warns of others."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        if tensor.dtype not in WIDE_FLOATS:
+            return tensor, tensor.dtype
+        half = tensor.astype(np.float16)
+        if float16.unreported:
+            float16.report_losses(tensor.asnumpy(), half.asnumpy())
+        return half, tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tensor.astype(ctx, copy=False)
+
+
+class Compression:
+    """The values for `compression=`."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor

@@ -1,0 +1,146 @@
+"""An optimizer and a Gluon trainer that step with all ranks' gradients.
+
+Gradient arrays hold the sum, as they would for one process with all the data. The division by
+the number of ranks is part of the optimizer's own rescaling.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Callable
+
+import mxnet as mx
+
+from hpcdl.mxnet.compression import WIDE_FLOATS, FP16Compressor
+from hpcdl.mxnet.errors import as_mxnet_errors
+from hpcdl.mxnet.tensors import operations
+from hpcdl.runtime import float16
+from hpcdl.runtime.compression import NoneCompressor
+from hpcdl.runtime.gradients import StepReducer
+from hpcdl.runtime.operations import Average, Sum
+from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+
+
+class _Reducer(StepReducer):
+    operations = operations
+    float16_compressor = FP16Compressor
+    in_place = True
+
+    def __init__(self, compression: Any, predivide_factor: float, process_set: ProcessSet) -> None:
+        super().__init__(compression, Average, predivide_factor, process_set)
+        self.op, self.scales = Sum, (1 / predivide_factor, 1.0)
+        self.rescale = predivide_factor / len(process_set.ranks) if self.has_peers() else 1.0
+
+    def dense(self, gradient: Any, variable: Any) -> Any:
+        return variable.grad().zeros_like()
+
+    def escapes_float16(self, tensor: Any, growth: int) -> bool:
+        wide = tensor.dtype in WIDE_FLOATS
+        return wide and float16.escapes(float16.largest_in(tensor.asnumpy()), growth)
+
+
+class DistributedOptimizer(mx.optimizer.Optimizer):
+    """Reduces each gradient when the wrapped optimizer is about to use it.
+
+    `num_groups` is accepted for Horovod's sake.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        if isinstance(optimizer, DistributedOptimizer):
+            raise ValueError("this optimizer is a DistributedOptimizer already")
+        if not isinstance(optimizer, mx.optimizer.Optimizer):
+            raise ValueError(f"expected an MXNet optimizer, not {optimizer!r}")
+        reducer = _Reducer(NoneCompressor, gradient_predivide_factor, process_set)
+        vars(self).update(_optimizer=optimizer, _reducer=reducer)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_optimizer" not in vars(self):  # while being unpickled
+            raise AttributeError(name)
+        return getattr(self._optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._optimizer, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A trainer's saved states include its optimizer, which has to go on reducing.
+        reducer = self._reducer
+        return type(self), (self._optimizer, 1 / reducer.scales[0], 0, reducer.process_set)
+
+    def create_state(self, index: Any, weight: Any) -> Any:
+        return self._optimizer.create_state(index, weight)
+
+    def create_state_multi_precision(self, index: Any, weight: Any) -> Any:
+        return self._optimizer.create_state_multi_precision(index, weight)
+
+    def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        self._step(self._optimizer.update, index, weight, grad, state)
+
+    def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        self._step(self._optimizer.update_multi_precision, index, weight, grad, state)
+
+    def _step(
+        self, update: Callable[..., None], index: Any, weight: Any, grad: Any, state: Any
+    ) -> None:
+        gradients = list(grad) if isinstance(grad, (list, tuple)) else [grad]
+        with as_mxnet_errors():
+            self._reducer.totals(gradients, gradients, f"gradient {index}")
+        rescale = self._optimizer.rescale_grad
+        self._optimizer.rescale_grad = rescale * self._reducer.rescale
+        try:
+            update(index, weight, grad, state)
+        finally:
+            self._optimizer.rescale_grad = rescale
+
+
+class DistributedTrainer(mx.gluon.Trainer):
+    """A Gluon trainer without a kvstore. `step()` takes this rank's batch size.
+
+    `num_groups` is accepted for Horovod's sake: all gradients travel as one group.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: Any,
+        optimizer_params: dict[str, Any] | None = None,
+        compression: Any = NoneCompressor,
+        gradient_predivide_factor: float = 1.0,
+        prefix: str | None = None,
+        num_groups: int = 0,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        if isinstance(optimizer, DistributedOptimizer):
+            warnings.warn(
+                "DistributedTrainer reduces by itself, and unwrapped its DistributedOptimizer",
+                stacklevel=2,
+            )
+            optimizer = optimizer._optimizer
+        self._reducer = _Reducer(compression, gradient_predivide_factor, process_set)
+        self._name = f"{prefix or ''}gradients"
+        super().__init__(params, optimizer, optimizer_params, kvstore=None)
+        if len(self._contexts or ()) > 1:
+            raise ValueError(f"start a rank for each device, not one for {self._contexts}")
+        self._scale *= self._reducer.rescale
+
+    def load_states(self, fname: str) -> None:
+        super().load_states(fname)
+        if isinstance(self._optimizer, DistributedOptimizer):  # saved by a plain trainer
+            self._optimizer = self._updaters[0].optimizer = self._optimizer._optimizer
+
+    @as_mxnet_errors()
+    def _allreduce_grads(self) -> None:
+        # A weight that layers share is listed for each of them.
+        trained = list({id(p): p for p in self._params if p.grad_req != "null"}.values())
+        # What backward() has not touched is left over from an earlier step.
+        gradients = [each.grad() if each.data()._fresh_grad else None for each in trained]
+        for parameter, total in zip(trained, self._reducer.totals(gradients, trained, self._name)):
+            if total is not None:
+                if total is not parameter.grad():
+                    operations.copy(parameter.grad(), total)
+                parameter.data()._fresh_grad = True

@@ -1,0 +1,24 @@
+"""hpcdl for TensorFlow, with Horovod's names: `import hpcdl.tensorflow as hvd`."""
+
+from hpcdl.runtime import common
+from hpcdl.runtime.common import *  # noqa: F403
+from hpcdl.tensorflow import functions, mpi_ops, xla
+from hpcdl.tensorflow.compression import Compression
+from hpcdl.tensorflow.functions import *  # type: ignore[assignment]  # noqa: F403
+from hpcdl.tensorflow.mpi_ops import *  # type: ignore[assignment]  # noqa: F403
+from hpcdl.tensorflow.optimizer import DistributedOptimizer
+from hpcdl.tensorflow.sync_batch_norm import SyncBatchNormalization
+from hpcdl.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
+
+__all__ = [
+    "Compression",
+    "DistributedGradientTape",
+    "DistributedOptimizer",
+    "PartialDistributedGradientTape",
+    "SyncBatchNormalization",
+]
+__all__ += common.__all__
+__all__ += functions.__all__
+__all__ += mpi_ops.__all__
+
+xla.keep_xla_from_training_steps()

@@ -1,0 +1,52 @@
+"""Sends floating-point tensors in 16 bits. They are still added up in float32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from hpcdl.runtime import float16
+from hpcdl.runtime.compression import Compressor, NoneCompressor
+from hpcdl.tensorflow.tensors import host_view
+
+__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+
+WIDE_FLOATS = (tf.float32, tf.float64)
+
+
+class BF16Compressor(Compressor):
+    """Keeps float32's range, and 8 bits of precision."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        return tf.cast(tensor, tf.bfloat16) if tensor.dtype in WIDE_FLOATS else tensor, tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tf.cast(tensor, ctx)
+
+
+class FP16Compressor(Compressor):
+    """Keeps 11 bits of precision, but only magnitudes from 6e-8 to 65504. Warns of others."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        if tensor.dtype not in WIDE_FLOATS:
+            return tensor, tensor.dtype
+        half = tf.cast(tensor, tf.float16)
+        if tf.executing_eagerly():
+            float16.report_losses(host_view(tf.convert_to_tensor(tensor)), host_view(half))
+        return half, tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tf.cast(tensor, ctx)
+
+
+class Compression:
+    """The values for `compression=`."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor

@@ -1,0 +1,44 @@
+"""hpcdl's errors, also as the `tf.errors` that Horovod's scripts catch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from hpcdl.runtime import errors
+
+
+class InvalidArgumentError(tf.errors.InvalidArgumentError, ValueError):
+    pass
+
+
+class FailedPreconditionError(tf.errors.FailedPreconditionError, errors.CollectiveError):
+    pass
+
+
+class MismatchError(FailedPreconditionError, errors.MismatchError):
+    pass
+
+
+class StoppedError(tf.errors.UnknownError, errors.StoppedError):
+    pass
+
+
+@contextlib.contextmanager
+def as_tensorflow_errors() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.OpError:
+        raise
+    except errors.StoppedError as error:
+        stopped = StoppedError(None, None, str(error))
+        stopped.rank = error.rank
+        raise stopped from None
+    except errors.MismatchError as error:
+        raise MismatchError(None, None, str(error)) from None
+    except errors.CollectiveError as error:
+        raise FailedPreconditionError(None, None, str(error)) from None
+    except ValueError as error:
+        raise InvalidArgumentError(None, None, str(error)) from error

@@ -1,0 +1,120 @@
+"""Gives all ranks one rank's variables or objects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from hpcdl.runtime import objects
+from hpcdl.runtime.gradients import naming_tensors
+from hpcdl.runtime.operations import BLOCKING
+from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.tensorflow.graphs import Label, no_autograph, run
+from hpcdl.tensorflow.tensors import operations
+
+__all__ = [
+    "BroadcastGlobalVariablesHook",
+    "allgather_object",
+    "broadcast_",
+    "broadcast_global_variables",
+    "broadcast_object",
+    "broadcast_object_fn",
+    "broadcast_variables",
+]
+
+
+@no_autograph
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Overwrites a list of variables with the root's, and returns their new values."""
+    if hasattr(variables, "assign") or isinstance(variables, tf.Tensor):
+        raise ValueError("give a list of variables, such as model.variables")
+    listed = list(variables)
+    for each in listed:
+        if not hasattr(each, "assign"):
+            raise ValueError(f"only variables can be overwritten, not {type(each)}")
+
+    def body(inputs: list[Any], name: str | None) -> Sequence[Any]:
+        with naming_tensors(listed):
+            how = (root_rank, name, process_set, BLOCKING)
+            return tuple(operations.broadcast(inputs, *how, in_place=False, single=False))
+
+    # With a spare, so that a rank which has no variables yet gives a mismatch and not a hang.
+    values = [*map(tf.convert_to_tensor, listed), tf.zeros([0])]
+    values = run(Label("broadcast", name, process_set), body, values, values)
+    assignments = [variable.assign(value) for variable, value in zip(listed, values)]
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return values[:-1]
+    with tf.control_dependencies(assignments):
+        return [tf.identity(value) for value in values[:-1]]
+
+
+@no_autograph
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+    inplace: bool = False,
+) -> Any:
+    """Overwrites the variables with the root's. In a graph, it returns the op to run."""
+    return tf.group(broadcast_(variables, root_rank, None, process_set))
+
+
+def broadcast_global_variables(root_rank: int) -> Any:
+    """`broadcast_variables` on the global variables of a `tf.compat.v1` graph."""
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        raise RuntimeError(
+            "only a tf.compat.v1 graph has global variables; "
+            "use broadcast_variables(model.variables, root_rank)"
+        )
+    return broadcast_variables(tf.compat.v1.global_variables(), root_rank)
+
+
+class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
+    """Runs `broadcast_global_variables` when a monitored session starts."""
+
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        self.root_rank = root_rank
+
+    def begin(self) -> None:
+        self._broadcast = broadcast_global_variables(self.root_rank)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        session.run(self._broadcast)
+
+
+def broadcast_object(
+    obj: Any = None,
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns the object of `root_rank`, at once. It needs no `session`."""
+    return objects.broadcast_object(obj, root_rank, name, process_set)
+
+
+def broadcast_object_fn(
+    root_rank: int = 0,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Callable[[Any], Any]:
+    """`broadcast_object` as a function of the object alone."""
+    return lambda obj: objects.broadcast_object(obj, root_rank, name, process_set)
+
+
+def allgather_object(
+    obj: Any,
+    session: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Returns a list of all members' objects, at once. It needs no `session`."""
+    return objects.allgather_object(obj, name, process_set)

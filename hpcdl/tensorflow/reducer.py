@@ -1,0 +1,209 @@
+"""Reduces gradients exactly once, through any mix of distributed tapes and optimizers.
+
+All of a step's gradients enter one Python op. The state is kept behind it, and not in the graph,
+so it does not matter how a program divides a step into functions or when they are traced.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Callable, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from hpcdl.runtime import arrays, float16
+from hpcdl.runtime.gradients import Gradients, Rows, StepReducer, name_of
+from hpcdl.runtime.operations import BLOCKING, Sum
+from hpcdl.runtime.process_sets import ProcessSet
+from hpcdl.tensorflow.compression import WIDE_FLOATS, FP16Compressor
+from hpcdl.tensorflow.graphs import Label, any_rows, run
+from hpcdl.tensorflow.tensors import host_view, operations
+
+Stage = Callable[[Gradients, Sequence[Any], Optional[str], bool], Optional[Gradients]]
+"""Like `StepReducer.totals`, but gives None while passes are being accumulated."""
+
+_SAMPLES = 16
+_SQUARED_TOLERANCE = 1e-8  # what follows a reduction need not be deterministic on a GPU
+
+_finished: dict[tuple[ProcessSet, int], bool] = {}
+"""Variables whose gradients were handed out as final and not yet applied; True for local ones."""
+
+
+class TensorReducer(StepReducer):
+    operations = operations
+    float16_compressor = FP16Compressor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._is_due: dict[int, bool] = {}
+
+    def key(self, variable: Any) -> int:
+        # Keras and mixed precision wrap variables.
+        return id(getattr(variable, "handle", variable))
+
+    def dense(self, gradient: Any, variable: Any) -> Any:
+        if gradient is None:
+            return tf.zeros(variable.shape, variable.dtype)
+        return tf.math.unsorted_segment_sum(*gradient, variable.shape[0])
+
+    def escapes_float16(self, tensor: Any, growth: int) -> bool:
+        wide = tensor.dtype in WIDE_FLOATS
+        return wide and float16.escapes(float16.largest_in(host_view(tensor)), growth)
+
+    def changes_nothing(self) -> bool:
+        return self.passes_per_step == 1 and not self.has_peers()
+
+    def compute(self, gradients: Gradients, variables: Sequence[Any]) -> Gradients:
+        """Final gradients for the program to work on; zeros while passes are accumulated."""
+        return self._run(self._hand_out, gradients, variables)[1]
+
+    def compute_pairs(self, pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        """`compute`, on (gradient, variable) pairs."""
+        listed = list(pairs)
+        variables = [variable for _, variable in listed]
+        return list(zip(self.compute([gradient for gradient, _ in listed], variables), variables))
+
+    def apply(
+        self,
+        gradients: Gradients,
+        variables: Sequence[Any],
+        step: Callable[[Gradients], Any],
+        skip: Callable[[], Any],
+    ) -> Any:
+        is_due, totals = self._run(self._take_in, gradients, variables)
+        if isinstance(is_due, bool):
+            return step(totals) if is_due else skip()
+        return tf.cond(is_due, lambda: _after(step(totals)), lambda: _after(skip()))
+
+    def _hand_out(
+        self, gradients: Gradients, variables: Sequence[Any], name: str | None, fixed_forms: bool
+    ) -> Gradients | None:
+        sums = self.accumulate(gradients, variables)
+        totals = None if sums is None else self.totals(sums, variables, name, fixed_forms)
+        for variable, is_local in zip(variables, self.are_local(variables)):
+            key = self.key(variable)
+            self._is_due[key] = totals is not None
+            if totals is not None:
+                _finished[self.process_set, key] = is_local
+        return totals
+
+    def _take_in(
+        self, gradients: Gradients, variables: Sequence[Any], name: str | None, fixed_forms: bool
+    ) -> Gradients | None:
+        keys = list(map(self.key, variables))
+        counted = [self._is_due.pop(key) for key in keys if key in self._is_due]
+        if counted:
+            sums = gradients if counted[0] else None
+        else:
+            sums = self.accumulate(gradients, variables)
+        if sums is None:
+            return None
+
+        finished = [_finished.pop((self.process_set, key), None) for key in keys]
+        reduced = [each for each, is_local in zip(sums, finished) if is_local is False]
+        # The program may since have put other gradients in the place of those that it was given.
+        trusted = bool(reduced) and self.has_peers() and self._equal_everywhere(reduced, name)
+        rest = [at for at, local in enumerate(finished) if local is None or not (local or trusted)]
+        results = list(sums)
+        if rest:
+            totals = self.totals(
+                [sums[at] for at in rest], [variables[at] for at in rest], name, fixed_forms
+            )
+            for at, total in zip(rest, totals):
+                results[at] = total
+        return results
+
+    def _equal_everywhere(self, gradients: Gradients, name: str | None) -> bool:
+        """Judges by the variance of a few values, from sums, which a joined rank leaves alone."""
+        samples = np.zeros((len(gradients), _SAMPLES))
+        for row, gradient in zip(samples, gradients):
+            if gradient is not None:
+                tensor = gradient.values if isinstance(gradient, Rows) else gradient
+                flat = host_view(tensor).reshape(-1)
+                some = flat[:: flat.size // _SAMPLES | 1][:_SAMPLES]
+                row[: len(some)] = some.real
+        with np.errstate(all="ignore"):
+            sums = [np.ones(1), samples, np.square(samples)]
+            arrays.operations.allreduce(
+                sums, name and f"{name}.samples", Sum, 1, 1, self.process_set, BLOCKING, True, False
+            )
+            squared_mean = np.square(sums[1] / sums[0]).sum()
+            variance = (sums[2] / sums[0]).sum() - squared_mean
+        return bool(variance <= _SQUARED_TOLERANCE * squared_mean)
+
+    def _run(
+        self, stage: Stage, gradients: Gradients, variables: Sequence[Any]
+    ) -> tuple[Any, Gradients]:
+        """Returns whether a step is due, as a tensor if only the run can tell, and the results."""
+        if self.changes_nothing() or not variables:
+            return True, list(gradients)
+        own = [self._own_form(gradient) for gradient in gradients]
+        in_graph = not tf.executing_eagerly()
+        inputs = _parts(own)
+        results: Gradients = []
+
+        def body(tensors: list[Any], name: str | None) -> Sequence[Any]:
+            given = _filled(own, tensors) if in_graph else own
+            totals = stage(given, variables, name, in_graph)
+            is_due = tf.constant(totals is not None)
+            if totals is None:
+                totals = [None if each is None else tf.zeros_like(each) for each in given]
+            if not in_graph:
+                results[:] = totals
+                return [is_due]
+            for before, total, variable in zip(given, totals, variables):
+                if before is None and total is not None:
+                    raise ValueError(
+                        f"{name_of(variable)} had a gradient in an earlier pass and has none in "
+                        "this graph; pass unconnected_gradients='zero' to tape.gradient()"
+                    )
+            return [is_due, *_parts(totals)]
+
+        specs = [tf.TensorSpec([], tf.bool), *(_specs(own) if in_graph else ())]
+        is_due, *outputs = run(Label("allreduce", None, self.process_set), body, inputs, specs)
+        if in_graph:
+            results = _filled(own, outputs)
+        totals = [
+            tf.IndexedSlices(*total, before.dense_shape) if isinstance(total, Rows) else total
+            for total, before in zip(results, gradients)
+        ]
+        if self.passes_per_step == 1:
+            return True, totals
+        return is_due if in_graph else bool(is_due), totals
+
+    def _own_form(self, gradient: Any) -> Any:
+        if isinstance(gradient, tf.IndexedSlices) and not self.sparse_as_dense:
+            return Rows(*map(tf.convert_to_tensor, (gradient.values, gradient.indices)))
+        return None if gradient is None else tf.convert_to_tensor(gradient)
+
+
+def _parts(gradients: Gradients) -> list[Any]:
+    present = (each for each in gradients if each is not None)
+    return [part for each in present for part in (each if isinstance(each, Rows) else [each])]
+
+
+def _filled(outline: Gradients, parts: Sequence[Any]) -> Gradients:
+    """The reverse of `_parts`."""
+    rest = iter(parts)
+    return [
+        None
+        if each is None
+        else Rows(next(rest), next(rest))
+        if isinstance(each, Rows)
+        else next(rest)
+        for each in outline
+    ]
+
+
+def _specs(gradients: Gradients) -> list[Any]:
+    return _parts(
+        [Rows(*any_rows(list(each))) if isinstance(each, Rows) else each for each in gradients]
+    )
+
+
+def _after(result: Any) -> Any:
+    """Something that both branches of a cond can return."""
+    ordered = result is None or tf.compat.v1.executing_eagerly_outside_functions()
+    with tf.control_dependencies([] if ordered else [result]):
+        return tf.identity(True)

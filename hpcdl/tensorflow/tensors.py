@@ -1,0 +1,75 @@
+"""TensorFlow's eager tensors, as the core needs them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hpcdl import _core
+from hpcdl.runtime.arrays import Array
+from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
+
+_CODES = {getattr(tf, name): code for name, code in DTYPE_CODES.items() if hasattr(tf, name)}
+_ALIGNMENT = 64  # TensorFlow aborts the process on a buffer with less
+_from_dlpack = tf.experimental.dlpack.from_dlpack
+
+
+def host_view(tensor: Any) -> Array:
+    """Read-only, and no copy of a tensor that is on the host."""
+    view: Array = tensor._numpy()
+    return view
+
+
+class TensorOperations(Operations[Any]):
+    """The core reads inputs where they lie, and writes into memory that TensorFlow adopts."""
+
+    def readable(self, tensor: Any) -> Any:
+        if not isinstance(tensor, tf.Tensor):
+            tensor = tf.convert_to_tensor(tensor)
+        if tensor.dtype not in _CODES:
+            raise ValueError(f"hpcdl cannot carry tensors of {tensor.dtype.name}")
+        if "device:CPU:" in tensor.backing_device:
+            return tensor
+        with tf.device("CPU:0"):
+            return tf.identity(tensor)
+
+    def writable(self, tensor: Any) -> Any:
+        raise ValueError("TensorFlow's tensors cannot be written to")
+
+    def describe(self, source: Any, target: Any) -> Description:
+        view = host_view(source)
+        address = _core.address_of(view)
+        output = address if target is source else _core.address_of(host_view(target))
+        return address, output, _CODES[source.dtype], view.shape, 0, 0
+
+    def empty(self, like: Any, shape: tuple[int, ...]) -> Any:
+        memory = np.empty(math.prod(shape) * like.dtype.size + _ALIGNMENT, np.uint8)
+        return _adopt(memory, -_core.address_of(memory) % _ALIGNMENT, like.dtype, shape)
+
+    def from_buffer(self, buffer: _core.Buffer, like: Any, shape: tuple[int, ...]) -> Any:
+        return _adopt(memoryview(buffer), 0, like.dtype, shape)
+
+    def from_splits(self, splits: list[int], like: Any) -> Any:
+        return tf.constant(splits, tf.int32)
+
+    def copy(self, target: Any, source: Any) -> None:
+        self.writable(target)
+
+    def shape(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(tensor.shape)
+
+
+def _adopt(memory: Any, offset: int, dtype: Any, shape: tuple[int, ...]) -> Any:
+    if 0 in shape:
+        with tf.device("CPU:0"):
+            return tf.zeros(shape, dtype)
+    if dtype is tf.bfloat16:  # which NumPy cannot export
+        with tf.device("CPU:0"):
+            return tf.bitcast(_adopt(memory, offset, tf.uint16, shape), dtype)
+    return _from_dlpack(np.ndarray(shape, dtype.as_numpy_dtype, memory, offset).__dlpack__())
+
+
+operations = TensorOperations()
