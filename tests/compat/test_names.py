@@ -55,9 +55,6 @@ def test_the_names_are_hpcdls_objects(python):
         ("run.runner", "No module named"),
         ("spark.torch", "Spark integration is out of hpcdl's scope"),
         ("ray", "Ray integration is out of hpcdl's scope"),
-        ("tensorflow.keras", "does not support TensorFlow"),
-        ("keras", "does not support Keras"),
-        ("mxnet", "does not support MXNet"),
     ],
 )
 def test_what_is_missing_says_so(python, module, words):

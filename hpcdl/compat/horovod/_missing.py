@@ -13,14 +13,6 @@ def out_of_scope(module: str, product: str) -> ImportError:
     )
 
 
-def no_front_end(module: str, framework: str) -> ImportError:
-    return ImportError(
-        f"{module} is not available: this `horovod` package is hpcdl's, which does not support "
-        f"{framework} yet. It has horovod.torch",
-        name=module,
-    )
-
-
 def elastic_names(module: str, *names: str) -> Callable[[str], NoReturn]:
     """A module's `__getattr__`. Importing works, since `hvd.elastic` is always there."""
 

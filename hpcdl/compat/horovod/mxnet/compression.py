@@ -1,0 +1,1 @@
+from hpcdl.mxnet.compression import *  # noqa: F403

@@ -1,3 +1,0 @@
-from ._missing import no_front_end
-
-raise no_front_end(__name__, "TensorFlow")

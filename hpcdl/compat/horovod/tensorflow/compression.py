@@ -1,0 +1,1 @@
+from hpcdl.tensorflow.compression import *  # noqa: F403

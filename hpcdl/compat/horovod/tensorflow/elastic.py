@@ -1,0 +1,3 @@
+from .._missing import elastic_names
+
+__getattr__ = elastic_names(__name__, "run", "TensorFlowState", "TensorFlowKerasState")

@@ -1,0 +1,1 @@
+from hpcdl.tensorflow.functions import *  # noqa: F403

@@ -1,0 +1,1 @@
+from hpcdl.keras.callbacks import *  # noqa: F403

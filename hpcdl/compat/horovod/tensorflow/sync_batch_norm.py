@@ -1,0 +1,3 @@
+from hpcdl.tensorflow.sync_batch_norm import SyncBatchNormalization
+
+__all__ = ["SyncBatchNormalization"]
