@@ -3,12 +3,11 @@
 TEST_CASES=text runs only the cases whose names contain it, and TEST_SEEDS=n more random programs.
 """
 
-import importlib.util
 from pathlib import Path
 
 import pytest
 
-from support import require
+from support import framework_variables
 from support.ranks import run_ranks
 
 SUITE = Path(__file__).parent / "suite" / "run_cases.py"
@@ -34,6 +33,8 @@ CONFIGURATIONS = [
     ("numpy", "openmpi", "ababa", {}),
     ("torch", "hpcdl", "aa", {}),
     ("torch", "mpich", "abb", {}),
+    pytest.param("tensorflow", "mpich", "abb", {}, marks=pytest.mark.slow),
+    pytest.param("mxnet", "mpich", "abb", {}, marks=pytest.mark.slow),
 ]
 
 
@@ -45,8 +46,7 @@ def label(value):
 
 @pytest.mark.parametrize(("front_end", "launcher", "nodes", "settings"), CONFIGURATIONS, ids=label)
 def test_collectives(front_end, launcher, nodes, settings):
-    require(importlib.util.find_spec(front_end), f"needs {front_end}")
-    env = {"TEST_FRONT_END": front_end, **settings}
+    env = {"TEST_FRONT_END": front_end, **framework_variables(front_end), **settings}
     job = run_ranks(len(nodes), SUITE, launcher=launcher, nodes=nodes, env=env, check=False)
 
     failures = {}

@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -20,7 +21,19 @@ def require(available, reason):
 
 
 def conda_prefix(name):
-    """The environment `mvapich`, `mpich`, `openmpi` or `horovod` that .ci/run installs."""
+    """An environment that .ci/install makes, such as `mpich` or `horovod`."""
     prefix = Path(os.environ.get("HPCDL_TEST_PREFIXES", "/opt/hpcdl-ci")) / name
     require((prefix / "bin").is_dir(), f"needs {name} in {prefix} (see docs/development.md)")
     return prefix
+
+
+def framework_variables(name):
+    """What a rank needs in its environment for NumPy, torch, TensorFlow or MXNet."""
+    if name == "mxnet":
+        version = f"python{sys.version_info.major}.{sys.version_info.minor}"
+        packages = conda_prefix("mxnet") / "lib" / version / "site-packages"
+        require(packages.is_dir(), f"needs MXNet in {packages} (see docs/development.md)")
+        return {"PYTHONPATH": str(packages)}
+    hint = ": pip install -r requirements-tensorflow.txt" if name == "tensorflow" else ""
+    require(importlib.util.find_spec(name), f"needs {name}{hint}")
+    return {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_NUM_INTRAOP_THREADS": "1"} if hint else {}

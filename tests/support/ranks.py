@@ -60,7 +60,9 @@ def run_ranks(size, program, *, launcher="hpcdl", nodes="", env=(), check=True, 
         if not isinstance(program, Path):
             (folder / "snippet.py").write_text(PRELUDE + textwrap.dedent(program))
             program = folder / "snippet.py"
-        paths = [str(ON_RANK), *filter(None, [os.environ.get("PYTHONPATH")])]
+        env = dict(env)
+        given = [env.pop("PYTHONPATH", None), os.environ.get("PYTHONPATH")]
+        paths = [str(ON_RANK), *filter(None, given)]
         variables = {
             **{key: value for key, value in os.environ.items() if not key.startswith(_STALE)},
             **_MPI_VARIABLES,
@@ -71,7 +73,7 @@ def run_ranks(size, program, *, launcher="hpcdl", nodes="", env=(), check=True, 
             "TEST_NODES": nodes,
             "TEST_SIZE": str(size),
             "TEST_TIMEOUT": str(timeout),
-            **dict(env),
+            **env,
         }
         returncodes = _run(_commands(launcher, size, program, folder), variables, folder, timeout)
         output = (folder / "output").read_text(errors="replace")

@@ -145,7 +145,7 @@ def layouts(world, dtype):
 @case
 def non_contiguous_and_byte_swapped_inputs(world):
     api, rows = world.api, slice(2 * world.rank, 2 * world.rank + 2)
-    for dtype in ("int16", "complex64"):
+    for dtype in map(world.nearest, ("int16", "complex64")):
         for mine, parts in layouts(world, dtype):
             world.check(api.allreduce(mine, op=api.Sum), sum(parts), dtype)
             world.check(api.broadcast(mine, world.last), parts[-1], dtype)
@@ -156,11 +156,11 @@ def non_contiguous_and_byte_swapped_inputs(world):
 
 @case(when=mutable)
 def non_contiguous_and_byte_swapped_in_place(world):
-    api = world.api
-    for mine, parts in layouts(world, "complex64"):
+    api, dtype = world.api, world.nearest("complex64")
+    for mine, parts in layouts(world, dtype):
         handle = api.allreduce_async_(mine, op=api.Sum)
         wait_until(lambda handle=handle: api.poll(handle))
-        world.check(mine, sum(parts), "complex64", note="after poll")
+        world.check(mine, sum(parts), dtype, note="after poll")
         assert api.synchronize(handle) is mine
     for mine, parts in layouts(world, "float64"):
         assert api.broadcast_(mine, world.last) is mine

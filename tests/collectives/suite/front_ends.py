@@ -1,5 +1,7 @@
 """Puts each framework's tensors behind one interface, so that one suite tests them all."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 _PLAIN = ["bool", "int8", "int16", "int32", "int64", "uint8", "float16", "float32", "float64"]
@@ -71,4 +73,70 @@ class Torch:
         return str(tensor.dtype).removeprefix("torch.")
 
 
-FRONT_ENDS = {"numpy": NumPy, "torch": Torch}
+def _with_handles(module, operations):
+    """A front end's own functions, and the forms that it lacks over the same tensors."""
+    from hpcdl.runtime.collectives import Collectives
+
+    shared = Collectives(operations)
+    return SimpleNamespace(**{name: getattr(shared, name) for name in dir(shared)} | vars(module))
+
+
+class TensorFlow:
+    in_place = False
+
+    def __init__(self):
+        import tensorflow
+
+        import hpcdl.tensorflow
+        from hpcdl.tensorflow.tensors import operations
+
+        self.api, self._tf = _with_handles(hpcdl.tensorflow, operations), tensorflow
+        self.dtypes = [*_PLAIN, *_COMPLEX, *_WIDE_UNSIGNED, "bfloat16"]
+
+    def tensor(self, values, dtype):
+        return self._tf.constant(np.array(values).astype(dtype))
+
+    def strided(self, values, dtype):
+        """There are no strides, but there are variables, and slices that share a buffer."""
+        doubled = self.tensor(np.concatenate([values, values]), dtype)
+        return [self._tf.Variable(self.tensor(values, dtype)), doubled[len(values) :]]
+
+    def values(self, tensor):
+        assert isinstance(tensor, self._tf.Tensor), type(tensor)
+        return np.asarray(tensor.numpy(), "float32" if self.dtype(tensor) == "bfloat16" else None)
+
+    def dtype(self, tensor):
+        return tensor.dtype.name
+
+
+class MXNet:
+    in_place = True
+
+    def __init__(self):
+        import mxnet
+
+        import hpcdl.mxnet
+        from hpcdl.mxnet.tensors import operations
+
+        mxnet.set_np_shape(True)  # for 0-d and empty arrays
+        self.api, self._mx = _with_handles(hpcdl.mxnet, operations), mxnet
+        self.dtypes = [name for name in _PLAIN if name != "int16"]
+
+    def tensor(self, values, dtype):
+        array = np.array(values, dtype)
+        return self._mx.np.array(array, array.dtype).as_nd_ndarray()
+
+    def strided(self, values, dtype):
+        """There are no strides, but there are sparse arrays, views and mx.np's arrays."""
+        plain, doubled = self.tensor(values, dtype), np.concatenate([values, values])
+        view = self.tensor(doubled, dtype)[len(values) :]
+        return [plain.tostype("row_sparse"), view, plain.as_np_ndarray()]
+
+    def values(self, tensor):
+        return tensor.asnumpy()
+
+    def dtype(self, tensor):
+        return np.dtype(tensor.dtype).name
+
+
+FRONT_ENDS = {"numpy": NumPy, "torch": Torch, "tensorflow": TensorFlow, "mxnet": MXNet}

@@ -2,7 +2,7 @@
 
 import numpy as np
 from harness import raises
-from world import WINDOW_BYTES, case
+from world import WINDOW_BYTES, case, mutable
 
 import hpcdl
 
@@ -11,7 +11,7 @@ def receive(world, shape, source, dtype="float32", **options):
     return world.api.recv(world.tensor(np.zeros(shape), dtype), source, **options)
 
 
-@case(ranks=2)
+@case(ranks=2, when=mutable)
 def around_the_ring(world):
     after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
     kinds = [((3, 2), dtype) for dtype in world.front.dtypes]
@@ -22,7 +22,7 @@ def around_the_ring(world):
         world.api.synchronize(sent)
 
 
-@case(ranks=2)
+@case(ranks=2, when=mutable)
 def ordered_by_peer_and_tag(world):
     tags, api = [0, 7, -1, 2**40], world.api
     peers = [rank for rank in world.ranks if rank != world.rank]
@@ -40,7 +40,7 @@ def ordered_by_peer_and_tag(world):
         api.synchronize(handle)
 
 
-@case(ranks=2)
+@case(ranks=2, when=mutable)
 def receives_posted_first_fill_in_order(world):
     api = world.api
     if world.rank == 0:
@@ -54,7 +54,7 @@ def receives_posted_first_fill_in_order(world):
         api.send(world.tensor([turn]), 0)
 
 
-@case(ranks=2)
+@case(ranks=2, when=mutable)
 def a_mismatch_raises_at_both_ends(world):
     for shape, dtype in [(4, "float32"), (3, "int32"), (0, "float32")]:
         both = ("rank 0 gave 3 x float32", f"rank {world.last} gave {shape} x {dtype}")
@@ -68,7 +68,7 @@ def a_mismatch_raises_at_both_ends(world):
             world.check(receive(world, 1, 0), [4])
 
 
-@case(ranks=3)
+@case(ranks=3, when=mutable)
 def each_process_set_has_its_own_messages(world):
     api = world.api
     with world.process_sets([0, 2]) as (ends,):
@@ -83,7 +83,7 @@ def each_process_set_has_its_own_messages(world):
             world.check(receive(world, 1, 0), [1])
 
 
-@case
+@case(when=mutable)
 def impossible_peers_are_refused(world):
     for call in (world.api.send, world.api.recv):
         with raises(ValueError, "itself"):

@@ -74,7 +74,7 @@ def integers_are_truncated_toward_zero_after_each_factor(world):
 
 @case
 def averages_of_small_integers_do_not_overflow(world):
-    for dtype in ("int8", "uint8", "int16", "int32"):
+    for dtype in map(world.nearest, ("int8", "uint8", "int16", "int32")):
         extremes = [np.iinfo(dtype).min, np.iinfo(dtype).max]
         both_reductions(world, extremes, dtype, extremes, op=world.api.Average)
 
@@ -139,8 +139,9 @@ def all_ranks_get_the_same_bits(world):
 def meaningless_reductions_are_refused(world):
     with raises(ValueError, "bool cannot be averaged"):
         world.api.allreduce(world.tensor([1], "bool"))
-    with raises(ValueError, "complex numbers have no Min"):
-        world.api.allreduce(world.tensor([1], "complex64"), op=world.api.Min)
+    if "complex64" in world.front.dtypes:
+        with raises(ValueError, "complex numbers have no Min"):
+            world.api.allreduce(world.tensor([1], "complex64"), op=world.api.Min)
     with raises(ValueError, "finite"):
         world.api.allreduce(world.tensor([1]), prescale_factor=np.nan)
     with raises(ValueError, "op must be"):

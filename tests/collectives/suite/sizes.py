@@ -40,7 +40,7 @@ def around_the_chunk(world):
 
 @case
 def elements_wider_than_their_share_of_a_chunk(world):
-    check_all_collectives(world, world.chunk_bytes // 16 * 3 + 5, "complex128")
+    check_all_collectives(world, world.chunk_bytes // 16 * 3 + 5, world.nearest("complex128"))
 
 
 @case(when=has_full_chunks)
@@ -52,7 +52,7 @@ def past_the_window(world):
 @case(when=has_full_chunks)
 def a_fused_group_past_the_window(world):
     counts = [1, WINDOW_BYTES // 4 - 1, 0, 3, WINDOW_BYTES // 4 + 5, 17]
-    for dtype in ("float32", "int16"):
+    for dtype in ("float32", world.nearest("int16")):
         tensors, parts = zip(*(world.inputs((count,), dtype, count) for count in counts))
         for result, values in zip(world.api.grouped_allreduce(tensors, op=world.api.Sum), parts):
             world.check(result, sum(values), dtype)

@@ -37,6 +37,11 @@ class World:
     def op(self, name):
         return getattr(self.api, name)
 
+    def nearest(self, dtype):
+        """This dtype, or a stand-in if the framework lacks it."""
+        stand_ins = {"int16": "int32", "complex64": "float32", "complex128": "float64"}
+        return dtype if dtype in self.front.dtypes else stand_ins[dtype]
+
     def tensor(self, values, dtype="float32"):
         return self.front.tensor(values, dtype)
 

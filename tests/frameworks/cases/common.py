@@ -1,0 +1,52 @@
+"""Data that every rank knows in full, so that each can compute what one process would."""
+
+import contextlib
+
+import numpy as np
+from harness import RANK, SIZE
+
+from hpcdl.runtime import state
+
+BATCH = 4
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def of_rank(rank, *shape):
+    return normal(*shape, seed=rank + 100)
+
+
+def own(whole):
+    """This rank's rows. Its batches of BATCH make up one process's batches of BATCH * SIZE."""
+    return whole[RANK::SIZE]
+
+
+def close(actual, expected, tolerance=2e-5):
+    assert len(actual) == len(expected) > 0
+    for at, (one, other) in enumerate(zip(actual, expected)):
+        assert np.shape(one) == np.shape(other), (at, np.shape(one), np.shape(other))
+        np.testing.assert_allclose(one, other, tolerance, tolerance, err_msg=f"number {at}")
+
+
+@contextlib.contextmanager
+def passes_through_the_core():
+    """Yields a list that afterwards holds how many fused transfers there were."""
+    before, count = state.job.engine.counters()["passes"], []
+    yield count
+    count.append(state.job.engine.counters()["passes"] - before)
+
+
+class Counting:
+    """A compressor that counts the gradients that are sent."""
+
+    def __init__(self):
+        self.count = 0
+
+    def compress(self, tensor):
+        self.count += 1
+        return tensor, None
+
+    def decompress(self, tensor, ctx):
+        return tensor

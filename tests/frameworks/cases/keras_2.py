@@ -1,0 +1,29 @@
+"""What only tf-keras has."""
+
+import tensorflow as tf
+from common import Counting, own
+from harness import FOLDER, RANK
+from keras_setting import INPUTS, TARGETS, check_equal, check_fit, make_model, optimizers
+
+import hpcdl.tensorflow.keras as hvd
+
+
+def case_a_legacy_optimizer_fits_and_loads():
+    model = check_fit(lambda: optimizers.legacy.Adam(0.05, clipnorm=0.1))
+    model.save(FOLDER / f"legacy{RANK}.h5")
+    loaded = hvd.load_model(FOLDER / f"legacy{RANK}.h5", legacy_opts=True)
+    assert isinstance(loaded.optimizer, optimizers.legacy.Adam)
+    assert "horovod._keras" in str(loaded.optimizer) and loaded.optimizer.iterations == 4
+
+
+def case_compute_gradients_returns_the_total():
+    def train(model, optimizer, rows):
+        loss = lambda: tf.reduce_sum(tf.square(model(rows(INPUTS)) - rows(TARGETS)))  # noqa: E731
+        pairs = optimizer.compute_gradients(loss, model.trainable_weights)
+        optimizer.apply_gradients((tf.clip_by_norm(g, 0.5), v) for g, v in pairs)
+
+    model, reference, counting = make_model(), make_model(), Counting()
+    train(model, hvd.DistributedOptimizer(optimizers.SGD(), compression=counting, op=hvd.Sum), own)
+    train(reference, optimizers.SGD(), lambda whole: whole)
+    check_equal(model, reference)
+    assert counting.count == 4

@@ -1,0 +1,68 @@
+"""The callbacks, on every Keras."""
+
+import numpy as np
+from common import close
+from harness import FOLDER, RANK, SIZE, raises
+from keras_setting import STEPS, fit_alone, fit_on_own_rows, make_model, optimizers, values
+
+import hpcdl.keras as hvd
+from hpcdl.keras import callbacks
+from hpcdl.keras.library import keras
+
+EAGER = {"run_eagerly": True}
+
+
+def case_metrics_are_averaged_for_the_checkpoint():
+    best = callbacks.BestModelCheckpoint("loss")
+    model, optimizer = make_model(), hvd.DistributedOptimizer(optimizers.SGD(0.1))
+    with raises(ValueError, "filepath"):
+        fit_on_own_rows(model, optimizer, compile=EAGER, callbacks=[best])
+    best.filepath = str(FOLDER / f"best{RANK}.keras")
+    extra = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: RANK or logs.update(own=7))
+    history = fit_on_own_rows(model, callbacks=[extra, callbacks.MetricAverageCallback(), best])
+    (expected,) = fit_alone(make_model(), optimizers.SGD(0.1)).history["loss"]
+    close([*history.history["loss"], best.best, *history.history["own"]], [expected, expected, 7])
+    close(values(hvd.load_model(best.filepath).weights), values(model.weights))
+
+
+def case_warmup_then_a_schedule():
+    model, rates = make_model(), []
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_: rates.append(model.optimizer.learning_rate.numpy().item())
+    )
+    schedule = [
+        callbacks.LearningRateWarmupCallback(0.2, warmup_epochs=1),
+        callbacks.LearningRateScheduleCallback(0.1, 0.5, start_epoch=1, end_epoch=3),
+        callbacks.LearningRateScheduleCallback(0.1, lambda e: 1 / e, 3, staircase=False),
+    ]
+    optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0))
+    history = fit_on_own_rows(model, optimizer, callbacks=[*schedule, note], epochs=4).history
+    steps = np.arange(STEPS) / STEPS
+    warmup = 0.2 / SIZE * (1 + (SIZE - 1) * (steps + 1 / STEPS))
+    close(rates, [*warmup, *[0.1] * STEPS, *[0.05] * STEPS, *(0.1 / (3 + steps))])
+    close(history["lr"], rates[STEPS - 1 :: STEPS])
+    with raises(ValueError, "initial_lr"):
+        callbacks.LearningRateScheduleCallback(None, 1)
+    unknown_length = callbacks.LearningRateWarmupCallback(0.1)
+    unknown_length.set_params({"steps": None})
+    with raises(ValueError, "steps_per_epoch"):
+        unknown_length.on_train_begin()
+
+
+def case_momentum_follows_the_rate():
+    """With the rate at zero, a corrected velocity is zero too, and an uncorrected one coasts."""
+    for correct in (True, False):
+        model = make_model()
+        fit_alone(model, optimizers.SGD(0.1, 0.9))
+        before = values(model.weights)
+        stop = callbacks.LearningRateScheduleCallback(0.1, lambda _: 0, momentum_correction=correct)
+        fit_alone(model, model.optimizer, callbacks=[stop])
+        assert all(map(np.array_equal, values(model.weights), before)) == correct
+
+
+def case_an_eager_model_that_is_not_built_ends_alike():
+    model, optimizer = make_model(RANK, built=False), hvd.DistributedOptimizer(optimizers.Adam())
+    broadcast = callbacks.BroadcastGlobalVariablesCallback(1)
+    fit_on_own_rows(model, optimizer, compile=EAGER, callbacks=[broadcast])
+    hvd.check_consistency(model)
+    close(values(model.weights), values(make_model(1).weights), 0.01)

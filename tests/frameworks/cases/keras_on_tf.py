@@ -1,0 +1,107 @@
+"""Keras 3 and tf-keras together with tapes, XLA and SyncBatchNormalization."""
+
+import warnings
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+from common import BATCH, Counting, close, normal, own
+from harness import RANK, SIZE
+from keras_setting import (
+    INPUTS,
+    TARGETS,
+    check_equal,
+    check_fit,
+    fit_alone,
+    fit_on_own_rows,
+    make_model,
+    optimizers,
+    values,
+)
+
+import hpcdl.tensorflow as hvd
+from hpcdl.keras.library import KERAS_3, keras
+
+
+def gradients_of(model, wrap, rows):
+    with wrap(tf.GradientTape()) as tape:
+        loss = tf.reduce_sum(tf.square(model(rows(INPUTS)) - rows(TARGETS)))
+    return tape.gradient(loss, model.trainable_weights)
+
+
+def case_beside_a_distributed_tape_gradients_are_reduced_once():
+    """With Sum, where a second reduction would show."""
+
+    def train(model, optimizer, wrap, rows, compile):
+        compute = compile(lambda: tf.clip_by_global_norm(gradients_of(model, wrap, rows), 5)[0])
+        apply = compile(lambda g: optimizer.apply_gradients(zip(g, model.trainable_weights)))
+        for _ in range(2):
+            apply(compute())
+        # Gradients that are only looked at must not pass for the next ones.
+        compute()
+        apply(gradients_of(model, lambda tape: tape, rows))
+
+    reference, same = make_model(), lambda x: x
+    train(reference, optimizers.SGD(0.01), same, same, same)
+    for compile in (same, tf.function):
+        model, counting = make_model(), Counting()
+        optimizer = hvd.DistributedOptimizer(optimizers.SGD(0.01), compression=counting, op=hvd.Sum)
+        train(model, optimizer, lambda t: hvd.DistributedGradientTape(t, op=hvd.Sum), own, compile)
+        check_equal(model, reference)
+        assert counting.count == 4
+
+
+def case_fit_works_when_xla_is_asked_for_or_keras_sees_a_gpu():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        check_fit(optimizers.SGD, compile={"jit_compile": True})
+    assert any("without XLA" in str(each.message) for each in caught)
+    if KERAS_3:
+        model, gpu = make_model(), tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+        with mock.patch.object(tf.config, "list_physical_devices", return_value=[gpu]):
+            model.compile(hvd.DistributedOptimizer(optimizers.SGD()), "mse")
+        assert model.jit_compile is True
+        fit_on_own_rows(model)
+        reference = make_model()
+        fit_alone(reference, optimizers.SGD())
+        check_equal(model, reference)
+
+
+def case_mixed_float16_with_accumulation_and_several_steps_in_a_call():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    try:
+        model, reference = make_model(), make_model()
+        options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+        optimizer = hvd.DistributedOptimizer(optimizers.SGD(0.1), **options)
+        fit_on_own_rows(model, optimizer, batch=BATCH // 2, compile={"steps_per_execution": 2})
+        fit_alone(reference, optimizers.SGD(0.1))
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    assert isinstance(model.optimizer, keras.mixed_precision.LossScaleOptimizer)
+    check_equal(model, reference, 3e-3)
+
+
+def case_any_size_sync_batch_normalization_of_uneven_batches():
+    sizes = [1, 3, 8][:SIZE]
+    mine = slice(sum(sizes[:RANK]), sum(sizes[: RANK + 1]))
+    whole, slopes = normal(sum(sizes), 5, 2) + 30, normal(sum(sizes), 5, 2, seed=1)
+
+    def run(layer, rows, mask):
+        x = tf.constant(whole[rows])
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x, training=True, mask=None if mask is None else tf.constant(mask[rows]))
+            loss = tf.reduce_sum(y * slopes[rows])
+        return [y, *tape.gradient(loss, [x, *layer.trainable_weights])]
+
+    for mask in (None, normal(sum(sizes), 5) > -0.5):
+        plain, layer = keras.layers.BatchNormalization(), hvd.SyncBatchNormalization()
+        y, slope, *expected = run(plain, slice(None), mask)
+        layer.build(whole.shape)
+        actual = (tf.function(run) if mask is None else run)(layer, mine, mask)
+        close(actual[:2], [y[mine], slope[mine]], 1e-3)
+        close(hvd.grouped_allreduce(actual[2:], op=hvd.Sum), expected, 1e-3)
+        close(values(layer.weights), values(plain.weights), 1e-4)
+    copy = keras.layers.deserialize(keras.layers.serialize(layer))
+    assert type(copy) is type(layer) and copy.name.startswith("sync_batch_normalization")
+    assert np.shape(copy(whole[mine])) == whole[mine].shape

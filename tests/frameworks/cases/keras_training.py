@@ -1,0 +1,154 @@
+"""`fit` against one process on all the data, on every Keras."""
+
+import numpy as np
+from common import BATCH, Counting, close
+from harness import FOLDER, RANK, SIZE, raises
+from keras_setting import (
+    INPUTS,
+    STEPS,
+    TOKENS,
+    check_equal,
+    check_fit,
+    fit_alone,
+    fit_on_own_rows,
+    make_model,
+    optimizers,
+    values,
+)
+
+import hpcdl.keras as hvd
+from hpcdl.keras.library import KERAS_3, keras
+
+LossScaler = keras.mixed_precision.LossScaleOptimizer
+
+
+def broadcast():
+    return [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+
+
+def case_any_size_fit_from_different_seeds_then_save_load_and_resume():
+    model, reference = make_model(RANK, built=False), make_model()
+    fit_on_own_rows(model, hvd.DistributedOptimizer(optimizers.Adam(0.05)), callbacks=broadcast())
+    fit_alone(reference, optimizers.Adam(0.05))
+    check_equal(model, reference)
+    close(values(model.optimizer.variables), values(reference.optimizer.variables))
+
+    path = FOLDER / f"model{RANK}.keras"
+    model.save(path)
+    assert "horovod" not in str(keras.models.load_model(path).optimizer)
+    if RANK == 0:
+        resumed = hvd.load_model(path)
+    else:
+        resumed = make_model(RANK)
+        resumed.compile(hvd.DistributedOptimizer(optimizers.Adam(0.05)), "mse")
+    fit_on_own_rows(resumed, callbacks=broadcast())
+    fit_alone(reference, reference.optimizer)
+    check_equal(resumed, reference)
+    assert int(resumed.optimizer.iterations.numpy()) == 2 * STEPS
+
+    for variable in (resumed.optimizer.variables[-1], resumed.layers[1].kernel):
+        variable.assign(variable + 1e-3 * (RANK == SIZE - 1))
+        name = getattr(variable, "path", variable.name)
+        with raises(hvd.MismatchError, name, f"ranks [{SIZE - 1}]"):
+            hvd.check_consistency(resumed)
+
+
+def case_clipping_sees_the_total():
+    check_fit(lambda: optimizers.SGD(0.5, global_clipnorm=0.1))
+
+
+def case_accumulation():
+    counting = Counting()
+
+    def wrap(optimizer):
+        return hvd.DistributedOptimizer(
+            optimizer,
+            compression=counting,
+            backward_passes_per_step=2,
+            average_aggregated_gradients=True,
+        )
+
+    model = check_fit(lambda: optimizers.SGD(0.5, 0.9, clipnorm=0.1), wrap, batch=BATCH // 2)
+    assert (int(model.optimizer.iterations.numpy()), counting.count) == (2 * STEPS, 4 * STEPS)
+    if KERAS_3:
+        accumulating = lambda: optimizers.Adam(0.05, gradient_accumulation_steps=2)  # noqa: E731
+        check_fit(accumulating)
+        with raises(ValueError, "either"):
+            wrap(accumulating())
+
+
+def case_an_embedding_with_repeated_rows():
+    def make():
+        start = keras.initializers.RandomNormal(stddev=1, seed=3)
+        return make_model(built=False, first=[keras.layers.Embedding(9, 3, start)])
+
+    check_fit(lambda: optimizers.Adam(0.05, clipnorm=0.1), make=make, inputs=TOKENS)
+
+
+def scale_of(optimizer):
+    return float((optimizer.dynamic_scale if KERAS_3 else optimizer.loss_scale).numpy())
+
+
+def case_an_overflow_on_one_rank_makes_all_skip_the_step():
+    inputs = INPUTS.copy()
+    inputs[BATCH * SIZE + 1] = np.inf
+    reference = make_model()
+    fit_alone(reference, LossScaler(optimizers.SGD(0.5)), inputs)
+    for scaler_outside in (True, False):
+        model, counting, plain = make_model(), Counting(), optimizers.SGD(0.5)
+        if scaler_outside:  # which is what compile() does under mixed_float16
+            optimizer = LossScaler(hvd.DistributedOptimizer(plain, compression=counting))
+        else:
+            optimizer = hvd.DistributedOptimizer(LossScaler(plain), compression=counting)
+        fit_on_own_rows(model, optimizer, inputs)
+        check_equal(model, reference)
+        assert (scale_of(model.optimizer), counting.count) == (2**14, 4 * STEPS)
+    model.save(FOLDER / f"scaled{RANK}.keras")
+    assert scale_of(hvd.load_model(FOLDER / f"scaled{RANK}.keras").optimizer) in (2**14, 2**15)
+
+
+def case_local_layers_keep_their_weights_and_state():
+    model = make_model(RANK)
+    local, start = model.layers[0], values(model.layers[0].weights)
+    optimizer = hvd.PartialDistributedOptimizer(optimizers.Adam(1e-4), local_layers=local)
+    fit_on_own_rows(model, optimizer, callbacks=broadcast(), compile={"run_eagerly": True})
+    hvd.check_consistency(model)
+    close(values(local.weights), start, 1e-3)
+    assert not np.array_equal(local.kernel.numpy(), start[0])
+
+
+def case_the_optimizer_keeps_its_class_and_state():
+    class Custom(optimizers.SGD):
+        pass
+
+    model, plain = make_model(), Custom(0.5, 0.9)
+    fit_alone(model, plain)
+    wrapped = hvd.DistributedOptimizer(plain)
+    assert isinstance(wrapped, Custom) and type(wrapped).__name__ == "Custom"
+    assert type(wrapped).__module__ == "horovod._keras" and "horovod._keras" in str(wrapped)
+    close(values(wrapped.variables()), values(plain.variables))
+    model.save(FOLDER / f"custom{RANK}.keras")
+    loaded = hvd.load_model(FOLDER / f"custom{RANK}.keras", custom_optimizers=[Custom]).optimizer
+    assert isinstance(loaded, Custom) and hasattr(loaded, "register_local_var")
+    close(values(loaded.variables), values(plain.variables))
+    for optimizer, options, phrase in [
+        (wrapped, {}, "already"),
+        ("adam", {}, "expected an optimizer"),
+        (plain, {"op": hvd.Adasum}, "Average"),
+        (plain, {"backward_passes_per_step": 0}, "at least 1"),
+    ]:
+        with raises(ValueError, phrase):
+            hvd.DistributedOptimizer(optimizer, **options)
+
+
+def case_collectives_on_values():
+    results = [
+        hvd.allreduce(float(RANK)),
+        hvd.allreduce([1, 2], op=hvd.Sum),
+        hvd.allgather(np.full(RANK, 1.0)),
+        hvd.broadcast(RANK, 1),
+        hvd.reducescatter([1.0, 2.0]),
+    ]
+    close(values(results), [0.5, [2, 4], [1], 1, [RANK + 1]])
+    with raises(RuntimeError, "global variables"):
+        hvd.broadcast_global_variables(0)

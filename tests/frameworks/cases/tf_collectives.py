@@ -1,0 +1,261 @@
+"""TensorFlow's collectives: gradients, graphs, and what the shared suite lacks."""
+
+import time
+import warnings
+
+import numpy as np
+import tensorflow as tf
+from common import close, of_rank
+from harness import RANK, SIZE, raises
+
+import hpcdl
+import hpcdl.tensorflow as hvd
+from hpcdl import _core
+from hpcdl.tensorflow.tensors import operations
+
+LAST, RANKS = SIZE - 1, range(SIZE)
+v1 = tf.compat.v1
+
+
+def in_session(function, *arguments):
+    with tf.Graph().as_default():
+        inputs = [v1.placeholder(tf.as_dtype(each.dtype)) for each in arguments]
+        outputs = function(*inputs)
+        config = v1.ConfigProto(inter_op_parallelism_threads=1, use_per_session_threads=True)
+        with v1.Session(config=config) as session:
+            return session.run(outputs, dict(zip(inputs, arguments)))
+
+
+def every_mode(function, *arguments):
+    tensors = list(map(tf.constant, arguments))
+    return [function(*tensors), tf.function(function)(*tensors), in_session(function, *arguments)]
+
+
+def every_collective(x):
+    """Takes 2 * SIZE rows."""
+    return [
+        hvd.allreduce(x, op=hvd.Sum, prescale_factor=2, name="sum"),
+        hvd.grouped_allreduce([x, 3 * x])[1],
+        hvd.allgather(x[: RANK + 1]),
+        hvd.broadcast(x, LAST),
+        hvd.alltoall(x, [1] * SIZE)[0],
+        hvd.reducescatter(x, op=hvd.Sum),
+    ]
+
+
+def expected_results_and_gradients():
+    """The upstream gradient is rank + 1 everywhere. The scaling is Horovod's."""
+    parts = [of_rank(rank, 2 * SIZE, 3) for rank in RANKS]
+    results = [
+        2 * sum(parts),
+        3 * sum(parts) / SIZE,
+        np.concatenate([part[: rank + 1] for rank, part in enumerate(parts)]),
+        parts[LAST],
+        np.stack([part[RANK] for part in parts]),
+        sum(parts)[2 * RANK : 2 * RANK + 2],
+    ]
+    mean, rows = (SIZE + 1) / 2, np.arange(2 * SIZE)
+    by_row = [
+        2 * SIZE * mean + 0 * rows,
+        3 * mean + 0 * rows,
+        mean * (rows <= RANK),
+        mean * (RANK == LAST) + 0 * rows,
+        (rows + 1) * (rows < SIZE),
+        SIZE * (rows // 2 + 1),
+    ]
+    return results, [np.tile(each[:, None], 3) for each in by_row]
+
+
+def case_any_size_collectives_and_gradients_in_every_mode():
+    def both(x):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            results = every_collective(x)
+            losses = [tf.reduce_sum(each) * (RANK + 1) for each in results]
+        return results, [tape.gradient(loss, x) for loss in losses]
+
+    expected_results, expected_gradients = expected_results_and_gradients()
+    for results, gradients in every_mode(both, of_rank(RANK, 2 * SIZE, 3)):
+        close(results, expected_results)
+        close(gradients, expected_gradients)
+
+
+def case_gradients_of_a_function_and_of_a_graph():
+    def loss(x):
+        return sum(tf.reduce_sum(each) for each in every_collective(x)) * (RANK + 1)
+
+    values, expected = of_rank(RANK, 2 * SIZE, 3), sum(expected_results_and_gradients()[1])
+    x = tf.Variable(values)
+    with tf.GradientTape() as tape:
+        total = tf.function(loss)(x)
+    close([tape.gradient(total, x)], [expected])
+    close(in_session(lambda x: tf.gradients(loss(x), [x]), values), [expected])
+
+
+def case_any_size_the_ranks_inputs_become_ready_in_different_orders():
+    def late(value, seconds):
+        return tf.numpy_function(
+            lambda x: time.sleep(seconds) or x, [value], value.dtype, stateful=False
+        )
+
+    def many(x):
+        order = range(8) if RANK == 0 else reversed(range(8))
+        inputs = [late(x + at, 0.003 * turn) for at, turn in enumerate(order)]
+        return [hvd.allreduce(each, op=hvd.Sum) for each in inputs]
+
+    for results in every_mode(many, np.float32(1)):
+        close(results, SIZE * np.arange(1, 9))
+
+
+def case_a_session_runs_any_part_of_a_graph_in_any_order():
+    with tf.Graph().as_default():
+        fed = v1.placeholder(tf.float32)
+        hvd.allreduce(fed)  # never run, and never fed
+        totals = [hvd.allreduce(tf.constant(at), op=hvd.Sum, name="x") for at in range(6)]
+        # On one thread, each rank would otherwise wait in a different one.
+        config = v1.ConfigProto(inter_op_parallelism_threads=1, use_per_session_threads=True)
+        with v1.Session(config=config) as session:
+            fetched = session.run({(at if RANK else -at): each for at, each in enumerate(totals)})
+            assert sorted(fetched.values()) == [SIZE * at for at in range(6)]
+            assert session.run(totals[3]) == 3 * SIZE
+
+
+def case_an_unused_result_still_runs_and_loops_keep_their_order():
+    @tf.function
+    def loop():
+        hvd.allreduce(1.0)
+        total = 0
+        for at in tf.range(5):
+            total += hvd.allreduce(at, op=hvd.Sum)
+        return total
+
+    if RANK == 0:
+        assert loop() == 10 * SIZE
+    else:
+        hvd.allreduce(1.0)
+        assert [int(hvd.allreduce(at, op=hvd.Sum)) for at in range(5)][-1] == 4 * SIZE
+
+
+def case_indexed_slices():
+    def reduce(values):
+        slices = tf.IndexedSlices(values, tf.constant([0, RANK]), tf.constant([SIZE, 2]))
+        sparse, dense = hvd.grouped_allreduce([slices, values])
+        assert isinstance(sparse, tf.IndexedSlices)
+        with raises(NotImplementedError, "sparse"):
+            hvd.allreduce(slices, op=hvd.Max)
+        return tf.convert_to_tensor(sparse), dense
+
+    parts, expected = [of_rank(rank, 2, 2) for rank in RANKS], np.zeros((SIZE, 2))
+    for rank, part in enumerate(parts):
+        np.add.at(expected, [0, rank], part / SIZE)
+    for results in every_mode(reduce, parts[RANK]):
+        close(results, [expected, sum(parts) / SIZE])
+
+
+def case_any_size_process_sets_join_and_adasum_in_graphs():
+    rest = hvd.add_process_set(list(RANKS)[1:])
+
+    def ask(x):
+        number = rest.process_set_id
+        return [
+            *(hvd.size_op(), hvd.size_op(number), hvd.rank_op(), hvd.local_rank_op()),
+            *(hvd.local_size_op(), *map(hvd.process_set_included_op, (number, 9))),
+            hvd.allreduce(x, op=hvd.Sum, process_set=rest) if RANK else x,
+            hvd.allreduce(tf.one_hot(RANK, SIZE), op=hvd.Adasum),
+        ]
+
+    place = [SIZE, LAST, RANK, hvd.local_rank(), hvd.local_size(), RANK > 0, -3]
+    for results in every_mode(ask, np.float32(1)):
+        close(results, [*place, LAST if RANK else 1, np.ones(SIZE)])
+
+    @tf.function
+    def finish():
+        total = hvd.allreduce(6.0) if RANK == LAST else 6.0 / SIZE
+        return total, hvd.join()
+
+    total, last = finish()
+    assert (float(total), last.dtype, int(last)) == (6 / SIZE, tf.int32, LAST)
+    hvd.shutdown()
+    assert hvd.process_set_included_op() == -1
+
+
+def case_the_core_reads_a_tensor_where_it_lies():
+    tensor, seen = tf.ones(5000), []
+    address = _core.address_of(np.from_dlpack(tensor))
+    describe = operations.describe
+    operations.describe = lambda *pair: seen.append(describe(*pair)) or seen[-1]
+    try:
+        results = [hvd.allreduce(tensor), tf.function(hvd.allreduce)(tensor)]
+    finally:
+        del operations.describe
+    assert [each[0] for each in seen] == [address, address]
+    assert [each[1] for each in seen] == [_core.address_of(np.from_dlpack(r)) for r in results]
+
+
+def case_errors_have_tensorflows_types():
+    odd = tf.ones(RANK + 1)
+    with raises(tf.errors.FailedPreconditionError, "Mismatched shapes"):
+        hvd.allreduce(odd)
+    with raises(tf.errors.UnknownError, "Mismatched shapes"):
+        tf.function(hvd.allreduce)(odd)
+    for call in (hvd.broadcast, tf.function(hvd.broadcast)):
+        with raises(tf.errors.InvalidArgumentError, "root"):
+            call(odd, SIZE)
+    with raises(tf.errors.InvalidArgumentError, "string"):
+        hvd.allgather(["text"])
+    with raises(NotImplementedError, "jit_compile=False"):
+        tf.function(lambda x: hvd.allreduce(x), jit_compile=True)(odd)
+    hvd.barrier()
+    if RANK == 0:
+        with raises(tf.errors.UnknownError, "has shut down"):
+            hvd.allreduce(odd)
+    hvd.shutdown()
+    with raises(tf.errors.FailedPreconditionError, "init()"):
+        hvd.allreduce(odd)
+
+
+def case_compression():
+    for compression in (hvd.Compression.fp16, hvd.Compression.bf16):
+        result = tf.function(hvd.allreduce)(tf.constant([29952.0]), compression=compression)
+        assert (result.dtype, float(result[0])) == (tf.float32, 29952)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        hvd.allreduce([1e5], compression=hvd.Compression.fp16)
+    assert "into infinity" in str(caught[0].message)
+
+
+def case_variables_and_objects():
+    for call in (hvd.broadcast_variables, tf.function(hvd.broadcast_variables), hvd.broadcast_):
+        variables = [tf.Variable(of_rank(RANK, 3)), tf.Variable(RANK, dtype=tf.int64)]
+        call(variables, LAST)
+        variables[0].assign_add([1, 1, 1])
+        close(variables, [of_rank(LAST, 3) + 1, LAST])
+    with raises(hpcdl.MismatchError, "shapes of odd"):
+        hvd.broadcast_variables([tf.Variable(tf.ones(RANK + 1), name="odd")], 0)
+    with raises(ValueError, "list of variables"):
+        hvd.broadcast_(variables[0], 0)
+    with raises(RuntimeError, "broadcast_variables"):
+        hvd.broadcast_global_variables(0)
+    assert hvd.broadcast_object({"from": RANK}, LAST, None, "name") == {"from": LAST}
+    assert hvd.broadcast_object_fn(LAST)(RANK) == LAST
+    assert hvd.allgather_object(RANK) == list(RANKS)
+
+
+def case_horovods_names():
+    import horovod.keras
+    import horovod.tensorflow.keras
+    from horovod.common.util import extension_available
+    from horovod.tensorflow import compression, functions, mpi_ops, sync_batch_norm, util
+    from horovod.tensorflow.keras.callbacks import MetricAverageCallback
+
+    for name in ("tensorflow", "keras", "tensorflow.keras"):
+        theirs, ours = (eval(f"top.{name}", {"top": top}) for top in (horovod, hpcdl))
+        assert all(getattr(theirs, each) is getattr(ours, each) for each in ours.__all__), name
+        assert callable(theirs.start_timeline)
+        with raises(NotImplementedError, "elastic training"):
+            theirs.elastic.run(print)
+    assert MetricAverageCallback is hpcdl.keras.callbacks.MetricAverageCallback
+    assert compression.Compression is hvd.Compression and util._executing_eagerly()
+    assert functions.broadcast_variables is hvd.broadcast_variables
+    assert sync_batch_norm.SyncBatchNormalization is hvd.SyncBatchNormalization
+    assert mpi_ops._allreduce(1) == SIZE and extension_available("tensorflow")

@@ -1,0 +1,222 @@
+"""The tape and the tf.compat.v1 optimizer, against one process on all the data."""
+
+import numpy as np
+import tensorflow as tf
+from common import BATCH, Counting, close, normal, of_rank, own, passes_through_the_core
+from harness import FOLDER, RANK, SIZE, raises
+
+import hpcdl.tensorflow as hvd
+
+v1 = tf.compat.v1
+STEPS = 4
+TOKENS = np.random.default_rng(0).integers(0, 6, (STEPS, BATCH * SIZE))
+TARGETS = normal(STEPS, BATCH * SIZE, 2)
+
+
+def make_variables(seed=0):
+    """An embedding, a matrix, and one that nothing uses."""
+    return [tf.Variable(normal(*shape, seed=seed)) for shape in [(7, 3), (3, 2), (1,)]]
+
+
+def loss_of(variables, tokens, targets):
+    return tf.reduce_mean(
+        tf.square(tf.tanh(tf.gather(variables[0], tokens)) @ variables[1] - targets)
+    )
+
+
+def descend(variables, steps, wrap=lambda tape: tape, rows=lambda whole: whole, graph=False):
+    def step(tokens, targets):
+        with wrap(tf.GradientTape()) as tape:
+            loss = loss_of(variables, tokens, targets)
+        gradients = tape.gradient(loss, variables)
+        assert gradients[2] is None
+        for variable, gradient in zip(variables[:2], gradients):
+            variable.assign_sub(0.1 * tf.convert_to_tensor(gradient))
+
+    step = tf.function(step) if graph else step
+    for at in steps:
+        step(rows(TOKENS[at]), rows(TARGETS[at]))
+    return variables
+
+
+def case_any_size_a_tape_trains_saves_and_resumes():
+    expected = descend(make_variables(), range(STEPS))
+    for graph in (False, True):
+        how = (hvd.DistributedGradientTape, own, graph)
+        variables = make_variables(RANK)
+        hvd.broadcast_variables(variables, 0)
+        descend(variables, range(2), *how)
+        resumed = make_variables(RANK + 9)
+        if RANK == 0:
+            tf.train.Checkpoint(v=resumed).read(
+                tf.train.Checkpoint(v=variables).write(FOLDER / "v")
+            )
+        hvd.broadcast_variables(resumed, 0)
+        close(descend(resumed, range(2, STEPS), *how), expected)
+
+
+def case_the_options_of_a_tape():
+    expected = descend(make_variables(), [0])
+    for options, tolerance in [
+        ({"sparse_as_dense": True, "gradient_predivide_factor": 4, "groups": 2}, 2e-5),
+        ({"compression": hvd.Compression.fp16}, 1e-3),
+    ]:
+        wrap = lambda tape, options=options: hvd.DistributedGradientTape(tape, **options)  # noqa: E731
+        close(descend(make_variables(), [0], wrap, own, True), expected, tolerance)
+    for options in ({"groups": -1}, {"op": 9}, {"op": hvd.Sum, "gradient_predivide_factor": 2}):
+        with raises(ValueError):
+            hvd.DistributedGradientTape(tf.GradientTape(), **options)
+
+
+def gradients_of(slopes, variables=None, prepare=lambda tape: None, **options):
+    variables = variables or [tf.Variable(tf.zeros_like(slope)) for slope in slopes]
+    with tf.GradientTape() as tape:
+        loss = sum(tf.reduce_sum(each * slope) for each, slope in zip(variables, slopes))
+    tape = hvd.DistributedGradientTape(tape, **options)
+    prepare(tape)
+    return tape.gradient(loss, variables)
+
+
+def case_a_steps_gradients_are_one_group():
+    slopes = [tf.fill([at + 1], float(RANK)) for at in range(20)]
+    variables = [tf.Variable(each) for each in slopes]
+    with passes_through_the_core() as count:
+        totals = tf.function(lambda: gradients_of(slopes, variables, op=hvd.Sum))()
+    close(totals, [np.full(at + 1, sum(range(SIZE))) for at in range(20)])
+    assert count == [2], count  # which gradients there are, and then all of them
+
+
+def case_float16_neither_overflows_nor_vanishes():
+    slopes = [tf.constant([value]) for value in (30000.0, 1e5 * SIZE * (RANK == 0), 1e-8)]
+    totals = gradients_of(slopes, compression=hvd.Compression.fp16)
+    np.testing.assert_allclose(totals, [[30000], [1e5], [1e-8]], rtol=1e-6)
+
+
+def case_any_size_adasum_subsets_and_join():
+    close(gradients_of([tf.one_hot(RANK, SIZE)], op=hvd.Adasum), [np.ones(SIZE)])
+    rest = hvd.add_process_set(range(1, SIZE))
+    close(gradients_of([float(RANK)], process_set=rest), [SIZE / 2 if RANK else 0])
+    if RANK:
+        close(gradients_of([1.0]), [(SIZE - 1) / SIZE])
+    assert hvd.join() != 0
+
+
+def case_ranks_that_use_different_variables():
+    heads = [tf.Variable(tf.ones((2, 2)), name=f"head{at}") for at in range(3)]
+
+    def gradients(**options):
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            shared = tf.gather(heads[2], [0]) if RANK else heads[2]  # sparse, or dense
+            loss = tf.reduce_sum(heads[RANK]) * (RANK + 1) + tf.reduce_sum(shared)
+        return tape.gradient(loss, {"all": heads}, **options)["all"]
+
+    close(gradients(), [np.full((2, 2), 0.5), np.ones((2, 2)), [[1, 1], [0.5, 0.5]]])
+    with raises(tf.errors.OpError, "gradients of head0", "unconnected_gradients"):
+        tf.function(gradients)()
+
+
+def case_local_sources_and_layers():
+    variables = [tf.Variable(0.0), tf.Variable(0.0)]
+    slopes = [RANK + 1.0] * 2
+    for scale in (True, False):
+        register = lambda tape: tape.register_local_source(variables[0])  # noqa: E731
+        totals = gradients_of(slopes, variables, register, scale_local_gradients=scale)
+        close(totals, [slopes[0] / (SIZE if scale else 1), (SIZE + 1) / 2])
+
+    layer = tf.keras.layers.Dense(1, use_bias=False)
+    with hvd.PartialDistributedGradientTape(tf.GradientTape(), local_layers=layer) as tape:
+        loss = layer(tf.constant([[RANK + 1.0]])) + variables[0] * RANK
+    local, shared = tape.get_local_and_global_gradients(loss, [variables[0], layer.kernel])
+    assert local[0][0] is layer.kernel and shared[0][0] is variables[0]
+    close([local[0][1], shared[0][1]], [[[(RANK + 1) / SIZE]], (SIZE - 1) / 2])
+    with raises(ValueError, "local_layers"):
+        hvd.PartialDistributedGradientTape(tf.GradientTape(), local_layers=variables)
+
+
+def case_an_outer_tape_sees_through_the_reduction():
+    x = tf.Variable(3.0)
+
+    def second_derivative():
+        with hvd.DistributedGradientTape(tf.GradientTape()) as outer:
+            with hvd.DistributedGradientTape(tf.GradientTape()) as inner:
+                loss = x**3 * (RANK + 1)
+            slope = inner.gradient(loss, x)
+        return outer.gradient(slope, x)
+
+    close([second_derivative(), tf.function(second_derivative)()], [9 * (SIZE + 1)] * 2)
+
+
+def train_in_session(make_optimizer, rows, how="minimize", passes=1, hooks=(), seed=0):
+    with tf.Graph().as_default():
+        variables, optimizer = make_variables(seed), make_optimizer()
+        tokens, targets = v1.placeholder(tf.int32, [None]), v1.placeholder(tf.float32, [None, 2])
+        loss, steps = loss_of(variables, tokens, targets), v1.train.get_or_create_global_step()
+        if how == "minimize":
+            train = optimizer.minimize(loss, steps)
+        elif how == "apply only":
+            train = optimizer.apply_gradients(zip(tf.gradients(loss, variables), variables), steps)
+        else:
+            pairs = optimizer.compute_gradients(loss, variables)[:2]
+            clipped = [(tf.clip_by_norm(tf.convert_to_tensor(g), 0.2), v) for g, v in pairs]
+            train = optimizer.apply_gradients(clipped, steps)
+        with v1.train.MonitoredSession(hooks=hooks) as session:
+            for at in range(STEPS):
+                for part in range(passes):
+                    data = [rows(whole[at])[part::passes] for whole in (TOKENS, TARGETS)]
+                    session.run(train, dict(zip((tokens, targets), data)))
+            assert session.run(steps) == STEPS * passes
+            return session.run(variables)
+
+
+def momentum():
+    return v1.train.MomentumOptimizer(0.1, 0.9)
+
+
+def check_v1(how, passes):
+    counting = Counting()
+    options = {"backward_passes_per_step": passes, "average_aggregated_gradients": True}
+
+    def distributed():
+        return hvd.DistributedOptimizer(
+            momentum(), compression=counting, sparse_as_dense=True, **options
+        )
+
+    def plain():
+        # Dense too, since momentum leaves rows without a gradient alone otherwise.
+        optimizer, apply = momentum(), v1.train.MomentumOptimizer.apply_gradients
+        optimizer.apply_gradients = lambda pairs, *args, **kwargs: apply(
+            optimizer,
+            [(tf.convert_to_tensor(g), v) for g, v in pairs if g is not None],
+            *args,
+            **kwargs,
+        )
+        return optimizer
+
+    hooks = [hvd.BroadcastGlobalVariablesHook(0)]
+    actual = train_in_session(distributed, own, how, passes, hooks, seed=RANK)
+    close(actual, train_in_session(plain, lambda whole: whole, how))
+    assert counting.count == 2 * STEPS
+
+
+def case_any_size_a_v1_optimizer():
+    check_v1("minimize", 1)
+
+
+def case_a_v1_optimizer_reduces_once_however_it_is_driven():
+    check_v1("apply only", 2)
+    check_v1("clip", 1)
+    check_v1("clip", 2)
+
+
+def case_a_v1_optimizer_with_adasum_combines_updates():
+    with tf.Graph().as_default():
+        x = tf.Variable(of_rank(0, SIZE))
+        optimizer = hvd.DistributedOptimizer(
+            v1.train.GradientDescentOptimizer(0.5), op=hvd.Adasum, backward_passes_per_step=2
+        )
+        train = optimizer.minimize(tf.reduce_sum(x * tf.one_hot(RANK, SIZE)))
+        with v1.train.MonitoredSession() as session:
+            session.run(train)
+            close([session.run(x)], [of_rank(0, SIZE) - 0.5 * np.eye(SIZE)[RANK]])
+            session.run(train)
+            close([session.run(x)], [of_rank(0, SIZE) - 1])
