@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+
+from hpcdl.cli import main
 
 from support import HPCDL, ROOT, conda_prefix, require
 
@@ -92,6 +97,44 @@ def shell(tmp_path):
     directory = tmp_path / "work"
     directory.mkdir()
     return Shell(directory, {"PATH": str(tools), "HOME": str(tmp_path), "LC_ALL": "C.UTF-8"})
+
+
+@pytest.fixture
+def dry_run(shell, monkeypatch, capfdbinary):
+    """`hpcdl submit --dry-run` in this process, which is several times quicker."""
+    monkeypatch.chdir(shell.directory)
+
+    def run(*options, command=("true",), refused=False, **variables):
+        environment = {name: str(text) for name, text in (shell.variables | variables).items()}
+        with mock.patch.dict(os.environ, environment, clear=True), pytest.raises(SystemExit) as end:
+            main(["submit", "--dry-run", *map(str, (*options, "--", *command))])
+        script, messages = map(os.fsdecode, capfdbinary.readouterr())
+        assert (bool(end.value.code), not script) == (refused, refused), messages
+        lines = script.split("\n")
+        return SimpleNamespace(
+            script=script,
+            messages=messages,
+            directives=[line[8:] for line in lines if line.startswith("#SBATCH ")],
+            launch=next((line for line in lines if re.search(r'rank.sh" [|&]', line)), None),
+            wrapper=script.partition("<<'END_OF_WRAPPER'\n")[2].partition("\nEND_OF_WRAPPER")[0],
+        )
+
+    return run
+
+
+@pytest.fixture
+def wrapper_for(shell, dry_run, tmp_path):
+    """Writes a job's wrapper. Returns it with the variables of any launcher's only rank."""
+
+    def write(*options, command, **variables):
+        path = Path(tempfile.mkdtemp(dir=tmp_path), "rank.sh")
+        path.write_bytes(os.fsencode(dry_run(*options, command=command, **variables).wrapper))
+        path.chmod(0o700)
+        ranks = dict.fromkeys(("PMI_RANK", "MV2_COMM_WORLD_RANK", "SLURM_PROCID"), "0")
+        sizes = {"MV2_COMM_WORLD_LOCAL_SIZE": "1", "MPI_LOCALNRANKS": "1", "PATH": "/usr/bin:/bin"}
+        return path, {name: str(text) for name, text in (ranks | sizes | variables).items()}
+
+    return write
 
 
 @pytest.fixture

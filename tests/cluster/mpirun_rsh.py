@@ -2,7 +2,8 @@
 
 It reaches other nodes by ssh, with one shell string in which the directory, LD_LIBRARY_PATH and
 NAME=value are unquoted and the arguments are quoted without escaping. --export-all is applied
-last. The exit status is 0 or 1. It speaks enough PMI-1 to start a real MPI of the MPICH family.
+last. The exit status is 0 or 1, and only the processes that it started are signalled. It speaks
+enough PMI-1 to start a real MPI of the MPICH family.
 """
 
 import json
@@ -130,13 +131,12 @@ def spawn(address, node, size, ranks, pair_count, *words):
     for local, rank in enumerate(ranks):
         environment.update(PMI_ID=rank, MV2_COMM_WORLD_RANK=rank)
         environment.update(MV2_COMM_WORLD_LOCAL_RANK=str(local))
-        processes.append(subprocess.Popen(program, env=environment, start_new_session=True))
+        processes.append(subprocess.Popen(program, env=environment))
 
     def end_ranks():
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
             for process in processes:
-                if process.returncode is None:
-                    os.killpg(process.pid, number)
+                process.send_signal(number)  # not its children
             time.sleep(0.2)
         os._exit(1)
 
