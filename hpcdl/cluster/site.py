@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import platformdirs
 
 from hpcdl.cluster import site_schema, time_limit
@@ -79,7 +80,8 @@ def site_from(files: list[Path]) -> Site:
 
 
 def _read_layer(path: Path) -> dict[str, Any]:
-    keys = read_toml(path)
+    # To TOML, a time limit without quotes, such as 02:00:00, is a time of day.
+    keys: dict[str, Any] = msgspec.to_builtins(read_toml(path))
     if keys.get("format", FORMAT_VERSION) != FORMAT_VERSION:
         raise ClusterError(
             f"{path} has format = {keys['format']!r}, and this hpcdl reads {FORMAT_VERSION}"
@@ -88,6 +90,7 @@ def _read_layer(path: Path) -> dict[str, Any]:
     for key, choices in _CHOICES.items():
         if key in keys and keys[key] not in choices:
             raise ClusterError(f"{path}: {key} is {keys[key]!r}; {nearest(keys[key], choices)}")
+    time_limit.minutes_in(str(site.time or 0), f"{path}: time")
     for name, partition in site.partitions.items():
         time_limit.minutes_in(str(partition.max_time), f"{path}: partitions.{name}.max_time")
     for key in _PATH_KEYS:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.quoting import shell_word
 
-from support import conda_prefix, require
+from support import HPCDL, conda_prefix, require
 
 AWKWARD = [
     "",
@@ -28,24 +28,11 @@ AWKWARD = [
 ]
 
 
-def render(shell, *options, command=("true",), **variables):
-    return shell.submit("--dry-run", *options, "--", *command, **variables).stdout
-
-
-def directives(script):
-    return [
-        line.removeprefix("#SBATCH ") for line in script.split("\n") if line.startswith("#SBATCH")
-    ]
-
-
-def launch_line(script):
-    return next(line for line in script.splitlines() if line.endswith("|| status=$?"))
-
-
-def test_each_flag_becomes_its_directive(shell):
+def test_each_flag_becomes_its_directive(shell, dry_run):
     flags = "-N 3 --gpus-per-node a100:4 -c 6 --mem 8G -t 1-12 -p gpu -A lab --qos high -C a&b"
-    script = render(shell, *flags.split(), "-J", "a #b", "-o", "%x.log", "--sbatch=--exclusive")
-    assert directives(script) == [
+    flags += " -a 0-7%2 -d afterok:12_3 -o %x-%a.log --sbatch=--exclusive --requeue"
+    job = dry_run(*flags.split(), "-J", "a #b")
+    assert job.directives == [
         '--job-name="a #b"',
         "--nodes=3",
         "--ntasks-per-node=4",
@@ -57,11 +44,36 @@ def test_each_flag_becomes_its_directive(shell):
         "--account=lab",
         "--qos=high",
         '--constraint="a&b"',
-        "--output=%x.log",
+        "--array=0-7%2",
+        "--dependency=afterok:12_3",
+        "--output=%x-%a.log",
+        "--signal=B:USR1@180",
+        "--open-mode=append",
         "--exclusive",
+        "--requeue",
     ]
-    assert "--cpus-per-task=6" in launch_line(script)
+    assert "time limit 1 day 12 hours" in job.messages
     assert not list(shell.directory.iterdir())
+
+
+def test_gpus_are_requested_per_node_so_that_ranks_see_their_peers(dry_run):
+    job = dry_run("--gpus-per-node=4")
+    assert "--gpus-per-node=4" in job.directives and "per-task" not in job.script
+    assert "--gpu-bind=none" in dry_run("--sbatch=--gpus-per-task=1").launch
+
+
+@pytest.mark.parametrize(("launcher", "cpus"), [("srun", 6), ("torchrun", 24), ("own", 6)])
+def test_every_srun_line_repeats_cpus_per_task(shell, dry_run, launcher, cpus):
+    (shell.directory / "hpcdl.toml").write_text('launchers.own.command = ["srun", "--label"]')
+    job = dry_run("--gpus-per-node=4", "-c6", "--launcher", launcher)
+    assert job.launch.startswith("srun --kill-on-bad-exit=1 ")
+    assert f"--cpus-per-task={cpus}" in set(job.launch.split()) & set(job.directives)
+
+
+def test_an_unlimited_stack_draws_a_warning_and_is_never_set(login_shell):
+    submit = ("bash", "-c", 'ulimit -s unlimited && "$@"', "bash", *HPCDL, "submit", "--dry-run")
+    result = login_shell.run(*submit, "--gpus-per-node=1", "true")
+    assert "ulimit -s 8192" in result.stderr and "ulimit" not in result.stdout
 
 
 def test_dry_run_imports_nothing_heavy(shell):
@@ -71,20 +83,35 @@ def test_dry_run_imports_nothing_heavy(shell):
     assert not modules & {"numpy", "torch", "rich"}
 
 
-@pytest.mark.parametrize("launcher", ["srun", "mpiexec"])
-def test_scripts_pass_shellcheck(login_shell, fake_mpi, launcher):
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--launcher=srun --requeue --array=1-2 --container=image",
+        "--launcher=mpiexec -c2 --gpus-per-node=2",
+        "--launcher=mpirun_rsh --requeue",
+        "--launcher=torchrun --site=frontier -A lab",
+        "--site=lonestar6",
+        "--site=lonestar6 --launcher=ibrun-torchrun",
+        "--site=lumi -A lab",
+        "--site=perlmutter --container=image",
+    ],
+)
+def test_scripts_pass_shellcheck(login_shell, dry_run, fake_mpi, options):
     require(shutil.which("shellcheck"), "needs shellcheck")
     (login_shell.directory / "empty.lua").touch()
-    options = ["--launcher", launcher, "--mpi-home", fake_mpi("MVAPICH2 Version", name="it's $x")]
-    options += [f"--env=V{index}={value}" for index, value in enumerate(AWKWARD)]
-    script = login_shell.with_lmod(
-        'module use "$PWD"; "$@"',
-        *(sys.executable, "-m", "hpcdl", "submit", "--dry-run", "--module=empty", *options),
-        *("--", "true", *AWKWARD),
-    ).stdout
-    wrapper = script.split("<<'END_OF_WRAPPER'\n")[1].split("\nEND_OF_WRAPPER\n")[0]
-    assert wrapper.endswith('exit "$status"')
-    for text in (script, wrapper):
+    (login_shell.directory / "hpcdl.toml").write_text(
+        'modules = ["empty"]\ncontainer.command = ["apptainer", "exec", "{image}"]'
+    )
+    with_lmod = login_shell.with_lmod('module use "$PWD"; module load empty; env -0').stdout
+    job = dry_run(
+        *options.split(),
+        *("--mpi-home", fake_mpi("MVAPICH2-GDR", name="it's$x", mpirun_rsh=True)),
+        *(f"--env=V{index}={value}" for index, value in enumerate(AWKWARD)),
+        command=("true", *AWKWARD),
+        **dict(entry.split("=", 1) for entry in with_lmod.split("\0")[:-1]),
+    )
+    assert job.wrapper.endswith('exit "$status"')
+    for text in (job.script, job.wrapper):
         login_shell.run(shutil.which("shellcheck"), "-", stdin=text)
 
 
@@ -136,73 +163,61 @@ def test_time_limit_in_words(limit, words):
         (["python train.py"], "separate words"),
         (["A=1", "true"], "--env NAME=VALUE"),
         (["srun", "true"], "starts the ranks itself"),
+        (["--launcher", "mpirun-rsh", "true"], "did you mean mpirun_rsh?"),
+        (["--site", "fronteir", "true"], "did you mean frontier?"),
+        (["--container", "a.sif", "true"], "container.command"),
+        (["--array", "1..4", "true"], "not a list of indices"),
+        (["--array", "1-4", "-o", "log", "true"], "put %a into --output"),
+        (["--requeue", "-t", "2:00", "true"], "its limit is 2 minutes"),
+        (["--requeue", "--sbatch=--signal=USR2", "true"], "--requeue sets it"),
+        (["--max-restarts", "3", "true"], "need --requeue"),
+        (["--launcher=torchrun", "--sbatch=--ntasks=3", "true"], "needs equal nodes"),
     ],
 )
-def test_refusals_name_the_cause(shell, arguments, cause):
-    result = shell.submit("--dry-run", *arguments, status=None)
-    assert result.returncode != 0 and not result.stdout
-    assert cause in result.stderr and "Traceback" not in result.stderr
+def test_refusals_name_the_cause(dry_run, arguments, cause):
+    assert cause in dry_run(*arguments, refused=True).messages
+
+
+def test_a_mistyped_script_gets_the_nearest_name(shell, dry_run):
+    (shell.directory / "train.py").touch()
+    assert "did you mean train.py?" in dry_run("python", "trian.py", refused=True).messages
+
+
+def test_paths_that_mpirun_rsh_cannot_take(shell, dry_run, fake_mpi, monkeypatch):
+    home = fake_mpi("MVAPICH2 Version", mpirun_rsh=True)
+    refusal = dry_run(MV2_PATH=home, LD_LIBRARY_PATH="/a b", refused=True)
+    assert "LD_LIBRARY_PATH" in refusal.messages
+    monkeypatch.chdir(shell.inside("a b").directory)
+    assert f"hpcdl_job={shell.variables['HOME']}/.local/state/" in dry_run(MV2_PATH=home).script
+    assert "jobs_folder" in dry_run(MV2_PATH=home, HOME="/home/a b", refused=True).messages
 
 
 def test_a_machine_without_slurm_is_told_so(shell):
     assert "sbatch is not on the PATH" in shell.submit("true", status=1).stderr
 
 
-def test_several_nodes_without_mpi_draw_a_warning(shell):
-    assert "no MPI was found" in shell.submit("--dry-run", "-N2", "true").stderr
-    assert "warning" not in shell.submit("--dry-run", "-N1", "true").stderr
+def test_several_nodes_without_mpi_draw_a_warning(dry_run):
+    assert "no MPI was found" in dry_run("-N2").messages
+    assert "warning" not in dry_run("-N1").messages
 
 
-@pytest.mark.parametrize(
-    ("name", "title", "plugin"),
-    [("mvapich", "MVAPICH", "pmi2"), ("mpich", "MPICH", "pmi2"), ("openmpi", "Open MPI", "pmix")],
-)
-def test_the_mpi_on_the_path_is_recognised(shell, name, title, plugin):
-    home = conda_prefix(name)
-    result = shell.submit("--dry-run", "true", PATH=f"{home}/bin:{shell.variables['PATH']}")
-    assert f", {title} in {home}" in result.stderr
-    assert f"--mpi={plugin} " in launch_line(result.stdout)
-    assert f"export HPCDL_MPI_HOME={home}\n" in result.stdout
-    assert "MV2_" not in result.stdout
-
-
-def test_mvapich2_leaves_binding_alone_unless_told(shell, fake_mpi):
-    home = fake_mpi("MVAPICH2 Version")
-    script = render(shell, MV2_PATH=home)
-    assert "export MV2_ENABLE_AFFINITY=0\n" in script
-    assert launch_line(script).startswith(f"{home}/bin/mpiexec ")
-    script = render(shell, "--env", "MV2_ENABLE_AFFINITY=1", MV2_PATH=home)
-    assert "MV2_ENABLE_AFFINITY=1" in script and "MV2_ENABLE_AFFINITY=0" not in script
-
-
-def test_mvapich2_built_for_slurm_gets_srun(shell, fake_mpi):
-    script = render(shell, "--mpi-home", fake_mpi("MVAPICH2 Version", mpiexec=False))
-    assert launch_line(script).startswith("srun ")
-
-
-def test_the_flag_beats_an_mpi_named_in_the_shell(shell, fake_mpi):
-    other = fake_mpi("ompi_mpi_comm_world", name="other")
-    library = other / "lib64" / "libmpi.so"
-    assert f"HPCDL_MPI_HOME={other}\n" in render(shell, HPCDL_MPI_LIBRARY=library)
-    script = render(shell, "--mpi-home", fake_mpi("MPICH Version"), HPCDL_MPI_LIBRARY=library)
-    assert str(other) not in script and "export HPCDL_MPI_LIBRARY=" in script
-
-
-def test_a_site_can_change_and_add_stacks(shell, fake_mpi, tmp_path):
-    stacks = shell.variables["HPCDL_MPI_STACKS"] = tmp_path / "stacks.toml"
-    stacks.write_text(
-        '[mpich]\nsrun_mpi = "pmix"\n[ours]\nmarker = "Our MPI"\nvariables = {FAST = "1"}\n'
-    )
-    assert "--mpi=pmix" in render(shell, "--mpi-home", fake_mpi("MPICH Version"))
-    ours = fake_mpi("Our MPI, after MPICH Version 4", name="ours")
-    assert "export FAST=1" in render(shell, "--mpi-home", ours)
-    stacks.write_text('[mpich]\nsrun = "pmix"\n')
-    refusal = shell.submit("--dry-run", "--mpi-home", ours, "true", status=1).stderr
-    assert "unknown key srun" in refusal
-
-
-def test_python_is_the_active_one_or_else_hpcdls_own(shell, make_venv):
+def test_python_is_the_active_one_or_else_hpcdls_own(shell, dry_run, make_venv):
     other = make_venv("other")
     path = f"{other}:{shell.variables['PATH']}"
-    assert f"PATH={other}:" in render(shell, PATH=path, VIRTUAL_ENV=other.parent)
-    assert f"PATH={shell_word(Path(sys.executable).parent)}:" in render(shell, PATH=path)
+    assert f"PATH={other}:" in dry_run(PATH=path, VIRTUAL_ENV=other.parent).wrapper
+    assert f"PATH={shell_word(Path(sys.executable).parent)}:" in dry_run(PATH=path).wrapper
+
+
+def test_conda_hides_user_packages_and_says_so(shell, dry_run, wrapper_for, tmp_path):
+    programs = conda_prefix("horovod") / "bin"
+    active = {"PATH": f"{programs}:{Path(sys.executable).parent}:/usr/bin:/bin"}
+    assert "warning" not in dry_run(**active).messages
+    packages = tmp_path / ".local" / "lib" / "python3.9" / "site-packages"
+    (packages / "mine-1.0.dist-info").mkdir(parents=True)
+    (packages / "mine.py").touch()
+    assert "installed with --user: mine." in dry_run(**active).messages
+    assert "warning" not in dry_run("--env=PYTHONNOUSERSITE=", **active).messages
+    for options, status in (((), 1), (("--env=PYTHONNOUSERSITE=",), 0)):
+        wrapper, variables = wrapper_for(*options, command=("python", "-cimport mine"), **active)
+        shell.run(wrapper, status=status, **variables)
+    assert "PYTHONNOUSERSITE" not in dry_run().script

@@ -1,0 +1,133 @@
+"""preempted(), checkpoints and gpu_index() on one host. Needs no cluster."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import hpcdl
+
+from support import HPCDL, ROOT
+
+
+def run(shell, ranks, program, **options):
+    return shell.hpcdl("run", "-np", str(ranks), sys.executable, "-c", program, **options)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+def test_a_signal_to_one_rank_stops_all_at_the_same_step(shell, name):
+    program = f"""
+import hpcdl, signal
+hpcdl.init()
+step = 0
+while not hpcdl.preempted():
+    step += 1
+    if (hpcdl.rank(), step) == (2, 5):
+        signal.raise_signal(signal.{name})
+assert hpcdl.preempted()
+print("stopped at", step)
+"""
+    assert run(shell, 3, program).stdout.count("stopped at 5\n") == 3
+
+
+def test_a_programs_own_handler_stays(shell):
+    program = """
+import hpcdl, signal
+signal.signal(signal.SIGUSR1, lambda *_: print("own"))
+hpcdl.preempted()
+signal.raise_signal(signal.SIGUSR1)
+print(hpcdl.preempted())
+"""
+    assert shell.run(sys.executable, "-c", program).stdout == "own\nFalse\n"
+
+
+def test_ranks_that_are_not_connected_are_told_to_connect(shell):
+    result = run(shell, 2, "import hpcdl; hpcdl.preempted()", status=1)
+    assert "call hpcdl.init() or torch.distributed.init_process_group() first" in result.stderr
+
+
+def test_a_kill_while_saving_leaves_the_last_checkpoint(shell):
+    program = """
+import hpcdl, signal, sys
+class Fatal:
+    def __reduce__(self):
+        signal.raise_signal(signal.SIGKILL)
+hpcdl.save_checkpoint([bytes(1 << 20), Fatal()] if sys.argv[1:] else "whole", "new/state")
+"""
+    save = (sys.executable, "-c", program)
+    shell.run(*save)
+    shell.run(*save, "killed", status=-signal.SIGKILL, SLURM_JOB_ID=7)
+    assert hpcdl.load_checkpoint(shell.directory / "new" / "state") == "whole"
+    shell.run(*save, SLURM_JOB_ID=7)  # the requeued job clears up
+    assert os.listdir(shell.directory / "new") == ["state"]
+
+
+def test_a_failed_save_raises_on_every_rank(shell):
+    program = """
+import hpcdl
+hpcdl.init()
+assert hpcdl.load_checkpoint("state") is None
+hpcdl.save_checkpoint(hpcdl.rank(), "state")
+try:
+    hpcdl.save_checkpoint(lambda: "cannot be pickled", "state")
+except Exception:
+    print("kept", hpcdl.load_checkpoint("state"))
+"""
+    assert run(shell, 2, program).stdout.count("kept 0\n") == 2
+    assert os.listdir(shell.directory) == ["state"]
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"", "damaged"),
+        (pickle.dumps({"step": 1}), "not written by save_checkpoint"),
+        (pickle.dumps({"hpcdl_checkpoint": 2}), "has format 2"),
+    ],
+)
+def test_a_bad_checkpoint_is_not_taken_for_none(tmp_path, contents, cause):
+    (tmp_path / "state").write_bytes(contents)
+    with pytest.raises(ValueError, match=cause):
+        hpcdl.load_checkpoint(tmp_path / "state")
+
+
+@pytest.mark.parametrize(
+    ("visible", "index"),
+    [
+        ({}, 3),
+        ({"CUDA_VISIBLE_DEVICES": "3,2,1,0"}, 3),
+        ({"CUDA_VISIBLE_DEVICES": "3"}, 0),
+        ({"ROCR_VISIBLE_DEVICES": "5", "HIP_VISIBLE_DEVICES": "0,1,2,3"}, 0),
+    ],
+)
+def test_local_rank_3_takes_the_only_visible_gpu(shell, visible, index):
+    program = "import hpcdl; print(hpcdl.gpu_index())"
+    assert shell.run(sys.executable, "-c", program, LOCAL_RANK=3, **visible).stdout == f"{index}\n"
+
+
+@pytest.mark.slow
+def test_the_example_resumes_to_the_weights_of_an_unbroken_run(shell):
+    import torch
+
+    example = ("run", "-np", "2", sys.executable, ROOT / "examples" / "pytorch_requeue.py")
+    endless = [*HPCDL, *example, "--steps=1000000000", "--save-every=20"]
+    with subprocess.Popen(endless, cwd=shell.directory, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            next(line for line in job.stdout if "saved" in line)
+            job.send_signal(signal.SIGUSR1)
+            job.communicate(timeout=60)
+        finally:
+            job.kill()
+    assert job.returncode == 0
+
+    def saved(name):
+        return torch.load(shell.directory / name)["state"]
+
+    stop = saved("checkpoint.pt")["step"]
+    assert f"starting at step {stop}\n" in shell.hpcdl(*example, f"--steps={stop + 20}").stdout
+    shell.hpcdl(*example, f"--steps={stop + 20}", "--checkpoint=unbroken.pt")
+    weights = [saved(name)["model"] for name in ("checkpoint.pt", "unbroken.pt")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
