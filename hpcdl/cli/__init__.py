@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 
 import click
@@ -21,6 +22,7 @@ class _LazyGroup(click.Group):
         if cmd_name not in SUBCOMMANDS:
             return None
         command: click.Command = importlib.import_module(f"hpcdl.cli.{cmd_name}").command
+        gc.freeze()  # spares the collector the imported objects, at exit too
         return command
 
 

@@ -11,13 +11,10 @@ import click
 from click.core import ParameterSource
 
 from hpcdl.cli.job_options import launch_options, refusals, report
-from hpcdl.cli.logs import follow
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.job import Job, resolve
-from hpcdl.cluster.job_log import log_path
 from hpcdl.cluster.request import MAX_RESTARTS, WARN_BEFORE_SECONDS, JobRequest, parse_variables
 from hpcdl.cluster.script import batch_script
-from hpcdl.cluster.submission import estimate, submit
 from hpcdl.cluster.wording import counted
 
 _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
@@ -81,17 +78,29 @@ def command(
         announce(job)
         if dry_run:
             click.echo(batch_script(job), nl=False)
-        elif test_only:
-            click.echo(estimate(job))
         else:
-            submission = submit(job)
-            number = submission.id.number
-            if submission.remarks:
-                click.echo(submission.remarks, err=True)
-            click.echo(submission.id if parsable else f"Submitted batch job {number}")
-            report(f"log: {log_path(request.directory, job.directives, number)}")
-            if wait:
-                sys.exit(follow(submission.id))
+            _give_to_slurm(job, test_only, parsable, wait)
+
+
+def _give_to_slurm(job: Job, test_only: bool, parsable: bool, wait: bool) -> None:
+    # Imported here, so that a dry run answers sooner.
+    from hpcdl.cli.logs import follow
+    from hpcdl.cluster.job_log import log_path
+    from hpcdl.cluster.submission import estimate, submit
+
+    if test_only:
+        click.echo(estimate(job))
+        return
+    submission = submit(job)
+    number = submission.id.number
+    if submission.remarks:
+        click.echo(submission.remarks, err=True)
+    click.echo(submission.id if parsable else f"Submitted batch job {number}")
+    for warning in submission.warnings:
+        report(f"warning: {warning}")
+    report(f"log: {log_path(job.request.directory, job.directives, number)}")
+    if wait:
+        sys.exit(follow(submission.id))
 
 
 def announce(job: Job) -> None:

@@ -109,7 +109,8 @@ class JobRecord:
 
     def _read(self, name: str) -> str:
         try:
-            return (self.folder / name).read_text()
+            # NFS remembers that a file was missing, until the folder is listed.
+            return (self.folder / name).read_text() if name in os.listdir(self.folder) else ""
         except FileNotFoundError:
             return ""
 

@@ -53,7 +53,9 @@ def status_of(job: JobId, directory: Path) -> list[JobStatus]:
     statuses = [*known.values(), *(JobStatus(name, "UNKNOWN") for name in unlisted)]
     if not statuses:
         raise ClusterError(f"neither Slurm nor hpcdl knows a job {job.number}")
-    return _in_order([_completed(each, record and record.task(each.job)) for each in statuses])
+    return _in_order(
+        [_completed(each, record and record.task(each.job), job.cluster) for each in statuses]
+    )
 
 
 def recent_statuses(directory: Path) -> list[JobStatus]:
@@ -68,9 +70,19 @@ def recent_statuses(directory: Path) -> list[JobStatus]:
 
 
 def log_known_to_controller(job: JobId) -> str | None:
-    text = slurm.output_of(["scontrol", *job.cluster_option, "show", "job", job.number])
-    found = re.search(r"^ +StdOut=(.+)$", text, re.MULTILINE)
+    found = _search_details(job, r"^ +StdOut=(.+)$")
     return found[1] if found else None
+
+
+def _search_details(job: JobId, pattern: str) -> re.Match[str] | None:
+    text = slurm.output_of(["scontrol", *job.cluster_option, "show", "job", job.number])
+    return re.search(pattern, text, re.MULTILINE)
+
+
+def _exit_code_in(ending: str) -> int:
+    """Slurm writes CODE:SIGNAL."""
+    code, signal = map(int, ending.split(":"))
+    return code or (128 + signal if 0 < signal < 128 else 0)
 
 
 def _from_controller(selection: list[str]) -> dict[str, JobStatus]:
@@ -95,18 +107,22 @@ def _from_accounting(job: JobId) -> dict[str, JobStatus]:
     for line in lines:
         if re.match(rf"{_JOB}\|", line):
             number, state, ending, elapsed, limit, nodes, name = line.split("|", 6)
-            code, signal = map(int, ending.split(":"))
-            code = code or (128 + signal if 0 < signal < 128 else 0)
+            code = _exit_code_in(ending)
             # As in "CANCELLED by 1000".
             state = state.partition(" ")[0]
             statuses[number] = JobStatus(number, state, name, "", elapsed, limit, nodes, code)
     return statuses
 
 
-def _completed(status: JobStatus, record: JobRecord | None) -> JobStatus:
-    """Adds what only the job's folder knows."""
+def _completed(
+    status: JobStatus, record: JobRecord | None, cluster: str | None = None
+) -> JobStatus:
+    """Adds what squeue does not tell, mostly from the job's folder."""
     state, name, log = status.state, status.name, None
     code = status.exit_code or (record.exit_code() if record else None)
+    if code is None and state == "FAILED":
+        ending = _search_details(JobId(status.job, cluster), r" ExitCode=([0-9]+:[0-9]+)")
+        code = _exit_code_in(ending[1]) if ending else None
     started = record.started() if record else []
     if record and (settings := record.settings()):
         directory, directives = Path(settings["request"]["directory"]), settings["directives"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from hpcdl.cluster.script import batch_script
 class Submission:
     id: slurm.JobId
     remarks: str
+    warnings: list[str]
 
 
 def estimate(job: Job) -> str:
@@ -38,7 +40,7 @@ def submit(job: Job) -> Submission:
         save_record(job, job_id.number, script).remember()
     except OSError as error:
         raise ClusterError(f"job {job_id} is queued, but was not recorded: {error}") from error
-    return Submission(job_id, remarks)
+    return Submission(job_id, remarks, _dependency_warnings(job, job_id.cluster))
 
 
 def save_record(job: Job, name: str, script: bytes) -> JobRecord:
@@ -52,6 +54,21 @@ def check_launcher(job: Job) -> None:
         path = lmod.environment_with(job.modules.added, os.environ).get("PATH")
         if not shutil.which(job.launcher.command[0], path=path):
             raise ClusterError(f"the site's launcher {job.launcher.command[0]} is not on the PATH")
+
+
+def _dependency_warnings(job: Job, cluster: str | None) -> list[str]:
+    """Slurm takes a job that it does not know, such as a mistyped one, for a finished one."""
+    numbers = set(re.findall(r":([0-9]+)", job.request.dependency or ""))
+    if not numbers or cluster:
+        return []
+    query = ["squeue", "-h", "--all", "--states=all", "-o%A %F", f"--jobs={','.join(numbers)}"]
+    try:
+        unknown = numbers - set(slurm.output_of(query).split())
+    except ClusterError:
+        return []  # the job is queued, and its id must still be printed
+    return [
+        f"Slurm does not know job {n}, so this one does not wait for it" for n in sorted(unknown)
+    ]
 
 
 def _check_against_cluster(job: Job, script: bytes) -> None:

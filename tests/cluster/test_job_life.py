@@ -48,6 +48,12 @@ def test_a_dependent_array_waits_and_can_be_cancelled_in_part(cluster):
     assert "already ended as COMPLETED" in cluster.hpcdl("cancel", first).stdout
 
 
+def test_a_dependency_on_an_unknown_job_draws_a_warning(cluster):
+    known = cluster.submit("--parsable", "--sbatch=--hold", "true").stdout.strip()
+    assert "warning" not in cluster.submit("-d", f"after:{known}+5,singleton", "true").stderr
+    assert "know job 99999" in cluster.submit("-d", f"afterok:{known}:99999", "true").stderr
+
+
 def test_a_job_that_the_controller_has_forgotten(cluster):
     job = cluster.submit("--parsable", "--wait", "-o", "log", "false", status=1).stdout.split()[0]
     jobs = cluster.directory / ".hpcdl" / "jobs"
@@ -68,8 +74,8 @@ def test_a_job_that_the_controller_has_forgotten(cluster):
 
 
 def test_logs_of_a_job_from_plain_sbatch(cluster):
-    job = cluster.run("sbatch", "--parsable", "--wrap=echo plain").stdout.strip()
-    assert cluster.hpcdl("logs", "-f", job).stdout == "plain\n"
+    job = cluster.run("sbatch", "--parsable", "--wrap=echo plain; exit 7").stdout.strip()
+    assert cluster.hpcdl("logs", "-f", job, status=7).stdout == "plain\n"
 
 
 def test_site_init_describes_the_cluster_and_submit_uses_it(cluster):

@@ -125,7 +125,7 @@ def test_test_only_queues_nothing(cluster):
         ("--gpus-per-node=3", "has 2 GPUs a node, not 3"),
         ("--gpus-per-node=2 -c3", "has 4 CPUs a node, not 6; give -c 2"),
         ("-p spare -t 1:00:00", "allows 30 minutes, not 1 hour"),
-        ("--dependency=afterok:99999", "Slurm refused the job"),
+        ("--dependency=later:1", "Slurm refused the job"),
         ("--output=%j/log", "cannot be created in advance"),
         ("--output=.", "names the directory"),
     ],
