@@ -18,8 +18,12 @@ def reduce_op(average: bool | None, op: int | None) -> int:
         return Average if op is None else op
     if op is not None:
         raise ValueError("give either op or the older average, not both")
-    if average not in (True, False):
-        raise ValueError(f"the second argument is average, not {average!r}; write op= or name=")
+    # The ops are plain numbers, and Sum, being 1, would pass for average=True.
+    if type(average) is int or average not in (True, False):
+        raise ValueError(
+            f"the second argument is average, which takes True or False, not {average!r}; "
+            "write op= or name="
+        )
     warnings.warn("average is deprecated; use op=Average or op=Sum", DeprecationWarning, 3)
     return Average if average else Sum
 

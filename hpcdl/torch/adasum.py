@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any, Callable
 
 import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from hpcdl.runtime.operations import BATCHED, Adasum
+from hpcdl.runtime.operations import Adasum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.exchange import Exchange, Exchanger
 from hpcdl.torch.parameters import Slot
-from hpcdl.torch.tensors import operations
 
 
 class UpdateReducer(Exchanger):
@@ -22,10 +23,12 @@ class UpdateReducer(Exchanger):
         self, process_set: ProcessSet, passes_per_step: int, wait: bool, compression: Any
     ) -> None:
         super().__init__(process_set, passes_per_step, wait)
-        self.slots: list[Slot] = []
         self._compression = compression
 
-    def before_accumulation(self, slot: Slot) -> None:
+    def before_accumulation(self, slot: Slot, parameter: Tensor) -> None:
+        pass
+
+    def release_latest(self) -> None:
         pass
 
     def after_accumulation(self, slot: Slot) -> None:
@@ -33,7 +36,7 @@ class UpdateReducer(Exchanger):
             self.note_gradient()
 
     def exchange(self, stepping: bool) -> Exchange:
-        gradients = [slot.parameter.grad for slot in self.slots]
+        gradients = [slot.gradient() for slot in self.slots]
         values = [
             each._values() if each.is_sparse else each for each in gradients if each is not None
         ]
@@ -48,21 +51,27 @@ class UpdateReducer(Exchanger):
     def step(self, local_step: Callable[[], Any]) -> Any:
         if not self.has_peers():
             return local_step()
-        slots = [slot for slot in self.slots if slot.parameter.requires_grad]
-        starts = [slot.parameter.detach().clone() for slot in slots]
+        self.note_use()
+        trained = {
+            label: parameter
+            for slot, label in self.labels.items()
+            if (parameter := slot.parameter()) is not None and parameter.requires_grad
+            if not is_lazy(parameter)
+        }
+        starts = [parameter.detach().clone() for parameter in trained.values()]
         loss = local_step()
         self.synchronize()
         with torch.no_grad():
             packed = [
-                self._compression.compress(slot.parameter - start)
-                for slot, start in zip(slots, starts)
+                self._compression.compress(parameter - start)
+                for parameter, start in zip(trained.values(), starts)
             ]
             pending = [
-                operations.allreduce(
-                    [update], slot.name, Adasum, 1, 1, self.process_set, BATCHED, True, True
-                )
-                for slot, (update, _) in zip(slots, packed)
+                self.pool_tensor(update, f"update of {label}", Adasum)
+                for label, (update, _) in zip(trained, packed)
             ]
-            for slot, start, each, (_, context) in zip(slots, starts, pending, packed):
-                slot.parameter.copy_(start.add_(self._compression.decompress(each.wait(), context)))
+            for parameter, start, each, (_, context) in zip(
+                trained.values(), starts, pending, packed
+            ):
+                parameter.copy_(start.add_(self._compression.decompress(each.wait(), context)))
         return loss

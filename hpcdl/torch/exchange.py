@@ -8,36 +8,60 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections import Counter
+from array import array
 from collections.abc import Generator, Iterator
+from typing import Callable
 
 import torch
+from torch import Tensor
 
 from hpcdl.runtime import state
-from hpcdl.runtime.errors import StoppedError
+from hpcdl.runtime.errors import MismatchError, StoppedError
 from hpcdl.runtime.handles import Pending
-from hpcdl.runtime.operations import BATCHED, Max
-from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.operations import BATCHED, Max, Sum
+from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.backward import BackwardEnd
+from hpcdl.torch.identity import ADVICE, Identity, is_mistaken
+from hpcdl.torch.parameters import Slot
 from hpcdl.torch.tensors import operations
 
 Exchange = Generator[Pending, None, bool]
 """Yields each operation that it needs finished, and returns whether another must follow."""
 
-_created: Counter[tuple[int, ...]] = Counter()
-
 
 class Exchanger(ABC):
+    """Lives as long as its parameters. To end with the optimizer would be to end whenever each
+    rank's garbage collector happens to run.
+    """
+
+    op: int
+    _identity: Identity
+
     def __init__(self, process_set: ProcessSet, passes_per_step: int, wait: bool) -> None:
         self.process_set = process_set
         self.passes_per_step = passes_per_step
         self.passes = 0
+        self.slots: list[Slot] = []
+        self.labels: dict[Slot, str] = {}
+        self.present = 0
+        """How many ranks had not joined at the latest exchange."""
+        self.look_for_parameters: Callable[[], None] = lambda: None
         self._waits_in_backward = wait
-        members = () if process_set is global_process_set else tuple(process_set.ranks)
-        self.name = f"optimizer{_created[members]}"
-        _created[members] += 1
         self._open: Iterator[Pending] | None = None
         self._awaited: Pending | None = None
+
+    @property
+    def name(self) -> str:
+        return self._identity.name
+
+    @abstractmethod
+    def before_accumulation(self, slot: Slot, parameter: Tensor) -> None: ...
+
+    @abstractmethod
+    def after_accumulation(self, slot: Slot) -> None: ...
+
+    @abstractmethod
+    def release_latest(self) -> None: ...
 
     @abstractmethod
     def exchange(self, stepping: bool) -> Exchange: ...
@@ -49,28 +73,91 @@ class Exchanger(ABC):
     def is_mid_exchange(self) -> bool:
         return self._open is not None
 
-    def note_gradient(self) -> bool:
-        """Returns whether this backward pass is the one that ends an accumulation."""
-        _in_this_pass[self] = None
+    def may_send_early(self) -> bool:
+        """Whether this backward pass ends an accumulation, and no exchange is in the way."""
+        return self.passes + 1 >= self.passes_per_step and self._open is None
+
+    def take_over(self, labels: dict[Slot, str]) -> None:
+        """Begins as the owner of these slots."""
+        older = next(iter(labels)).owner if labels else None
+        if (
+            isinstance(older, Exchanger)
+            and older.slots == list(labels)
+            and older.process_set is self.process_set
+        ):
+            # The other ranks need not know that one optimizer has taken another's place.
+            self._identity, labels = older._identity, older.labels
+        else:
+            self._identity = Identity(self.process_set, next(iter(labels.values()), ""))
+        self.adopt(labels)
+
+    def adopt(self, labels: dict[Slot, str]) -> None:
+        """Lets go of the slots that are no longer listed, and owns the new and the ownerless."""
+        for slot in self.slots:
+            if slot not in labels and slot.owner is self:
+                slot.owner = None
+        for slot in labels:
+            if slot not in self.labels or slot.owner is None:
+                slot.owner = self
+        self.slots, self.labels = list(labels), labels
+        self._name_slots()
+
+    def note_use(self) -> None:
+        if not self._identity.is_named():
+            self._identity.take_name(slot.parameter() for slot in self.slots)
+            self._name_slots()
+
+    def note_gradient(self) -> None:
+        if self not in _in_this_pass:
+            self.note_use()
+            _in_this_pass[self] = None
         _backward_end.watch()
-        return self.passes + 1 >= self.passes_per_step
 
     def synchronize(self) -> None:
+        self.release_latest()
         self.passes = 0
         _in_this_pass.pop(self, None)
         self._run(may_give_way=False)
         if self.has_peers():
+            self.note_use()
             self._begin(stepping=True)
             self._run(may_give_way=False)
 
+    def finish_interrupted_pass(self) -> None:
+        """For a backward pass that raised or gave way: the other ranks have a part of it."""
+        if self in _in_this_pass and self._open is None and self.has_peers():
+            self.release_latest()
+            self._begin(stepping=False)
+        _in_this_pass.pop(self, None)
+        self._run(may_give_way=True)
+
+    def pool_tensor(self, tensor: Tensor, what: str, op: int = Max) -> Pending:
+        pending: Pending = operations.allreduce(
+            [tensor], f"{self.name} {what}", op, 1, 1, self.process_set, BATCHED, True, True
+        )
+        return pending
+
     def pool(self, flags: bytearray, stepping: bool) -> Generator[Pending, None, bool]:
         """Replaces each flag by the largest of all ranks. Returns whether to wait for a rank."""
+        introduction, self._identity.introduction = self._identity.introduction, []
+        count, identities = array("i", [1]), array("q", introduction or [0] * 4)
         flags.append(not stepping)
-        tensor = torch.frombuffer(flags, dtype=torch.uint8)
-        yield operations.allreduce(
-            [tensor], f"{self.name} flags", Max, 1, 1, self.process_set, BATCHED, True, True
-        )
+        pooling = [
+            self.pool_tensor(torch.frombuffer(identities, dtype=torch.int64), "identity"),
+            self.pool_tensor(torch.frombuffer(count, dtype=torch.int32), "ranks", Sum),
+            self.pool_tensor(torch.frombuffer(flags, dtype=torch.uint8), "flags"),
+        ]
+        yield from pooling[:2]
+        if is_mistaken(identities.tolist()):
+            raise MismatchError(f"{self.name} has other weights on other ranks. {ADVICE}")
+        yield pooling[2]
+        self.present = count[0]
         return stepping and bool(flags[-1])
+
+    def _name_slots(self) -> None:
+        for slot, label in self.labels.items():
+            if slot.owner is self:
+                slot.name = f"{self.name}.{label}"
 
     def forget_exchange(self) -> None:
         self._open = self._awaited = None
@@ -130,6 +217,8 @@ def _end_backward_pass() -> None:
     _in_this_pass.clear()
     due = []
     for exchanger in touched:
+        exchanger.release_latest()
+        exchanger.look_for_parameters()
         exchanger.passes += 1
         if exchanger._waits_in_backward and exchanger.passes >= exchanger.passes_per_step:
             exchanger._run(may_give_way=True)

@@ -42,6 +42,7 @@ def broadcast_parameters(
         if not isinstance(value, Tensor) or is_lazy(value):
             raise ValueError(f"{name} is no tensor, or a lazy one that has not seen input yet")
     named.sort(key=lambda pair: "" if pair[0].startswith("#") else pair[0])
+    named = [(name, part) for name, value in named for part in _writable_parts(name, value)]
     names = [name for name, _ in named]
     root_names = broadcast_object(names, root_rank, "parameter names", process_set)
     # One operation, so that models which differ give a mismatch and not a hang. An extra tensor
@@ -53,6 +54,26 @@ def broadcast_parameters(
         operations.broadcast(tensors, root_rank, "parameters", process_set, BLOCKING, True, False)
     except MismatchError as error:
         raise MismatchError(_with_names(str(error), names, root_names)) from None
+
+
+def _writable_parts(name: str, tensor: Tensor) -> list[Tensor]:
+    """Dense views of its memory. A state dict's tensor shares only that with the module's."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if tensor.layout is torch.strided:  # an expanded dimension holds one value
+        shape = [n if step else min(n, 1) for n, step in zip(tensor.shape, tensor.stride())]
+        tensor = tensor if tensor.shape == tuple(shape) else tensor[tuple(map(slice, shape))]
+    try:
+        source = operations.writable(tensor)
+        operations.describe(source, source)
+    except ValueError as error:
+        raise ValueError(f"cannot broadcast {name}: {error}") from None
+    return [tensor]
 
 
 def _with_names(message: str, names: list[str], root_names: list[str]) -> str:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import operator
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Callable
 
 import torch
@@ -20,17 +24,37 @@ from hpcdl.torch.adasum import UpdateReducer
 from hpcdl.torch.compression import Compression
 from hpcdl.torch.eager import never_compiled
 from hpcdl.torch.parameters import Slot
-from hpcdl.torch.reducer import GradientReducer, SumReducer
+from hpcdl.torch.reducer import GradientReducer
 from hpcdl.torch.tensors import operations
 
 Closure = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class _Options:
+    process_set: ProcessSet
+    passes_per_step: int
+    wait_in_backward: bool
+    op: int
+    compression: Any
+    predivide_factor: float
+    sparse_as_dense: bool
+
+    def make_reducer(self) -> GradientReducer | UpdateReducer:
+        common = (self.process_set, self.passes_per_step, self.wait_in_backward)
+        if self.op == Adasum:
+            return UpdateReducer(*common, self.compression)
+        return GradientReducer(
+            *common, self.op, self.compression, self.predivide_factor, self.sparse_as_dense
+        )
 
 
 class _DistributedOptimizer(Optimizer):
     """Stands before the wrapped optimizer's class, and shares that optimizer's attributes."""
 
     _reducer: GradientReducer | UpdateReducer
-    _parameter_names: dict[int, str]
+    _wrapped_with: _Options
+    _adopted: list[Tensor]
     _skips_synchronize: bool
     _tracked_step: Callable[..., Any] | None
 
@@ -72,14 +96,18 @@ class _DistributedOptimizer(Optimizer):
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
         """Reduces what remains, and then takes the wrapped optimizer's step."""
         local_step = self._tracked_step or super().step
+        if state.job is not None and self.process_set.process_set_id is None:
+            explain_unusable(self.process_set)  # or each rank would go on alone
         if isinstance(self._reducer, UpdateReducer):
             self._adopt_parameters()
             arguments = args if closure is None else (closure, *args)
             return self._reducer.step(lambda: local_step(*arguments, **kwargs))
 
+        self._adopt_parameters()
         reducers = self._gradient_reducers()
         if not self._skips_synchronize or any(reducer.is_busy() for reducer in reducers):
-            self.synchronize()
+            for reducer in reducers:
+                reducer.synchronize()
         if closure is not None:
             args = (self._synchronizing(closure), *args)
         loss = local_step(*args, **kwargs)
@@ -89,38 +117,57 @@ class _DistributedOptimizer(Optimizer):
 
     step.hooked = True  # type: ignore[attr-defined]  # or torch would run step hooks twice
 
+    @never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Discards the gradients, and the count of accumulated passes."""
-        reducers = self._gradient_reducers()
-        if any(reducer.is_busy() for reducer in reducers):
-            raise AssertionError(
-                "optimizer.zero_grad() was called after loss.backward() while gradients were "
-                "still being reduced; call optimizer.synchronize() or step() on all ranks first"
-            )
+        self._adopt_parameters()
+        for reducer in self._gradient_reducers():
+            if reducer.is_busy():
+                reducer.finish_interrupted_pass()
+                if reducer.is_busy():
+                    raise AssertionError(
+                        "optimizer.zero_grad() was called after loss.backward() while gradients "
+                        "were still being reduced; call optimizer.synchronize() or step() on all "
+                        "ranks first"
+                    )
+            reducer.release_latest(may_send=False)
         self._reducer.passes = 0
         for slot in self._reducer.slots:
-            slot.has_news = False
-            slot.mark_total(None)
+            slot.note_discard()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._adopt_parameters()
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy, or what `torch.load` gives, is wrapped afresh around its own parameters."""
+        plain: Any = object.__new__(type(self).__bases__[1])
+        own = {*_DistributedOptimizer.__annotations__, "step"}
+        vars(plain).update({key: value for key, value in vars(self).items() if key not in own})
+        self._adopt_parameters()
+        options = replace(self._wrapped_with, passes_per_step=self.backward_passes_per_step)
+        return _wrap, (plain, options, list(self._reducer.labels.values()))
+
     def _adopt_parameters(self) -> None:
-        reducer = self._reducer
-        known = {id(slot.parameter) for slot in reducer.slots}
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if id(parameter) not in known:
-                    known.add(id(parameter))
-                    name = self._parameter_names.get(id(parameter), f"#{len(reducer.slots)}")
-                    reducer.slots.append(Slot.claim(parameter, reducer, f"{reducer.name}.{name}"))
+        """Follows `param_groups`, which programs change directly."""
+        listed, reducer = _listed_parameters(self), self._reducer
+        if len(listed) == len(self._adopted) and all(map(operator.is_, listed, self._adopted)):
+            return
+        taken = set(reducer.labels.values())
+        spare = (label for n in itertools.count(len(taken)) if (label := f"#{n}") not in taken)
+        slots = dict.fromkeys(map(Slot.of, listed))
+        reducer.adopt({slot: reducer.labels.get(slot) or next(spare) for slot in slots})
+        self._adopted = listed
 
     def _gradient_reducers(self) -> list[GradientReducer]:
         """Its own, and those of newer optimizers that have some of its parameters."""
+        owners = {slot.owner: None for slot in self._reducer.slots}
+        if None in owners:  # a newer optimizer has let go of one
+            self._reducer.adopt(self._reducer.labels)
+            return self._gradient_reducers()
         reducers = []
-        for owner in dict.fromkeys(slot.owner for slot in self._reducer.slots):
+        for owner in owners:
             assert isinstance(owner, (GradientReducer, UpdateReducer))
             if owner.op != self.op or owner.process_set is not self.process_set:
                 raise ValueError(
@@ -139,6 +186,7 @@ class _DistributedOptimizer(Optimizer):
             if not isinstance(self, torch.optim.LBFGS) or not self._reducer.has_peers():
                 return loss
             # It decides by the loss how often to call the closure, so all ranks need the same.
+            self._reducer.note_use()
             name = f"{self._reducer.name} loss"
             local = (
                 loss.detach()
@@ -185,21 +233,30 @@ def DistributedOptimizer(
         warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=2)
     _check_groups(num_groups or None if groups is None else groups)
     names = _names_by_id(optimizer, named_parameters)
-    common = (process_set, _checked_passes(backward_passes_per_step), wait_in_backward)
+    options = _Options(
+        process_set,
+        _checked_passes(backward_passes_per_step),
+        wait_in_backward,
+        op,
+        compression,
+        gradient_predivide_factor,
+        sparse_as_dense,
+    )
+    keys = dict.fromkeys(map(id, _listed_parameters(optimizer)))
+    return _wrap(optimizer, options, [names.get(key, f"#{n}") for n, key in enumerate(keys)])
 
+
+def _wrap(optimizer: Optimizer, options: _Options, labels: list[str]) -> _DistributedOptimizer:
+    """Saved optimizers refer to this function and to `_Options` by name."""
     base: type = type(optimizer)
     wrapped: _DistributedOptimizer = object.__new__(_distributed_class(base))
     # One dictionary, so that a scheduler made for `optimizer` goes on working, also after a load.
     wrapped.__dict__ = optimizer.__dict__
-    if op == Adasum:
-        wrapped._reducer = UpdateReducer(*common, compression)
-    else:
-        wrapped._reducer = (SumReducer if op == Sum else GradientReducer)(
-            *common, op, compression, gradient_predivide_factor, sparse_as_dense
-        )
-    wrapped._parameter_names = names
-    wrapped._skips_synchronize = False
-    wrapped._adopt_parameters()
+    wrapped._wrapped_with, wrapped._skips_synchronize = options, False
+    wrapped._adopted = _listed_parameters(optimizer)
+    wrapped._reducer = options.make_reducer()
+    wrapped._reducer.take_over(dict(zip(dict.fromkeys(map(Slot.of, wrapped._adopted)), labels)))
+    wrapped._reducer.look_for_parameters = functools.partial(_adopt_if_alive, weakref.ref(wrapped))
 
     # Such a scheduler has put its own step into that dictionary, where it would hide the class's.
     wrapped._tracked_step = vars(wrapped).pop("step", None)
@@ -207,6 +264,15 @@ def DistributedOptimizer(
         step = functools.partial(type(wrapped).step, wrapped)
         vars(wrapped)["step"] = functools.update_wrapper(step, wrapped._tracked_step)
     return wrapped
+
+
+def _adopt_if_alive(reference: weakref.ref[_DistributedOptimizer]) -> None:
+    if (optimizer := reference()) is not None:
+        optimizer._adopt_parameters()
+
+
+def _listed_parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 @functools.cache
@@ -233,12 +299,7 @@ def _names_by_id(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -
     if repeated:
         raise ValueError(f"named_parameters repeats the names {repeated}")
     names = {id(parameter): str(name) for name, parameter in pairs}
-    unnamed = [
-        tuple(parameter.shape)
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if id(parameter) not in names
-    ]
+    unnamed = [tuple(p.size()) for p in _listed_parameters(optimizer) if id(p) not in names]
     if unnamed:
         raise ValueError(f"named_parameters lacks the optimizer's parameters of shapes {unnamed}")
     return names

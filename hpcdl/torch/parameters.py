@@ -3,36 +3,99 @@
 from __future__ import annotations
 
 import weakref
-from typing import Protocol
+from typing import Callable, Protocol
 
+import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from hpcdl.runtime.handles import Pending
 
 
 class Owner(Protocol):
-    def before_accumulation(self, slot: Slot) -> None: ...
+    def before_accumulation(self, slot: Slot, parameter: Tensor) -> None: ...
     def after_accumulation(self, slot: Slot) -> None: ...
 
 
 class Slot:
     """There is one for a parameter, however many optimizers have it. The newest owns it."""
 
-    def __init__(self, parameter: Tensor, owner: Owner, name: str) -> None:
-        self.parameter = parameter
-        self.owner = owner
-        self.name = name
+    def __init__(self, parameter: Tensor) -> None:
+        # Weakly: the garbage collector cannot see a cycle that leads through a tensor's hooks.
+        self.parameter = weakref.ref(parameter)
+        self.owner: Owner | None = None
+        self.name = ""
         self.has_news = False
         """The gradient has contributions that have not been sent."""
+        self.is_fresh = False
+        """Autograd made the gradient's tensor in the latest accumulation."""
+        self.version = 0
+        """Of what was sent or of the total, to notice edits in place."""
+
         self.sent: Tensor | None = None
         self.pending: Pending | None = None
         self.needs_full_precision = False
         self.set_aside = False
         """`sent` was taken out of `.grad`, because more was accumulated while it travelled."""
-        self._total: weakref.ref[Tensor] | None = None
-        self.version_at_step: int | None = None
-        """Of the total, if the optimizer has stepped with it."""
+        self.abandoned = False
+        """The program set `.grad` to None while `sent` travelled."""
 
+        self.total: weakref.ref[Tensor] | None = None
+        """What a reduction gave, until more is accumulated. Weakly, so zero_grad() frees it."""
+        self.keeps = False
+        """`.grad` includes a total that no step has used yet."""
+        self.dropped = False
+        """Such a total was discarded, and the other ranks have not been told."""
+        self.fingerprint: int | None = None
+        """Of a summed total, just before more was accumulated."""
+
+        self._node_hook: RemovableHandle | None = None
+        # A lazy parameter refuses all calls, but keeps its hooks when it gets its shape.
+        with torch._C.DisableTorchFunctionSubclass():
+            self._hook(parameter)
+
+    @staticmethod
+    def of(parameter: Tensor) -> Slot:
+        slot = _slots.get(id(parameter))
+        if slot is None or slot.parameter() is not parameter:
+            slot = _slots[id(parameter)] = Slot(parameter)
+            slot.has_news = parameter.grad is not None
+        return slot
+
+    def gradient(self) -> Tensor | None:
+        parameter = self.parameter()
+        return None if parameter is None else parameter.grad
+
+    def mark_total(self, total: Tensor) -> None:
+        self.total, self.version = weakref.ref(total), total._version
+
+    def was_edited(self, gradient: Tensor) -> bool:
+        """Whether the total was replaced, or changed in place other than through `.data`."""
+        assert self.total is not None
+        return self.total() is not gradient or gradient._version != self.version
+
+    def note_discard(self) -> None:
+        self.dropped |= self.keeps
+        self.keeps = self.has_news = False
+        self.total = self.fingerprint = None
+        self.abandoned = self.sent is not None
+
+    def end_flight(self) -> None:
+        self.sent = self.pending = None
+        self.set_aside = self.abandoned = self.needs_full_precision = False
+
+    def if_accumulating(self, action: Callable[[Slot], None]) -> None:
+        """`autograd.grad` calls a tensor's hooks too, but not those of the accumulating node."""
+
+        def run(_: object) -> None:
+            handle.remove()
+            action(self)
+
+        if self._node_hook is not None:
+            self._node_hook.remove()
+        self._node_hook = handle = torch._C._current_autograd_node().register_prehook(run)
+
+    def _hook(self, parameter: Tensor) -> None:
         # Frozen parameters get the hooks too, for when they thaw.
         if parameter.is_floating_point() or parameter.is_complex():
             trainable = parameter.requires_grad
@@ -41,32 +104,14 @@ class Slot:
             parameter.register_post_accumulate_grad_hook(self._after)  # type: ignore[no-untyped-call]
             parameter.requires_grad_(trainable)
 
-    @staticmethod
-    def claim(parameter: Tensor, owner: Owner, name: str) -> Slot:
-        slot = _slots.get(id(parameter))
-        if slot is None:
-            slot = _slots[id(parameter)] = Slot(parameter, owner, name)
-        slot.owner, slot.name = owner, name
-        return slot
-
-    def was_reduced(self) -> bool:
-        return self._total is not None
-
-    def holds_total(self) -> bool:
-        """Whether `.grad` is the tensor that a reduction gave."""
-        gradient = self.parameter.grad
-        return gradient is not None and self._total is not None and self._total() is gradient
-
-    def mark_total(self, total: Tensor | None) -> None:
-        # Weakly, so that zero_grad() frees it.
-        self._total = None if total is None else weakref.ref(total)
-        self.version_at_step = None
-
     def _before(self, _: Tensor) -> None:
-        self.owner.before_accumulation(self)
+        parameter = self.parameter()
+        if self.owner is not None and parameter is not None:
+            self.owner.before_accumulation(self, parameter)
 
     def _after(self, _: Tensor) -> None:
-        self.owner.after_accumulation(self)
+        if self.owner is not None:
+            self.owner.after_accumulation(self)
 
 
 # A slot lives as long as its parameter, whose hooks refer to it.

@@ -1,4 +1,4 @@
-"""Reduces an optimizer's gradients, starting on each as soon as the backward pass has made it.
+"""Reduces an optimizer's gradients, starting on each while the backward pass goes on.
 
 Between exchanges, the true gradient is the average (or sum) of the ranks' `.grad`. Averaging a
 total again leaves it as it is, so more may be accumulated on top at any time. A sum's total is
@@ -7,18 +7,22 @@ first divided among the ranks.
 
 from __future__ import annotations
 
+from collections.abc import Generator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hpcdl.runtime.errors import MismatchError
 from hpcdl.runtime.handles import Pending
-from hpcdl.runtime.operations import BATCHED, Sum
+from hpcdl.runtime.operations import BATCHED, Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet
+from hpcdl.torch import review
+from hpcdl.torch.aliasing import may_share_storage, separate_gradients
 from hpcdl.torch.compression import FP16Compressor, NoneCompressor, escapes_float16
 from hpcdl.torch.exchange import Exchange, Exchanger
 from hpcdl.torch.parameters import Slot
-from hpcdl.torch.sparse import start_sparse_allreduce
+from hpcdl.torch.sparse import sparse_allreduce_under_join, start_sparse_allreduce
 from hpcdl.torch.tensors import operations
 
 # A parameter's flag. Between these lies a sparse gradient's number of sparse dimensions.
@@ -38,91 +42,200 @@ class GradientReducer(Exchanger):
     ) -> None:
         super().__init__(process_set, passes_per_step, wait)
         self.op = op
-        self.slots: list[Slot] = []
         self._compression = compression
         self._scales = (1 / predivide_factor, predivide_factor)
         self._sparse_as_dense = sparse_as_dense
+        self._latest: Slot | None = None
+        self._divisor = 1.0
+        """Turns a total into this rank's share of it."""
+        self._steps = 0
+        self._wants_review = self._always_reviews = False
+        self._problem: Exception | None = None
 
-    def before_accumulation(self, slot: Slot) -> None:
-        if slot.sent is not None and slot.parameter.grad is slot.sent:
-            slot.parameter.grad = None
-            slot.set_aside = True
+    def before_accumulation(self, slot: Slot, parameter: Tensor) -> None:
+        if self._latest is not None:
+            self.release_latest(may_send=self._latest is not slot)
+        slot.is_fresh = parameter.grad is None
+        if slot.is_fresh:
+            slot.note_discard()
+        elif slot.sent is not None or (slot.total and (slot.keeps or self._divisor != 1)):
+            slot.if_accumulating(self._make_room)
 
     def after_accumulation(self, slot: Slot) -> None:
-        if not self.has_peers():
+        if self.has_peers():
+            slot.has_news, slot.total = True, None
+            self._latest = slot
+            self.note_gradient()
+
+    def release_latest(self, may_send: bool = True) -> None:
+        """A gradient is sent when the next one arrives, or the pass ends.
+
+        Only then have the program's own hooks run, and has autograd let go of its own reference,
+        so that any other is a tensor which the reduction must not write to.
+        """
+        slot, self._latest = self._latest, None
+        parameter = slot and slot.parameter()
+        if slot is None or parameter is None:
             return
-        slot.has_news = True
-        if self.note_gradient() and slot.pending is None and not self.is_mid_exchange():
-            gradient = slot.parameter.grad
-            if gradient is not None and not gradient.is_sparse:
-                self._send(slot, gradient)
+        gradient = parameter.grad
+        if gradient is None or gradient.is_sparse:
+            return
+        if slot.is_fresh and may_share_storage(gradient):
+            parameter.grad = gradient = gradient.clone()
+        if may_send and slot.pending is None and self.may_send_early():
+            self._send(slot, gradient)
 
     def is_busy(self) -> bool:
         return self.is_mid_exchange() or any(slot.pending for slot in self._owned())
 
     def note_step(self) -> None:
+        self._steps += 1
         for slot in self._owned():
-            if slot.was_reduced():
-                gradient = slot.parameter.grad
-                slot.version_at_step = -1 if gradient is None else gradient._version
+            slot.keeps = False
+            if slot.total is not None and (gradient := slot.gradient()) is not None:
+                slot.mark_total(gradient)
 
     def forget_exchange(self) -> None:
         super().forget_exchange()
+        self._problem = None
         for slot in self._owned():
             if slot.pending is not None:
                 slot.pending.handle.poll()  # frees the name
-            slot.sent = slot.pending = None
-            slot.set_aside = slot.needs_full_precision = False
+            slot.end_flight()
 
     def exchange(self, stepping: bool) -> Exchange:
-        slots = list(self.slots)
-        flags = bytearray(self._offer(slot, stepping) for slot in slots)
-        flags.append(any(slot.has_news for slot in self._owned() if slot.pending))
+        slots = self.slots
+        unsent: list[Slot] = []
+        flags = bytearray([self._offer(slot, stepping, unsent) for slot in slots])
+        if unsent:
+            self._send_late(unsent)
+            flags = bytearray(
+                _UNCOMPRESSED if slot.needs_full_precision and flag else flag
+                for slot, flag in zip(slots, flags)
+            )
+        flags.append(self._wants_review or (stepping and self._audit_is_due()))
+        flags.append(any(s.has_news or s.abandoned for s in self._owned() if s.pending))
+        self._wants_review = False
         rank_is_late = yield from self.pool(flags, stepping)
+        needs_review, has_more = flags[len(slots) : len(slots) + 2]
+        size = len(self.process_set.ranks)
+        self._divisor = {Average: self.present / size, Sum: self.present}.get(self.op, 1)
 
-        used = [(slot, flag) for slot, flag in zip(slots, flags) if flag != _UNUSED]
-        for slot, flag in used:
-            if slot.pending is None:
-                self._contribute(slot, flag)
-        for slot, flag in used:
+        used = {slot: flag for slot, flag in zip(slots, flags) if flag != _UNUSED}
+        edited = (yield from self._review(slots, used)) if needs_review else {}
+        used.update(edited)
+        missing = [slot for slot in used if slot.pending is None]
+        separate_gradients([_parameter_of(slot) for slot in missing])
+        for slot in missing:
+            yield from self._contribute(slot, used[slot], compress=slot not in edited)
+        for slot, flag in used.items():
             assert slot.pending is not None and slot.sent is not None
             yield slot.pending
             if flag == _UNCOMPRESSED:
                 slot.pending = self._allreduce(slot.sent, slot.name)
                 yield slot.pending
             self._receive(slot, flag)
-        return rank_is_late or bool(flags[-2])
+        if self._problem is not None:
+            raise self._problem  # only now, so that no operation is left half done
+        return rank_is_late or bool(has_more)
 
     def _owned(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.owner is self]
 
-    def _offer(self, slot: Slot, stepping: bool) -> int:
-        """Sends the gradient if it has news, and returns its flag."""
+    def _offer(self, slot: Slot, stepping: bool, unsent: list[Slot]) -> int:
+        """Returns the gradient's flag, and adds it to `unsent` if it has yet to start."""
         if slot.owner is not self:
             return _UNUSED
-        if slot.pending is None:
-            gradient = slot.parameter.grad
-            if gradient is None or not (slot.has_news or (stepping and self._set_by_hand(slot))):
-                slot.has_news = False
+        gradient = slot.gradient()
+        if gradient is None:
+            slot.note_discard()
+        if slot.dropped:
+            self._wants_review = True
+        if slot.pending is not None:
+            return _UNCOMPRESSED if slot.needs_full_precision else _DENSE
+        if gradient is None:
+            return _UNUSED
+        if not slot.has_news:
+            if slot.keeps and slot.total is not None:
+                self._wants_review |= slot.was_edited(gradient)
                 return _UNUSED
-            if gradient.is_sparse:
-                return gradient.sparse_dim()
-            self._send(slot, gradient)
-        return _UNCOMPRESSED if slot.needs_full_precision else _DENSE
+            # After a step, whatever a gradient holds is the rank's own, except an untouched sum.
+            if not stepping or (self.op == Sum and slot.total and not slot.was_edited(gradient)):
+                return _UNUSED
+            slot.total = None
+        if gradient.is_sparse:
+            return gradient.sparse_dim()
+        unsent.append(slot)
+        return _DENSE
 
-    def _set_by_hand(self, slot: Slot) -> bool:
-        """Whether a gradient that no backward pass has touched may differ between ranks."""
-        return not slot.holds_total() or slot.version_at_step is not None
+    def _send_late(self, slots: list[Slot]) -> None:
+        parameters = [_parameter_of(slot) for slot in slots]
+        separate_gradients(parameters)
+        for slot, parameter in zip(slots, parameters):
+            assert parameter.grad is not None
+            self._send(slot, parameter.grad)
 
-    def _contribute(self, slot: Slot, flag: int) -> None:
+    def _audit_is_due(self) -> bool:
+        """Edits through `.data` leave no trace, so steps 1, 2, 4, 8... look for them anyway."""
+        return self._always_reviews or self._steps & (self._steps + 1) == 0
+
+    def _review(
+        self, slots: list[Slot], used: dict[Slot, int]
+    ) -> Generator[Pending, None, dict[Slot, int]]:
+        """Returns the flags of the totals that have to be reduced again."""
+        mine = [review.examine(slot) if slot.owner is self else review.Finding() for slot in slots]
+        table = torch.tensor(mine, dtype=torch.int64, device="cpu")
+        yield self.pool_tensor(table, "review")
+        edited = {}
+        for slot, finding in zip(slots, map(review.Finding._make, table.tolist())):
+            if finding.kept and finding.dropped:
+                self._problem = self._problem or MismatchError(review.discarded_unevenly(slot.name))
+            elif finding.differs() and self.op == Sum:
+                self._problem = self._problem or MismatchError(
+                    review.sum_edited_unevenly(slot.name)
+                )
+            elif (finding.differs() or finding.unread_edit) and slot not in used:
+                edited[slot] = finding.sparse_dim or _DENSE
+                self._always_reviews |= finding.differs()
+        return edited
+
+    def _make_room(self, slot: Slot) -> None:
+        """Gets `.grad` ready for more to be accumulated."""
+        parameter = _parameter_of(slot)
+        if slot.sent is None:
+            self._share_total(slot)
+        elif parameter.grad is slot.sent:
+            parameter.grad = None
+            slot.set_aside = slot.is_fresh = True
+
+    def _share_total(self, slot: Slot) -> None:
+        """Whatever the program has made of a total, as by clipping, still counts as one."""
+        gradient = slot.gradient()
+        if slot.total is None or gradient is None or not self.has_peers():
+            return
+        edited = slot.was_edited(gradient)
+        if self.op == Sum or (edited and slot.keeps):
+            number = review.readable_fingerprint(gradient)
+            if edited and not number:  # zeroed, or for all that can be told
+                slot.note_discard()
+            if self.op == Sum:
+                slot.fingerprint = number
+                self._wants_review |= edited
+        if self._divisor != 1:
+            gradient.detach().div_(self._divisor)
+        slot.total, slot.has_news = None, True
+
+    def _contribute(self, slot: Slot, flag: int, compress: bool) -> Generator[Pending, None, None]:
         """Takes part with whatever this rank has, which may be nothing."""
-        parameter = slot.parameter
+        parameter = _parameter_of(slot)
+        if slot.keeps and slot.total is not None and parameter.grad is not None:
+            slot.mark_total(parameter.grad)  # any edit has been reviewed
         self._share_total(slot)
         gradient = parameter.grad
         if flag >= _DENSE or self._sparse_as_dense:
             dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
             parameter.grad = dense
-            self._send(slot, dense, check_range=False)
+            self._send(slot, dense, check_range=False, compress=compress)
             return
         if gradient is None:
             indices = torch.empty((flag, 0), dtype=torch.int64, device=parameter.device)
@@ -131,13 +244,12 @@ class GradientReducer(Exchanger):
                 indices, values, parameter.shape, check_invariants=False
             )
         parameter.grad = slot.sent = gradient
-        slot.has_news = False
-        slot.pending = start_sparse_allreduce(
-            gradient, slot.name, self.op, self.process_set, BATCHED
-        )
-
-    def _share_total(self, slot: Slot) -> None:
-        """An average needs nothing done."""
+        slot.has_news, slot.version = False, gradient._version
+        how = (gradient, slot.name, self.op, self.process_set, BATCHED)
+        if self.present == len(self.process_set.ranks):
+            slot.pending = start_sparse_allreduce(*how)
+        else:
+            slot.pending = yield from sparse_allreduce_under_join(*how)
 
     def _allreduce(self, tensor: Tensor, name: str) -> Pending:
         pending: Pending = operations.allreduce(
@@ -145,10 +257,12 @@ class GradientReducer(Exchanger):
         )
         return pending
 
-    def _send(self, slot: Slot, gradient: Tensor, check_range: bool = True) -> None:
-        slot.has_news = False
+    def _send(
+        self, slot: Slot, gradient: Tensor, check_range: bool = True, compress: bool = True
+    ) -> None:
+        slot.has_news, slot.version = False, gradient._version
         compression = self._compression
-        if compression is NoneCompressor:
+        if compression is NoneCompressor or not compress:
             slot.pending, slot.sent = self._allreduce(gradient, slot.name), gradient
             return
         growth = len(self.process_set.ranks) if self.op == Sum else 1
@@ -159,22 +273,27 @@ class GradientReducer(Exchanger):
         stand_in = torch.zeros_like(gradient) if slot.needs_full_precision else gradient.detach()
         packed, context = compression.compress(stand_in)
         reducing = self._allreduce(packed, slot.name)
-        slot.sent = gradient
+        slot.sent, slot.version = gradient, gradient._version  # a compressor may work in place
         slot.pending = Pending(
             reducing.handle, lambda _: compression.decompress(reducing.wait(), context)
         )
 
     def _receive(self, slot: Slot, flag: int) -> None:
         assert slot.pending is not None and slot.sent is not None
-        parameter, sent, total = slot.parameter, slot.sent, slot.pending.wait()
-        later, set_aside = parameter.grad, slot.set_aside
-        slot.sent = slot.pending = None
-        slot.set_aside = slot.needs_full_precision = False
-        if later is not sent and not set_aside:
-            raise AssertionError(
-                f"the gradient of {slot.name} was replaced or zeroed while it was being reduced; "
+        parameter, sent, untouched = slot.parameter(), slot.sent, _is_untouched(slot, slot.sent)
+        total, set_aside, abandoned = slot.pending.wait(), slot.set_aside, slot.abandoned
+        slot.end_flight()
+        later = None if parameter is None else parameter.grad
+        slot.keeps, slot.fingerprint = True, None
+        if abandoned or parameter is None or later is None:
+            slot.keeps, slot.dropped = False, True
+            return
+        if not untouched or (later is not sent and not set_aside):
+            self._problem = AssertionError(
+                f"the gradient of '{slot.name}' was changed while it was being reduced; "
                 "call optimizer.synchronize() on all ranks first"
             )
+            return
         if flag < _DENSE:
             total = total.coalesce() if total.is_sparse else total.to_sparse(flag)
         elif total is not sent:
@@ -183,32 +302,21 @@ class GradientReducer(Exchanger):
         if total is not later:
             parameter.grad = total
         slot.mark_total(total)
-        if set_aside and later is not None:
+        if set_aside:
             self._share_total(slot)
             parameter.grad = later + total if total.is_sparse else total.data.add_(later)
 
 
-class SumReducer(GradientReducer):
-    """Summing a total again would multiply it, so here it matters what is one."""
+def _parameter_of(slot: Slot) -> Tensor:
+    parameter = slot.parameter()
+    if parameter is None:
+        raise ValueError(f"other ranks still train '{slot.name}', which this one has deleted")
+    return parameter
 
-    def _set_by_hand(self, slot: Slot) -> bool:
-        if slot.version_at_step is None:
-            return not slot.was_reduced()  # else it was derived from the total, as by clipping
-        gradient = slot.parameter.grad
-        assert gradient is not None
-        if slot.holds_total() and gradient._version == slot.version_at_step:
-            return False
-        slot.mark_total(None)
+
+def _is_untouched(slot: Slot, sent: Tensor) -> bool:
+    if sent._version == slot.version:
         return True
-
-    def before_accumulation(self, slot: Slot) -> None:
-        super().before_accumulation(slot)
-        if self.has_peers():
-            self._share_total(slot)
-
-    def _share_total(self, slot: Slot) -> None:
-        if slot.holds_total():
-            assert slot.parameter.grad is not None
-            slot.parameter.grad.detach().div_(len(self.process_set.ranks))
-            slot.mark_total(None)
-            slot.has_news = True
+    # Slices of one buffer share their version, so accumulating into one looks like an edit of all.
+    is_autograds = slot.is_fresh and not slot.set_aside
+    return not sent.is_sparse and not is_autograds and may_share_storage(sent)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
+
 import torch
 from torch import Tensor
 
@@ -19,12 +21,7 @@ def start_sparse_allreduce(
     urgency: int,
     on_done: Callback | None = None,
 ) -> Pending:
-    if not getattr(tensor, "is_sparse", False):
-        raise ValueError("a sparse allreduce takes a sparse COO tensor")
-    if op not in (Average, Sum):
-        raise ValueError("a sparse allreduce takes op=Average or op=Sum")
-    # An embedding's gradient has a row for every lookup. Each index travels once.
-    entries, shape = tensor.detach().coalesce(), tensor.shape
+    entries, shape = _entries(tensor, op), tensor.shape
     # Empty, and there only so that ranks whose tensors differ in size get a mismatch.
     extent = torch.empty((0, *shape), dtype=torch.uint8, device=tensor.device)
     gathering = operations.allgather(
@@ -38,9 +35,50 @@ def start_sparse_allreduce(
 
     def assemble(_: object) -> Tensor:
         indices, values, _ = gathering.wait()
-        if op == Average:
-            rounding = None if values.is_floating_point() or values.is_complex() else "trunc"
-            values = values.div(len(process_set.ranks), rounding_mode=rounding)
-        return torch.sparse_coo_tensor(indices.T, values, shape, check_invariants=False)
+        return _assembled(indices, values, shape, op, process_set)
 
     return Pending(gathering.handle, assemble)
+
+
+def sparse_allreduce_under_join(
+    tensor: Tensor, name: str, op: int, process_set: ProcessSet, urgency: int
+) -> Generator[Pending, None, Pending]:
+    """A rank that has joined takes part in allreduces only. So each of the others writes its
+    entries into its own rows of a table of zeros, and they sum that.
+    """
+    entries, place = _entries(tensor, op), process_set.rank()
+    assert place is not None
+    how = (name, Sum, 1, 1, process_set, urgency, True, False)
+    counts = torch.zeros(len(process_set.ranks), dtype=torch.int64, device="cpu")
+    counts[place] = entries._nnz()
+    yield operations.allreduce([counts], *how)
+
+    start, tables = int(counts[:place].sum()), []
+    for own in (entries.indices().T, entries.values()):
+        tables.append(own.new_zeros((int(counts.sum()), *own.shape[1:])))
+        tables[-1][start : start + len(own)] = own
+    summing = operations.allreduce(tables, *how)
+
+    def assemble(_: object) -> Tensor:
+        indices, values = summing.wait()
+        return _assembled(indices, values, tensor.shape, op, process_set)
+
+    return Pending(summing.handle, assemble)
+
+
+def _entries(tensor: Tensor, op: int) -> Tensor:
+    if not getattr(tensor, "is_sparse", False):
+        raise ValueError("a sparse allreduce takes a sparse COO tensor")
+    if op not in (Average, Sum):
+        raise ValueError("a sparse allreduce takes op=Average or op=Sum")
+    # An embedding's gradient has a row for every lookup. Each index travels once.
+    return tensor.detach().coalesce()
+
+
+def _assembled(
+    indices: Tensor, values: Tensor, shape: torch.Size, op: int, process_set: ProcessSet
+) -> Tensor:
+    if op == Average:
+        rounding = None if values.is_floating_point() or values.is_complex() else "trunc"
+        values = values.div(len(process_set.ranks), rounding_mode=rounding)
+    return torch.sparse_coo_tensor(indices.T, values, shape, check_invariants=False)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hpcdl.runtime import state
@@ -102,6 +101,17 @@ def _statistics(values: Tensor, process_set: ProcessSet) -> tuple[int, Tensor, T
     return count, mean, (squares / count - mean**2).clamp_(min=0)
 
 
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, process_set: ProcessSet) -> Tensor:
+        ctx.process_set = process_set
+        return _summed(tensor.clone(), "SyncBatchNorm.grad", process_set)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Sum.apply(gradient, ctx.process_set), None  # type: ignore[no-untyped-call]
+
+
 class _Normalize(torch.autograd.Function):
     """(values - mean) * scale, where mean and scale depend on all ranks' values."""
 
@@ -114,11 +124,22 @@ class _Normalize(torch.autograd.Function):
         return (values - mean) * scale
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         values, mean, scale = ctx.saved_tensors
-        normal, others = (values - mean) * scale, _other_dimensions(values)
-        sums = torch.stack([gradient.sum(others), (gradient * normal).sum(others)])
-        means = _summed(sums, "SyncBatchNorm.grad", ctx.process_set) / ctx.count
+        others = _other_dimensions(values)
+
+        def mean_of(*terms: Tensor) -> Tensor:
+            sums = torch.stack([term.sum(others) for term in terms])
+            total: Tensor = _Sum.apply(sums, ctx.process_set)  # type: ignore[no-untyped-call]
+            return total / int(ctx.count)
+
+        if torch.is_grad_enabled():
+            # For a second derivative: terms that are zero, but tie the statistics to the values.
+            drift, spread = mean_of(values - mean, (values - mean).square())
+            spread = spread - drift.square()
+            mean = mean + _per_channel(drift - drift.detach(), values)
+            scale = (scale**-2 + _per_channel(spread - spread.detach(), values)).rsqrt()
+        normal = (values - mean) * scale
+        means = mean_of(gradient, gradient * normal)
         shift, tilt = (_per_channel(each, values) for each in means)
         return (gradient - shift - normal * tilt) * scale, None, None, None, None

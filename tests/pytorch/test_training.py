@@ -10,7 +10,7 @@ import pytest
 from support.ranks import run_ranks
 
 CASES = Path(__file__).parent / "cases"
-MODULES = ("idioms", "optimizer", "layers")
+MODULES = ("idioms", "edits", "optimizer", "lifetime", "layers")
 NAMES = [
     name
     for module in MODULES
@@ -27,7 +27,9 @@ def job_on(launcher, nodes):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("launcher", "nodes"), [("hpcdl", "aa"), ("mpich", "aab")])
+@pytest.mark.parametrize(
+    ("launcher", "nodes"), [("hpcdl", "aa"), pytest.param("mpich", "aab", marks=pytest.mark.slow)]
+)
 def test_case(launcher, nodes, name):
     job = job_on(launcher, nodes)
     errors = [dict(reports).get(name, "It never started.") for reports in job.reports]

@@ -155,3 +155,40 @@ def case_objects():
     assert hvd.allgather_object("x" * hvd.rank()) == ["x" * rank for rank in range(hvd.size())]
     with raises(TypeError if hvd.rank() == 0 else hvd.MismatchError, "pickle"):
         hvd.broadcast_object(each for each in "a generator")
+
+
+def case_batch_norm_under_a_gradient_penalty():
+    for affine in (True, False):
+        whole = torch.cat([batch_of(rank, 0) for rank in range(hvd.size())])
+        mine, results = slice(4 * hvd.rank(), 4 * hvd.rank() + 4), []
+        for kind, rows in ((nn.BatchNorm1d, slice(None)), (hvd.SyncBatchNorm, mine)):
+            inputs = whole[rows].clone().requires_grad_()
+            output = (kind(5, affine=affine)(inputs) * whole[rows].cos()).sum()
+            (slope,) = torch.autograd.grad(output, inputs, create_graph=True)
+            slope.square().sum().backward()
+            results.append(inputs.grad)
+        assert_close(results[1], results[0][mine])
+
+
+def case_expanded_and_sparse_buffers():
+    def make(value, entries=2):
+        module, dense = nn.Module(), torch.zeros(3, 3)
+        dense[value % 2, :entries] = value + 1
+        module.register_buffer("expanded", (torch.arange(3.0) + value).expand(2, 3))
+        module.register_buffer("graph", dense.to_sparse())
+        module.register_buffer("rows", dense.to_sparse_csr())
+        return module
+
+    module = make(hvd.rank())
+    hvd.broadcast_parameters(module.state_dict(), 1)
+    assert_close(module.state_dict(), make(1).state_dict())
+    with raises(hvd.MismatchError, "shapes of graph"):
+        hvd.broadcast_parameters(make(0, entries=1 + hvd.rank()).state_dict(), 0)
+    with raises(ValueError, "hollow", "meta"):
+        hvd.broadcast_parameters({"a": torch.ones(1), "hollow": torch.ones(1, device="meta")}, 0)
+
+
+def case_an_op_in_the_place_of_average_is_refused():
+    for op in (hvd.Sum, hvd.Average, hvd.Max):
+        with raises(ValueError, "op="):
+            hvd.allreduce(torch.ones(1), op)

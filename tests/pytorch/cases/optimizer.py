@@ -151,15 +151,15 @@ def case_r14_different_models_raise_on_all_ranks():
     assert hvd.allreduce(torch.ones(()), op=hvd.Sum) == hvd.size()
 
 
-def case_zeroing_in_flight_is_refused():
+def case_zeroing_in_flight():
     model = make_model()
     optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), wait_in_backward=False)
     backward(model, hvd.rank())
     with raises(AssertionError, "zero_grad() was called after loss.backward()"):
         optimizer.zero_grad()
     model.zero_grad()
-    with raises(AssertionError, "zeroed while it was being reduced"):
-        optimizer.step()
+    optimizer.step()
+    assert torch.equal(flat(model.parameters()), flat(make_model().parameters()))
 
 
 def case_it_looks_like_the_wrapped_optimizer():

@@ -1,0 +1,307 @@
+"""Programs that share, edit or discard gradients while hpcdl has a stake in them."""
+
+import contextlib
+import time
+import warnings
+
+import idioms
+import torch
+from harness import raises
+from idioms import sgd, train
+from setting import assert_same_on_all_ranks, batch_of, equals_one_process, make_model
+from torch import nn
+from torch.optim import SGD
+
+import hpcdl.torch as hvd
+from hpcdl.runtime.operations import Operations
+from hpcdl.torch import review
+from hpcdl.torch.tensors import operations
+
+
+def backward(model, step=0):
+    model(batch_of(hvd.rank(), step)).square().mean().backward()
+
+
+def sharing_storage(op, by_hand=False):
+    def idiom(setting):
+        torch.manual_seed(0)
+        a, b, c = weights = [nn.Parameter(torch.randn(20)) for _ in range(3)]
+        optimizer = setting.wrap(SGD(weights, 0.1), op=op)
+
+        def forward(inputs):
+            late = c.view(4, 5) * inputs
+            # This reads a's and b's gradient long after they have got it.
+            late.register_hook(lambda _: time.sleep(0.02))
+            return late + a.view(4, 5) + b.view(4, 5)
+
+        for step in range(2):
+            optimizer.zero_grad()
+            loss = setting.loss(forward, step)
+            loss = setting.as_sum(loss) if op == hvd.Sum else loss
+            if by_hand:
+                a.grad, b.grad, c.grad = torch.autograd.grad(loss, weights)
+            else:
+                loss.backward()
+            optimizer.step()
+        return weights
+
+    return equals_one_process(idiom)
+
+
+case_gradients_share_storage = sharing_storage(hvd.Average)
+case_summed_gradients_share_storage = sharing_storage(hvd.Sum)
+case_gradients_set_by_hand_share_storage = sharing_storage(hvd.Sum, by_hand=True)
+
+
+@equals_one_process
+def case_an_expanded_gradient_set_by_hand(setting):
+    weight = nn.Parameter(torch.zeros(3))
+    optimizer = setting.wrap(SGD([weight], 1))
+    (weight.grad,) = torch.autograd.grad(setting.mean_over_ranks(weight.sum().mul), weight)
+    optimizer.step()
+    return [weight]
+
+
+def case_the_argument_of_backward_is_left_alone():
+    weight, given = nn.Parameter(torch.zeros(4)), torch.full((2, 2), float(hvd.rank()))
+    hvd.DistributedOptimizer(SGD([weight], 1), op=hvd.Sum)
+    weight.view(2, 2).backward(given)
+    assert (given == hvd.rank()).all() and (weight.grad == sum(range(hvd.size()))).all()
+
+
+@equals_one_process
+def case_gradients_live_in_one_flat_buffer(setting):
+    model = make_model()
+    sizes = [each.numel() for each in model.parameters()]
+    flat, optimizer = torch.zeros(sum(sizes)), sgd(setting, model, op=hvd.Sum)
+    for each, part in zip(model.parameters(), flat.split(sizes)):
+        each.grad = part.view_as(each)
+    for step in range(3):
+        flat.zero_()
+        for part in range(2):
+            setting.as_sum(setting.loss(model, 2 * step + part)).backward()
+        flat.clamp_(-0.1, 0.1)
+        optimizer.step()
+    return model
+
+
+def case_a_pass_discarded_on_one_rank_raises_on_all():
+    for discard in (
+        lambda model, optimizer: optimizer.zero_grad(),
+        lambda model, optimizer: model.zero_grad(),
+        lambda model, optimizer: model.zero_grad(set_to_none=False),
+    ):
+        for op, passes_afterwards in [(hvd.Average, 1), (hvd.Sum, 1), (hvd.Average, 0)]:
+            model = make_model()
+            optimizer = hvd.DistributedOptimizer(
+                SGD(model.parameters(), 0.1), model.named_parameters(), op=op
+            )
+            with raises(hvd.MismatchError, "discarded", "0.weight"):
+                backward(model)
+                if hvd.rank() == 0:
+                    discard(model, optimizer)
+                    for _ in range(passes_afterwards):
+                        backward(model)
+                optimizer.step()
+            torch.testing.assert_close(model.state_dict(), make_model().state_dict())
+            optimizer.zero_grad()
+            backward(model)
+            optimizer.step()
+            assert_same_on_all_ranks(model.parameters())
+
+
+@equals_one_process
+def case_all_ranks_cancel_one_gradient(setting):
+    model = make_model()
+    cancel = lambda: setattr(model[0].weight, "grad", None)  # noqa: E731
+    return train(setting, model, sgd(setting, model), after_backward=cancel)
+
+
+def editing(edit, steps=range(7), only_rank=None):
+    """`edit` adds a rank's own term to a gradient. Steps 5 and 6 get no routine comparison."""
+
+    def idiom(setting):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 4000), nn.Linear(4000, 2))
+        optimizer = setting.wrap(SGD(model.parameters(), 1e-4), model)
+        for step in range(7):
+            optimizer.zero_grad()
+            setting.loss(model, step).backward()
+            for rank in setting.ranks if step in steps else []:
+                for each in model.parameters() if only_rank in (None, rank) else []:
+                    term = torch.zeros_like(each)
+                    term.view(-1)[rank % 2] = 1 / len(setting.ranks)
+                    edit(each, term)
+            optimizer.step()
+        return model
+
+    return equals_one_process(idiom)
+
+
+case_edits_in_place = editing(lambda each, term: each.grad.add_(term), steps=[5])
+case_edits_on_one_rank = editing(lambda each, term: each.grad.add_(term), [5], only_rank=1)
+case_edits_by_assignment = editing(lambda each, term: setattr(each, "grad", each.grad + term), [5])
+case_edits_through_data = editing(lambda each, term: each.grad.data.add_(term))
+
+
+def case_clipping_sends_no_gradient_again():
+    model, names = make_model(), []
+    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), model.named_parameters())
+
+    def allreduce(tensors, name, *rest):
+        names.append(name)
+        return Operations.allreduce(operations, tensors, name, *rest)
+
+    operations.allreduce = allreduce
+    try:
+        for step in range(3):
+            optimizer.zero_grad()
+            backward(model, step)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+    finally:
+        del operations.allreduce
+    assert sum(name.endswith("2.weight") for name in names) == 3
+
+
+def case_edits_of_a_sum_that_differ_raise_on_all_ranks():
+    for passes_afterwards in (0, 1):
+        model = make_model()
+        optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), op=hvd.Sum)
+        backward(model)
+        model[0].bias.grad.add_(hvd.rank())
+        with raises(hvd.MismatchError, "changed differently", "#1"):
+            for _ in range(passes_afterwards):
+                backward(model)
+            optimizer.step()
+
+
+def summing_twice(between, **options):
+    def idiom(setting):
+        model = make_model()
+        optimizer = sgd(setting, model, op=hvd.Sum, **options)
+        for step in range(0, 6, 2):
+            optimizer.zero_grad()
+            setting.as_sum(setting.loss(model, step)).backward()
+            between(setting, model)
+            if step != 2:
+                setting.as_sum(setting.loss(model, step + 1)).backward()
+            if options:
+                setting.synchronize(optimizer)
+            nn.utils.clip_grad_value_(model.parameters(), 0.1)
+            optimizer.step()
+        return model
+
+    return equals_one_process(idiom)
+
+
+def ask_for_gradients(setting, model):
+    torch.autograd.grad(setting.loss(model, 99), list(model.parameters()))
+    assert all(each.grad is not None for each in model.parameters())
+
+
+def clamp(_, model):
+    for each in model.parameters():
+        each.grad = each.grad.clamp(-0.05, 0.05)
+
+
+case_sum_and_autograd_grad = summing_twice(ask_for_gradients)
+case_sum_and_autograd_grad_in_flight = summing_twice(ask_for_gradients, wait_in_backward=False)
+case_sum_clamped_between_passes = summing_twice(clamp)
+
+
+@equals_one_process
+def case_a_hook_of_the_program_runs_before_the_gradient_travels(setting):
+    def slowly_halve(parameter):
+        half = parameter.grad / 2
+        time.sleep(0.02)
+        parameter.grad.copy_(half)
+
+    model = make_model()
+    optimizer = sgd(setting, model, op=hvd.Sum)
+    for each in model[2].parameters():
+        each.register_post_accumulate_grad_hook(slowly_halve)
+    setting.as_sum(setting.loss(model, 0)).backward()
+    optimizer.step()
+    return model
+
+
+def failing(zero, layer_that_fails, agree_first=False):
+    def run_out_of_memory(_):
+        raise MemoryError
+
+    def idiom(setting):
+        model = make_model()
+        optimizer = sgd(setting, model)
+        for step in range(2):
+            layer = layer_that_fails(hvd.rank())
+            hidden = model[: layer or 1](batch_of(hvd.rank(), 99))
+            if layer:
+                hidden.register_hook(run_out_of_memory)
+            with contextlib.suppress(MemoryError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                model[layer or 1 :](hidden).sum().backward()
+            if agree_first:
+                hvd.allreduce(torch.ones(()))
+            zero(model, optimizer)
+            setting.loss(model, step).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+            model.zero_grad()
+        return model
+
+    return equals_one_process(idiom)
+
+
+case_backward_fails = failing(
+    lambda _, optimizer: optimizer.zero_grad(), lambda rank: 3 if rank else 1
+)
+case_backward_fails_and_the_model_zeroes = failing(lambda model, _: model.zero_grad(), lambda _: 1)
+case_backward_fails_on_one_rank_and_all_skip = failing(
+    lambda _, optimizer: optimizer.zero_grad(), lambda rank: int(rank == 0), agree_first=True
+)
+
+
+def case_an_edit_in_flight_is_refused():
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), wait_in_backward=False)
+    backward(model)
+    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    with raises(AssertionError, "changed while it was being reduced"):
+        optimizer.step()
+
+
+def case_several_passes_and_clipping_under_join():
+    for op, scale in ((hvd.Average, 1 / hvd.size()), (hvd.Sum, 1)):
+        model, expected = make_model(), make_model()
+        optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), op=op)
+        if hvd.rank() > 0:
+            for step in range(2):
+                backward(model, step)
+                for rank in range(1, hvd.size()):
+                    (expected(batch_of(rank, step)).square().mean() * scale).backward()
+            for each in (model, expected):
+                nn.utils.clip_grad_value_(each.parameters(), 0.05)
+            optimizer.synchronize()
+        hvd.join()
+        torch.testing.assert_close(model[0].weight.grad, expected[0].weight.grad)
+
+
+@contextlib.contextmanager
+def as_on_a_device():
+    """A stand-in for GPU gradients, of which the only trait that matters is that none is read."""
+    readable, review.readable_fingerprint = review.readable_fingerprint, lambda _: None
+    try:
+        yield
+    finally:
+        review.readable_fingerprint = readable
+
+
+@as_on_a_device()
+def case_gradients_that_are_not_read():
+    case_edits_in_place()
+    case_edits_on_one_rank()
+    case_sum_clamped_between_passes()
+    case_gradients_live_in_one_flat_buffer()
+    case_several_passes_and_clipping_under_join()
+    idioms.case_r03_generator_and_discriminator()
