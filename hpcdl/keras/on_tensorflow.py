@@ -17,21 +17,35 @@ to_tensor = tf.convert_to_tensor
 
 def once_built(model: Any, action: Callable[[], None]) -> None:
     """Calls `action` before the first step of `fit`, which is also what creates the variables."""
-    if model.run_eagerly or tf.config.functions_run_eagerly():
-        return
+    is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
+    if is_eager and type(model).train_step is not tf.keras.Model.train_step:
+        return  # only running it would tell which variables it makes
     train_step, pending = model.train_step, [action]
 
     def build_first(data: Any) -> Any:
         if pending:
-            specs = tf.nest.map_structure(tf.type_spec_from_value, data)
-            with tf.init_scope():
+            if is_eager:
+                _build_for_standard_step(model, data)
+            else:
+                specs = tf.nest.map_structure(tf.type_spec_from_value, data)
                 tf.function(lambda batch: train_step(batch)).get_concrete_function(specs)
+            with tf.init_scope():
                 pending.pop()()
             model.train_step = train_step
         return train_step(data)
 
     model.train_step = build_first
     model.make_train_function(force=True)
+
+
+def _build_for_standard_step(model: Any, data: Any) -> None:
+    model(tf.keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
+    optimizer = model.optimizer
+    if not hasattr(optimizer, "built"):  # tf-keras, whose loss scaler has no state to build
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if not getattr(optimizer, "built", False):
+        build = getattr(optimizer, "_create_all_weights", None) or optimizer.build
+        build(model.trainable_weights)
 
 
 def run_in_keras_session(op: Any) -> Any:

@@ -109,7 +109,8 @@ def _reducing_gradients(get_gradients: Method) -> Method:
 
 def _reducing_late(minimize: Method) -> Method:
     def minimize_in_one_crossing(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._distribution.during("minimizing"):
+        distribution = distribution_of(self)
+        with distribution.during("minimizing") if distribution else contextlib.nullcontext():
             return minimize(self, *args, **kwargs)
 
     return _uncompiled(minimize_in_one_crossing)
@@ -171,6 +172,7 @@ def _reduce_ahead_of_loss_scalers() -> None:
         return
     for each in scaler.__subclasses__():
         each.apply_gradients = _reducing_apply_gradients(each.apply_gradients)
+        each.minimize = _reducing_late(each.minimize)
 
 
 def DistributedOptimizer(

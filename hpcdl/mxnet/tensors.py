@@ -21,6 +21,10 @@ def _address(tensor: Any) -> int:
     return address.value or 0
 
 
+def _is_on_host(tensor: Any) -> bool:
+    return bool(context_of(tensor).device_type.startswith("cpu"))
+
+
 def _as_kind_of(like: Any, tensor: Any) -> Any:
     return tensor.as_np_ndarray() if isinstance(like, mx.np.ndarray) else tensor
 
@@ -34,7 +38,7 @@ class ArrayOperations(Operations[Any]):
         with mx.autograd.pause():
             if not isinstance(tensor, mx.np.ndarray) and tensor.stype != "default":
                 tensor = tensor.tostype("default")
-            if not context_of(tensor).device_type.startswith("cpu"):
+            if not _is_on_host(tensor):
                 tensor = tensor.copyto(mx.cpu())
         tensor.wait_to_read()
         return tensor

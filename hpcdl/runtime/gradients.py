@@ -41,7 +41,9 @@ def naming_tensors(variables: Sequence[Any]) -> Iterator[None]:
         named = re.sub(r"tensor (\d+)", lambda found: names.get(found[1], found[0]), str(error))
         if len(variables) == 1:  # the core gives no place then
             named = re.sub(
-                r"(?<=^Mismatched )\w+(?= for )", lambda m: f"{m[0]} of {names['0']}", named
+                r"(?<=^Mismatched )(dtypes|devices|shapes)(?= for )",
+                lambda m: f"{m[0]} of {names['0']}",
+                named,
             )
         raise MismatchError(named) from None
 

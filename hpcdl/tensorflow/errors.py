@@ -22,8 +22,13 @@ class MismatchError(FailedPreconditionError, errors.MismatchError):
     pass
 
 
-class StoppedError(tf.errors.UnknownError, errors.StoppedError):
-    pass
+class StoppedError(errors.StoppedError, tf.errors.UnknownError):
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        tf.errors.UnknownError.__init__(self, None, None, message)
+        self.rank = rank
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.message, self.rank)
 
 
 @contextlib.contextmanager
@@ -33,9 +38,7 @@ def as_tensorflow_errors() -> Iterator[None]:
     except tf.errors.OpError:
         raise
     except errors.StoppedError as error:
-        stopped = StoppedError(None, None, str(error))
-        stopped.rank = error.rank
-        raise stopped from None
+        raise StoppedError(str(error), error.rank) from None
     except errors.MismatchError as error:
         raise MismatchError(None, None, str(error)) from None
     except errors.CollectiveError as error:

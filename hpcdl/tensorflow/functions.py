@@ -11,7 +11,7 @@ from hpcdl.runtime import objects
 from hpcdl.runtime.gradients import naming_tensors
 from hpcdl.runtime.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
-from hpcdl.tensorflow.graphs import Label, no_autograph, run
+from hpcdl.tensorflow.graphs import Label, finished, no_autograph, run
 from hpcdl.tensorflow.tensors import operations
 
 __all__ = [
@@ -63,7 +63,7 @@ def broadcast_variables(
     inplace: bool = False,
 ) -> Any:
     """Overwrites the variables with the root's. In a graph, it returns the op to run."""
-    return tf.group(broadcast_(variables, root_rank, None, process_set))
+    return finished(*broadcast_(variables, root_rank, None, process_set))
 
 
 def broadcast_global_variables(root_rank: int) -> Any:

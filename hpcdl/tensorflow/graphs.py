@@ -66,6 +66,16 @@ def run(label: Label, body: Body, inputs: Sequence[Any], specs: Sequence[Any]) -
     return results
 
 
+def finished(*dependencies: Any) -> Any:
+    """What to return for a side effect: nothing eagerly, and in a graph something to run."""
+    if tf.executing_eagerly():
+        return None
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return tf.group(dependencies)
+    with tf.control_dependencies(dependencies):  # a tf.function cannot return an op
+        return tf.identity(True)
+
+
 def any_rows(tensors: list[Any]) -> list[Any]:
     """Specs for results that differ from these tensors in their first dimension."""
     return [

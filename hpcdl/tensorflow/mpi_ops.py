@@ -17,7 +17,7 @@ from hpcdl.runtime.gradients import check_sparse_reduction
 from hpcdl.runtime.operations import BLOCKING, Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.tensorflow import differentiable
-from hpcdl.tensorflow.graphs import Label, no_autograph, run
+from hpcdl.tensorflow.graphs import Label, finished, no_autograph, run
 
 __all__ = [
     "allgather",
@@ -204,8 +204,7 @@ def join() -> Any:
 @no_autograph
 def barrier(process_set: ProcessSet = global_process_set) -> Any:
     """Returns once every member has called it. In a graph, it returns the op to run."""
-    done = _number("barrier", lambda: operations.barrier(process_set, BLOCKING) or 0)
-    return None if tf.executing_eagerly() else done.op
+    return finished(_number("barrier", lambda: operations.barrier(process_set, BLOCKING) or 0))
 
 
 @no_autograph

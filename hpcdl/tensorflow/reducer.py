@@ -7,27 +7,20 @@ so it does not matter how a program divides a step into functions or when they a
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any, Callable, Optional
 
-import numpy as np
 import tensorflow as tf
 
-from hpcdl.runtime import arrays, float16
+from hpcdl.runtime import float16
 from hpcdl.runtime.gradients import Gradients, Rows, StepReducer, name_of
-from hpcdl.runtime.operations import BLOCKING, Sum
-from hpcdl.runtime.process_sets import ProcessSet
+from hpcdl.tensorflow import marks
 from hpcdl.tensorflow.compression import WIDE_FLOATS, FP16Compressor
 from hpcdl.tensorflow.graphs import Label, any_rows, run
 from hpcdl.tensorflow.tensors import host_view, operations
 
 Stage = Callable[[Gradients, Sequence[Any], Optional[str], bool], Optional[Gradients]]
 """Like `StepReducer.totals`, but gives None while passes are being accumulated."""
-
-_SAMPLES = 16
-_SQUARED_TOLERANCE = 1e-8  # what follows a reduction need not be deterministic on a GPU
-
-_finished: dict[tuple[ProcessSet, int], bool] = {}
-"""Variables whose gradients were handed out as final and not yet applied; True for local ones."""
 
 
 class TensorReducer(StepReducer):
@@ -39,8 +32,7 @@ class TensorReducer(StepReducer):
         self._is_due: dict[int, bool] = {}
 
     def key(self, variable: Any) -> int:
-        # Keras and mixed precision wrap variables.
-        return id(getattr(variable, "handle", variable))
+        return id(marks.identity_of(variable))
 
     def dense(self, gradient: Any, variable: Any) -> Any:
         if gradient is None:
@@ -82,10 +74,9 @@ class TensorReducer(StepReducer):
         sums = self.accumulate(gradients, variables)
         totals = None if sums is None else self.totals(sums, variables, name, fixed_forms)
         for variable, is_local in zip(variables, self.are_local(variables)):
-            key = self.key(variable)
-            self._is_due[key] = totals is not None
+            self._is_due[self.key(variable)] = totals is not None
             if totals is not None:
-                _finished[self.process_set, key] = is_local
+                marks.mark(self.process_set, variable, is_local)
         return totals
 
     def _take_in(
@@ -100,11 +91,14 @@ class TensorReducer(StepReducer):
         if sums is None:
             return None
 
-        finished = [_finished.pop((self.process_set, key), None) for key in keys]
-        reduced = [each for each, is_local in zip(sums, finished) if is_local is False]
-        # The program may since have put other gradients in the place of those that it was given.
-        trusted = bool(reduced) and self.has_peers() and self._equal_everywhere(reduced, name)
-        rest = [at for at, local in enumerate(finished) if local is None or not (local or trusted)]
+        are_local = [marks.take_mark(self.process_set, variable) for variable in variables]
+        final = {at for at, is_local in enumerate(are_local) if is_local}
+        marked = [at for at, is_local in enumerate(are_local) if is_local is False]
+        if marked and self.has_peers():
+            # The program may since have put other gradients in the place of those it was given.
+            equal = marks.equal_everywhere([sums[at] for at in marked], name, self.process_set)
+            final.update(compress(marked, equal))
+        rest = [at for at in range(len(variables)) if at not in final]
         results = list(sums)
         if rest:
             totals = self.totals(
@@ -113,24 +107,6 @@ class TensorReducer(StepReducer):
             for at, total in zip(rest, totals):
                 results[at] = total
         return results
-
-    def _equal_everywhere(self, gradients: Gradients, name: str | None) -> bool:
-        """Judges by the variance of a few values, from sums, which a joined rank leaves alone."""
-        samples = np.zeros((len(gradients), _SAMPLES))
-        for row, gradient in zip(samples, gradients):
-            if gradient is not None:
-                tensor = gradient.values if isinstance(gradient, Rows) else gradient
-                flat = host_view(tensor).reshape(-1)
-                some = flat[:: flat.size // _SAMPLES | 1][:_SAMPLES]
-                row[: len(some)] = some.real
-        with np.errstate(all="ignore"):
-            sums = [np.ones(1), samples, np.square(samples)]
-            arrays.operations.allreduce(
-                sums, name and f"{name}.samples", Sum, 1, 1, self.process_set, BLOCKING, True, False
-            )
-            squared_mean = np.square(sums[1] / sums[0]).sum()
-            variance = (sums[2] / sums[0]).sum() - squared_mean
-        return bool(variance <= _SQUARED_TOLERANCE * squared_mean)
 
     def _run(
         self, stage: Stage, gradients: Gradients, variables: Sequence[Any]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from typing import Any
 
@@ -15,12 +16,20 @@ from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
 _CODES = {getattr(tf, name): code for name, code in DTYPE_CODES.items() if hasattr(tf, name)}
 _ALIGNMENT = 64  # TensorFlow aborts the process on a buffer with less
 _from_dlpack = tf.experimental.dlpack.from_dlpack
+_to_dlpack = tf.experimental.dlpack.to_dlpack
+_open_capsule = ctypes.PYFUNCTYPE(
+    ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p
+)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 def host_view(tensor: Any) -> Array:
     """Read-only, and no copy of a tensor that is on the host."""
-    view: Array = tensor._numpy()
-    return view
+    return np.asarray(tensor._numpy())
+
+
+def _address(tensor: Any) -> int:
+    capsule = _to_dlpack(tensor)
+    return int(_open_capsule(capsule, b"dltensor")[0])  # a DLTensor starts with its data pointer
 
 
 class TensorOperations(Operations[Any]):
@@ -40,10 +49,9 @@ class TensorOperations(Operations[Any]):
         raise ValueError("TensorFlow's tensors cannot be written to")
 
     def describe(self, source: Any, target: Any) -> Description:
-        view = host_view(source)
-        address = _core.address_of(view)
-        output = address if target is source else _core.address_of(host_view(target))
-        return address, output, _CODES[source.dtype], view.shape, 0, 0
+        address = _address(source)
+        output = address if target is source else _address(target)
+        return address, output, _CODES[source.dtype], source._shape_tuple(), 0, 0
 
     def empty(self, like: Any, shape: tuple[int, ...]) -> Any:
         memory = np.empty(math.prod(shape) * like.dtype.size + _ALIGNMENT, np.uint8)
@@ -59,7 +67,7 @@ class TensorOperations(Operations[Any]):
         self.writable(target)
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
-        return tuple(tensor.shape)
+        return tuple(tensor._shape_tuple())
 
 
 def _adopt(memory: Any, offset: int, dtype: Any, shape: tuple[int, ...]) -> Any:

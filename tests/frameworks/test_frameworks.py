@@ -17,9 +17,10 @@ pytestmark = pytest.mark.slow
 
 CASES = Path(__file__).parent / "cases"
 KERAS = ["keras_training", "keras_callbacks"]
+XLA = {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices"}
 # The framework, the modules of cases, and variables.
 SETUPS = {
-    "tensorflow": ("tensorflow", ["tf_collectives", "tf_training", *KERAS, "keras_on_tf"], {}),
+    "tensorflow": ("tensorflow", ["tf_collectives", "tf_training", *KERAS, "keras_on_tf"], XLA),
     "tf-keras": ("tensorflow", [*KERAS, "keras_on_tf", "keras_2"], {"TF_USE_LEGACY_KERAS": "1"}),
     "keras-on-torch": ("tensorflow", KERAS, {"KERAS_BACKEND": "torch"}),
     "mxnet": ("mxnet", ["mx_training"], {}),

@@ -3,7 +3,15 @@
 import numpy as np
 from common import close
 from harness import FOLDER, RANK, SIZE, raises
-from keras_setting import STEPS, fit_alone, fit_on_own_rows, make_model, optimizers, values
+from keras_setting import (
+    STEPS,
+    check_equal,
+    fit_alone,
+    fit_on_own_rows,
+    make_model,
+    optimizers,
+    values,
+)
 
 import hpcdl.keras as hvd
 from hpcdl.keras import callbacks
@@ -28,7 +36,9 @@ def case_metrics_are_averaged_for_the_checkpoint():
 def case_warmup_then_a_schedule():
     model, rates = make_model(), []
     note = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: rates.append(model.optimizer.learning_rate.numpy().item())
+        on_train_batch_begin=lambda *_, **__: rates.append(
+            model.optimizer.learning_rate.numpy().item()
+        )
     )
     schedule = [
         callbacks.LearningRateWarmupCallback(0.2, warmup_epochs=1),
@@ -60,9 +70,10 @@ def case_momentum_follows_the_rate():
         assert all(map(np.array_equal, values(model.weights), before)) == correct
 
 
-def case_an_eager_model_that_is_not_built_ends_alike():
+def case_an_eager_model_is_built_and_broadcast_before_its_first_step():
     model, optimizer = make_model(RANK, built=False), hvd.DistributedOptimizer(optimizers.Adam())
     broadcast = callbacks.BroadcastGlobalVariablesCallback(1)
     fit_on_own_rows(model, optimizer, compile=EAGER, callbacks=[broadcast])
-    hvd.check_consistency(model)
-    close(values(model.weights), values(make_model(1).weights), 0.01)
+    reference = make_model(1)
+    fit_alone(reference, optimizers.Adam())
+    check_equal(model, reference)

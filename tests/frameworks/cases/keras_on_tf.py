@@ -1,6 +1,8 @@
 """Keras 3 and tf-keras together with tapes, XLA and SyncBatchNormalization."""
 
+import gc
 import warnings
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -21,6 +23,7 @@ from keras_setting import (
 
 import hpcdl.tensorflow as hvd
 from hpcdl.keras.library import KERAS_3, keras
+from hpcdl.tensorflow import marks
 
 
 def gradients_of(model, wrap, rows):
@@ -49,6 +52,39 @@ def case_beside_a_distributed_tape_gradients_are_reduced_once():
         train(model, optimizer, lambda t: hvd.DistributedGradientTape(t, op=hvd.Sum), own, compile)
         check_equal(model, reference)
         assert counting.count == 4
+
+
+def case_only_the_gradients_that_were_replaced_are_reduced_again():
+    variables = [tf.Variable(tf.zeros(1000)) for _ in range(3)]
+    optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), op=hvd.Sum)
+    with hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Sum) as tape:
+        loss = sum(1e6 * tf.reduce_sum(each) for each in variables)
+    gradients = tape.gradient(loss, variables)
+    gradients[1:] = [tf.fill([1000], float(RANK)), tf.one_hot(1 + RANK, 1000)]
+    optimizer.apply_gradients(zip(gradients, variables))
+    close([each[:4] for each in variables], [[-2e6] * 4, [-1] * 4, [0, -1, -1, 0]])
+
+
+def case_a_variable_does_not_inherit_the_mark_of_a_dead_one():
+    def handles_after(step):
+        variables = [tf.Variable(0.0) for _ in range(50)]
+        step(variables)
+        return {id(each.handle) for each in variables}
+
+    def look(variables):
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            loss = tf.add_n(variables)
+        tape.gradient(loss, variables)
+
+    def descend(variables):
+        optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), op=hvd.Sum)
+        optimizer.apply_gradients((tf.ones([]), each) for each in variables)
+        close(variables, [-SIZE] * len(variables))
+
+    looked_at = handles_after(look)
+    gc.collect()
+    assert not looked_at & {key for _, key in marks._marks}
+    handles_after(descend)
 
 
 def case_fit_works_when_xla_is_asked_for_or_keras_sees_a_gpu():
@@ -98,7 +134,8 @@ def case_any_size_sync_batch_normalization_of_uneven_batches():
         plain, layer = keras.layers.BatchNormalization(), hvd.SyncBatchNormalization()
         y, slope, *expected = run(plain, slice(None), mask)
         layer.build(whole.shape)
-        actual = (tf.function(run) if mask is None else run)(layer, mine, mask)
+        call = partial(run, layer, mine, mask)
+        actual = tf.function(call, autograph=False)() if mask is None else call()
         close(actual[:2], [y[mine], slope[mine]], 1e-3)
         close(hvd.grouped_allreduce(actual[2:], op=hvd.Sum), expected, 1e-3)
         close(values(layer.weights), values(plain.weights), 1e-4)

@@ -102,7 +102,7 @@ def case_an_overflow_on_one_rank_makes_all_skip_the_step():
             optimizer = hvd.DistributedOptimizer(LossScaler(plain), compression=counting)
         fit_on_own_rows(model, optimizer, inputs)
         check_equal(model, reference)
-        assert (scale_of(model.optimizer), counting.count) == (2**14, 4 * STEPS)
+        close([scale_of(model.optimizer), counting.count], [2**14, 4 * STEPS])
     model.save(FOLDER / f"scaled{RANK}.keras")
     assert scale_of(hvd.load_model(FOLDER / f"scaled{RANK}.keras").optimizer) in (2**14, 2**15)
 

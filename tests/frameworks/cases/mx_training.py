@@ -1,6 +1,7 @@
 """MXNet's optimizer, trainer and broadcast, against one process on all the data."""
 
 import warnings
+from unittest import mock
 
 import mxnet as mx
 import numpy as np
@@ -9,6 +10,7 @@ from harness import FOLDER, RANK, SIZE, raises
 from mxnet import autograd, gluon, nd
 
 import hpcdl.mxnet as hvd
+from hpcdl.mxnet import tensors
 
 STEPS = 4
 IMAGES, TARGETS = normal(STEPS, BATCH * SIZE, 8, 4, 4), normal(STEPS, BATCH * SIZE, 2, seed=1)
@@ -155,6 +157,29 @@ def case_collectives_wait_for_mxnets_engine():
     assert hvd.allreduce_(x, False, "x", 5) is x
     corners = [each[-1, -1].asscalar() for each in (before, after, x)]
     close(corners, [9e4, 9e4 * (RANK + 1) ** 3, 3])
+
+
+def case_arrays_on_another_device_go_through_the_host():
+    """A second CPU context stands in for a GPU."""
+    device, expected, describe = mx.cpu(1), alone(), tensors.operations.describe
+
+    def describe_host_arrays(source, target):
+        assert source.context == target.context == mx.cpu(0)
+        return describe(source, target)
+
+    with (
+        mock.patch.object(tensors, "_is_on_host", lambda array: array.context != device),
+        mock.patch.object(tensors.operations, "describe", describe_host_arrays),
+        device,
+    ):
+        net = make_net(RANK)
+        hvd.broadcast_parameters(net.collect_params())
+        close(train(net, with_trainer(net.collect_params()), rows=own), expected)
+        rows = nd.full(SIZE, RANK + 1)
+        calls = (hvd.allreduce, hvd.allgather, hvd.alltoall, hvd.reducescatter, hvd.allreduce_)
+        results = [call(rows) for call in calls]
+    assert all(each.context == device for each in results) and results[-1] is rows
+    close([each.asnumpy() for each in results], [[1.5] * 2, [1, 1, 2, 2], [1, 2], [1.5], [1.5] * 2])
 
 
 def case_errors_and_horovods_names():

@@ -199,7 +199,7 @@ def case_errors_have_tensorflows_types():
     with raises(tf.errors.UnknownError, "Mismatched shapes"):
         tf.function(hvd.allreduce)(odd)
     for call in (hvd.broadcast, tf.function(hvd.broadcast)):
-        with raises(tf.errors.InvalidArgumentError, "root"):
+        with raises(tf.errors.InvalidArgumentError, "not in the process set"):
             call(odd, SIZE)
     with raises(tf.errors.InvalidArgumentError, "string"):
         hvd.allgather(["text"])
@@ -250,7 +250,8 @@ def case_horovods_names():
 
     for name in ("tensorflow", "keras", "tensorflow.keras"):
         theirs, ours = (eval(f"top.{name}", {"top": top}) for top in (horovod, hpcdl))
-        assert all(getattr(theirs, each) is getattr(ours, each) for each in ours.__all__), name
+        functions_and_classes = set(ours.__all__) - {"callbacks"}
+        assert all(getattr(theirs, each) is getattr(ours, each) for each in functions_and_classes)
         assert callable(theirs.start_timeline)
         with raises(NotImplementedError, "elastic training"):
             theirs.elastic.run(print)

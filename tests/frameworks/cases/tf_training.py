@@ -68,6 +68,34 @@ def case_the_options_of_a_tape():
             hvd.DistributedGradientTape(tf.GradientTape(), **options)
 
 
+def case_xla_compiles_all_but_the_reduction():
+    variables, loss = make_variables(), tf.function(loss_of, jit_compile=True)
+
+    @tf.function
+    def gradients():
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            value = loss(variables, own(TOKENS[0]), own(TARGETS[0]))
+        return list(map(tf.convert_to_tensor, tape.gradient(value, variables[:2])))
+
+    stepped = [start - 0.1 * gradient for start, gradient in zip(variables, gradients())]
+    close(stepped, descend(make_variables(), [0])[:2])
+
+
+def case_variables_on_another_device_go_through_the_host():
+    """XLA_CPU stands in for a GPU: TensorFlow exports no pointer to its tensors."""
+    expected = descend(make_variables(), [0])
+    for graph in (False, True):
+        with tf.device("/device:XLA_CPU:0"):
+            variables = make_variables(RANK)
+            hvd.broadcast_variables(variables, 0)
+            descend(variables, [0], hvd.DistributedGradientTape, own, graph)
+            rows = tf.fill([SIZE], RANK + 1.0)
+            assert "XLA_CPU" in rows.backing_device and "XLA_CPU" in variables[0].device
+            results = [hvd.allgather(rows), hvd.alltoall(rows), hvd.reducescatter(rows)]
+            total = hvd.allreduce(rows, compression=hvd.Compression.fp16)
+        close([*variables, *results, total], [*expected, [1, 1, 2, 2], [1, 2], [1.5], [1.5] * 2])
+
+
 def gradients_of(slopes, variables=None, prepare=lambda tape: None, **options):
     variables = variables or [tf.Variable(tf.zeros_like(slope)) for slope in slopes]
     with tf.GradientTape() as tape:
