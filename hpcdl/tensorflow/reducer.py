@@ -13,18 +13,20 @@ from typing import Any, Callable, Optional
 import tensorflow as tf
 
 from hpcdl.runtime import float16
+from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.gradients import Gradients, Rows, StepReducer, name_of
-from hpcdl.tensorflow import marks
+from hpcdl.tensorflow import marks, pack
 from hpcdl.tensorflow.compression import WIDE_FLOATS, FP16Compressor
+from hpcdl.tensorflow.errors import as_tensorflow_errors
 from hpcdl.tensorflow.graphs import Label, any_rows, run
-from hpcdl.tensorflow.tensors import host_view, operations
+from hpcdl.tensorflow.tensors import host_view
 
 Stage = Callable[[Gradients, Sequence[Any], Optional[str], bool], Optional[Gradients]]
 """Like `StepReducer.totals`, but gives None while passes are being accumulated."""
 
 
 class TensorReducer(StepReducer):
-    operations = operations
+    operations = pack.operations
     float16_compressor = FP16Compressor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -96,7 +98,8 @@ class TensorReducer(StepReducer):
         marked = [at for at, is_local in enumerate(are_local) if is_local is False]
         if marked and self.has_peers():
             # The program may since have put other gradients in the place of those it was given.
-            equal = marks.equal_everywhere([sums[at] for at in marked], name, self.process_set)
+            given = [pack.unbound(sums[at]) for at in marked]
+            equal = marks.equal_everywhere(given, name, self.process_set)
             final.update(compress(marked, equal))
         rest = [at for at in range(len(variables)) if at not in final]
         results = list(sums)
@@ -115,43 +118,56 @@ class TensorReducer(StepReducer):
         if self.changes_nothing() or not variables:
             return True, list(gradients)
         own = [self._own_form(gradient) for gradient in gradients]
-        in_graph = not tf.executing_eagerly()
-        inputs = _parts(own)
-        results: Gradients = []
-
-        def body(tensors: list[Any], name: str | None) -> Sequence[Any]:
-            given = _filled(own, tensors) if in_graph else own
-            totals = stage(given, variables, name, in_graph)
-            is_due = tf.constant(totals is not None)
-            if totals is None:
-                totals = [None if each is None else tf.zeros_like(each) for each in given]
-            if not in_graph:
-                results[:] = totals
-                return [is_due]
-            for before, total, variable in zip(given, totals, variables):
-                if before is None and total is not None:
-                    raise ValueError(
-                        f"{name_of(variable)} had a gradient in an earlier pass and has none in "
-                        "this graph; pass unconnected_gradients='zero' to tape.gradient()"
-                    )
-            return [is_due, *_parts(totals)]
-
-        specs = [tf.TensorSpec([], tf.bool), *(_specs(own) if in_graph else ())]
-        is_due, *outputs = run(Label("allreduce", None, self.process_set), body, inputs, specs)
-        if in_graph:
-            results = _filled(own, outputs)
+        if tf.executing_eagerly():
+            with as_tensorflow_errors():
+                reduced = stage(own, variables, None, False)
+            is_due, results = reduced is not None, _zeros_like(own) if reduced is None else reduced
+        else:
+            is_due, results = self._add_to_graph(stage, own, variables)
         totals = [
             tf.IndexedSlices(*total, before.dense_shape) if isinstance(total, Rows) else total
             for total, before in zip(results, gradients)
         ]
-        if self.passes_per_step == 1:
-            return True, totals
-        return is_due if in_graph else bool(is_due), totals
+        return self.passes_per_step == 1 or is_due, totals
+
+    def _add_to_graph(
+        self, stage: Stage, own: Gradients, variables: Sequence[Any]
+    ) -> tuple[Any, Gradients]:
+        # Compressors and accumulation compute on the gradients, and so need real tensors.
+        is_plain = self.compression is NoneCompressor and self.passes_per_step == 1
+        small = pack.Pack(own if is_plain else [])
+        absent = [at for at, each in enumerate(own) if each is None]
+
+        def body(tensors: list[Any], name: str | None) -> Sequence[Any]:
+            given = _filled(own, tensors)
+            packed = small.bind(given)
+            reduced = stage(given, variables, name, True)
+            totals = _zeros_like(given) if reduced is None else reduced
+            for at in absent:
+                if totals[at] is not None:
+                    raise ValueError(
+                        f"{name_of(variables[at])} had a gradient in an earlier pass and has none "
+                        "in this graph; pass unconnected_gradients='zero' to tape.gradient()"
+                    )
+            is_due = tf.constant(reduced is not None)
+            return [is_due, small.close(packed, totals), *_parts(small.without_members(totals))]
+
+        large = small.without_members(own)
+        specs = [tf.TensorSpec([], tf.bool), small.spec, *_specs(large)]
+        label = Label("allreduce", None, self.process_set)
+        is_due, packed, *outputs = run(label, body, _parts(own), specs)
+        results = _filled(large, outputs)
+        small.split_into(results, packed)
+        return is_due, results
 
     def _own_form(self, gradient: Any) -> Any:
         if isinstance(gradient, tf.IndexedSlices) and not self.sparse_as_dense:
             return Rows(*map(tf.convert_to_tensor, (gradient.values, gradient.indices)))
         return None if gradient is None else tf.convert_to_tensor(gradient)
+
+
+def _zeros_like(gradients: Gradients) -> Gradients:
+    return [None if each is None else tf.zeros_like(each) for each in gradients]
 
 
 def _parts(gradients: Gradients) -> list[Any]:

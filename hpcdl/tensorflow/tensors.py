@@ -13,8 +13,8 @@ from hpcdl import _core
 from hpcdl.runtime.arrays import Array
 from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
 
-_CODES = {getattr(tf, name): code for name, code in DTYPE_CODES.items() if hasattr(tf, name)}
-_ALIGNMENT = 64  # TensorFlow aborts the process on a buffer with less
+CODES = {getattr(tf, name): code for name, code in DTYPE_CODES.items() if hasattr(tf, name)}
+ALIGNMENT = 64  # TensorFlow aborts the process on a buffer with less
 _from_dlpack = tf.experimental.dlpack.from_dlpack
 _to_dlpack = tf.experimental.dlpack.to_dlpack
 _open_capsule = ctypes.PYFUNCTYPE(
@@ -27,7 +27,7 @@ def host_view(tensor: Any) -> Array:
     return np.asarray(tensor._numpy())
 
 
-def _address(tensor: Any) -> int:
+def address_of(tensor: Any) -> int:
     capsule = _to_dlpack(tensor)
     return int(_open_capsule(capsule, b"dltensor")[0])  # a DLTensor starts with its data pointer
 
@@ -38,7 +38,7 @@ class TensorOperations(Operations[Any]):
     def readable(self, tensor: Any) -> Any:
         if not isinstance(tensor, tf.Tensor):
             tensor = tf.convert_to_tensor(tensor)
-        if tensor.dtype not in _CODES:
+        if tensor.dtype not in CODES:
             raise ValueError(f"hpcdl cannot carry tensors of {tensor.dtype.name}")
         if "device:CPU:" in tensor.backing_device:
             return tensor
@@ -49,16 +49,16 @@ class TensorOperations(Operations[Any]):
         raise ValueError("TensorFlow's tensors cannot be written to")
 
     def describe(self, source: Any, target: Any) -> Description:
-        address = _address(source)
-        output = address if target is source else _address(target)
-        return address, output, _CODES[source.dtype], source._shape_tuple(), 0, 0
+        address = address_of(source)
+        output = address if target is source else address_of(target)
+        return address, output, CODES[source.dtype], source._shape_tuple(), 0, 0
 
     def empty(self, like: Any, shape: tuple[int, ...]) -> Any:
-        memory = np.empty(math.prod(shape) * like.dtype.size + _ALIGNMENT, np.uint8)
-        return _adopt(memory, -_core.address_of(memory) % _ALIGNMENT, like.dtype, shape)
+        memory = np.empty(math.prod(shape) * like.dtype.size + ALIGNMENT, np.uint8)
+        return adopt(memory, -_core.address_of(memory) % ALIGNMENT, like.dtype, shape)
 
     def from_buffer(self, buffer: _core.Buffer, like: Any, shape: tuple[int, ...]) -> Any:
-        return _adopt(memoryview(buffer), 0, like.dtype, shape)
+        return adopt(memoryview(buffer), 0, like.dtype, shape)
 
     def from_splits(self, splits: list[int], like: Any) -> Any:
         return tf.constant(splits, tf.int32)
@@ -70,13 +70,13 @@ class TensorOperations(Operations[Any]):
         return tuple(tensor._shape_tuple())
 
 
-def _adopt(memory: Any, offset: int, dtype: Any, shape: tuple[int, ...]) -> Any:
+def adopt(memory: Any, offset: int, dtype: Any, shape: tuple[int, ...]) -> Any:
     if 0 in shape:
         with tf.device("CPU:0"):
             return tf.zeros(shape, dtype)
     if dtype is tf.bfloat16:  # which NumPy cannot export
         with tf.device("CPU:0"):
-            return tf.bitcast(_adopt(memory, offset, tf.uint16, shape), dtype)
+            return tf.bitcast(adopt(memory, offset, tf.uint16, shape), dtype)
     return _from_dlpack(np.ndarray(shape, dtype.as_numpy_dtype, memory, offset).__dlpack__())
 
 

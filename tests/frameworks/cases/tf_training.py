@@ -6,6 +6,7 @@ from common import BATCH, Counting, close, normal, of_rank, own, passes_through_
 from harness import FOLDER, RANK, SIZE, raises
 
 import hpcdl.tensorflow as hvd
+from hpcdl.tensorflow.tensors import address_of
 
 v1 = tf.compat.v1
 STEPS = 4
@@ -83,12 +84,15 @@ def case_xla_compiles_all_but_the_reduction():
 
 def case_variables_on_another_device_go_through_the_host():
     """XLA_CPU stands in for a GPU: TensorFlow exports no pointer to its tensors."""
-    expected = descend(make_variables(), [0])
+    expected, device = descend(make_variables(), [0]), "/device:XLA_CPU:0"
     for graph in (False, True):
-        with tf.device("/device:XLA_CPU:0"):
+        with tf.device(device):
             variables = make_variables(RANK)
             hvd.broadcast_variables(variables, 0)
+        # Under an XLA device's scope, a whole tf.function would be compiled.
+        with tf.device(None if graph else device):
             descend(variables, [0], hvd.DistributedGradientTape, own, graph)
+        with tf.device(device):
             rows = tf.fill([SIZE], RANK + 1.0)
             assert "XLA_CPU" in rows.backing_device and "XLA_CPU" in variables[0].device
             results = [hvd.allgather(rows), hvd.alltoall(rows), hvd.reducescatter(rows)]
@@ -112,6 +116,30 @@ def case_a_steps_gradients_are_one_group():
         totals = tf.function(lambda: gradients_of(slopes, variables, op=hvd.Sum))()
     close(totals, [np.full(at + 1, sum(range(SIZE))) for at in range(20)])
     assert count == [2], count  # which gradients there are, and then all of them
+
+
+def case_small_gradients_share_memory_that_is_reused_only_when_free():
+    shapes = [(), (16,), (3, 5), (0,), (300, 300), (4, 32), (2,), (7,)]
+    dtypes = [*["float32"] * 6, "float64", "float32"]
+    variables = [tf.Variable(np.zeros(shape, dtype)) for shape, dtype in zip(shapes, dtypes)]
+
+    def slopes(rank, step):
+        return [np.asarray(of_rank(rank + step, *s), d) for s, d in zip(shapes, dtypes)]
+
+    @tf.function
+    def gradients(slopes):
+        with hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Sum) as tape:
+            terms = [tf.reduce_sum(each * slope) for each, slope in zip(variables, slopes)]
+        tape.register_local_source(variables[-1])
+        return tape.gradient(terms, variables)
+
+    kept = [gradients(slopes(RANK, step)) for step in range(3)]
+    for step, totals in enumerate(kept):
+        expected = [sum(each) for each in zip(*(slopes(rank, step) for rank in range(SIZE)))]
+        close(totals, [*expected[:-1], slopes(RANK, step)[-1] / SIZE])
+    first, second = (address_of(gradients(slopes(RANK, 0))[1]) for _ in range(2))
+    assert first == second not in [address_of(totals[1]) for totals in kept]
+    assert address_of(kept[0][5]) - address_of(kept[0][1]) == 128
 
 
 def case_float16_neither_overflows_nor_vanishes():
