@@ -2,8 +2,15 @@ cmake_minimum_required(VERSION 3.18)
 project(hpcdl LANGUAGES CXX)
 
 set(HPCDL_MPI_HOME "" CACHE PATH "The site's MPI: checked now, and loaded by default at run time")
+set(HPCDL_GPU "" CACHE STRING "cuda, rocm or none")
+set(HPCDL_GPU_ARCHITECTURES "" CACHE STRING "Such as 80;90 or gfx90a")
+set(HPCDL_GPU_HOME "" CACHE PATH "The prefix of CUDA or ROCm")
+set(HPCDL_GPU_ROUTE "" CACHE STRING "The default of the setting: auto, nccl, mpi or staged")
+set(HPCDL_NCCL_HOME "" CACHE PATH "The site's NCCL or RCCL: checked now, and a default at run time")
 set(HPCDL_SANITIZER "" CACHE STRING "The value for -fsanitize=")
 option(HPCDL_WERROR "Treat compiler warnings as errors" OFF)
+
+include(cmake/options.cmake)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -37,15 +44,25 @@ find_package(Threads REQUIRED)
 add_library(engine STATIC
   csrc/collectives/adasum.cpp
   csrc/collectives/communicator.cpp
+  csrc/collectives/direct_route.cpp
+  csrc/collectives/gpu_memory.cpp
+  csrc/collectives/memory.cpp
+  csrc/collectives/nccl_route.cpp
   csrc/collectives/node_group.cpp
   csrc/collectives/peer_group.cpp
+  csrc/collectives/staged_route.cpp
+  csrc/device/gpu.cpp
   csrc/engine/context.cpp
   csrc/engine/engine.cpp
   csrc/engine/executor.cpp
+  csrc/engine/gpu_context.cpp
+  csrc/engine/gpu_route_choice.cpp
+  csrc/engine/gpu_runner.cpp
   csrc/engine/lane.cpp
   csrc/engine/matcher.cpp
   csrc/engine/membership.cpp
   csrc/engine/message_lane.cpp
+  csrc/engine/nccl_watch.cpp
   csrc/engine/operation.cpp
   csrc/engine/set_lane.cpp
   csrc/engine/side_channel.cpp
@@ -53,12 +70,13 @@ add_library(engine STATIC
   csrc/engine/stall_watch.cpp
   csrc/transport/mpi/library.cpp
   csrc/transport/mpi/mpi_transport.cpp
+  csrc/transport/nccl/library.cpp
   csrc/transport/shm/ring_transport.cpp
   csrc/transport/shm/shared_file.cpp
 )
 target_link_libraries(engine PUBLIC kernels Threads::Threads ${CMAKE_DL_LIBS})
 # Parsing the standard headers once a batch halves the time that an install takes.
-set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
+set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 15)
 
 if(HPCDL_MPI_HOME)
   if(NOT EXISTS "${HPCDL_MPI_HOME}/include/mpi.h")
@@ -69,6 +87,10 @@ if(HPCDL_MPI_HOME)
   target_include_directories(mpi_abi_check SYSTEM PRIVATE "${HPCDL_MPI_HOME}/include")
 endif()
 
+if(HPCDL_GPU)
+  include(cmake/gpu.cmake)
+endif()
+
 if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   # Only the headers: pybind11's own probing needs distutils, which some builds cannot import.
@@ -76,6 +98,7 @@ if(SKBUILD)
   find_package(pybind11 CONFIG REQUIRED)
   Python_add_library(_core MODULE WITH_SOABI
     csrc/python/engine.cpp
+    csrc/python/gpu.cpp
     csrc/python/module.cpp
     csrc/python/process_exit.cpp
     csrc/python/transports.cpp
@@ -84,8 +107,15 @@ if(SKBUILD)
   target_link_libraries(_core PRIVATE engine pybind11::headers)
   target_compile_definitions(_core PRIVATE
     HPCDL_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+    HPCDL_GPU="${HPCDL_GPU}"
+    HPCDL_GPU_ROUTE="${HPCDL_GPU_ROUTE}"
+    HPCDL_GPU_VERSION="${gpu_version}"
     HPCDL_SITE_MPI_HOME="${HPCDL_MPI_HOME}"
+    HPCDL_SITE_NCCL_HOME="${HPCDL_NCCL_HOME}"
   )
+  if(HPCDL_GPU)
+    install(PROGRAMS "${gpu_library}" DESTINATION hpcdl)
+  endif()
   install(TARGETS _core DESTINATION hpcdl)
   install(DIRECTORY slurm_templates modulefiles DESTINATION hpcdl)
   # The `horovod` names join the path through this file, so they overwrite no installed Horovod.

@@ -10,6 +10,10 @@ BATCHED: int
 SIMD: str
 COMPILER: str
 SITE_MPI_HOME: str
+SITE_NCCL_HOME: str
+GPU: str
+GPU_VERSION: str
+GPU_ROUTE: str
 
 def address_of(contiguous: object, /) -> int: ...
 
@@ -40,7 +44,18 @@ class SharedFile:
     @property
     def descriptor(self) -> int: ...
 
-class SetLane: ...
+class DeviceRuntime:
+    def __init__(self, path: str, /) -> None: ...
+    def device_count(self) -> int: ...
+
+class NcclLibrary:
+    def __init__(self, path: str, /) -> None: ...
+    @property
+    def version(self) -> int: ...
+
+class SetLane:
+    @property
+    def gpu_route(self) -> str: ...
 
 class Buffer:
     def __buffer__(self, flags: int, /) -> memoryview: ...
@@ -73,7 +88,7 @@ class Engine:
         kind: int,
         urgency: int,
         name: str | None,
-        tensors: list[tuple[int, int, int, tuple[int, ...], int, int]],
+        tensors: list[tuple[int, int, int, tuple[int, ...], object, int]],
         keep_alive: object,
         op: int,
         prescale: float,
@@ -88,6 +103,18 @@ class Engine:
     def add_set(self, ranks: Sequence[int], /) -> SetLane: ...
     def remove_set(self, lane: SetLane, /) -> None: ...
     def wait_or_give_way(self, lane: SetLane, handle: Handle, /) -> bool: ...
+    def use_gpu(
+        self,
+        runtime: DeviceRuntime,
+        is_rocm: bool,
+        index: int,
+        route: str,
+        nccl: NcclLibrary | None,
+        gpu_aware_network: Transport | None,
+        window_bytes: int,
+        nccl_timeout_seconds: int,
+        on_spoiled_results: Callable[[bytes, int], None],
+    ) -> None: ...
     def stop(self, event: str, everyone: bool, /) -> None: ...
     def counters(self) -> dict[str, int]: ...
     def disown_after_fork(self) -> None: ...

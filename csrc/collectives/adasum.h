@@ -2,7 +2,7 @@
 // pairs, and so on; one without a partner moves up as it is.
 //
 // Each member collects one shard of every member's tensors and walks the whole tree on it, so only
-// the dot products travel between levels. That takes working memory as large as the tensors.
+// the dot products travel between levels. That takes working memory as large as a tensor.
 #pragma once
 
 #include "collectives/communicator.h"
@@ -14,8 +14,9 @@ struct AdasumTensor {
   Region output;
 };
 
-// The tensors have the reduction's dtype. Each has dot products of its own.
-void adasum(Communicator& communicator, Waiter& waiter, const Reduction& reduction,
-            const std::vector<AdasumTensor>& tensors);
+// The tensors have the reduction's dtype and travel by `route`. Each has dot products of its own.
+// With `average_nodes`, the leaves of the tree are the nodes' averages and not the members.
+void adasum(Communicator& host, Route& route, Waiter& waiter, const Reduction& reduction,
+            const std::vector<AdasumTensor>& tensors, bool average_nodes);
 
 }  // namespace hpcdl

@@ -1,5 +1,4 @@
-// The collectives of one process set: shared memory within each node, and columns between nodes.
-// All members make the same calls in the same order, one at a time.
+// The route for host memory: shared memory within each node, and columns between nodes.
 #pragma once
 
 #include <optional>
@@ -7,10 +6,11 @@
 #include "collectives/layout.h"
 #include "collectives/node_group.h"
 #include "collectives/peer_group.h"
+#include "collectives/route.h"
 
 namespace hpcdl {
 
-class Communicator {
+class Communicator final : public Route {
  public:
   Communicator(Layout layout, std::unique_ptr<Board> board, Transport& transport, int tag);
 
@@ -22,22 +22,18 @@ class Communicator {
   // Whether another member wants this one to enter merge_messages().
   bool peer_is_waiting();
 
-  void allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output);
-
-  // Member i receives the reduction of everybody's blocks[i].
-  void reducescatter(Waiter& waiter, const Reduction& reduction, const std::vector<Region>& blocks,
-                     Region output);
-
-  // Member i has blocks[i] filled in. Afterwards everybody has all blocks.
-  void allgather(Waiter& waiter, const std::vector<Region>& blocks);
-
   // Everybody's `mine`, which have one length, one after the other.
   std::vector<int64_t> allgather_numbers(Waiter& waiter, const std::vector<int64_t>& mine);
 
-  void broadcast(Waiter& waiter, Region data, size_t root);
+  Memory& memory() override { return memory_; }
+  void allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output) override;
+  void reducescatter(Waiter& waiter, const Reduction& reduction, const std::vector<Region>& blocks,
+                     Region output) override;
+  void allgather(Waiter& waiter, const std::vector<Region>& blocks) override;
+  void broadcast(Waiter& waiter, Region data, size_t root) override;
 
   void alltoall(Waiter& waiter, const std::vector<Region>& sends,
-                const std::vector<Region>& receives) {
+                const std::vector<Region>& receives) override {
     everyone_.alltoall(waiter, sends, receives);
   }
 
@@ -53,6 +49,7 @@ class Communicator {
   NodeGroup node_;
   PeerGroup everyone_;
   std::optional<PeerGroup> column_;  // absent on one node, and past the last column
+  HostMemory memory_;
   Buffer partials_, relayed_;
   std::string gathered_, merged_;
 };

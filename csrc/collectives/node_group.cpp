@@ -4,12 +4,6 @@
 
 namespace hpcdl {
 
-static size_t longest(const std::vector<Region>& regions) {
-  size_t bytes = 0;
-  for (const Region& region : regions) bytes = std::max(bytes, region.size());
-  return bytes;
-}
-
 // Reduces `own`, read where it lies, with what the peers have at `slot_offset` of their slots.
 void NodeGroup::reduce_chunk(const Reduction& reduction, Region own, size_t slot_offset,
                              Region output, Form output_form) {

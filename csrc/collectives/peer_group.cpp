@@ -25,17 +25,13 @@ std::array<Run, 2> runs_of(const std::vector<size_t>& bounds, size_t first, size
 
 }  // namespace
 
-void write_result(const Reduction& reduction, const char* partials, Region output) {
-  const size_t in_unit = element_bytes(reduction.dtype, Form::Partial);
-  const size_t out_unit = element_bytes(reduction.dtype, Form::Tensor);
-  output.for_each([&](char* target, size_t at, size_t bytes) {
-    const char* const source = partials + at / out_unit * in_unit;
-    reduce({reduction, Form::Partial, Form::Tensor, &source, 1, target, bytes / out_unit});
-  });
-}
-
-PeerGroup::PeerGroup(Transport& transport, int tag, std::vector<int> ranks, size_t me)
-    : transport_(transport), tag_(tag), ranks_(std::move(ranks)), me_(me) {
+PeerGroup::PeerGroup(Transport& transport, int tag, std::vector<int> ranks, size_t me,
+                     Memory* memory)
+    : transport_(transport),
+      tag_(tag),
+      ranks_(std::move(ranks)),
+      me_(me),
+      memory_(memory ? *memory : host_memory_) {
   // Members past the largest power of two hand their part to a twin, and get the result back.
   // The first step is a trade, so that either of the two can wake the other.
   size_t power = 1;
@@ -57,23 +53,24 @@ void PeerGroup::wait_for(Waiter& waiter, Awaited awaited, const TransferPtr& tra
 
 void PeerGroup::exchange(Waiter& waiter, size_t to, Region send, size_t from, Region receive,
                          Awaited awaited) {
-  for (size_t at = 0; at < std::max(send.size(), receive.size()); at += kWindowBytes) {
-    const Region out = send.slice(at, kWindowBytes);
-    const Region in = receive.slice(at, kWindowBytes);
-    TransferPtr sent, received;
+  const size_t window = memory_.window_bytes();
+  for (size_t at = 0; at < std::max(send.size(), receive.size()); at += window) {
+    const Region out = send.slice(at, window);
+    const Region in = receive.slice(at, window);
+    char* source = out.contiguous();
     char* target = in.contiguous();
-    if (in.size() > 0) {
-      if (!target) target = unpacked_.at_least(in.size());
-      received = transport_.receive(ranks_[from], tag_, target, in.size());
+    if (!source && out.size() > 0) {
+      source = memory_.scratch(Scratch::Packed, out.size());
+      memory_.copy(out, Region(source, out.size()));
     }
-    if (out.size() > 0) {
-      char* source = out.contiguous();
-      if (!source) out.copy_to(source = packed_.at_least(out.size()));
-      sent = transport_.send(ranks_[to], tag_, source, out.size());
-    }
+    if (!target && in.size() > 0) target = memory_.scratch(Scratch::Unpacked, in.size());
+    memory_.settle(waiter);
+    TransferPtr sent, received;
+    if (target) received = transport_.receive(ranks_[from], tag_, target, in.size());
+    if (source) sent = transport_.send(ranks_[to], tag_, source, out.size());
     wait_for(waiter, awaited, received);
     wait_for(waiter, awaited, sent);
-    in.copy_from(target);
+    memory_.copy(Region(target, in.size()), in);
   }
 }
 
@@ -128,13 +125,6 @@ void PeerGroup::merge_messages(Waiter& waiter, std::string& message, Merge merge
   }
 }
 
-void PeerGroup::combine(const Reduction& reduction, const char* lower, const char* higher,
-                        char* target, size_t bytes) const {
-  const char* const sources[] = {lower, higher};
-  reduce({reduction, Form::Partial, Form::Partial, sources, 2, target,
-          bytes / element_bytes(reduction.dtype, Form::Partial)});
-}
-
 void PeerGroup::allreduce(Waiter& waiter, const Reduction& reduction, char* partials,
                           Region output) {
   const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
@@ -146,16 +136,16 @@ void PeerGroup::allreduce(Waiter& waiter, const Reduction& reduction, char* part
                    output.slice(bounds[me_], bounds[me_ + 1] - bounds[me_]));
     return allgather(waiter, output, bounds);
   }
-  char* const theirs = incoming_.at_least(bytes);
+  char* const theirs = memory_.scratch(Scratch::Incoming, bytes);
   for (const Step& step : doubling_) {
     exchange(waiter, step.partner, Region(partials, step.sends ? bytes : 0), step.partner,
              Region(step.sends ? theirs : partials, step.receives ? bytes : 0));
     if (!step.sends || !step.receives) continue;
     // Both partners put the operands in one order, so that they get the same bits.
-    step.partner < me_ ? combine(reduction, theirs, partials, partials, bytes)
-                       : combine(reduction, partials, theirs, partials, bytes);
+    step.partner < me_ ? memory_.combine(reduction, theirs, partials, partials, bytes)
+                       : memory_.combine(reduction, partials, theirs, partials, bytes);
   }
-  write_result(reduction, partials, output);
+  memory_.write_result(reduction, partials, output);
 }
 
 // A member answers for the blocks from its own on: at first for all. In each step it passes the far
@@ -172,14 +162,14 @@ void PeerGroup::reduce_scatter(Waiter& waiter, const Reduction& reduction, char*
     for (size_t run = 0; run < far.size(); ++run) {
       const size_t bytes = near[run].length * unit;
       char* const mine = partials + near[run].start * unit;
-      char* const theirs = incoming_.at_least(bytes);
+      char* const theirs = memory_.scratch(Scratch::Incoming, bytes);
       exchange(waiter, (me_ + kept) % size(),
                Region(partials + far[run].start * unit, far[run].length * unit),
                (me_ + size() - kept) % size(), Region(theirs, bytes));
-      combine(reduction, mine, theirs, mine, bytes);
+      memory_.combine(reduction, mine, theirs, mine, bytes);
     }
   }
-  write_result(reduction, partials + bounds[me_] * unit, output);
+  memory_.write_result(reduction, partials + bounds[me_] * unit, output);
 }
 
 // The steps of reduce_scatter(), backwards.
@@ -210,6 +200,7 @@ void PeerGroup::broadcast(Waiter& waiter, Region data, size_t root) {
 
 void PeerGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,
                          const std::vector<Region>& receives) {
+  memory_.settle(waiter);
   std::vector<TransferPtr> transfers;
   for (size_t shift = 1; shift < size(); ++shift) {
     const size_t to = (me_ + shift) % size();
@@ -225,7 +216,7 @@ void PeerGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,
       transfers.clear();
     }
   }
-  sends[me_].copy_to(receives[me_].contiguous());
+  memory_.copy(sends[me_], receives[me_]);
 }
 
 }  // namespace hpcdl

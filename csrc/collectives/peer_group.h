@@ -5,25 +5,20 @@
 #include <string>
 #include <string_view>
 
-#include "common/region.h"
-#include "kernels/reduce.h"
-#include "transport/waiter.h"
+#include "collectives/memory.h"
 
 namespace hpcdl {
-
-// The most that one message or one scratch buffer holds. It bounds a rank's working memory.
-inline constexpr size_t kWindowBytes = 2 << 20;
 
 // Combines two messages. It must be associative; `lower` comes from the lower members.
 using Merge = void (*)(std::string_view lower, std::string_view higher, std::string& merged);
 
-// Scales and converts a complete reduction into `output`.
-void write_result(const Reduction& reduction, const char* partials, Region output);
-
 class PeerGroup {
  public:
   // `ranks` are the members' numbers in the transport, and `me` indexes them.
-  PeerGroup(Transport& transport, int tag, std::vector<int> ranks, size_t me);
+  // Data lies in `memory`, or without one on the host.
+  PeerGroup(Transport& transport, int tag, std::vector<int> ranks, size_t me,
+            Memory* memory = nullptr);
+  PeerGroup(const PeerGroup&) = delete;
 
   size_t size() const { return ranks_.size(); }
 
@@ -72,8 +67,7 @@ class PeerGroup {
 
   void expect_head(Step& step);
   void trade_messages(Waiter& waiter, Step& step, const std::string& mine);
-  void combine(const Reduction& reduction, const char* lower, const char* higher, char* target,
-               size_t bytes) const;
+
   void wait_for(Waiter& waiter, Awaited awaited, const TransferPtr& transfer);
 
   Transport& transport_;
@@ -82,7 +76,8 @@ class PeerGroup {
   const size_t me_;
   std::vector<Step> doubling_;
   std::vector<size_t> halvings_;  // size(), half of it rounded up, and so on down to 1
-  Buffer packed_, unpacked_, incoming_;
+  HostMemory host_memory_;
+  Memory& memory_;
   std::string theirs_, merged_;
 };
 

@@ -65,6 +65,9 @@ inline const char* name_of(ReduceOp op) {
   return kNames[static_cast<size_t>(op)];
 }
 
+// On bool, each op means either "any" or "all".
+constexpr bool means_any(ReduceOp op) { return op == ReduceOp::Sum || op == ReduceOp::Max; }
+
 // result = postscale * op(prescale * input) / divisor
 struct Reduction {
   DType dtype;

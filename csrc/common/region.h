@@ -80,6 +80,19 @@ class Region {
   size_t size_ = 0;
 };
 
+// Calls visit(source data, target data, elements) for each run that is contiguous in both regions.
+// They hold equally many elements, of the given sizes.
+template <class Visit>
+void for_each_pair(Region source, size_t source_unit, Region target, size_t target_unit,
+                   Visit visit) {
+  source.for_each([&](char* from, size_t from_at, size_t from_bytes) {
+    target.slice(from_at / source_unit * target_unit, from_bytes / source_unit * target_unit)
+        .for_each([&](char* to, size_t to_at, size_t to_bytes) {
+          visit(from + to_at / target_unit * source_unit, to, to_bytes / target_unit);
+        });
+  });
+}
+
 class SpanList {
  public:
   void add(const Region& region) {
@@ -104,6 +117,32 @@ inline std::vector<Region> regions_of(const std::vector<SpanList>& lists) {
   std::vector<Region> regions;
   for (const SpanList& list : lists) regions.push_back(list.all());
   return regions;
+}
+
+inline size_t longest(const std::vector<Region>& regions) {
+  size_t bytes = 0;
+  for (const Region& region : regions) bytes = std::max(bytes, region.size());
+  return bytes;
+}
+
+// The same stretch of each region.
+inline std::vector<Region> slices(const std::vector<Region>& regions, size_t offset, size_t bytes) {
+  std::vector<Region> parts;
+  for (const Region& region : regions) parts.push_back(region.slice(offset, bytes));
+  return parts;
+}
+
+inline SpanList joined(const std::vector<Region>& regions) {
+  SpanList list;
+  for (const Region& region : regions) list.add(region);
+  return list;
+}
+
+// Where each region would start if they lay one after the other, and where the last would end.
+inline std::vector<size_t> bounds_of(const std::vector<Region>& regions) {
+  std::vector<size_t> bounds{0};
+  for (const Region& region : regions) bounds.push_back(bounds.back() + region.size());
+  return bounds;
 }
 
 // Cuts `count` items into `parts` runs, the first count % parts of them one item longer.

@@ -42,9 +42,23 @@ Context::Context(EngineOptions engine_options)
   if (options.network) options.network->wake_with(ringer(memory, seat));
 }
 
+void Context::use_gpu(GpuOptions gpu_options) {
+  if (gpu()) throw std::logic_error("the engine has a GPU already");
+  owned_gpu_ =
+      std::make_unique<GpuContext>(std::move(gpu_options), *membership, program_thread,
+                                   [this](const Failure& cause) { return stop(cause, true); });
+  gpu_ = owned_gpu_.get();
+}
+
+bool Context::has_stray_transfers() const {
+  const Transport* const network = gpu_aware_network();
+  return router.has_stray_transfers() || (network && network->has_stray_transfers());
+}
+
 Failure Context::stop(const Failure& cause, bool everyone) {
   membership->leave(cause, everyone);
   router.abort();
+  if (Transport* network = gpu_aware_network()) network->abort();
   return *membership->own_failure();
 }
 
@@ -53,9 +67,15 @@ Failure Context::stop_after_exception() {
     throw;
   } catch (const Failure& failure) {
     return stop(failure, false);
-  } catch (const TransportError&) {
+  } catch (const TransportError& error) {
     const std::optional<Failure> news = membership->await_news(kNewsTime);
-    return stop(news.value_or(membership->caused_here("lost its network: " + router.first_error())),
+    const std::string first = router.first_error();
+    return stop(news.value_or(membership->caused_here("lost its network: " +
+                                                      (first.empty() ? error.what() : first))),
+                true);
+  } catch (const nccl::Error& error) {
+    const std::optional<Failure> loss = membership->await_loss(kNewsTime);
+    return stop(loss.value_or(membership->caused_here(std::string("failed: ") + error.what())),
                 true);
   } catch (const std::bad_alloc&) {
     return stop(membership->caused_here("ran out of memory"), true);

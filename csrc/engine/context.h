@@ -1,6 +1,7 @@
 // What the lanes of one engine share.
 #pragma once
 
+#include "engine/gpu_context.h"
 #include "engine/membership.h"
 #include "engine/stall_watch.h"
 #include "transport/router.h"
@@ -50,6 +51,12 @@ struct Context {
   // Throws, after stopping, if the next step of an activity can never finish.
   void require(uint64_t key, const std::vector<int>& ranks);
 
+  // Once, before the first GPU tensor. Until then gpu() is null.
+  void use_gpu(GpuOptions gpu_options);
+  GpuContext* gpu() const { return gpu_; }
+
+  bool has_stray_transfers() const;
+
   void observe(Observer::Phase phase, const Operation& operation) const {
     if (options.observer) options.observer->record(phase, operation);
   }
@@ -64,6 +71,14 @@ struct Context {
   Counters counters;
   const std::shared_ptr<Membership> membership;
   StallWatch stall_watch;
+
+ private:
+  Transport* gpu_aware_network() const {
+    return gpu() ? gpu()->options.gpu_aware_network.get() : nullptr;
+  }
+
+  std::unique_ptr<GpuContext> owned_gpu_;
+  std::atomic<GpuContext*> gpu_{nullptr};
 };
 
 }  // namespace hpcdl

@@ -123,6 +123,15 @@ void Engine::remove_set(const ProcessSet& set, const Interrupt& interrupt) {
                                           " with an operation pending that not all had submitted"),
         true);
   }
+  if (set->gpu_route() == GpuRoute::Nccl) {
+    // No member may free its communicator while another's kernels still need it.
+    CheckedWaiter waiter(context_->doorbell, context_->router, [&] {
+      context_->stop_if_interrupted(interrupt);
+      context_->require(set->key(), set->ranks());
+    });
+    GpuMemory::wait_for(waiter, *context_->gpu()->gpu->record());
+    submit(set, std::make_shared<Operation>(), Urgency::Blocking).wait(interrupt);
+  }
   set->close();
   const std::lock_guard lock(sets_mutex_);
   sets_.erase(std::remove(sets_.begin(), sets_.end(), set), sets_.end());
@@ -130,6 +139,10 @@ void Engine::remove_set(const ProcessSet& set, const Interrupt& interrupt) {
 
 Handle Engine::submit(const ProcessSet& set, OperationPtr operation, Urgency urgency) {
   validate(*operation, set->ranks(), context_->options.rank);
+  if (operation->gpu) {
+    if (!context_->gpu()) refuse(*operation, "the engine has been given no GPU");
+    context_->gpu()->admit(*operation);
+  }
   operation->set_key = set->key();
   Handle handle{set, std::move(operation)};
   const Kind kind = handle.operation->kind;
@@ -180,6 +193,7 @@ void Engine::stop(const std::string& event, bool everyone) {
   if (is_driven_by_this_thread()) return;
   messages_->close();
   for (const ProcessSet& set : sets()) set->close();
+  if (GpuContext* gpu = context_->gpu()) gpu->nccl_watch.close();
 }
 
 std::vector<std::string> allgather_messages(Transport& transport, int rank, int size,

@@ -1,4 +1,4 @@
-// Runs matched operations on a communicator, fusing those that can share a pass.
+// Runs matched operations on a route, fusing those that can share a pass.
 #pragma once
 
 #include "collectives/communicator.h"
@@ -6,7 +6,17 @@
 
 namespace hpcdl {
 
+// Where a batch runs. A group may mix CPU and GPU tensors, so each side takes only its own.
+struct Side {
+  Communicator& host;  // carries sizes and splits
+  Route& route;
+  bool on_gpu = false;
+  bool adasum_averages_nodes = false;
+
+  bool takes(const Tensor& tensor) const { return tensor.is_on_gpu() == on_gpu; }
+};
+
 // Every member passes the same operations in the same order. Returns the number of passes made.
-size_t execute(Communicator& communicator, Waiter& waiter, const std::vector<OperationPtr>& batch);
+size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>& batch);
 
 }  // namespace hpcdl

@@ -251,8 +251,13 @@ void Lane::drive(std::unique_lock<std::mutex>& lock, const Operation* goal,
   if (goal || closed_) progress_.notify_all();
 }
 
+bool Lane::is_ready(const Operation& operation) const {
+  return operation.tensors_are_ready() &&
+         (!operation.gpu || runs_ahead_of_gpu_ || operation.gpu->ready->has_happened());
+}
+
 bool Lane::has_submissions() {
-  if (has_stuck_ || (awaits_events() && unready_.front()->tensors_are_ready())) return true;
+  if (has_stuck_ || (awaits_events() && is_ready(*unready_.front()))) return true;
   const Clock::time_point due = inbox_due_;
   return due == kNow || (due != kNever && due <= Clock::now());
 }
@@ -266,9 +271,8 @@ const std::vector<OperationPtr>& Lane::take_submissions() {
     inbox_due_ = kNever;
   }
   // In order, as events on a stream happen, and as messages and joins need it.
-  const auto first_unready = std::find_if(unready_.begin(), unready_.end(), [](const auto& next) {
-    return !next->tensors_are_ready();
-  });
+  const auto first_unready = std::find_if(unready_.begin(), unready_.end(),
+                                          [&](const auto& next) { return !is_ready(*next); });
   taken_.assign(std::make_move_iterator(unready_.begin()), std::make_move_iterator(first_unready));
   unready_.erase(unready_.begin(), first_unready);
   return taken_;

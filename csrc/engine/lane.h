@@ -70,6 +70,9 @@ class Lane {
   bool has_submissions();
   bool awaits_events() const { return !unready_.empty(); }
 
+  // From now on GPU tensors count as ready at once, since the stream does the waiting.
+  void run_ahead_of_gpu() { runs_ahead_of_gpu_ = true; }
+
   // Operations whose tensors are ready, in the order of submission.
   const std::vector<OperationPtr>& take_submissions();
   std::vector<OperationPtr> take_stuck();
@@ -87,6 +90,7 @@ class Lane {
  private:
   class DriverWaiter;
 
+  bool is_ready(const Operation& operation) const;
   void refuse_reentry();
   void work();
   void drive(std::unique_lock<std::mutex>& lock, const Operation* goal,
@@ -110,6 +114,7 @@ class Lane {
 
   // Only for the driver.
   std::vector<OperationPtr> unready_, taken_;
+  bool runs_ahead_of_gpu_ = false;
   StallWatch::Inquiry inquiry_;
   Clock::time_point last_watched_;
 

@@ -34,11 +34,21 @@ std::optional<Failure> Membership::own_failure() {
 std::optional<Failure> Membership::obstacle(uint64_t key, const std::vector<int>& ranks) {
   if (!anyone_stopped_) return std::nullopt;
   const std::lock_guard lock(mutex_);
-  if (own_failure_) return own_failure_;
+  return own_failure_ ? own_failure_ : find_obstacle(key, ranks, steps_.at(key));
+}
+
+std::optional<Failure> Membership::obstacle_to_step(uint64_t key, const std::vector<int>& ranks,
+                                                    uint64_t step) {
+  if (!anyone_stopped_) return std::nullopt;
+  const std::lock_guard lock(mutex_);
+  return find_obstacle(key, ranks, step);
+}
+
+std::optional<Failure> Membership::find_obstacle(uint64_t key, const std::vector<int>& ranks,
+                                                 uint64_t step) {
   if (stop_for_everyone_) return stop_for_everyone_;
-  const uint64_t my_steps = steps_.at(key);
   for (auto& [rank, departure] : departures_) {
-    if (std::binary_search(ranks.begin(), ranks.end(), rank) && departure.steps[key] <= my_steps) {
+    if (std::binary_search(ranks.begin(), ranks.end(), rank) && departure.steps[key] <= step) {
       return departure.cause;
     }
   }
@@ -62,10 +72,13 @@ void Membership::leave(const Failure& cause, bool everyone) {
   own_failure_ = cause;
   anyone_stopped_ = true;
   std::string message = announcement(rank_, cause, everyone);
+  Departure own{cause, {}};
   for (const auto& [key, steps] : steps_) {
     put(message, key);
-    put(message, steps.load());
+    put(message, own.steps[key] = steps.load());
   }
+  departures_.emplace(rank_, std::move(own));
+  if (everyone && !stop_for_everyone_) stop_for_everyone_ = cause;
   side_channel_.broadcast(message);
   side_channel_.retire();
   wake_();
@@ -121,6 +134,12 @@ std::optional<Failure> Membership::await_news(std::chrono::milliseconds longest)
   if (own_failure_) return own_failure_;
   if (stop_for_everyone_ || departures_.empty()) return stop_for_everyone_;
   return departures_.begin()->second.cause;
+}
+
+std::optional<Failure> Membership::await_loss(std::chrono::milliseconds longest) {
+  std::unique_lock lock(mutex_);
+  news_.wait_for(lock, longest, [&] { return stop_for_everyone_.has_value(); });
+  return stop_for_everyone_;
 }
 
 }  // namespace hpcdl

@@ -27,6 +27,10 @@ class Membership {
   // The reason why the next step of that activity, among the sorted `ranks`, will never finish.
   std::optional<Failure> obstacle(uint64_t key, const std::vector<int>& ranks);
 
+  // The same for a step that this rank has handed to the GPU, and may have left running.
+  std::optional<Failure> obstacle_to_step(uint64_t key, const std::vector<int>& ranks,
+                                          uint64_t step);
+
   // Why this rank has left, if it has.
   std::optional<Failure> own_failure();
 
@@ -38,6 +42,9 @@ class Membership {
 
   // Transports notice a death before the side channel names the dead.
   std::optional<Failure> await_news(std::chrono::milliseconds longest);
+
+  // The same, but ranks that left in good order do not count.
+  std::optional<Failure> await_loss(std::chrono::milliseconds longest);
 
   // The stall watch shares the side channel. A handler is not called after it has been replaced.
   void send_inquiry(std::string_view message);
@@ -53,6 +60,7 @@ class Membership {
     std::map<uint64_t, uint64_t> steps;
   };
 
+  std::optional<Failure> find_obstacle(uint64_t key, const std::vector<int>& ranks, uint64_t step);
   Failure caused_by(int rank, const std::string& event) const;
   std::string announcement(int rank, const Failure& cause, bool everyone) const;
   void hear(std::string_view message);

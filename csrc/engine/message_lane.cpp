@@ -1,5 +1,7 @@
 #include "engine/message_lane.h"
 
+#include <utility>
+
 namespace hpcdl {
 
 // Process sets have keys with the top bit set.
@@ -22,16 +24,49 @@ void MessageLane::advance(Waiter& waiter) {
                           : data_is_moving ? Awaited::Data
                                            : Awaited::Arrival;
   waiter.until(awaited, [&] {
-    bool moved = has_submissions();
-    if (moved) {
-      for (const OperationPtr& operation : take_submissions()) begin(operation);
-    }
-    moved |= context_->router.poll();
+    bool moved = context_->router.poll();
     for (auto& [rank, peer] : peers_) moved |= progress(rank, peer);
-    return moved;
+    return moved || has_submissions();
   });
+  for (const OperationPtr& operation : finished_) {
+    if (operation->gpu) deliver(waiter, *operation);
+  }
   finish(finished_);
   finished_.clear();
+  if (!has_submissions()) return;
+  for (const OperationPtr& operation : take_submissions()) {
+    if (operation->gpu) stage(waiter, *operation);
+    begin(operation);
+  }
+}
+
+void MessageLane::copy_on_gpu(Waiter& waiter, const char* source, char* target, size_t bytes) {
+  if (bytes == 0) return;
+  Gpu& gpu = *context_->gpu()->gpu;
+  const Piece piece{source, target, bytes};
+  gpu.enter()->copy(gpu.stream(), &piece, 1);
+  const Gpu::EventPtr copied = gpu.record();
+  waiter.until(Awaited::Event, [&] { return copied->has_happened(); });
+}
+
+// Points the side of the tensor that the transport uses at host memory.
+void MessageLane::stage(Waiter& waiter, Operation& operation) {
+  Tensor& tensor = operation.tensors[0];
+  tensor.result = Buffer(tensor.bytes());
+  if (operation.kind == Kind::Send) {
+    copy_on_gpu(waiter, tensor.input, tensor.result.data(), tensor.bytes());
+    tensor.input = tensor.result.data();
+  } else {
+    tensor.input = std::exchange(tensor.output, tensor.result.data());
+  }
+}
+
+void MessageLane::deliver(Waiter& waiter, Operation& operation) {
+  Tensor& tensor = operation.tensors[0];
+  if (operation.kind == Kind::Receive && !operation.failure) {
+    copy_on_gpu(waiter, tensor.output, const_cast<char*>(tensor.input), tensor.bytes());
+  }
+  tensor.result = Buffer();
 }
 
 void MessageLane::begin(const OperationPtr& operation) {

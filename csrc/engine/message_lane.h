@@ -1,6 +1,8 @@
 // Sends and receives. The receiver asks for a message; the sender answers the oldest request with
 // the same set and tag, and the data follows the answer. So messages overtake each other only
 // across tags, nothing is buffered, and both sides see a mismatch.
+//
+// A GPU tensor travels as a copy in host memory.
 #pragma once
 
 #include <deque>
@@ -52,6 +54,9 @@ class MessageLane final : public Lane {
   void check() override;
   std::vector<int> ranks_needed(const Operation& message) const override { return {message.peer}; }
 
+  void copy_on_gpu(Waiter& waiter, const char* source, char* target, size_t bytes);
+  void stage(Waiter& waiter, Operation& operation);
+  void deliver(Waiter& waiter, Operation& operation);
   void begin(const OperationPtr& operation);
   bool progress(int rank, Peer& peer);
   std::optional<Envelope> listen(int rank, int tag, Listener& listener);

@@ -8,11 +8,6 @@
 namespace hpcdl {
 namespace {
 
-[[noreturn]] void refuse(const Operation& operation, const std::string& reason) {
-  const std::string name = operation.name ? " '" + *operation.name + "'" : "";
-  throw std::invalid_argument(name_of(operation.kind) + name + ": " + reason);
-}
-
 void validate_reduction(const Operation& operation, DType dtype) {
   const bool scaled = operation.prescale != 1 || operation.postscale != 1;
   const bool ordering = operation.op == ReduceOp::Min || operation.op == ReduceOp::Max;
@@ -77,6 +72,11 @@ void validate_splits(Operation& operation, int64_t members) {
 
 }  // namespace
 
+void refuse(const Operation& operation, const std::string& reason) {
+  const std::string name = operation.name ? " '" + *operation.name + "'" : "";
+  throw std::invalid_argument(name_of(operation.kind) + name + ": " + reason);
+}
+
 std::string Operation::label() const {
   const std::string what = name_of(kind);
   if (kind == Kind::Send || kind == Kind::Receive) {
@@ -91,8 +91,9 @@ void validate(Operation& operation, const std::vector<int>& set_ranks, int my_ra
   const Kind kind = operation.kind;
   const bool is_message = kind == Kind::Send || kind == Kind::Receive;
   for (const Tensor& tensor : operation.tensors) {
-    if (tensor.device.type != DeviceType::Cpu) {
-      refuse(operation, "this build of hpcdl takes CPU tensors only");
+    if (tensor.is_on_gpu() && !operation.gpu) refuse(operation, "a GPU tensor needs a stream");
+    if (tensor.is_on_gpu() && tensor.dtype == DType::LongDouble) {
+      refuse(operation, "GPUs have no float128");
     }
     if (!tensor.input && tensor.bytes() > 0) {
       refuse(operation, "the tensor has no memory of its own, like a DTensor or a fake tensor");

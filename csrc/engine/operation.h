@@ -12,6 +12,7 @@
 
 #include "common/buffer.h"
 #include "common/dtype.h"
+#include "device/gpu.h"
 
 namespace hpcdl {
 
@@ -41,12 +42,6 @@ struct Device {
   int index = 0;
 };
 
-// Work that must end before a tensor is read, such as a kernel on the framework's stream.
-struct ReadyEvent {
-  virtual ~ReadyEvent() = default;
-  virtual bool has_happened() = 0;
-};
-
 using Shape = std::vector<int64_t>;
 
 // Contiguous and aligned. The caller keeps `input` and `output` alive until the operation is done.
@@ -62,6 +57,8 @@ struct Tensor {
   Buffer result;
   int64_t result_rows = 0;
 
+  bool is_on_gpu() const { return device.type != DeviceType::Cpu; }
+
   size_t elements(size_t first_axis = 0) const {
     size_t count = 1;
     for (size_t axis = first_axis; axis < shape.size(); ++axis) count *= shape[axis];
@@ -69,6 +66,17 @@ struct Tensor {
   }
   size_t bytes() const { return elements() * info(dtype).bytes; }
   size_t row_bytes() const { return elements(1) * info(dtype).bytes; }
+};
+
+// What an operation with GPU tensors has besides. It is `done` once its work is on hpcdl's stream.
+struct GpuWork {
+  Stream stream = nullptr;  // the caller's
+
+  // Gives the memory for the result of a tensor of an allgather or alltoall, for use on `stream`.
+  std::function<char*(size_t index, size_t bytes)> allocate;
+
+  // Set by the engine. The results may be used after `finished`, or at once without one.
+  Gpu::EventPtr ready, finished;
 };
 
 struct Failure : std::runtime_error {
@@ -93,6 +101,8 @@ struct Operation {
   int peer = 0;  // as a world rank: the root of a broadcast, or the other end of a message
   int64_t tag = 0;
   std::vector<int64_t> splits;  // of an alltoall, in rows
+
+  std::optional<GpuWork> gpu;
 
   // Called once, without any lock, on the thread that finished the operation. It may submit
   // operations, but neither wait for one nor throw.
@@ -125,6 +135,8 @@ struct Operation {
 };
 
 using OperationPtr = std::shared_ptr<Operation>;
+
+[[noreturn]] void refuse(const Operation& operation, const std::string& reason);
 
 // Throws std::invalid_argument unless the operation makes sense for `my_rank` on this set.
 // Fills in the even splits of an alltoall that has none.

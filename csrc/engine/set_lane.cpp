@@ -12,6 +12,10 @@ OperationPtr zeros_for(const Matcher::Match& match) {
   OperationPtr operation = read_signature(match.variants[0]->signature);
   operation->ticket = match.ticket;
   for (Tensor& tensor : operation->tensors) {
+    if (tensor.is_on_gpu()) {
+      operation->gpu.emplace();  // the GPU's runner supplies these
+      continue;
+    }
     tensor.result = Buffer(tensor.bytes());
     tensor.input = tensor.output = tensor.result.data();
     std::memset(tensor.output, 0, tensor.bytes());
@@ -25,6 +29,7 @@ SetLane::SetLane(std::shared_ptr<Context> context, uint64_t key, Layout layout,
                  std::unique_ptr<Board> board, int tag)
     : Lane(std::move(context)),
       key_(key),
+      tag_(tag),
       steps_(context_->membership->steps_of(key)),
       communicator_(std::move(layout), std::move(board), context_->router, tag),
       matcher_(ranks().size(), context_->options.rank, context_->options.cache_capacity) {}
@@ -103,23 +108,29 @@ void SetLane::run_round(Waiter& waiter) {
       context_->observe(Observer::Phase::Matched, *match.own);
       finished_.push_back(match.own);
     }
-    if (const auto objection = objection_to(waiter, match)) {
-      if (match.own) match.own->failure.emplace(Failure::Type::Mismatch, *objection);
-    } else {
-      batch_.push_back(match.own ? match.own : zeros_for(match));
+    std::optional<std::string> objection = objection_to(waiter, match);
+    if (!objection) {
+      const OperationPtr operation = match.own ? match.own : zeros_for(match);
+      if (operation->gpu) objection = objection_to_gpu(waiter, *operation);
+      if (!objection) batch_.push_back(operation);
     }
+    if (objection && match.own) match.own->failure.emplace(Failure::Type::Mismatch, *objection);
   }
   for (const OperationPtr& operation : batch_) {
     context_->observe(Observer::Phase::Started, *operation);
     if (operation->kind == Kind::Join) end_join(*operation);
+    if (operation->gpu) gpu_batch_.push_back(operation);
   }
-  counters.passes.fetch_add(execute(communicator_, waiter, batch_), std::memory_order_relaxed);
+  size_t passes = execute({communicator_, communicator_}, waiter, batch_);
+  if (!gpu_batch_.empty()) passes += gpu_runner_->run(waiter, gpu_batch_, steps_);
+  counters.passes.fetch_add(passes, std::memory_order_relaxed);
 
   // Before anything is seen as done: the program may shut down at once, and report this count.
   ++steps_;
   finish(finished_);
   matches_.clear();
   batch_.clear();
+  gpu_batch_.clear();
   finished_.clear();
 }
 
@@ -154,6 +165,17 @@ std::optional<std::string> SetLane::objection_to(Waiter& waiter, const Matcher::
   }
   return (match.own ? match.own->label() : first.label()) + " cannot run, because " +
          ranks_text(joined) + " called join(); only allreduce and barrier can until all ranks have";
+}
+
+std::optional<std::string> SetLane::objection_to_gpu(Waiter& waiter, const Operation& operation) {
+  if (gpu_runner_) return std::nullopt;
+  const GpuRouteChoice choice = choose_gpu_route(*context_, communicator_, waiter);
+  if (!choice.objection.empty())
+    return operation.label() + " cannot run, because " + choice.objection;
+  gpu_runner_.emplace(*context_, communicator_, key_, tag_, choice);
+  gpu_route_ = choice.route;
+  if (gpu_runner_->uses_nccl() || ranks().size() == 1) run_ahead_of_gpu();
+  return std::nullopt;
 }
 
 void SetLane::end_join(Operation& join) {

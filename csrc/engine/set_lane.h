@@ -4,6 +4,7 @@
 #pragma once
 
 #include "collectives/communicator.h"
+#include "engine/gpu_runner.h"
 #include "engine/lane.h"
 #include "engine/matcher.h"
 
@@ -20,6 +21,9 @@ class SetLane final : public Lane {
   // Whether one of the sorted `ranks` is blocked on something that this rank has not submitted.
   bool holds_up(const std::vector<int>& ranks);
 
+  // Auto until the first GPU tensor has run.
+  GpuRoute gpu_route() const { return gpu_route_; }
+
  private:
   void admit(Operation& operation) override;
   void release(Operation& operation) override;
@@ -30,10 +34,13 @@ class SetLane final : public Lane {
   void show_held_up(std::vector<int> ranks);
   void run_round(Waiter& waiter);
   std::optional<std::string> objection_to(Waiter& waiter, const Matcher::Match& match);
+  std::optional<std::string> objection_to_gpu(Waiter& waiter, const Operation& operation);
   void end_join(Operation& join);
 
   const uint64_t key_;
+  const int tag_;
   Membership::Steps& steps_;
+  std::atomic<GpuRoute> gpu_route_{GpuRoute::Auto};
 
   // Under the lock.
   std::unordered_set<std::string> taken_names_;
@@ -44,11 +51,12 @@ class SetLane final : public Lane {
 
   // Only for the driver.
   Communicator communicator_;
+  std::optional<GpuRunner> gpu_runner_;
   Matcher matcher_;
   bool in_round_ = false;
   std::string ballot_;
   std::vector<Matcher::Match> matches_;
-  std::vector<OperationPtr> batch_, finished_;
+  std::vector<OperationPtr> batch_, gpu_batch_, finished_;
 };
 
 }  // namespace hpcdl

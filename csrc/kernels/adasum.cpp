@@ -3,10 +3,12 @@
 namespace hpcdl {
 
 template <class T>
-Products dot_products(const T* a, const T* b, size_t count) {
+Products dot_products(const VectorPair& pair) {
+  const auto* const a = reinterpret_cast<const T*>(pair.a);
+  const auto* const b = reinterpret_cast<const T*>(pair.b);
   double aa = 0, ab = 0, bb = 0;
 #pragma omp simd reduction(+ : aa, ab, bb)
-  for (size_t i = 0; i < count; ++i) {
+  for (size_t i = 0; i < pair.elements; ++i) {
     const double x = a[i], y = b[i];
     aa += x * x;
     ab += x * y;
@@ -16,17 +18,18 @@ Products dot_products(const T* a, const T* b, size_t count) {
 }
 
 template <class T>
-void adasum_into(T* a, const T* b, size_t count, const Products& whole) {
-  constexpr double kSmallestNorm = 0x1p-511;  // the root of the smallest normal double
-  const double a_weight = whole.aa < kSmallestNorm ? 1 : 1 - whole.ab / (2 * whole.aa);
-  const double b_weight = whole.bb < kSmallestNorm ? 1 : 1 - whole.ab / (2 * whole.bb);
+void blend(const VectorPair& pair) {
+  auto* const a = reinterpret_cast<T*>(pair.a);
+  const auto* const b = reinterpret_cast<const T*>(pair.b);
+  const double a_weight = pair.a_weight, b_weight = pair.b_weight;
 #pragma omp simd
-  for (size_t i = 0; i < count; ++i) a[i] = static_cast<T>(a_weight * a[i] + b_weight * b[i]);
+  for (size_t i = 0; i < pair.elements; ++i)
+    a[i] = static_cast<T>(a_weight * a[i] + b_weight * b[i]);
 }
 
-template Products dot_products(const float*, const float*, size_t);
-template Products dot_products(const double*, const double*, size_t);
-template void adasum_into(float*, const float*, size_t, const Products&);
-template void adasum_into(double*, const double*, size_t, const Products&);
+template Products dot_products<float>(const VectorPair&);
+template Products dot_products<double>(const VectorPair&);
+template void blend<float>(const VectorPair&);
+template void blend<double>(const VectorPair&);
 
 }  // namespace hpcdl

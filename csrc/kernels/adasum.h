@@ -9,11 +9,19 @@ struct Products {
   double aa = 0, ab = 0, bb = 0;
 };
 
-template <class T>
-Products dot_products(const T* a, const T* b, size_t count);
+// Two vectors, and the weights with which blend() adds them.
+struct VectorPair {
+  char* a;
+  const char* b;
+  size_t elements;
+  double a_weight = 1, b_weight = 1;
+};
 
-// a = (1 - ab / 2aa) a + (1 - ab / 2bb) b, given the products of the whole vectors.
 template <class T>
-void adasum_into(T* a, const T* b, size_t count, const Products& whole);
+Products dot_products(const VectorPair& pair);
+
+// a = a_weight * a + b_weight * b
+template <class T>
+void blend(const VectorPair& pair);
 
 }  // namespace hpcdl

@@ -2,86 +2,46 @@
 // calls no shared inline function: the linker could otherwise pick an AVX2 copy for all callers.
 #pragma once
 
+#include <cstring>
 #include <type_traits>
 
-#include "kernels/casts.h"
+#include "kernels/elements.h"
 #include "kernels/reduce.h"
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
 
 namespace hpcdl {
 namespace {
 
 constexpr size_t kBlockBytes = 2048;  // the running result of a block stays in the L1 cache
 
-template <class T>
-struct Complex {
-  T real, imaginary;
-};
-
-template <class T>
-Complex<T> operator+(Complex<T> a, Complex<T> b) {
-  return {a.real + b.real, a.imaginary + b.imaginary};
+template <class To, class From>
+void convert(To* to, const From* from, size_t count) {
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i) to[i] = cast<To>(from[i]);
 }
 
-template <class T>
-Complex<T> operator*(Complex<T> a, Complex<T> b) {
-  return {a.real * b.real - a.imaginary * b.imaginary, a.real * b.imaginary + a.imaginary * b.real};
+#ifdef __F16C__
+inline void convert(float* to, const Half* from, size_t count) {
+  size_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
+    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
+  }
+  for (; i < count; ++i) to[i] = cast<float>(from[i]);
 }
 
-// Integers wrap around, as in NumPy, which signed C++ arithmetic does not promise.
-template <class T>
-using Wrapping = std::conditional_t<std::is_same_v<T, int64_t>, uint64_t, T>;
-
-struct Sum {
-  template <class T>
-  static T apply(T a, T b) {
-    return static_cast<T>(static_cast<Wrapping<T>>(a) + static_cast<Wrapping<T>>(b));
+inline void convert(Half* to, const float* from, size_t count) {
+  size_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
   }
-};
-
-struct Product {
-  template <class T>
-  static T apply(T a, T b) {
-    return static_cast<T>(static_cast<Wrapping<T>>(a) * static_cast<Wrapping<T>>(b));
-  }
-};
-
-// A NaN on any rank wins.
-struct Min {
-  template <class T>
-  static T apply(T a, T b) {
-    return (a < b) | (a != a) ? a : b;
-  }
-};
-
-struct Max {
-  template <class T>
-  static T apply(T a, T b) {
-    return (a > b) | (a != a) ? a : b;
-  }
-};
-
-struct Scale {
-  double factor = 1;
-  int divisor = 1;
-
-  bool is_identity() const { return factor == 1 && divisor == 1; }
-
-  template <class T>
-  T as() const {
-    return static_cast<T>(static_cast<std::common_type_t<T, double>>(factor) / divisor);
-  }
-};
-
-// Truncates toward zero. Dividing last keeps the average of equal integers exact.
-template <class T>
-T scale_integer(T value, Scale scale) {
-  if (scale.factor == 1) return static_cast<T>(value / static_cast<T>(scale.divisor));
-  const double scaled = static_cast<double>(value) * scale.factor / scale.divisor;
-  constexpr double kLimit = std::is_signed_v<T> ? 0x1p63 : 0x1p64;
-  if (scaled >= kLimit) return static_cast<T>(std::is_signed_v<T> ? INT64_MAX : UINT64_MAX);
-  if (scaled <= -0x1p63) return static_cast<T>(INT64_MIN);
-  return scaled < 0 ? static_cast<T>(static_cast<int64_t>(scaled)) : static_cast<T>(scaled);
+  for (; i < count; ++i) to[i] = cast<Half>(from[i]);
 }
+#endif
 
 template <class T>
 void rescale(T* to, const T* from, size_t count, Scale scale) {
@@ -180,57 +140,13 @@ void reduce_any_form(const ReduceJob& job) {
   }
 }
 
-template <class T, class Partial = T>
-void reduce_any_op(const ReduceJob& job) {
-  const ReduceOp op = job.reduction.op;
-  if constexpr (std::is_arithmetic_v<Partial>) {
-    if (op == ReduceOp::Min) return reduce_any_form<Min, T, Partial>(job);
-    if (op == ReduceOp::Max) return reduce_any_form<Max, T, Partial>(job);
-  }
-  if (op == ReduceOp::Product) return reduce_any_form<Product, T, Partial>(job);
-  reduce_any_form<Sum, T, Partial>(job);
-}
-
 inline void reduce_any_dtype(const ReduceJob& job) {
-  switch (job.reduction.dtype) {
-    case DType::Bool:
-      return job.reduction.op == ReduceOp::Sum || job.reduction.op == ReduceOp::Max
-                 ? reduce_any_form<Max, uint8_t, uint8_t>(job)
-                 : reduce_any_form<Min, uint8_t, uint8_t>(job);
-    case DType::Int8:
-      return reduce_any_op<int8_t, int64_t>(job);
-    case DType::Int16:
-      return reduce_any_op<int16_t, int64_t>(job);
-    case DType::Int32:
-      return reduce_any_op<int32_t, int64_t>(job);
-    case DType::Int64:
-      return reduce_any_op<int64_t>(job);
-    case DType::UInt8:
-      return reduce_any_op<uint8_t, uint64_t>(job);
-    case DType::UInt16:
-      return reduce_any_op<uint16_t, uint64_t>(job);
-    case DType::UInt32:
-      return reduce_any_op<uint32_t, uint64_t>(job);
-    case DType::UInt64:
-      return reduce_any_op<uint64_t>(job);
-    case DType::Float16:
-      return reduce_any_op<Half, float>(job);
-    case DType::BFloat16:
-      return reduce_any_op<BFloat, float>(job);
-    case DType::Float32:
-      return reduce_any_op<float>(job);
-    case DType::Float64:
-      return reduce_any_op<double>(job);
-    case DType::LongDouble:
-      return reduce_any_op<long double>(job);
-    case DType::Complex64:
-      return reduce_any_op<Complex<float>>(job);
-    case DType::Complex128:
-      return reduce_any_op<Complex<double>>(job);
-    case DType::Float8E4M3:
-    case DType::Float8E5M2:
-      __builtin_trap();  // refused at submission
-  }
+  with_types(job.reduction.dtype, [&](auto tensor, auto partial) {
+    using Partial = decltype(partial);
+    with_op<Partial>(job.reduction.op, [&](auto op) {
+      reduce_any_form<decltype(op), decltype(tensor), Partial>(job);
+    });
+  });
 }
 
 }  // namespace

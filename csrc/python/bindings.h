@@ -13,6 +13,7 @@ namespace hpcdl::python {
 namespace py = pybind11;
 
 void bind_engine(py::module_& module);
+void bind_gpu(py::module_& module);
 void bind_transports(py::module_& module);
 
 // What has to be left until the exit status is known. See process_exit.cpp.

@@ -1,4 +1,5 @@
 #include "python/bindings.h"
+#include "python/gpu.h"
 
 namespace hpcdl::python {
 namespace {
@@ -8,19 +9,33 @@ struct PythonHandle {
   Handle handle;
   std::shared_ptr<Context> context;
   py::object keep_alive;
+  std::optional<GpuTensors> on_gpu;
 
-  PythonHandle(Handle handle, std::shared_ptr<Context> context, py::object keep_alive)
-      : handle(std::move(handle)), context(std::move(context)), keep_alive(std::move(keep_alive)) {}
+  PythonHandle(Handle handle, std::shared_ptr<Context> context, py::object keep_alive,
+               std::optional<GpuTensors> on_gpu)
+      : handle(std::move(handle)),
+        context(std::move(context)),
+        keep_alive(std::move(keep_alive)),
+        on_gpu(std::move(on_gpu)) {}
   PythonHandle(PythonHandle&&) = default;
 
   ~PythonHandle() {
     if (!keep_alive) return;
-    if (!handle.operation->done || context->router.has_stray_transfers()) keep_alive.release();
+    if (on_gpu) keep_alive = on_gpu->with_own_objects(keep_alive);
+    if (!handle.operation->done || context->has_stray_transfers()) {
+      keep_alive.release();
+    } else if (on_gpu) {
+      on_gpu->release_when_unused(*context->gpu(), std::move(keep_alive));
+    }
   }
 
-  void wait() const {
-    if (handle.operation->done) return handle.wait();
-    run_interruptibly([&](const Interrupt& interrupt) { handle.wait(interrupt); });
+  void wait() {
+    if (handle.operation->done) {
+      handle.wait();
+    } else {
+      run_interruptibly([&](const Interrupt& interrupt) { handle.wait(interrupt); });
+    }
+    if (on_gpu) on_gpu->order_consumer(*handle.operation);
   }
 };
 
@@ -29,8 +44,9 @@ T item(py::handle tuple, py::ssize_t index) {
   return py::handle(PyTuple_GET_ITEM(tuple.ptr(), index)).cast<T>();
 }
 
-// From (input address, output address, dtype code, shape, device type, device index).
-Tensor tensor_from(py::handle description) {
+// From (input address, output address, dtype code, shape, GPU framework or 0, GPU index).
+Tensor tensor_from(py::handle description, const Context& context,
+                   std::optional<GpuTensors>& on_gpu) {
   if (!PyTuple_Check(description.ptr()) || PyTuple_GET_SIZE(description.ptr()) != 6 ||
       !PyTuple_Check(PyTuple_GET_ITEM(description.ptr(), 3))) {
     throw py::type_error("not a tensor description");
@@ -44,8 +60,11 @@ Tensor tensor_from(py::handle description) {
   for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
     tensor.shape[axis] = item<int64_t>(shape, axis);
   }
-  tensor.device = {static_cast<DeviceType>(item<uint8_t>(description, 4)),
-                   item<int>(description, 5)};
+  const auto framework = item<py::handle>(description, 4);
+  if (PyLong_Check(framework.ptr())) return tensor;
+  if (!context.gpu()) throw py::value_error("the engine has been given no GPU");
+  tensor.device = {context.gpu()->options.type, item<int>(description, 5)};
+  if (!on_gpu) on_gpu.emplace(framework, tensor.device.index);
   return tensor;
 }
 
@@ -54,8 +73,7 @@ struct DeleteWithoutGil {
   void operator()(Engine* engine) const {
     const py::gil_scoped_release release;
     engine->shutdown();
-    if (engine->context()->router.has_stray_transfers() || engine->is_driven_by_this_thread())
-      return;
+    if (engine->context()->has_stray_transfers() || engine->is_driven_by_this_thread()) return;
     delete engine;
   }
 };
@@ -88,7 +106,10 @@ py::object submit(Engine& engine, const ProcessSet& set, uint8_t kind, uint8_t u
   operation->kind = static_cast<Kind>(kind);
   operation->name = std::move(name);
   operation->tensors.reserve(tensors.size());
-  for (const py::handle tensor : tensors) operation->tensors.push_back(tensor_from(tensor));
+  std::optional<GpuTensors> on_gpu;
+  for (const py::handle tensor : tensors)
+    operation->tensors.push_back(tensor_from(tensor, *engine.context(), on_gpu));
+  if (on_gpu) operation->gpu = on_gpu->work();
   operation->op = static_cast<ReduceOp>(op);
   operation->prescale = prescale;
   operation->postscale = postscale;
@@ -106,7 +127,7 @@ py::object submit(Engine& engine, const ProcessSet& set, uint8_t kind, uint8_t u
     };
   }
   PythonHandle handle(engine.submit(set, std::move(operation), static_cast<Urgency>(urgency)),
-                      engine.context(), std::move(keep_alive));
+                      engine.context(), std::move(keep_alive), std::move(on_gpu));
   if (static_cast<Urgency>(urgency) == Urgency::Blocking) {
     handle.wait();
     const Kind done = handle.handle.operation->kind;
@@ -139,7 +160,10 @@ void bind_engine(py::module_& module) {
       .def(py::init<int>())
       .def_property_readonly("descriptor", &SharedFile::descriptor);
 
-  py::class_<SetLane, ProcessSet>(module, "SetLane");
+  py::class_<SetLane, ProcessSet>(module, "SetLane")
+      .def_property_readonly("gpu_route", [](const SetLane& set) {
+        return kGpuRouteNames[static_cast<size_t>(set.gpu_route())];
+      });
 
   py::class_<Buffer>(module, "Buffer", py::buffer_protocol()).def_buffer([](Buffer& buffer) {
     return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.data()),
@@ -154,7 +178,9 @@ void bind_engine(py::module_& module) {
       .def("take_result",
            [](const PythonHandle& self, size_t index) {
              Tensor& tensor = self.handle.operation->tensors.at(index);
-             return std::pair(std::move(tensor.result), tensor.result_rows);
+             return py::make_tuple(tensor.is_on_gpu() ? self.on_gpu->result(index)
+                                                      : py::cast(std::move(tensor.result)),
+                                   tensor.result_rows);
            })
       .def("received_splits",
            [](const PythonHandle& self) { return self.handle.operation->received_splits; })
@@ -186,6 +212,9 @@ void bind_engine(py::module_& module) {
              });
              return done;
            })
+      .def("use_gpu", use_gpu, py::arg("runtime"), py::arg("is_rocm"), py::arg("index"),
+           py::arg("route"), py::arg("nccl"), py::arg("gpu_aware_network"), py::arg("window_bytes"),
+           py::arg("nccl_timeout_seconds"), py::arg("on_spoiled_results"))
       .def("stop", stop)
       .def("counters", counters_of)
       .def("disown_after_fork", [](const py::object& self) {

@@ -46,6 +46,7 @@ PYBIND11_MODULE(_core, module) {
   using namespace hpcdl::python;
   py::register_local_exception_translator(translate);
   bind_transports(module);
+  bind_gpu(module);
   bind_engine(module);
   module.def("address_of", address_of);
 
@@ -61,5 +62,9 @@ PYBIND11_MODULE(_core, module) {
   module.attr("BATCHED") = static_cast<int>(Urgency::Batched);
   module.attr("SIMD") = simd_name();
   module.attr("COMPILER") = HPCDL_COMPILER;
+  module.attr("GPU") = HPCDL_GPU;
+  module.attr("GPU_VERSION") = HPCDL_GPU_VERSION;
+  module.attr("GPU_ROUTE") = HPCDL_GPU_ROUTE;
+  module.attr("SITE_NCCL_HOME") = HPCDL_SITE_NCCL_HOME;
   module.attr("SITE_MPI_HOME") = HPCDL_SITE_MPI_HOME;
 }

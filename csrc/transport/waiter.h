@@ -58,6 +58,9 @@ class Waiter {
     }
   }
 
+  // From now on `transport` is polled while waiting. It is the only one that needs that.
+  void keep_polling(Transport& transport) { polled_ = &transport; }
+
   // Waits for transfers. Each sign of life renews the patience.
   template <class Done>
   void until_done(Awaited awaited, Transport& transport, Done done) {

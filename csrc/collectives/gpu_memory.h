@@ -1,0 +1,48 @@
+// Memory on a GPU. Its calls become work on hpcdl's stream.
+#pragma once
+
+#include <map>
+
+#include "collectives/memory.h"
+#include "device/gpu.h"
+
+namespace hpcdl {
+
+class GpuMemory final : public Memory {
+ public:
+  GpuMemory(std::shared_ptr<Gpu> gpu, size_t window_bytes)
+      : gpu_(std::move(gpu)), window_bytes_(window_bytes), products_(*gpu_, true) {}
+
+  Gpu& gpu() const { return *gpu_; }
+
+  size_t window_bytes() const override { return window_bytes_; }
+  char* scratch(Scratch use, size_t bytes) override {
+    return scratch_.try_emplace(use, *gpu_, false).first->second.at_least(bytes);
+  }
+  void settle(Waiter& waiter) override { wait_for(waiter, *gpu_->record()); }
+
+  // Either side may also be pinned memory.
+  void copy(Region source, Region target) override;
+  void convert(const Reduction& reduction, Form from, Region source, Form to,
+               Region target) override;
+  void combine(const Reduction& reduction, const char* lower, const char* higher, char* target,
+               size_t bytes) override;
+  std::vector<Products> dot_products(Waiter& waiter, DType dtype,
+                                     const std::vector<VectorPair>& pairs) override;
+  void blend(DType dtype, const std::vector<VectorPair>& pairs) override;
+
+  char* zeros(size_t bytes);
+
+  static void wait_for(Waiter& waiter, Gpu::Event& event) {
+    waiter.until(Awaited::Event, [&] { return event.has_happened(); });
+  }
+
+ private:
+  const std::shared_ptr<Gpu> gpu_;
+  const size_t window_bytes_;
+  std::map<Scratch, GpuBuffer> scratch_;
+  GpuBuffer products_;
+  std::vector<Piece> pieces_;
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,92 @@
+// What the algorithms do to data other than sending it, wherever that data lies.
+#pragma once
+
+#include <array>
+
+#include "common/buffer.h"
+#include "common/region.h"
+#include "kernels/adasum.h"
+#include "kernels/reduce.h"
+#include "transport/waiter.h"
+
+namespace hpcdl {
+
+// The most that one message or one scratch buffer holds. It bounds a rank's working memory.
+inline constexpr size_t kWindowBytes = 2 << 20;
+
+enum class Scratch { Packed, Unpacked, Incoming, Partials, Outgoing, Shards, Widened, Zeros, End };
+
+// Calls take effect in order, but on a GPU only later.
+class Memory {
+ public:
+  virtual ~Memory() = default;
+
+  virtual size_t window_bytes() const = 0;
+
+  // Valid until the next call for the same use. Growing drops the contents.
+  virtual char* scratch(Scratch use, size_t bytes) = 0;
+
+  // Waits until a transport may read what has been written, and overwrite what has been read.
+  virtual void settle(Waiter& waiter) = 0;
+
+  virtual void copy(Region source, Region target) = 0;
+
+  // Scales and casts, as the two forms imply.
+  virtual void convert(const Reduction& reduction, Form from, Region source, Form to,
+                       Region target) = 0;
+
+  // Of two arrays of partials. `target` may be one of them.
+  virtual void combine(const Reduction& reduction, const char* lower, const char* higher,
+                       char* target, size_t bytes) = 0;
+
+  // The vectors are float32 or float64.
+  virtual std::vector<Products> dot_products(Waiter& waiter, DType dtype,
+                                             const std::vector<VectorPair>& pairs) = 0;
+  virtual void blend(DType dtype, const std::vector<VectorPair>& pairs) = 0;
+
+  // Widens `input` into scratch space.
+  char* partials_of(const Reduction& reduction, Region input, Scratch use) {
+    const size_t bytes = partial_bytes(reduction.dtype, input.size());
+    char* const partials = scratch(use, bytes);
+    convert(reduction, Form::Tensor, input, Form::Partial, Region(partials, bytes));
+    return partials;
+  }
+
+  // Scales and converts a complete reduction into `output`.
+  void write_result(const Reduction& reduction, const char* partials, Region output) {
+    convert(reduction, Form::Partial,
+            Region(partials, partial_bytes(reduction.dtype, output.size())), Form::Tensor, output);
+  }
+
+  static size_t partial_bytes(DType dtype, size_t tensor_bytes) {
+    return tensor_bytes / element_bytes(dtype, Form::Tensor) * element_bytes(dtype, Form::Partial);
+  }
+
+  // How much of a tensor fills a `share`-th of a window with partials.
+  size_t tensor_window(DType dtype, size_t share = 1) const {
+    return std::max<size_t>(1, window_bytes() / share / element_bytes(dtype, Form::Partial)) *
+           element_bytes(dtype, Form::Tensor);
+  }
+};
+
+class HostMemory final : public Memory {
+ public:
+  size_t window_bytes() const override { return kWindowBytes; }
+  char* scratch(Scratch use, size_t bytes) override {
+    return scratch_[static_cast<size_t>(use)].at_least(bytes);
+  }
+  void settle(Waiter&) override {}
+  void copy(Region source, Region target) override;
+  void convert(const Reduction& reduction, Form from, Region source, Form to,
+               Region target) override;
+  void combine(const Reduction& reduction, const char* lower, const char* higher, char* target,
+               size_t bytes) override;
+  std::vector<Products> dot_products(Waiter&, DType dtype,
+                                     const std::vector<VectorPair>& pairs) override;
+  void blend(DType dtype, const std::vector<VectorPair>& pairs) override;
+
+ private:
+  std::array<Buffer, static_cast<size_t>(Scratch::End)> scratch_;
+};
+
+}  // namespace hpcdl

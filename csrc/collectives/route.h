@@ -1,0 +1,33 @@
+// One way for the members of a process set to run collectives on data in one kind of memory.
+// All members make the same calls in the same order, one at a time.
+#pragma once
+
+#include "collectives/memory.h"
+
+namespace hpcdl {
+
+class Route {
+ public:
+  virtual ~Route() = default;
+
+  // Where the regions below lie. A collective is ordered with the calls made on it.
+  virtual Memory& memory() = 0;
+
+  virtual void allreduce(Waiter& waiter, const Reduction& reduction, Region input,
+                         Region output) = 0;
+
+  // Member i receives the reduction of everybody's blocks[i].
+  virtual void reducescatter(Waiter& waiter, const Reduction& reduction,
+                             const std::vector<Region>& blocks, Region output) = 0;
+
+  // Member i has blocks[i] filled in. Afterwards everybody has all blocks.
+  virtual void allgather(Waiter& waiter, const std::vector<Region>& blocks) = 0;
+
+  virtual void broadcast(Waiter& waiter, Region data, size_t root) = 0;
+
+  // Each region is contiguous.
+  virtual void alltoall(Waiter& waiter, const std::vector<Region>& sends,
+                        const std::vector<Region>& receives) = 0;
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,96 @@
+#include "device/gpu.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "common/buffer.h"
+
+namespace hpcdl {
+
+std::shared_ptr<DeviceRuntime> load_device_runtime(const std::string& path) {
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const create = library ? dlsym(library, "hpcdl_device_runtime") : nullptr;
+  if (!create) throw std::runtime_error(dlerror());
+  return std::shared_ptr<DeviceRuntime>(
+      reinterpret_cast<decltype(&hpcdl_device_runtime)>(create)());
+}
+
+Gpu::Scope::Scope(const Gpu& gpu) : runtime_(*gpu.runtime_) {
+  if (std::this_thread::get_id() == gpu.program_thread_) {
+    const int current = runtime_.current_device();
+    if (current == gpu.index_) return;
+    restore_ = current;
+  }
+  runtime_.set_device(gpu.index_);
+}
+
+Gpu::Scope::~Scope() {
+  try {
+    if (restore_ >= 0) runtime_.set_device(restore_);
+  } catch (const std::runtime_error&) {
+    // The GPU has failed, and the next call on it says so.
+  }
+}
+
+Gpu::Event::~Event() {
+  const std::lock_guard lock(gpu_->mutex_);
+  gpu_->spare_events_.push_back(handle_);
+}
+
+bool Gpu::Event::has_happened() {
+  if (!happened_ && gpu_->enter()->has_happened(handle_)) happened_ = true;
+  return happened_;
+}
+
+void Gpu::Event::precede(Stream stream) {
+  if (!happened_) gpu_->enter()->wait(stream, handle_);
+}
+
+Gpu::Gpu(std::shared_ptr<DeviceRuntime> runtime, int index, std::thread::id program_thread)
+    : runtime_(std::move(runtime)),
+      index_(index),
+      program_thread_(program_thread),
+      stream_(enter()->create_stream()) {}
+
+Gpu::~Gpu() {
+  for (void* event : spare_events_) runtime_->destroy_event(event);
+  runtime_->destroy_stream(stream_);
+}
+
+Gpu::EventPtr Gpu::record(Stream stream) {
+  const Scope runtime(*this);
+  void* handle = nullptr;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!spare_events_.empty()) {
+      handle = spare_events_.back();
+      spare_events_.pop_back();
+    }
+  }
+  if (!handle) handle = runtime->create_event();
+  auto event = std::make_shared<Event>(shared_from_this(), handle);
+  runtime->record(handle, stream);
+  return event;
+}
+
+GpuBuffer::~GpuBuffer() {
+  try {
+    if (data_) gpu_.enter()->release(data_, pinned_);
+  } catch (const std::runtime_error&) {
+    // The GPU has failed, or its runtime is shutting down.
+  }
+}
+
+char* GpuBuffer::at_least(size_t bytes) {
+  constexpr size_t kUnit = 2 << 20;  // the driver's page
+  if (data_ && bytes <= size_) return data_;
+  const Gpu::Scope runtime(gpu_);
+  if (data_) runtime->release(std::exchange(data_, nullptr), pinned_);
+  size_ = round_up(std::max({bytes, size_ + size_ / 2, kUnit}), kUnit);
+  return data_ = runtime->allocate(size_, pinned_);
+}
+
+}  // namespace hpcdl

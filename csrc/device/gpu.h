@@ -1,0 +1,90 @@
+// The one GPU that a rank drives, and hpcdl's stream on it. Any thread may call it.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "common/ready_event.h"
+#include "device/runtime.h"
+
+namespace hpcdl {
+
+// Loads the library that runtime.cu was built into. It is never unloaded.
+std::shared_ptr<DeviceRuntime> load_device_runtime(const std::string& path);
+
+class Gpu : public std::enable_shared_from_this<Gpu> {
+ public:
+  // Makes this GPU the thread's current one. Only the program's thread gets its own back: on any
+  // other, going back to the default would open a context on GPU 0.
+  class Scope {
+   public:
+    explicit Scope(const Gpu& gpu);
+    Scope(const Scope&) = delete;
+    ~Scope();
+    DeviceRuntime* operator->() const { return &runtime_; }
+
+   private:
+    DeviceRuntime& runtime_;
+    int restore_ = -1;
+  };
+
+  class Event final : public ReadyEvent {
+   public:
+    Event(std::shared_ptr<Gpu> gpu, void* handle) : gpu_(std::move(gpu)), handle_(handle) {}
+    Event(const Event&) = delete;
+    ~Event() override;
+
+    bool has_happened() override;
+
+    // What is put on `stream` from now on starts after this event.
+    void precede(Stream stream);
+
+   private:
+    const std::shared_ptr<Gpu> gpu_;
+    void* const handle_;
+    std::atomic<bool> happened_{false};
+  };
+  using EventPtr = std::shared_ptr<Event>;
+
+  Gpu(std::shared_ptr<DeviceRuntime> runtime, int index, std::thread::id program_thread);
+  ~Gpu();
+
+  int index() const { return index_; }
+  Stream stream() const { return stream_; }
+  Scope enter() const { return Scope(*this); }
+
+  // Happens once the work that is now on the stream has ended.
+  EventPtr record(Stream stream);
+  EventPtr record() { return record(stream_); }
+
+ private:
+  const std::shared_ptr<DeviceRuntime> runtime_;
+  const int index_;
+  const std::thread::id program_thread_;
+  Stream stream_;
+  std::mutex mutex_;
+  std::vector<void*> spare_events_;
+};
+
+// Memory on the GPU, or pinned on the host. Freeing it waits for the whole device, so it only
+// grows.
+class GpuBuffer {
+ public:
+  GpuBuffer(Gpu& gpu, bool pinned) : gpu_(gpu), pinned_(pinned) {}
+  GpuBuffer(const GpuBuffer&) = delete;
+  ~GpuBuffer();
+
+  // Growing drops the contents.
+  char* at_least(size_t bytes);
+
+ private:
+  Gpu& gpu_;
+  const bool pinned_;
+  char* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,61 @@
+// What hpcdl needs of CUDA or HIP. runtime.cu implements it in a library of its own, which is
+// loaded at the first GPU tensor: so a GPU build imports where there is no driver.
+#pragma once
+
+#include <string>
+
+#include "kernels/adasum.h"
+#include "kernels/reduce.h"
+
+namespace hpcdl {
+
+using Stream = void*;  // a cudaStream_t or hipStream_t; null is the device's default stream
+
+struct Piece {
+  const char* source;
+  char* target;
+  size_t elements;
+};
+
+// dot_products() gives one result for each started run of so many elements of a pair.
+inline constexpr size_t kDotTile = 1 << 15;
+
+// Calls apply to the thread's current device, and throw std::runtime_error. Only release() waits.
+class DeviceRuntime {
+ public:
+  virtual ~DeviceRuntime() = default;
+
+  virtual int device_count() = 0;
+  virtual int current_device() = 0;
+  virtual void set_device(int index) = 0;
+  virtual std::string bus_id(int index) = 0;
+
+  virtual Stream create_stream() = 0;
+  virtual void destroy_stream(Stream stream) noexcept = 0;
+  virtual bool is_capturing(Stream stream) = 0;
+
+  virtual void* create_event() = 0;
+  virtual void destroy_event(void* event) noexcept = 0;
+  virtual void record(void* event, Stream stream) = 0;
+  virtual void wait(Stream stream, void* event) = 0;
+  virtual bool has_happened(void* event) = 0;
+
+  // Pinned memory lies on the host, and kernels can address it.
+  virtual char* allocate(size_t bytes, bool pinned) = 0;
+  virtual void release(char* data, bool pinned) noexcept = 0;
+
+  // Any number of pieces take few launches. To copy(), an element is a byte.
+  virtual void copy(Stream stream, const Piece* pieces, size_t count) = 0;
+  virtual void convert(Stream stream, const Reduction& reduction, Form from, Form to,
+                       const Piece* pieces, size_t count) = 0;
+  virtual void combine(Stream stream, const Reduction& reduction, const char* lower,
+                       const char* higher, char* target, size_t elements) = 0;
+  virtual void zero(Stream stream, char* target, size_t bytes) = 0;
+  virtual void dot_products(Stream stream, DType dtype, const VectorPair* pairs, size_t count,
+                            Products* results) = 0;
+  virtual void blend(Stream stream, DType dtype, const VectorPair* pairs, size_t count) = 0;
+};
+
+}  // namespace hpcdl
+
+extern "C" __attribute__((visibility("default"))) hpcdl::DeviceRuntime* hpcdl_device_runtime();

@@ -1,0 +1,62 @@
+// NCCL's kernels spin for ever on a lost peer, long after the call that launched them has returned.
+// This thread follows them, and aborts NCCL once one can no longer end.
+#pragma once
+
+#include <condition_variable>
+#include <list>
+#include <thread>
+
+#include "engine/membership.h"
+#include "transport/nccl/library.h"
+#include "transport/waiter.h"
+
+namespace hpcdl {
+
+class NcclWatch {
+ public:
+  struct Launch {
+    uint64_t set_key;
+    uint64_t step;
+    std::shared_ptr<const std::vector<int>> ranks;
+    OperationPtr example;
+    Gpu::EventPtr finished{};  // null while it is being launched
+  };
+
+  // Is told the cause before NCCL is aborted, and whether the program may already hold results
+  // that will now be garbage.
+  using Alarm = std::function<void(const Failure& cause, bool results_are_spoiled)>;
+
+  NcclWatch(Membership& membership, std::chrono::seconds timeout, Alarm alarm)
+      : membership_(membership), timeout_(timeout), alarm_(std::move(alarm)) {}
+  ~NcclWatch() { close(); }
+
+  void adopt(const std::shared_ptr<nccl::Communicator>& communicator);
+
+  // These enclose a launch, which may itself block on a peer. One launches at a time.
+  void launching(Launch launch);
+  void launched(Gpu::EventPtr finished);
+
+  // Lets what can still end do so, then frees all communicators. The rank has left the job.
+  void close();
+
+ private:
+  void watch();
+  void forget_finished();
+  std::optional<Failure> find_trouble();
+  void abort_all(std::unique_lock<std::mutex>& lock);
+
+  Membership& membership_;
+  const std::chrono::seconds timeout_;
+  const Alarm alarm_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<std::weak_ptr<nccl::Communicator>> communicators_;
+  std::list<Launch> launches_;  // in the stream's order
+  Clock::time_point last_progress_;
+  bool aborted_ = false;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,94 @@
+#include "python/gpu.h"
+
+namespace hpcdl::python {
+namespace {
+
+struct PendingCall {
+  std::shared_ptr<py::object> callback;
+  Failure cause;
+
+  // Python calls this on its main thread, between two bytecodes, and raises what it raises.
+  static int run(void* argument) {
+    const std::unique_ptr<PendingCall> call(static_cast<PendingCall*>(argument));
+    try {
+      (*call->callback)(py::bytes(call->cause.what()), call->cause.culprit);
+      return 0;
+    } catch (py::error_already_set& error) {
+      error.restore();
+      return -1;
+    }
+  }
+};
+
+}  // namespace
+
+Stream GpuTensors::current_stream() const {
+  return reinterpret_cast<Stream>(framework_.attr("current_stream")(index_).cast<uintptr_t>());
+}
+
+GpuWork GpuTensors::work() {
+  GpuWork work;
+  work.stream = current_stream();
+  work.allocate = [framework = py::handle(framework_), results = py::handle(results_), gpu = index_,
+                   stream = reinterpret_cast<uintptr_t>(work.stream)](size_t index, size_t bytes) {
+    const py::gil_scoped_acquire gil;
+    try {
+      const py::tuple allocated = framework.attr("allocate")(gpu, stream, bytes);
+      results[py::int_(index)] = allocated[0];
+      return reinterpret_cast<char*>(allocated[1].cast<uintptr_t>());
+    } catch (const py::error_already_set& error) {
+      throw std::runtime_error(py::str(error.value()));
+    }
+  };
+  return work;
+}
+
+void GpuTensors::order_consumer(const Operation& operation) {
+  const Stream stream = current_stream();
+  if (operation.gpu->finished) operation.gpu->finished->precede(stream);
+  own_stream_has_waited_ |= stream == operation.gpu->stream;
+}
+
+// A framework reuses freed memory in the order of the stream that it was used on.
+void GpuTensors::release_when_unused(GpuContext& context, py::object objects) const noexcept {
+  if (own_stream_has_waited_) return;
+  try {
+    context.keep_until_idle(share(std::move(objects)));
+  } catch (const std::runtime_error&) {
+    // The GPU has failed, so nothing runs on it any more.
+  }
+}
+
+void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_rocm, int index,
+             const std::string& route, std::shared_ptr<nccl::Library> nccl,
+             std::shared_ptr<Transport> gpu_aware_network, size_t window_bytes,
+             int nccl_timeout_seconds, py::object on_spoiled_results) {
+  const auto named = std::find(std::begin(kGpuRouteNames), std::end(kGpuRouteNames), route);
+  if (named == std::end(kGpuRouteNames)) throw py::value_error("no such route: " + route);
+  GpuOptions options;
+  options.runtime = std::move(runtime);
+  options.type = is_rocm ? DeviceType::Rocm : DeviceType::Cuda;
+  options.index = index;
+  options.wanted_route = static_cast<GpuRoute>(named - kGpuRouteNames);
+  options.nccl = std::move(nccl);
+  options.gpu_aware_network = std::move(gpu_aware_network);
+  options.window_bytes = window_bytes;
+  options.nccl_timeout = std::chrono::seconds(nccl_timeout_seconds);
+  options.on_spoiled_results = [callback =
+                                    share(std::move(on_spoiled_results))](const Failure& cause) {
+    Py_AddPendingCall(PendingCall::run, new PendingCall{callback, cause});
+  };
+  engine.context()->use_gpu(std::move(options));
+}
+
+void bind_gpu(py::module_& module) {
+  py::class_<DeviceRuntime, std::shared_ptr<DeviceRuntime>>(module, "DeviceRuntime")
+      .def(py::init(&load_device_runtime))
+      .def("device_count", &DeviceRuntime::device_count);
+
+  py::class_<nccl::Library, std::shared_ptr<nccl::Library>>(module, "NcclLibrary")
+      .def(py::init<const std::string&>())
+      .def_property_readonly("version", &nccl::Library::version);
+}
+
+}  // namespace hpcdl::python

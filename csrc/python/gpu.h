@@ -1,0 +1,43 @@
+// GPU tensors between Python and the engine. hpcdl/runtime/gpu.py describes the Python side.
+#pragma once
+
+#include "python/bindings.h"
+
+namespace hpcdl::python {
+
+// The GPU tensors of one operation, and the framework that they belong to.
+class GpuTensors {
+ public:
+  GpuTensors(py::handle framework, int index)
+      : framework_(py::reinterpret_borrow<py::object>(framework)), index_(index) {}
+
+  // It refers to this object's Python objects, without holding them.
+  GpuWork work();
+
+  py::object result(size_t index) const { return results_[py::int_(index)]; }
+
+  // Makes the framework's current stream wait for the results.
+  void order_consumer(const Operation& operation);
+
+  py::object with_own_objects(const py::object& others) const {
+    return py::make_tuple(others, framework_, results_);
+  }
+
+  // Drops `objects` once the framework can safely use their memory for something else.
+  void release_when_unused(GpuContext& context, py::object objects) const noexcept;
+
+ private:
+  Stream current_stream() const;
+
+  py::object framework_;
+  int index_;
+  py::dict results_;
+  bool own_stream_has_waited_ = false;
+};
+
+void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_rocm, int index,
+             const std::string& route, std::shared_ptr<nccl::Library> nccl,
+             std::shared_ptr<Transport> gpu_aware_network, size_t window_bytes,
+             int nccl_timeout_seconds, py::object on_spoiled_results);
+
+}  // namespace hpcdl::python

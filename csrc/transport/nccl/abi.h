@@ -1,0 +1,52 @@
+// NCCL's binary interface, which RCCL shares, as far as hpcdl uses it. abi_check.cpp compares these
+// declarations with a real nccl.h.
+#pragma once
+
+#include <cstddef>
+
+namespace hpcdl::nccl {
+
+inline constexpr int kOldestVersion = 21000;  // the first with bfloat16
+
+enum class Result : int { Success = 0 };
+enum class Op : int { Sum = 0, Product = 1, Max = 2, Min = 3 };
+enum class Type : int {
+  UInt8 = 1,
+  Int64 = 4,
+  UInt64 = 5,
+  Float16 = 6,
+  Float32 = 7,
+  Float64 = 8,
+  BFloat16 = 9
+};
+
+struct UniqueId {
+  char bytes[128];
+};
+struct CommObject;
+using Comm = CommObject*;
+struct StreamObject;
+using Stream = StreamObject*;
+
+// X(name after "nccl", result, parameters)
+#define HPCDL_NCCL_FUNCTIONS(X)                                                  \
+  X(GetVersion, Result, (int*))                                                  \
+  X(GetErrorString, const char*, (Result))                                       \
+  X(GetUniqueId, Result, (UniqueId*))                                            \
+  X(CommInitRank, Result, (Comm*, int, UniqueId, int))                           \
+  X(CommGetAsyncError, Result, (Comm, Result*))                                  \
+  X(CommAbort, Result, (Comm))                                                   \
+  X(AllReduce, Result, (const void*, void*, size_t, Type, Op, Comm, Stream))     \
+  X(ReduceScatter, Result, (const void*, void*, size_t, Type, Op, Comm, Stream)) \
+  X(AllGather, Result, (const void*, void*, size_t, Type, Comm, Stream))         \
+  X(Broadcast, Result, (const void*, void*, size_t, Type, int, Comm, Stream))    \
+  X(Send, Result, (const void*, size_t, Type, int, Comm, Stream))                \
+  X(Recv, Result, (void*, size_t, Type, int, Comm, Stream))                      \
+  X(GroupStart, Result, ())                                                      \
+  X(GroupEnd, Result, ())
+
+#define HPCDL_DECLARE(name, result, parameters) using name = result parameters;
+HPCDL_NCCL_FUNCTIONS(HPCDL_DECLARE)
+#undef HPCDL_DECLARE
+
+}  // namespace hpcdl::nccl

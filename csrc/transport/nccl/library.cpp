@@ -1,0 +1,55 @@
+#include "transport/nccl/library.h"
+
+#include <dlfcn.h>
+
+#include <mutex>
+
+namespace hpcdl::nccl {
+
+Library::Library(const std::string& path) {
+  void* const handle = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  if (!handle) throw std::runtime_error(dlerror());
+#define HPCDL_LOAD(name, result, parameters)                         \
+  name = reinterpret_cast<nccl::name*>(dlsym(handle, "nccl" #name)); \
+  if (!name) throw std::runtime_error(path + " is no NCCL 2.10 or later: it lacks nccl" #name);
+  HPCDL_NCCL_FUNCTIONS(HPCDL_LOAD)
+#undef HPCDL_LOAD
+  check(GetVersion(&version_));
+  if (version_ < kOldestVersion) throw std::runtime_error(path + " is older than NCCL 2.10");
+}
+
+std::string Library::describe(Result result) const {
+  return std::string("NCCL reported \"") + GetErrorString(result) +
+         "\" (NCCL_DEBUG=WARN shows why, and HPCDL_GPU_ROUTE=staged does without NCCL)";
+}
+
+void Library::check(Result result) const {
+  if (result != Result::Success) throw Error(describe(result));
+}
+
+Communicator::Communicator(std::shared_ptr<Library> library, UniqueId id, int size, int rank)
+    : library_(std::move(library)) {
+  library_->check(library_->CommInitRank(&comm_, size, id, rank));
+}
+
+void Communicator::refuse_if_aborted() const {
+  if (aborted_) throw std::runtime_error("NCCL was aborted");
+}
+
+std::string Communicator::async_error() {
+  const std::shared_lock lock(mutex_);
+  if (aborted_) return "";
+  Result error = Result::Success;
+  const Result asking = library_->CommGetAsyncError(comm_, &error);
+  if (asking != Result::Success) error = asking;
+  return error == Result::Success ? "" : library_->describe(error);
+}
+
+void Communicator::abort() {
+  if (aborted_.exchange(true)) return;
+  // A launch that still holds the lock is connecting to a lost peer, which only the abort ends.
+  const std::unique_lock lock(mutex_, std::chrono::seconds(1));
+  library_->CommAbort(comm_);
+}
+
+}  // namespace hpcdl::nccl

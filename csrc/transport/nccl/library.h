@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <shared_mutex>
+#include <stdexcept>
+#include <string>
+
+#include "transport/nccl/abi.h"
+
+namespace hpcdl::nccl {
+
+// It may be the echo of a peer's death.
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// NCCL or RCCL, loaded at run time and never unloaded.
+class Library {
+ public:
+  explicit Library(const std::string& path);
+
+  int version() const { return version_; }
+  std::string describe(Result result) const;
+  void check(Result result) const;
+
+#define HPCDL_DECLARE(name, result, parameters) nccl::name* name;
+  HPCDL_NCCL_FUNCTIONS(HPCDL_DECLARE)
+#undef HPCDL_DECLARE
+
+ private:
+  int version_ = 0;
+};
+
+// One thread at a time launches on a communicator, and any other may abort it.
+class Communicator {
+ public:
+  // Waits for all members, on the calling thread's current GPU.
+  Communicator(std::shared_ptr<Library> library, UniqueId id, int size, int rank);
+  ~Communicator() { abort(); }
+
+  // Calls `launch(library, comm)`, which returns a Result.
+  template <class Launch>
+  void run(Launch launch) {
+    const std::shared_lock lock(mutex_);
+    refuse_if_aborted();
+    library_->check(launch(*library_, comm_));
+  }
+
+  // Empty unless the communicator has failed in the background.
+  std::string async_error();
+
+  // Makes its kernels end, with whatever they have computed, and frees it. Safe to repeat.
+  void abort();
+
+ private:
+  void refuse_if_aborted() const;
+
+  const std::shared_ptr<Library> library_;
+  Comm comm_ = nullptr;
+  std::shared_timed_mutex mutex_;
+  std::atomic<bool> aborted_{false};
+};
+
+}  // namespace hpcdl::nccl
