@@ -32,7 +32,8 @@ def register() -> None:
         # The package's attribute of this name is a function.
         handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
         handlers["env"] = functools.partial(_rendezvous, handlers["env"])
-        dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu"])
+        devices = ["cpu", "cuda"]
+        dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=devices)
         dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     except Exception as error:  # it would make `import torch` fail
         warnings.warn(f"hpcdl cannot be a backend of this torch: {error!r}", stacklevel=2)

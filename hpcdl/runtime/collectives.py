@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable, Generic
 
-from hpcdl.runtime import operations
+from hpcdl.runtime import gpu, operations
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.handles import hand_out
 from hpcdl.runtime.operations import BLOCKING, PROMPT, Average, Operations, Sum, T
@@ -36,8 +36,9 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 def join(device: int = -1) -> int:
     """For a rank that has run out of data: adds zeros to the others' allreduces until all join.
 
-    Returns the rank that joined last. `device` is accepted for Horovod's sake.
+    Returns the rank that joined last. `device` is the GPU for the zeros, if it has used none yet.
     """
+    gpu.prepare_to_join(device)
     return operations.join(global_process_set)
 
 

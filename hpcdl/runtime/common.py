@@ -2,6 +2,7 @@
 
 from hpcdl.runtime.collectives import barrier, join
 from hpcdl.runtime.errors import CollectiveError, InitError, MismatchError, StoppedError
+from hpcdl.runtime.gpu import gpu_route
 from hpcdl.runtime.gpu_choice import gpu_index
 from hpcdl.runtime.handles import poll, synchronize
 from hpcdl.runtime.lifecycle import (
@@ -64,6 +65,7 @@ __all__ = [
     "gloo_built",
     "gloo_enabled",
     "gpu_index",
+    "gpu_route",
     "init",
     "is_homogeneous",
     "is_initialized",

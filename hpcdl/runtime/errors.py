@@ -28,12 +28,16 @@ class StoppedError(CollectiveError):
 
 
 report_culprit: Callable[[int], None] | None = None
+stop_is_known = False
+"""Whether the program has been told that this job has stopped."""
 stopped_prefix = ""
 """Set by the `horovod` package, whose users look for certain words."""
 
 
 def stopped_error(message: str, culprit: int) -> StoppedError:
     """The core makes its StoppedErrors here, so that a launcher hears who is to blame."""
+    global stop_is_known
+    stop_is_known = True
     if report_culprit is not None:
         with contextlib.suppress(OSError):  # the launcher may be what has gone
             report_culprit(culprit)

@@ -18,8 +18,8 @@ class Pending:
         self._finish: Callable[[_core.Handle], Any] | None = finish
 
     def wait(self) -> Any:
+        self.handle.wait()  # each time, since another GPU stream may be current
         if self._finish is not None:
-            self.handle.wait()
             self._result, self._finish = self._finish(self.handle), None
         return self._result
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import hpcdl
 from hpcdl import _core
-from hpcdl.runtime import discovery, mpi, settings
+from hpcdl.runtime import discovery, gpu, gpu_aware_mpi, mpi, nccl_library, settings
 from hpcdl.runtime.errors import InitError
 
 Section = dict[str, object]
@@ -25,10 +25,11 @@ def collect() -> dict[str, Section]:
             "python": f"{platform.python_version()} ({sys.executable})",
             "compiler": _core.COMPILER,
             "simd": _core.SIMD,
-            "devices": "cpu",
+            "devices": ", ".join(filter(None, ["cpu", gpu.vendor()])),
         },
         "packages": {name: _version_of(name) for name in ("numpy", "torch", "mpi4py")},
         "mpi": _mpi(),
+        "gpu": _gpu(),
         "cluster": {
             "launcher": _launcher(),
             "sbatch": shutil.which("sbatch"),
@@ -51,6 +52,31 @@ def _mpi() -> Section:
     except InitError as error:
         return {"library": None, "problem": f"{error}. One node needs no MPI."}
     return {"library": loaded.found.path, "found": loaded.found.reason, "version": loaded.name}
+
+
+def _gpu() -> Section:
+    vendor = gpu.vendor()
+    if not vendor:
+        return {"build": None, "route": "through the framework's copies on the CPU"}
+    section: Section = {"build": f"{vendor} {_core.GPU_VERSION}".strip()}
+    try:
+        section["visible"] = gpu.device_runtime().device_count()
+    except (InitError, RuntimeError) as error:
+        section["visible"] = f"none: {error}"
+    try:
+        nccl, wanted = nccl_library.load(vendor), settings.GPU_ROUTE.get()
+    except InitError as error:
+        return {**section, "problem": str(error)}
+    no_mpi = gpu_aware_mpi.why_not_before_start(vendor)
+    best = "staged" if no_mpi else "mpi, if that starts the job"
+    if nccl.library:
+        best = f"nccl, or for ranks that share a GPU, {best}"
+    return {
+        **section,
+        "nccl": f"{nccl.library.version}: {nccl.source}" if nccl.library else f"no: {nccl.source}",
+        "gpu-aware mpi": f"no: {no_mpi}" if no_mpi else "yes",
+        "route": best if wanted == "auto" else wanted,
+    }
 
 
 def _launcher() -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shutil
 import sysconfig
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from hpcdl.runtime import settings
 from hpcdl.runtime.errors import InitError
+from hpcdl.runtime.loaded_libraries import find_loaded
 
 # Open MPI, the MPICH ABI, MVAPICH 4, then the development link, Cray's name and Debian's.
 LIBRARY_NAMES = (
@@ -24,7 +24,7 @@ LIBRARY_NAMES = (
     "libmpich.so.12",
 )
 _LIBRARY_FOLDERS = ("lib64", "lib", "lib/release", f"lib/{sysconfig.get_config_var('MULTIARCH')}")
-_LOADED_LIBRARY = re.compile(r"/.*/libmpi(ch|_cray|_gnu\w*|_intel|_nvidia|_amd)?\.so[.\d]*$")
+_LIBRARY_STEM = r"libmpi(ch|_cray|_gnu\w*|_intel|_nvidia|_amd)?"
 _LAUNCHER_PROGRAMS = ("hydra_", "mpiexec", "mpirun", "mpispawn", "prte", "orte")
 
 
@@ -42,9 +42,8 @@ def library_in(home: Path) -> Path | None:
 
 def find(site_home: str) -> Found | None:
     """`site_home` is the MPI that this build was made against, if any."""
-    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-        if loaded := _LOADED_LIBRARY.search(line):
-            return Found(loaded.group(), "already loaded")
+    if loaded := find_loaded(_LIBRARY_STEM):
+        return Found(loaded, "already loaded")
     if chosen := settings.MPI_LIBRARY.get():
         return Found(chosen, f"from {settings.MPI_LIBRARY.source()}")
     if home := settings.MPI_HOME.get():

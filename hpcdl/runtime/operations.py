@@ -16,8 +16,8 @@ from hpcdl.runtime.handles import Pending
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable
 
 T = TypeVar("T")
-Description = tuple[int, int, int, tuple[int, ...], int, int]
-"""Input address, output address, dtype code, shape, device type and device index."""
+Description = tuple[int, int, int, tuple[int, ...], object, int]
+"""Input and output address, dtype code, shape, a `gpu.Framework` or 0, and the GPU's index."""
 Callback = Callable[[], object]
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
@@ -99,7 +99,8 @@ class Operations(ABC, Generic[T]):
     def empty(self, like: T, shape: tuple[int, ...]) -> T: ...
 
     @abstractmethod
-    def from_buffer(self, buffer: _core.Buffer, like: T, shape: tuple[int, ...]) -> T: ...
+    def from_buffer(self, buffer: _core.Buffer, like: T, shape: tuple[int, ...]) -> T:
+        """For a GPU tensor, `buffer` is what its framework has allocated."""
 
     @abstractmethod
     def from_splits(self, splits: list[int], like: Any) -> T: ...
@@ -110,6 +111,10 @@ class Operations(ABC, Generic[T]):
     @abstractmethod
     def shape(self, tensor: T) -> tuple[int, ...]: ...
 
+    def beside(self, result: T, given: Any) -> T:
+        """Moves a new result to the device of `given`, if `readable` took that off it."""
+        return result
+
     def _same_shape(
         self, tensors: Sequence[T], in_place: bool, single: bool
     ) -> tuple[list[Description], object, Callable[[_core.Handle], Any]]:
@@ -117,20 +122,27 @@ class Operations(ABC, Generic[T]):
             tensor = tensors[0]
             if self.writable(tensor) is tensor:
                 return [self.describe(tensor, tensor)], tensor, lambda _: tensor
+        tensors = list(tensors)
         if in_place:
             sources = targets = [self.writable(tensor) for tensor in tensors]
-            results = list(tensors)
         else:
             sources = [self.readable(tensor) for tensor in tensors]
-            results = targets = [self.empty(source, self.shape(source)) for source in sources]
+            targets = [self.empty(source, self.shape(source)) for source in sources]
 
         def finish(_: _core.Handle) -> Any:
-            for result, target in zip(results, targets):
+            if not in_place:
+                return self._new_results(targets, tensors, single)
+            for result, target in zip(tensors, targets):
                 if result is not target:
                     self.copy(result, target)
-            return results[0] if single else tuple(results)
+            return tensors[0] if single else tuple(tensors)
 
         return list(map(self.describe, sources, targets)), (sources, targets), finish
+
+    def _new_results(self, results: Sequence[T], given: Sequence[T], single: bool) -> Any:
+        if single:
+            return self.beside(results[0], given[0])
+        return tuple(map(self.beside, results, given))
 
     def _gathered(self, handle: _core.Handle, index: int, source: T) -> T:
         buffer, rows = handle.take_result(index)
@@ -185,7 +197,7 @@ class Operations(ABC, Generic[T]):
 
         def finish(handle: _core.Handle) -> Any:
             results = [self._gathered(handle, *entry) for entry in enumerate(sources)]
-            return results[0] if single else tuple(results)
+            return self._new_results(results, tensors, single)
 
         described = list(map(self.describe, sources, sources))
         return submit(_ALLGATHER, process_set, urgency, name, described, sources, finish, on_done)
@@ -209,7 +221,7 @@ class Operations(ABC, Generic[T]):
 
         def finish(handle: _core.Handle) -> tuple[T, T]:
             received = self.from_splits(handle.received_splits(), splits)
-            return self._gathered(handle, 0, source), received
+            return self.beside(self._gathered(handle, 0, source), tensor), received
 
         described = [self.describe(source, source)]
         return submit(
@@ -236,10 +248,10 @@ class Operations(ABC, Generic[T]):
         for source in sources:
             rows, *rest = self.shape(source) or (0,)  # the core refuses a 0-d tensor
             targets.append(self.empty(source, (rows // members + (place < rows % members), *rest)))
-        result = targets[0] if single else tuple(targets)
         return submit(
             _REDUCESCATTER, process_set, urgency, name, list(map(self.describe, sources, targets)),
-            (sources, targets), lambda _: result, on_done, op, prescale, postscale,
+            (sources, targets), lambda _: self._new_results(targets, tensors, single), on_done,
+            op, prescale, postscale,
         )  # fmt: skip
 
     def send(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hpcdl.runtime import mpi, state
+from hpcdl.runtime import gpu, mpi, nccl_library, state
 
 
 def mpi_built() -> bool:
@@ -33,18 +33,19 @@ def gloo_enabled() -> bool:
 
 
 def nccl_built() -> int:
-    """NCCL's version code, or 0."""
-    return 0
+    """NCCL's version code, or 0 if this build takes no GPU tensors or finds no NCCL or RCCL."""
+    library = nccl_library.load(gpu.vendor()).library if gpu.vendor() else None
+    return library.version if library else 0
 
 
 def cuda_built() -> bool:
     """Whether this build takes CUDA tensors."""
-    return False
+    return gpu.vendor() == "cuda"
 
 
 def rocm_built() -> bool:
     """Whether this build takes ROCm tensors."""
-    return False
+    return gpu.vendor() == "rocm"
 
 
 def ddl_built() -> bool:

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Callable, Generic, TypeVar
 
+from hpcdl import _core
 from hpcdl.runtime.errors import InitError
 
 T = TypeVar("T")
@@ -102,6 +103,31 @@ CACHE_CAPACITY = Setting(
     "number. Rank 0's value applies.",
     horovod_name="CACHE_CAPACITY",
 )
+GPU_ROUTE = Setting(
+    "GPU_ROUTE",
+    _core.GPU_ROUTE,
+    _one_of("auto", "nccl", "mpi", "staged"),
+    "auto, nccl, mpi or staged",
+    "How [GPU tensors](gpu.md) travel. All ranks must agree. A build may have another default.",
+)
+GPU_WINDOW_BYTES = Setting(
+    "GPU_WINDOW_BYTES",
+    32 << 20,
+    _whole_number(1024, 1 << 30),
+    "bytes, 1024 to 1073741824",
+    "How much of the GPU tensors is fused and sent at a time. The first member's value applies.",
+)
+GPU_LIBRARY = Setting(
+    "GPU_LIBRARY", "", str, "a file", "The `libhpcdl_gpu.so` to load in place of this build's."
+)
+NCCL_LIBRARY = Setting("NCCL_LIBRARY", "", str, "a file, or none", "The NCCL or RCCL to load.")
+NCCL_TIMEOUT_SECONDS = Setting(
+    "NCCL_TIMEOUT_SECONDS",
+    600,
+    _whole_number(0, 1 << 30),
+    "seconds, 0 for never",
+    "How long NCCL may take to connect, or over an operation that all ranks have submitted.",
+)
 STALL_WARNING_SECONDS = Setting(
     "STALL_WARNING_SECONDS",
     60,
@@ -136,6 +162,11 @@ ALL: list[Setting[str] | Setting[int]] = [
     HOSTNAME,
     CHUNK_BYTES,
     CACHE_CAPACITY,
+    GPU_ROUTE,
+    GPU_WINDOW_BYTES,
+    GPU_LIBRARY,
+    NCCL_LIBRARY,
+    NCCL_TIMEOUT_SECONDS,
     STALL_WARNING_SECONDS,
     STALL_SHUTDOWN_SECONDS,
     STALL_CHECK_DISABLE,

@@ -26,10 +26,12 @@ class Job:
     rank: int
     hosts: list[str]
     mpi_thread_level: int | None
+    mpi_network: _core.Transport | None = None
+    gpu: int | None = None
 
 
 def start(comm: Any, transport: Transport | None, launch: discovery.Launch | None) -> Job:
-    errors.report_culprit = None
+    errors.report_culprit, errors.stop_is_known = None, False
     if transport is not None:
         return _over_network(_core.Transport(transport), transport.rank, transport.size, None)
 
@@ -151,7 +153,7 @@ def _over_network(network: _core.Transport, rank: int, size: int, level: int | N
     between_nodes = network if len(set(node_of_rank)) > 1 else None
     sockets = _hand_over(links)
     engine = _core.Engine(rank, node_of_rank, hosts, memory, between_nodes, sockets, **tuning)
-    return Job(engine, rank, hosts, level)
+    return Job(engine, rank, hosts, level, None if level is None else network)
 
 
 def _hand_over(links: rendezvous.Links) -> dict[int, int]:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from hpcdl import _core
+from hpcdl.runtime import gpu
 from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
+from hpcdl.torch.gpu import cuda, is_native, note_use
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if hasattr(torch, name)}
 _STRIDED = torch.strided
@@ -18,10 +20,10 @@ class TensorOperations(Operations[Tensor]):
     def readable(self, tensor: Any) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise ValueError(f"expected a torch.Tensor, not {type(tensor)}")
-        if not tensor.is_cpu:
-            raise ValueError(f"this hpcdl takes CPU tensors only, and this is on {tensor.device}")
         if tensor.layout is not _STRIDED:
             raise ValueError(f"expected a dense tensor, not one with layout {tensor.layout}")
+        if not tensor.is_cpu and not is_native(tensor.device):
+            return self.readable(tensor.detach().cpu())
         if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
             return tensor
         return tensor.detach().resolve_conj().resolve_neg().contiguous()
@@ -33,24 +35,44 @@ class TensorOperations(Operations[Tensor]):
         if code is None:
             raise ValueError(f"hpcdl cannot carry tensors of {source.dtype}")
         address = source.data_ptr()
-        return address, address if target is source else target.data_ptr(), code, source.shape, 0, 0
+        output = address if target is source else target.data_ptr()
+        if source.is_cpu:
+            return address, output, code, source.shape, 0, 0
+        index = source.get_device()
+        gpu.use(index)
+        return address, output, code, source.shape, cuda, index
 
     def empty(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return like.new_empty(shape)
 
-    def from_buffer(self, buffer: _core.Buffer, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    def from_buffer(
+        self, buffer: _core.Buffer | Tensor, like: Tensor, shape: tuple[int, ...]
+    ) -> Tensor:
         if 0 in shape:
             return like.new_empty(shape)
+        flat = (
+            buffer.view(like.dtype)
+            if isinstance(buffer, Tensor)
+            else torch.frombuffer(buffer, dtype=like.dtype)
+        )
         # Detached, since autograd forbids changing a view that a custom function has returned.
-        return torch.frombuffer(buffer, dtype=like.dtype).view(shape).detach()
+        return flat.view(shape).detach()
 
     def from_splits(self, splits: list[int], like: Any) -> Tensor:
         small = max(splits) < 2**31
-        return torch.tensor(splits, dtype=torch.int32 if small else torch.int64, device="cpu")
+        device = like.device if isinstance(like, Tensor) else "cpu"
+        return torch.tensor(splits, dtype=torch.int32 if small else torch.int64, device=device)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         # Through .data, which like the core's own writes leaves autograd's version alone.
         target.data.copy_(source)
+        note_use(source)
+
+    def beside(self, result: Tensor, given: Tensor) -> Tensor:
+        if given.is_cpu:
+            return result
+        note_use(result)
+        return result.to(given.device)
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         return tensor.shape

@@ -164,7 +164,7 @@ GROUPS: dict[str, list[Variable]] = {
         ),
     ],
     "Not needed: process sets can always be added and removed.": [Variable("DYNAMIC_PROCESS_SETS")],
-    "Not needed: these tune NCCL, CUDA, XLA and oneCCL code that hpcdl does not have.": [
+    "Not needed: there is one GPU stream, and no NVTX, XLA or oneCCL code.": [
         _valued("NUM_NCCL_STREAMS", COUNT, "library_options.num_nccl_streams"),
         Variable("BATCH_D2D_MEMCOPIES"),
         Variable("DISABLE_NVTX_RANGES"),

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpcdl.runtime.operations import BLOCKING, PROMPT, Callback
+from hpcdl.torch.distributed.delivery import GpuDelivery
 from hpcdl.torch.eager import methods_never_compiled
 
 # Before 2.7, C++ callers such as DDP keep only the C++ half of a Work, which cannot wait.
@@ -53,6 +54,7 @@ class Work(dist.Work):
         self._ended = blocking
         if blocking:
             task.deliver(task.start(BLOCKING, None))
+            self._on_gpu = GpuDelivery.of(task.outputs)
         else:
             self._start(task)
         if _TORCH_DROPS_WORK:
@@ -62,6 +64,7 @@ class Work(dist.Work):
 
     def _start(self, task: Task) -> None:
         self._deliver = task.deliver
+        self._on_gpu = GpuDelivery.of(task.outputs)
         self._inference = torch.is_inference_mode_enabled()
         self._pending: Any = None
         self._pending = task.start(PROMPT, self._end)
@@ -74,7 +77,8 @@ class Work(dist.Work):
             if self._ended or self._pending is None:
                 return
             try:
-                with torch.inference_mode() if self._inference else contextlib.nullcontext():
+                mode = torch.inference_mode() if self._inference else contextlib.nullcontext()
+                with mode, self._on_gpu.running() if self._on_gpu else contextlib.nullcontext():
                     self._deliver(self._pending.wait())
             except Exception as error:
                 self._error = error
@@ -115,7 +119,8 @@ class Work(dist.Work):
         _unclaimed.pop(id(self), None)
         if getattr(_this_thread, "calls_back", False):
             self._block()  # this thread could not complete a future that it waits for
-        ended: torch.futures.Future[None] = torch.futures.Future()
+        devices: list[Any] = [self._on_gpu.device] if self._on_gpu else []
+        ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
         # Only an error raised inside then() is one that DDP's C++ sees.
         future = ended.then(lambda _: self.result())
 
@@ -130,7 +135,7 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         if self._ended:
             _unclaimed.pop(id(self), None)
-        return self._ended
+        return self._ended and (self._on_gpu is None or self._on_gpu.has_ended())
 
     def is_success(self) -> bool:
         return self._error is None
@@ -141,6 +146,8 @@ class Work(dist.Work):
     def result(self) -> list[Tensor]:
         if self._error is not None:
             raise self._error
+        if self._on_gpu is not None:
+            self._on_gpu.precede_current_stream()
         return self._outputs
 
     def _source_rank(self) -> int:

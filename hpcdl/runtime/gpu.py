@@ -1,0 +1,98 @@
+"""Gives the engine its GPU, when the first GPU tensor comes."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, Protocol
+
+from hpcdl import _core
+from hpcdl.runtime import errors, gpu_aware_mpi, nccl_library, settings, state
+from hpcdl.runtime.errors import InitError
+from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
+
+if TYPE_CHECKING:
+    from hpcdl.runtime.startup import Job
+
+_starting = threading.Lock()
+current_gpu: Callable[[], int] | None = None
+"""Set by a front end: the GPU that its framework works on, or -1."""
+
+
+class Framework(Protocol):
+    """What the core asks of the framework that owns a GPU tensor. Streams are raw handles."""
+
+    def current_stream(self, index: int, /) -> int: ...
+
+    def allocate(self, index: int, stream: int, size: int, /) -> tuple[Any, int]:
+        """So many bytes for use on that stream, and their address. Called on any thread."""
+
+
+def vendor() -> str:
+    """Whose GPUs the core can drive: "cuda", "rocm", or "" in a CPU-only build."""
+    return _core.GPU or ("cuda" if settings.GPU_LIBRARY.get() else "")
+
+
+@functools.cache
+def device_runtime() -> _core.DeviceRuntime:
+    path = settings.GPU_LIBRARY.get() or str(Path(_core.__file__).with_name("libhpcdl_gpu.so"))
+    try:
+        return _core.DeviceRuntime(path)
+    except RuntimeError as error:
+        raise InitError(f"cannot load hpcdl's {vendor()} kernels: {error}") from None
+
+
+def use(index: int) -> None:
+    """Makes that GPU this rank's, unless it has one. The engine refuses tensors on any other."""
+    job = state.current_job()
+    if job.gpu is not None:
+        return
+    with _starting:
+        if job.gpu is None:
+            _start(job, index)
+            job.gpu = index
+
+
+def prepare_to_join(index: int) -> None:
+    """The other ranks may reduce GPU tensors, although this one has had none."""
+    if not vendor():
+        return
+    if index < 0 and current_gpu is not None:
+        index = current_gpu()
+    if index >= 0:
+        use(index)
+
+
+def _start(job: Job, index: int) -> None:
+    route = settings.GPU_ROUTE.get()
+    network = job.mpi_network
+    if network is not None and gpu_aware_mpi.why_not(vendor()) is not None:
+        network = None
+    job.engine.use_gpu(
+        runtime=device_runtime(),
+        is_rocm=vendor() == "rocm",
+        index=index,
+        route=route,
+        nccl=nccl_library.load(vendor()).library,
+        gpu_aware_network=network,
+        window_bytes=settings.GPU_WINDOW_BYTES.get(),
+        nccl_timeout_seconds=settings.NCCL_TIMEOUT_SECONDS.get(),
+        on_spoiled_results=_raise_unless_known,
+    )
+
+
+def _raise_unless_known(cause: bytes, culprit: int) -> None:
+    """Interrupts the main thread, which could otherwise save a checkpoint of garbage."""
+    if state.job is None or state.job.gpu is None or errors.stop_is_known:
+        return
+    reason = cause.decode(errors="replace")
+    raise errors.stopped_error(f"recent results on the GPU are invalid, because {reason}", culprit)
+
+
+def gpu_route(process_set: ProcessSet = global_process_set) -> str | None:
+    """How the set's GPU tensors travel: "nccl", "mpi" or "staged". None until one has."""
+    lane = getattr(process_set, "_lane", None)
+    if lane is None:
+        explain_unusable(process_set)
+    return None if lane.gpu_route == "auto" else str(lane.gpu_route)

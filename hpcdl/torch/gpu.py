@@ -1,0 +1,63 @@
+"""Which of PyTorch's devices the core drives itself, and what it needs of PyTorch for that."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+import torch
+from torch import Tensor
+
+from hpcdl.runtime import gpu
+
+
+class Cuda:
+    """Serves ROCm too, which PyTorch also calls cuda."""
+
+    def current_stream(self, index: int) -> int:
+        return int(torch.cuda.current_stream(index).cuda_stream)
+
+    def allocate(self, index: int, stream: int, size: int) -> tuple[Tensor, int]:
+        # ExternalStream takes 0 to mean a new stream.
+        owner = torch.cuda.default_stream(index)
+        if stream != owner.cuda_stream:
+            owner = torch.cuda.ExternalStream(stream, index)  # type: ignore[no-untyped-call]
+        with torch.cuda.device(index), torch.cuda.stream(owner):
+            memory = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", index))
+        return memory, memory.data_ptr()
+
+
+cuda = Cuda()
+
+
+@functools.cache
+def is_native(device: torch.device) -> bool:
+    """Whether the core takes this device's memory. Any other goes through copies on the CPU."""
+    if device.type == "meta":
+        raise ValueError("a tensor on the meta device has no data to send")
+    wanted = "rocm" if torch.version.hip else "cuda"
+    if device.type == "cuda" and gpu.vendor() == wanted:
+        return True
+    message = f"hpcdl copies tensors on {device.type} to the CPU and back, which is slow"
+    if device.type == "cuda":
+        built = f"for {gpu.vendor()}" if gpu.vendor() else "without GPU support"
+        message += (
+            f", because it was built {built}. For the fast route, install it again with "
+            f"`HPCDL_GPU={wanted} pip install --no-cache-dir --force-reinstall --no-deps ...`"
+        )
+    warnings.warn(message, stacklevel=1)
+    return False
+
+
+def note_use(own: Tensor) -> None:
+    """For a tensor that hpcdl has made, perhaps on another stream than the one that now uses it."""
+    if own.is_cuda:
+        own.record_stream(torch.cuda.current_stream(own.device))
+
+
+def _current_gpu() -> int:
+    in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return torch.cuda.current_device() if in_use else -1
+
+
+gpu.current_gpu = _current_gpu
