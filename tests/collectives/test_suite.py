@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import framework_variables
+from support.gpu import real_gpus, simulated_gpus
 from support.ranks import run_ranks
 
 SUITE = Path(__file__).parent / "suite" / "run_cases.py"
@@ -41,12 +42,40 @@ CONFIGURATIONS = [
 def label(value):
     if not isinstance(value, dict):
         return value
-    return ",".join(f"{name[6:].lower()}={text}" for name, text in value.items()) or "defaults"
+    return (
+        ",".join(f"{name.partition('_')[2].lower()}={text}" for name, text in value.items())
+        or "defaults"
+    )
 
 
 @pytest.mark.parametrize(("front_end", "launcher", "nodes", "settings"), CONFIGURATIONS, ids=label)
 def test_collectives(front_end, launcher, nodes, settings):
-    env = {"TEST_FRONT_END": front_end, **framework_variables(front_end), **settings}
+    check_suite(front_end, launcher, nodes, {**framework_variables(front_end), **settings})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("route", "launcher", "nodes", "settings"),
+    [
+        ("staged", "plain", "a", {}),
+        ("staged", "mpich", "abb", {"TEST_SHARE_GPU": "1"}),  # this MPICH is not GPU-aware
+        ("mpi", "mpich", "aab", {}),
+        ("nccl", "mpich", "aab", {}),
+    ],
+    ids=label,
+)
+def test_simulated_gpu(route, launcher, nodes, settings):
+    check_suite("simulated", launcher, nodes, {**simulated_gpus(route), **settings})
+
+
+@pytest.mark.parametrize("route", ["staged", "nccl"])
+def test_cuda(route):
+    for nodes in ("aa", "aaa"):
+        check_suite("cuda", "hpcdl", nodes, real_gpus(route))
+
+
+def check_suite(front_end, launcher, nodes, variables):
+    env = {"TEST_FRONT_END": front_end, **variables}
     job = run_ranks(len(nodes), SUITE, launcher=launcher, nodes=nodes, env=env, check=False)
 
     failures = {}

@@ -3,7 +3,7 @@
 import numpy as np
 import reference
 from harness import raises
-from world import case
+from world import case, without_nccl
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -31,11 +31,11 @@ def every_float_and_size(world):
         for shape in [(), (0,), (2,), (5, 3), (world.chunk_bytes // 2 + 1,)]:
             mine, parts = related_inputs(world, shape, dtype)
             result = world.api.allreduce(mine, op=world.api.Adasum)
-            check_adasum(world, result, reference.adasum(parts), dtype)
+            check_adasum(world, result, world.adasum(parts), dtype)
         world.check_same_everywhere(world.front.values(result), dtype)
 
 
-@case
+@case(when=without_nccl)
 def orthogonal_inputs_add_equal_ones_average_and_zeros_do_nothing(world):
     for values, expected in [
         (np.eye(world.size)[world.rank], np.ones(world.size)),
@@ -53,7 +53,7 @@ def each_tensor_of_a_group_has_its_own_coefficients(world):
     options = {"op": world.api.Adasum, "prescale_factor": 0.5, "postscale_factor": -3.0}
     results = world.api.grouped_allreduce(tensors, **options)
     for result, tensor, values in zip(results, tensors, parts):
-        check_adasum(world, result, -1.5 * reference.adasum(values))
+        check_adasum(world, result, -1.5 * world.adasum(values))
         world.check(world.api.allreduce(tensor, **options), world.front.values(result))
 
 
@@ -64,9 +64,9 @@ def on_a_process_set_and_under_join(world):
     with world.process_sets(list(world.ranks)[1:]) as (rest,):
         if rest.included():
             result = api.allreduce(mine, op=api.Adasum, process_set=rest)
-            check_adasum(world, result, reference.adasum(parts[1:]))
+            check_adasum(world, result, world.adasum(parts[1:], rest.ranks))
     if world.rank != 0:
-        expected = reference.adasum([0 * parts[0], *parts[1:]])
+        expected = world.adasum([0 * parts[0], *parts[1:]])
         check_adasum(world, api.allreduce(mine, op=api.Adasum), expected)
     assert api.join() != 0
 

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 from harness import NODES
-from world import case
+from world import case, on_cpu
 
 from hpcdl.runtime import operations, settings
 from hpcdl.runtime.arrays import operations as arrays
@@ -16,7 +16,7 @@ def node_of_each_rank(world):
     return list(NODES or "a" * world.size)
 
 
-@case(ranks=2, when=lambda world: settings.CACHE_CAPACITY.source() is None)
+@case(ranks=2, when=lambda world: on_cpu(world) and settings.CACHE_CAPACITY.source() is None)
 def a_repeated_operation_costs_an_id(world):
     name, sent = "layer." * 500, []
     for _ in range(2):
@@ -51,7 +51,7 @@ def operations_that_become_ready_together_are_fused(world):
     assert rise["passes"] <= len(values) / 4, rise
 
 
-@case(ranks=2)
+@case(ranks=2, when=on_cpu)
 def a_node_sends_each_byte_across_about_once(world):
     api, nodes = world.api, node_of_each_rank(world)
     count, size = len(set(nodes)), 1 << 18

@@ -1,8 +1,10 @@
 """Puts each framework's tensors behind one interface, so that one suite tests them all."""
 
+import os
 from types import SimpleNamespace
 
 import numpy as np
+from harness import RANK
 
 _PLAIN = ["bool", "int8", "int16", "int32", "int64", "uint8", "float16", "float32", "float64"]
 _COMPLEX = ["complex64", "complex128"]
@@ -44,6 +46,7 @@ class NumPy:
 
 class Torch:
     in_place = True
+    device = "cpu"
 
     def __init__(self):
         import torch
@@ -56,7 +59,7 @@ class Torch:
 
     def tensor(self, values, dtype):
         array = np.array(values, "float32" if dtype == "bfloat16" else dtype, order="C")
-        return self._torch.from_numpy(array).to(getattr(self._torch, dtype))
+        return self._torch.from_numpy(array).to(self.device, getattr(self._torch, dtype))
 
     def strided(self, values, dtype):
         return [
@@ -66,11 +69,43 @@ class Torch:
         ]
 
     def values(self, tensor):
-        tensor = tensor.detach().resolve_conj()
+        assert tensor.device.type == self.device, tensor.device
+        tensor = tensor.detach().cpu().resolve_conj()
         return (tensor.float() if tensor.dtype == self._torch.bfloat16 else tensor).numpy()
 
     def dtype(self, tensor):
         return str(tensor.dtype).removeprefix("torch.")
+
+
+class Cuda(Torch):
+    device = "cuda"
+    on_gpu = True
+
+    def __init__(self):
+        super().__init__()
+        self._torch.cuda.set_device(RANK % self._torch.cuda.device_count())
+
+
+class SimulatedGpu:
+    in_place = True
+    on_gpu = True
+
+    def __init__(self):
+        import simulated_gpu
+
+        simulated_gpu.choose(0 if os.environ.get("TEST_SHARE_GPU") else RANK)
+        self.api, self.tensor = simulated_gpu.api, simulated_gpu.array
+        self.dtypes = [*_PLAIN, *_COMPLEX, *_WIDE_UNSIGNED, "bfloat16"]
+
+    def strided(self, values, dtype):
+        """There are no strides, but there are slices at odd addresses."""
+        return [self.tensor(np.concatenate([values[:1], values]), dtype)[1:]]
+
+    def values(self, tensor):
+        return tensor.numpy()
+
+    def dtype(self, tensor):
+        return tensor.dtype
 
 
 def _with_handles(module, operations):
@@ -140,3 +175,4 @@ class MXNet:
 
 
 FRONT_ENDS = {"numpy": NumPy, "torch": Torch, "tensorflow": TensorFlow, "mxnet": MXNet}
+FRONT_ENDS |= {"cuda": Cuda, "simulated": SimulatedGpu}

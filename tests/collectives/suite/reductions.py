@@ -3,7 +3,7 @@
 import numpy as np
 import reference
 from harness import raises
-from world import case
+from world import case, without_nccl
 
 
 def both_reductions(world, values, dtype, expected, rounded=False, **options):
@@ -93,7 +93,7 @@ def integer_sums_wrap_as_in_numpy(world):
         both_reductions(world, parts[0], dtype, parts.sum(0, dtype), op=world.api.Sum)
 
 
-@case
+@case(when=without_nccl)
 def half_floats_accumulate_in_float32(world):
     both_reductions(world, [65504, -60000], "float16", [65504, -60000], op=world.api.Average)
     for dtype, large in [("float16", 2048), ("bfloat16", 256)]:

@@ -26,6 +26,14 @@ def mutable(world):
     return world.front.in_place
 
 
+def on_cpu(world):
+    return not getattr(world.front, "on_gpu", False)
+
+
+def without_nccl(world):
+    return on_cpu(world) or not hpcdl.nccl_built()
+
+
 class World:
     def __init__(self, front):
         self.front, self.api = front, front.api
@@ -61,14 +69,23 @@ class World:
         if not np.array_equal(actual, expected):
             assert actual.dtype.kind in "fc", f"{label}: {actual} != {expected}"
             tolerance = reference.tolerance(dtype) if rounded else 0
+            # NCCL adds 16-bit floats in 16 bits, so terms that cancel leave their errors.
+            slack = 0 if without_nccl(self) or "16" not in dtype else 4 * tolerance
             wide = actual.astype(np.promote_types(actual.dtype, np.float64))
-            close = np.isclose(wide, expected, tolerance, atol=0, equal_nan=True)
+            close = np.isclose(wide, expected, tolerance, atol=slack, equal_nan=True)
             assert close.all(), f"{label}: {actual[~close]} != {expected[~close]}"
 
     def check_reduced(self, tensor, parts, dtype="float32", op="Sum", *factors):
         expected = reference.reduce(parts, dtype, op, *factors)
         rounded = op == "Average" or bool(factors)
         self.check(tensor, expected, dtype, rounded=rounded, note=f"{op} {factors}")
+
+    def adasum(self, parts, ranks=None):
+        """Where there is NCCL, GPU tensors are first averaged on each node."""
+        nodes = {}
+        for rank, part in zip(ranks or self.ranks, parts):
+            nodes.setdefault(rank if without_nccl(self) else state.job.hosts[rank], []).append(part)
+        return reference.adasum([np.mean(node, 0, np.float64) for node in nodes.values()])
 
     def check_usable(self):
         mine, parts = self.inputs((5,))

@@ -19,6 +19,8 @@ faulthandler.dump_traceback_later(int(os.environ["TEST_TIMEOUT"]), exit=True)
 os.register_at_fork(before=faulthandler.cancel_dump_traceback_later)
 if NODES:
     os.environ["HPCDL_HOSTNAME"] = NODES[RANK]
+if "TEST_OWN_NCCL_HOST" in os.environ:  # lets ranks share a GPU under NCCL
+    os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
 def init(**options):

@@ -1,0 +1,74 @@
+// Stands in for CUDA's header, so that a C++ compiler builds csrc/device/runtime.cu, kernels and
+// all, against device.cpp.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <tuple>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+// A block's threads run one after the other, thread 0 last. That honours a barrier after which only
+// thread 0 goes on.
+#define __shared__ static thread_local
+#define __syncthreads()
+
+struct Coordinate {
+  unsigned x;
+};
+inline thread_local Coordinate blockIdx, threadIdx;
+
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorNotReady,
+  cudaErrorInvalidDevice,
+  cudaErrorIllegalAddress
+};
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum { cudaStreamNonBlocking, cudaEventDisableTiming, cudaMemcpyDefault };
+using cudaStream_t = struct SimulatedStream*;
+using cudaEvent_t = struct SimulatedEvent*;
+
+extern "C" {
+cudaError_t cudaGetLastError();
+const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaGetDeviceCount(int* count);
+cudaError_t cudaGetDevice(int* index);
+cudaError_t cudaSetDevice(int index);
+cudaError_t cudaDeviceGetPCIBusId(char* text, int length, int index);
+cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest);
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventQuery(cudaEvent_t event);
+cudaError_t cudaMalloc(void** address, size_t bytes);
+cudaError_t cudaMallocHost(void** address, size_t bytes);
+cudaError_t cudaFree(void* address);
+cudaError_t cudaFreeHost(void* address);
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, int kind,
+                            cudaStream_t stream);
+cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t stream);
+
+// Where the device itself finds an address. A host address stays as it is.
+char* behind(const void* address);
+}
+
+void enqueue(cudaStream_t stream, std::function<void()> work);
+
+// Applies behind() to every word of an argument.
+void rebase(void* argument, size_t bytes);
+void launch_grid(cudaStream_t stream, unsigned blocks, unsigned threads,
+                 std::function<void()> thread);
+
+template <class... Parameters, class... Arguments>
+void simulate(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, cudaStream_t stream,
+              Arguments... arguments) {
+  (rebase(&arguments, sizeof arguments), ...);
+  launch_grid(stream, blocks, threads, [=] { kernel(arguments...); });
+}
+#define GPU_LAUNCH simulate

@@ -1,0 +1,264 @@
+// NCCL for the simulated device, over Unix sockets. As with the real one, a call only puts a kernel
+// on the stream, and that kernel blocks the stream until the peers' have come or it is aborted.
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "cuda_runtime.h"
+#include "kernels/elements.h"
+#include "transport/nccl/abi.h"
+
+extern "C" long number(const char* name, long change);
+
+namespace hpcdl::nccl {
+
+constexpr Result kInvalidUsage{5}, kRemoteError{6};
+
+struct CommObject {
+  int rank;
+  std::vector<int> sockets;
+  std::atomic<bool> aborted{false};
+  std::atomic<Result> error{Result::Success};
+};
+
+namespace {
+
+struct Transfer {
+  int peer;
+  bool sends;
+  char* data;
+  size_t bytes;
+};
+
+sockaddr_un address_of(const UniqueId& id, int rank) {
+  sockaddr_un address{AF_UNIX, {}};
+  std::snprintf(address.sun_path, sizeof address.sun_path, "%s/%.30s-%d", getenv("TEST_FOLDER"),
+                id.bytes, rank);
+  return address;
+}
+
+// Returns false if the communicator was aborted first.
+bool exchange(Comm comm, std::vector<Transfer> transfers) {
+  for (;;) {
+    if (number("nccl reports an error", 0)) comm->error = kRemoteError;
+    const bool stuck = comm->error != Result::Success || number("nccl hangs", 0);
+    if (comm->aborted) return false;
+    std::vector<pollfd> waiting;
+    for (auto& [peer, sends, data, bytes] : transfers) {
+      if (bytes == 0 || stuck) continue;
+      const int socket = comm->sockets[peer];
+      const ssize_t moved = sends ? send(socket, data, bytes, MSG_DONTWAIT | MSG_NOSIGNAL)
+                                  : recv(socket, data, bytes, MSG_DONTWAIT);
+      if (moved == 0 || (moved < 0 && errno != EAGAIN)) comm->error = kRemoteError;
+      if (moved > 0) data += moved, bytes -= moved;
+      if (bytes > 0) waiting.push_back({socket, static_cast<short>(sends ? POLLOUT : POLLIN), 0});
+    }
+    if (waiting.empty() && !stuck) return true;
+    poll(waiting.data(), waiting.size(), 5);
+  }
+}
+
+// Everybody's `mine`, or nothing after an abort.
+std::vector<std::string> gather(Comm comm, std::string mine) {
+  std::vector<std::string> all(comm->sockets.size(), mine);
+  std::vector<Transfer> transfers;
+  for (int peer = 0; peer < static_cast<int>(all.size()); ++peer) {
+    if (peer == comm->rank) continue;
+    transfers.push_back({peer, true, mine.data(), mine.size()});
+    transfers.push_back({peer, false, all[peer].data(), mine.size()});
+  }
+  return exchange(comm, transfers) ? all : std::vector<std::string>();
+}
+
+[[noreturn]] void misused(const char* how) {
+  std::fprintf(stderr, "simulated NCCL: %s\n", how);
+  std::abort();
+}
+
+char* on_device(const void* address) {
+  if (behind(address) == address && !number("all memory is on the device", 0))
+    misused("a host address");
+  return behind(address);
+}
+
+// `finish` gets everybody's input.
+Result collective(Comm comm, Stream stream, const void* input, size_t bytes,
+                  std::function<void(std::vector<std::string>&)> finish) {
+  if (comm->aborted) misused("a call on an aborted communicator");
+  number("nccl calls", 1);
+  enqueue(reinterpret_cast<cudaStream_t>(stream), [=, source = on_device(input)] {
+    const std::string size(reinterpret_cast<const char*>(&bytes), sizeof bytes);
+    for (const std::string& theirs : gather(comm, size)) {
+      if (theirs != size) misused("the ranks' calls differ");
+    }
+    std::vector<std::string> all = gather(comm, std::string(source, bytes));
+    if (!all.empty()) finish(all);
+  });
+  return Result::Success;
+}
+
+DType dtype_of(Type type) {
+  switch (type) {
+    case Type::UInt8:
+      return DType::Bool;
+    case Type::Int64:
+      return DType::Int64;
+    case Type::UInt64:
+      return DType::UInt64;
+    case Type::Float16:
+      return DType::Float16;
+    case Type::BFloat16:
+      return DType::BFloat16;
+    case Type::Float32:
+      return DType::Float32;
+    default:
+      return DType::Float64;
+  }
+}
+
+// Into all[0], rounding to the type at each step.
+void reduce(std::vector<std::string>& all, Type type, Op op) {
+  constexpr ReduceOp kOps[] = {ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min};
+  with_types(dtype_of(type), [&](auto element, auto partial) {
+    using T = decltype(element);
+    using Wide = decltype(partial);
+    with_op<Wide>(kOps[static_cast<int>(op)], [&](auto combine) {
+      T* const result = reinterpret_cast<T*>(all[0].data());
+      for (size_t rank = 1; rank < all.size(); ++rank) {
+        const T* const next = reinterpret_cast<const T*>(all[rank].data());
+        for (size_t at = 0; at < all[0].size() / sizeof(T); ++at) {
+          result[at] = cast<T>(combine.apply(cast<Wide>(result[at]), cast<Wide>(next[at])));
+        }
+      }
+    });
+  });
+}
+
+size_t bytes_of(size_t count, Type type) { return count * info(dtype_of(type)).bytes; }
+
+thread_local struct {
+  Comm comm;
+  Stream stream;
+  std::vector<Transfer> transfers;
+} group;
+
+Result add_to_group(Transfer transfer, Comm comm, Stream stream) {
+  group.comm = comm;
+  group.stream = stream;
+  group.transfers.push_back(transfer);
+  return Result::Success;
+}
+
+}  // namespace
+
+extern "C" {
+
+#define DECLARE(name, result, parameters) nccl::name nccl##name;
+HPCDL_NCCL_FUNCTIONS(DECLARE)
+
+Result ncclGetVersion(int* version) { return *version = 22105, Result::Success; }
+const char* ncclGetErrorString(Result result) {
+  return result == kInvalidUsage ? "invalid usage" : "remote process exited";
+}
+
+Result ncclGetUniqueId(UniqueId* id) {
+  std::snprintf(id->bytes, sizeof id->bytes, "nccl-%d-%ld", getpid(), number("nccl ids", 1));
+  return Result::Success;
+}
+
+Result ncclCommInitRank(Comm* made, int size, UniqueId id, int rank) {
+  while (number("nccl cannot connect", 0)) usleep(5000);
+  const Comm comm = *made = new CommObject{rank, std::vector<int>(size, -1)};
+  const int listener = socket(AF_UNIX, SOCK_STREAM, 0);
+  const sockaddr_un own = address_of(id, rank);
+  if (bind(listener, reinterpret_cast<const sockaddr*>(&own), sizeof own) || listen(listener, size))
+    misused("cannot listen");
+  for (int peer = 0; peer < rank; ++peer) {
+    const sockaddr_un theirs = address_of(id, peer);
+    const int link = comm->sockets[peer] = socket(AF_UNIX, SOCK_STREAM, 0);
+    while (connect(link, reinterpret_cast<const sockaddr*>(&theirs), sizeof theirs)) usleep(1000);
+    send(link, &rank, sizeof rank, MSG_NOSIGNAL);
+  }
+  for (int later = rank + 1, peer = 0; later < size; ++later) {
+    const int link = accept(listener, nullptr, nullptr);
+    recv(link, &peer, sizeof peer, MSG_WAITALL);
+    comm->sockets[peer] = link;
+  }
+  close(listener);
+  number("nccl communicators", 1);
+
+  int device = 0;
+  cudaGetDevice(&device);
+  const std::vector<std::string> devices = gather(comm, std::to_string(device));
+  return std::count(devices.begin(), devices.end(), devices[rank]) > 1 ? kInvalidUsage
+                                                                       : Result::Success;
+}
+
+Result ncclCommGetAsyncError(Comm comm, Result* error) {
+  return *error = comm->error, Result::Success;
+}
+
+Result ncclCommAbort(Comm comm) {
+  comm->aborted = true;
+  for (const int link : comm->sockets) shutdown(link, SHUT_RDWR);
+  number("nccl communicators", -1);
+  return Result::Success;
+}
+
+Result ncclAllReduce(const void* input, void* output, size_t count, Type type, Op op, Comm comm,
+                     Stream stream) {
+  return collective(comm, stream, input, bytes_of(count, type), [=](auto& all) {
+    reduce(all, type, op);
+    all[0].copy(on_device(output), all[0].size());
+  });
+}
+
+Result ncclReduceScatter(const void* input, void* output, size_t count, Type type, Op op, Comm comm,
+                         Stream stream) {
+  const size_t bytes = bytes_of(count, type);
+  return collective(comm, stream, input, bytes * comm->sockets.size(), [=](auto& all) {
+    reduce(all, type, op);
+    all[0].copy(on_device(output), bytes, bytes * comm->rank);
+  });
+}
+
+Result ncclAllGather(const void* input, void* output, size_t count, Type type, Comm comm,
+                     Stream stream) {
+  return collective(comm, stream, input, bytes_of(count, type), [=](auto& all) {
+    char* target = on_device(output);
+    for (const std::string& block : all) target += block.copy(target, block.size());
+  });
+}
+
+Result ncclBroadcast(const void* input, void* output, size_t count, Type type, int root, Comm comm,
+                     Stream stream) {
+  return collective(comm, stream, input, bytes_of(count, type),
+                    [=](auto& all) { all[root].copy(on_device(output), all[root].size()); });
+}
+
+Result ncclSend(const void* input, size_t count, Type type, int peer, Comm comm, Stream stream) {
+  return add_to_group({peer, true, on_device(input), bytes_of(count, type)}, comm, stream);
+}
+
+Result ncclRecv(void* output, size_t count, Type type, int peer, Comm comm, Stream stream) {
+  return add_to_group({peer, false, on_device(output), bytes_of(count, type)}, comm, stream);
+}
+
+Result ncclGroupStart() { return group.transfers.clear(), Result::Success; }
+
+Result ncclGroupEnd() {
+  if (group.transfers.empty()) return Result::Success;
+  enqueue(reinterpret_cast<cudaStream_t>(group.stream),
+          [comm = group.comm, transfers = group.transfers] { exchange(comm, transfers); });
+  return Result::Success;
+}
+}
+
+}  // namespace hpcdl::nccl

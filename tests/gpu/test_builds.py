@@ -1,0 +1,79 @@
+"""The CUDA and ROCm variants compile and link with the vendors' compilers."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from support import HPCDL, ROOT, conda_prefix, require
+
+pytestmark = pytest.mark.slow
+
+
+def configure(folder, *options, **variables):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HPCDL_", "HOROVOD_"))}
+    command = ["cmake", "-S", ROOT, "-B", folder, "-DHPCDL_WERROR=ON", *options]
+    env = {**inherited, **{name: str(value) for name, value in variables.items()}}
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+
+
+def build_and_load(folder, configured, *targets):
+    """Returns the library's bytes."""
+    assert configured.returncode == 0, configured.stderr
+    subprocess.run(["cmake", "--build", folder, "--target", *targets], check=True, timeout=280)
+    library = folder / "libhpcdl_gpu.so"
+    env = {**os.environ, "HPCDL_GPU_LIBRARY": str(library)}
+    visible = json.loads(subprocess.check_output([*HPCDL, "info", "--json"], env=env, timeout=60))[
+        "gpu"
+    ]["visible"]
+    # The vendor's runtime answers, with a count or by missing its driver.
+    assert isinstance(visible, int) or "while hpcdl was counting GPUs" in visible
+    return library.read_bytes()
+
+
+def test_cuda_from_horovods_variables_with_the_real_nccl_header(tmp_path):
+    cuda = conda_prefix("cuda")
+    variables = {
+        "HOROVOD_GPU_OPERATIONS": "NCCL",
+        "HOROVOD_CUDA_HOME": cuda,
+        "HOROVOD_NCCL_HOME": cuda,
+    }
+    configured = configure(tmp_path, "-DHPCDL_GPU_ARCHITECTURES=80", **variables)
+    assert b"sm_80" in build_and_load(tmp_path, configured, "gpu", "nccl_abi_check")
+
+
+def test_rocm(tmp_path):
+    require(shutil.which("hipcc"), "needs hipcc")
+    configured = configure(tmp_path, "-DHPCDL_GPU_ARCHITECTURES=gfx90a", HOROVOD_GPU="ROCM")
+    assert b"gfx90a" in build_and_load(tmp_path, configured, "gpu")
+
+
+def test_another_nccl_interface_fails_the_build(tmp_path):
+    cuda = conda_prefix("cuda")
+    header = (cuda / "include" / "nccl.h").read_text()
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include" / "nccl.h").write_text(
+        header.replace("UNIQUE_ID_BYTES 128", "UNIQUE_ID_BYTES 64")
+    )
+    configure(tmp_path, HPCDL_GPU="cuda", HPCDL_GPU_HOME=cuda, HPCDL_NCCL_HOME=tmp_path)
+    command = ["cmake", "--build", tmp_path, "--target", "nccl_abi_check"]
+    built = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert built.returncode != 0 and "static assertion failed" in built.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "reason"),
+    [
+        ({"HOROVOD_GPU_ALLREDUCE": "MPI", "HOROVOD_CUDA_HOME": "/nowhere"}, "needs nvcc"),
+        ({"HOROVOD_ROCM_HOME": "/nowhere"}, "needs hipcc"),
+        ({"HPCDL_GPU": "metal"}, "take cuda, rocm or none, not metal"),
+        ({"HOROVOD_GPU_ALLREDUCE": "DDL"}, "not ddl"),
+        ({"HOROVOD_NCCL_HOME": "/usr"}, "but no GPU"),
+    ],
+)
+def test_a_variant_that_cannot_be_built_fails(tmp_path, variables, reason):
+    configured = configure(tmp_path, **variables)
+    assert configured.returncode != 0
+    assert reason in " ".join(configured.stderr.split())

@@ -1,0 +1,83 @@
+"""NCCL and the GPU fail as a lost peer does, on the simulated GPU."""
+
+import pytest
+
+from support.gpu import run_on_simulated_gpus
+
+pytestmark = pytest.mark.slow
+
+# The collective returns at once. The program then blocks on its stream, outside hpcdl.
+USE_A_RESULT = """
+def use_a_result():
+    total = api.allreduce(array([1]), name="loss").numpy()
+    report("saved a checkpoint")
+
+api.allreduce(array([0])).numpy()
+"""
+
+
+def test_an_asynchronous_error_raises_before_garbage_is_used_and_init_recovers():
+    program = """
+number("nccl reports an error", RANK)
+report(outcome(use_a_result))
+hpcdl.shutdown()
+assert number("nccl communicators") == 0
+number("nccl reports an error", -RANK)
+init()
+assert api.allreduce(array([1]), op=api.Sum).numpy() == 2
+"""
+    job = run_on_simulated_gpus("nccl", 2, USE_A_RESULT + program)
+    for (error,) in job.reports:
+        assert error.startswith("StoppedError")
+        assert "rank 1 on" in error and 'NCCL reported "remote process exited"' in error
+
+
+def test_a_hang_times_out_and_names_the_operation():
+    program = 'number("nccl hangs", 1)\nreport(outcome(use_a_result))'
+    env = {"HPCDL_NCCL_TIMEOUT_SECONDS": "3"}
+    for (error,) in run_on_simulated_gpus("nccl", 2, USE_A_RESULT + program, env=env).reports:
+        assert "had not finished allreduce 'loss' among ranks 0" in error
+
+
+def test_a_peer_that_dies_under_a_running_kernel_is_named():
+    program = """
+if RANK == 1:
+    number("nccl hangs", 1)
+    api.allreduce(array([1]), name="loss")
+    os.kill(os.getpid(), signal.SIGKILL)
+report(outcome(use_a_result))
+"""
+    job = run_on_simulated_gpus("nccl", 2, USE_A_RESULT + program, check=False)
+    assert job.returncodes == [0, -9]
+    (error,) = job.reports[0]
+    assert error.startswith("StoppedError") and "rank 1 on" in error and "died" in error
+
+
+def test_a_rank_that_exits_lets_its_kernels_finish():
+    program = """
+        api.allreduce(array([0]))
+        gpu.occupy(700)
+        total = api.allreduce(array([1]), op=api.Sum)
+        if RANK == 0:
+            assert total.numpy() == 2
+    """
+    run_on_simulated_gpus("nccl", 2, program)
+
+
+def test_nccl_that_cannot_connect_times_out():
+    program = 'number("nccl cannot connect", RANK)\nreport(outcome(api.allreduce, array([1])))'
+    job = run_on_simulated_gpus("nccl", 2, program, env={"HPCDL_NCCL_TIMEOUT_SECONDS": "1"})
+    assert all("NCCL did not connect" in error for error in job.results)
+
+
+@pytest.mark.parametrize("route", ["staged", "nccl"])
+def test_a_fault_on_one_gpu_raises_everywhere(route):
+    program = """
+number("illegal access", RANK)
+def go_on():
+    while True:
+        api.allreduce(array([1])).numpy()
+report(outcome(go_on))
+"""
+    for error in run_on_simulated_gpus(route, 2, USE_A_RESULT + program).results:
+        assert "rank 1 on" in error and "an illegal memory access" in error

@@ -1,0 +1,135 @@
+"""Streams, events and memory, on the simulated GPU."""
+
+import pytest
+
+from support.gpu import run_on_simulated_gpus
+
+pytestmark = pytest.mark.slow
+every_route = pytest.mark.parametrize("route", ["staged", "mpi", "nccl"])
+
+LATE_INPUT = """
+api.allreduce(array([0]))
+gpu.occupy(300)
+total = api.allreduce(array(np.full(1000, RANK + 1)), op=api.Sum)
+report(bool((total.numpy() == 3).all()))
+"""
+LATE_RESULT = """
+api.allreduce(array([0]))
+mine = array(np.full(1000, RANK + 1))
+number("hpcdl's stream is slow", 1)
+report(bool((api.allreduce(mine, op=api.Sum).numpy() == 3).all()))
+"""
+
+
+@every_route
+def test_a_collective_follows_its_input_and_precedes_its_consumer(route):
+    job = run_on_simulated_gpus(route, 2, LATE_INPUT + LATE_RESULT + "report(api.gpu_route())")
+    assert job.reports == [[True, True, route]] * 2
+
+
+@pytest.mark.parametrize(
+    ("route", "dropped", "program"),
+    [
+        ("nccl", "inputs", LATE_INPUT),
+        ("nccl", "results", LATE_RESULT),
+        ("staged", "results", LATE_RESULT),
+    ],
+    ids=["nccl-inputs", "nccl-results", "staged-results"],
+)
+def test_the_double_notices_a_missing_wait(route, dropped, program):
+    job = run_on_simulated_gpus(route, 2, f"number('drop waits for {dropped}', 1)" + program)
+    assert job.results == [False, False]
+
+
+def test_nccl_lets_the_host_run_ahead():
+    program = """
+        api.allreduce(array([0]))
+        gpu.occupy(600_000, until="go")
+        total = api.allreduce(api.allreduce(array([1]), op=api.Sum), op=api.Sum)
+        number("go", 1)
+        report(total.numpy())
+    """
+    assert run_on_simulated_gpus("nccl", 2, program, timeout=30).results == [[4], [4]]
+
+
+def test_memory_is_not_reused_while_the_gpu_needs_it():
+    program = """
+        api.allreduce(array([0]))
+        other = gpu.new_stream()
+        number("hpcdl's stream is slow", 1)
+        handle = api.allreduce_async(array(np.ones(100)), op=api.Sum)
+        with gpu.on_stream(other):
+            total = api.synchronize(handle)
+        litter = [array(np.full(100, 9)) for _ in range(4)]
+        with gpu.on_stream(other):
+            report(total.numpy()[0])
+
+        # A result may get memory that a queued kernel has yet to write.
+        number("hpcdl's stream is slow", -1)
+        mine = array(np.ones(5000))
+        if RANK == 1:
+            wait_for("freed")
+        handle = api.allgather_async(mine)
+        if RANK == 0:
+            gpu.occupy(500)
+            array(np.full(10000, 9))
+            announce("freed")
+        report(api.synchronize(handle).numpy().max())
+    """
+    assert run_on_simulated_gpus("nccl", 2, program).reports == [[2, 1]] * 2
+
+
+@every_route
+def test_a_thousand_allgathers_allocate_nothing_and_never_stop_the_device(route):
+    program = """
+        def steps(count):
+            for step in range(count):
+                rows = 300 + (step + RANK) % 100
+                gathered = api.allgather(array(np.full((rows, 4), RANK)), name=f"step {step}")
+                if step % 10 == 0:
+                    api.grouped_allreduce([gathered, array([1], "int8")])
+                    assert gathered.numpy()[-1, -1] == 1
+            return [number(name) for name in ("allocations", "bytes", "device synchronisations")]
+
+        before = steps(100)
+        assert steps(1000) == before
+        assert number("events") < 100
+    """
+    run_on_simulated_gpus(route, 2, program)
+
+
+@every_route
+def test_scratch_space_does_not_grow_with_the_tensor(route):
+    program = """
+        for megabytes in (3, 12):
+            tensors = [array(np.ones(megabytes << 17)) for _ in range(2)]
+            before = number("bytes")
+            api.grouped_allreduce_(tensors)
+        assert number("bytes") == before
+    """
+    run_on_simulated_gpus(route, 2, program)
+
+
+def test_two_hundred_gradients_take_few_launches():
+    program = """
+        gradients = [array(np.full(10 + index, RANK)) for index in range(200)]
+        api.grouped_allreduce_(gradients)
+        assert all((each.numpy() == 0.5).all() for each in gradients)
+        report([number("kernels"), number("nccl calls")])
+    """
+    assert run_on_simulated_gpus("nccl", 2, program).results == [[4, 1]] * 2
+
+
+def test_overlapping_sets_launch_nccl_in_one_order():
+    program = """
+        sets = [api.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
+        mine = [each for each in [*sets, api.global_process_set] if each.included()]
+        random = np.random.default_rng(RANK)
+        for _ in range(100):
+            random.shuffle(mine)
+            handles = [api.allreduce_async(array([1]), op=api.Sum, process_set=s) for s in mine]
+            assert [api.synchronize(h).numpy()[0] for h in handles] == [s.size() for s in mine]
+        for each in sets:
+            api.remove_process_set(each)
+    """
+    run_on_simulated_gpus("nccl", 3, program, timeout=60)

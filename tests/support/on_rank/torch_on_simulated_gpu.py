@@ -1,0 +1,46 @@
+"""Importing this makes hpcdl take a CPU build of torch for a CUDA one.
+
+Floating-point tensors pass for GPU tensors, and the host stands for all of torch's streams. hpcdl's
+own stream still runs late, so a result that is used without waiting for it is wrong.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import simulated_gpu
+import torch
+from harness import RANK
+
+import hpcdl.torch.gpu
+import hpcdl.torch.tensors
+
+simulated_gpu.choose(RANK)
+simulated_gpu.number("all memory is on the device", 1)
+simulated_gpu.number("the host is the framework's stream", 1)
+
+_stream = SimpleNamespace(
+    cuda_stream=0,
+    record_event=lambda: SimpleNamespace(query=lambda: True),
+    wait_event=lambda _: None,
+)
+torch.cuda.current_stream = torch.cuda.default_stream = lambda _: _stream
+torch.cuda.Stream.__new__ = lambda *_, **__: _stream
+torch.cuda.device = torch.cuda.stream = lambda _: contextlib.nullcontext()
+torch.cuda.is_initialized = lambda: True
+torch.cuda.current_device = lambda: RANK
+
+torch.Tensor.is_cuda = property(torch.Tensor.is_floating_point)
+torch.Tensor.is_cpu = property(lambda tensor: not tensor.is_floating_point())
+torch.Tensor.get_device = lambda _: RANK
+torch.Tensor.record_stream = lambda *_: None
+_future_init = torch.futures.Future.__init__
+torch.futures.Future.__init__ = lambda future, devices=None: _future_init(future)
+
+
+def _allocate(_index, _stream, size):
+    memory = torch.empty(size, dtype=torch.uint8)
+    return memory, memory.data_ptr()
+
+
+hpcdl.torch.gpu.cuda.allocate = _allocate
+hpcdl.torch.tensors.is_native = lambda _: True
