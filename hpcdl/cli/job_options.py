@@ -62,6 +62,10 @@ def refusals() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # click ends quietly, as `| head` expects
+    except UnicodeEncodeError as error:
+        text = error.object[error.start : error.end]
+        advice = "set LC_ALL=C.UTF-8"
+        raise click.ClickException(f"this shell's locale cannot hold {text!a}; {advice}") from None
     except (ClusterError, OSError) as error:
         raise click.ClickException(str(error)) from error
 

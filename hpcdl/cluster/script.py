@@ -40,7 +40,7 @@ def _from_site_template(path: Path, parts: dict[str, str]) -> str:
         template = jinja2.Template(
             source, undefined=jinja2.StrictUndefined, comment_start_string="{##"
         )
-        text = template.render(parts)
+        text: str = template.render(parts)
     except (OSError, UnicodeDecodeError, jinja2.TemplateError) as error:
         raise ClusterError(f"cannot use the template {path}: {error}") from None
     if not text.startswith("#!") or not all(part in text for part in parts.values()):

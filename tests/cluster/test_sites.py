@@ -149,6 +149,12 @@ def test_mistakes_name_the_file_and_the_key(dry_run, profile, text, cause):
     assert cause in message and str(path) in message
 
 
+def test_text_that_the_locale_cannot_hold_is_refused(shell, profile):
+    profile('variables.NAME = "é"')
+    result = shell.submit("--dry-run", "true", LC_ALL="C", PYTHONUTF8=0, status=1)
+    assert "set LC_ALL=C.UTF-8" in result.stderr
+
+
 def test_a_profiles_values_stay_text(shell, dry_run, profile, wrapper_for):
     profile('variables.A = "$(id) `id` \'\\n#"')
     wrapper, variables = wrapper_for(command=("bash", "-c", 'printf %s "$A"'))
