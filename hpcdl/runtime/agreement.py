@@ -12,6 +12,9 @@ from hpcdl.runtime import arrays, discovery, state
 from hpcdl.runtime.errors import InitError
 from hpcdl.runtime.operations import Sum
 
+# Kept, since a program often exits next, and aborts if Gloo's thread is the one to free it then.
+_votes: Any = None
+
 
 def own_rank() -> int:
     if distributed := _torch_world():
@@ -28,12 +31,13 @@ def own_rank() -> int:
 
 
 def on_any_rank(flag: bool, name: str) -> bool:
+    global _votes
     if distributed := _torch_world():
         backend = str(distributed.get_backend())
         device = "cuda" if "nccl" in backend and "cpu:" not in backend else "cpu"
-        votes = sys.modules["torch"].tensor([int(flag)], device=device)
-        distributed.all_reduce(votes)
-        return bool(votes.item())
+        _votes = sys.modules["torch"].tensor([int(flag)], device=device)
+        distributed.all_reduce(_votes)
+        return bool(_votes.item())
     if state.place is None:
         return flag
     # A sum, because a rank that has joined contributes zeros.
