@@ -11,7 +11,7 @@ import pytest
 
 from support import ROOT
 
-SOURCES = ("csrc", "hpcdl", "modulefiles", "slurm_templates", "spack")
+SOURCES = ("cmake", "csrc", "hpcdl", "modulefiles", "slurm_templates", "spack")
 TIMEOUT_SECONDS = 1800
 
 
