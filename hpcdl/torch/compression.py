@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
-
 import torch
 from torch import Tensor
 
+from hpcdl.runtime import float16
 from hpcdl.runtime.compression import Compressor, NoneCompressor
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
-
-_FLOAT16 = torch.finfo(torch.float16)
-_warned: set[str] = set()
 
 
 class BF16Compressor(Compressor):
@@ -36,10 +32,10 @@ class FP16Compressor(Compressor):
         if not tensor.is_floating_point() or tensor.element_size() <= 2:
             return tensor, tensor.dtype
         half = tensor.half()
-        if "zero" not in _warned and half.count_nonzero() < tensor.count_nonzero():
-            _warn("zero", "below 3e-8")
-        if "infinity" not in _warned and _FLOAT16.max < _largest(tensor) < float("inf"):
-            _warn("infinity", "above 65504")
+        if "zero" in float16.unreported and half.count_nonzero() < tensor.count_nonzero():
+            float16.report("zero")
+        if "infinity" in float16.unreported and float16.LARGEST < _largest(tensor) < float("inf"):
+            float16.report("infinity")
         return half, tensor.dtype
 
     @staticmethod
@@ -59,8 +55,7 @@ def escapes_float16(tensor: Tensor, growth: int) -> bool:
     """Whether float16 would overflow on `growth` times the tensor, or blur all of it."""
     if not tensor.is_floating_point() or tensor.element_size() <= 2:
         return False
-    largest = _largest(tensor)
-    return 0 < largest < _FLOAT16.tiny or largest * growth > _FLOAT16.max
+    return float16.escapes(_largest(tensor), growth)
 
 
 def _largest(tensor: Tensor) -> float:
@@ -68,13 +63,3 @@ def _largest(tensor: Tensor) -> float:
         return 0
     least, most = torch.aminmax(tensor.detach())
     return max(-float(least), float(most))
-
-
-def _warn(result: str, values: str) -> None:
-    _warned.add(result)
-    warnings.warn(
-        f"Compression.fp16 turns values {values} into {result}, and this tensor has some. "
-        "Compression.bf16 keeps them. This is said once.",
-        RuntimeWarning,
-        stacklevel=3,
-    )

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import operator
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -18,7 +17,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpcdl.runtime import state
-from hpcdl.runtime.operations import BLOCKING, Adasum, Average, Max, Min, Product, Sum
+from hpcdl.runtime.operations import BLOCKING, Adasum, Average
+from hpcdl.runtime.options import check_groups, check_reduction, checked_passes
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
 from hpcdl.torch.adasum import UpdateReducer
 from hpcdl.torch.compression import Compression
@@ -72,7 +72,7 @@ class _DistributedOptimizer(Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Also restarts the count of passes."""
-        self._reducer.passes_per_step, self._reducer.passes = _checked_passes(passes), 0
+        self._reducer.passes_per_step, self._reducer.passes = checked_passes(passes), 0
 
     @never_compiled
     def synchronize(self) -> None:
@@ -220,22 +220,12 @@ def DistributedOptimizer(
     `backward_passes_per_step` returns; with `wait_in_backward=False`, after `synchronize()`.
     `groups` and `num_groups` are checked, but hpcdl fuses by itself.
     """
-    state.current_place()
-    if getattr(process_set, "process_set_id", None) is None:
-        explain_unusable(process_set)
-    if isinstance(optimizer, _DistributedOptimizer):
-        raise ValueError("this optimizer is a DistributedOptimizer already")
-    if op not in (Average, Sum, Adasum, Min, Max, Product):
-        raise ValueError(f"op must be one of hpcdl's, such as Average, Sum or Adasum, not {op!r}")
-    if gradient_predivide_factor != 1 and (op != Average or gradient_predivide_factor <= 0):
-        raise ValueError("gradient_predivide_factor must be positive, and needs op=Average")
-    if num_groups:
-        warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=2)
-    _check_groups(num_groups or None if groups is None else groups)
+    check_reduction(op, gradient_predivide_factor, process_set)
+    check_groups(num_groups, groups, torch.is_tensor)
     names = _names_by_id(optimizer, named_parameters)
     options = _Options(
         process_set,
-        _checked_passes(backward_passes_per_step),
+        checked_passes(backward_passes_per_step),
         wait_in_backward,
         op,
         compression,
@@ -283,12 +273,6 @@ def _distributed_class(base: type) -> type:
     )
 
 
-def _checked_passes(passes: int) -> int:
-    if passes <= 0:
-        raise ValueError(f"backward_passes_per_step must be at least 1, not {passes}")
-    return passes
-
-
 def _names_by_id(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -> dict[int, str]:
     if named_parameters is None:
         return {}
@@ -303,16 +287,3 @@ def _names_by_id(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -
     if unnamed:
         raise ValueError(f"named_parameters lacks the optimizer's parameters of shapes {unnamed}")
     return names
-
-
-def _check_groups(groups: object) -> None:
-    if groups is None or (isinstance(groups, int) and groups > 0):
-        return
-    if not isinstance(groups, list) or not all(
-        isinstance(group, list) and all(isinstance(each, Tensor) for each in group)
-        for group in groups
-    ):
-        raise ValueError("groups must be a positive number or a list of lists of parameters")
-    members = [id(each) for group in groups for each in group]
-    if len(set(members)) < len(members):
-        raise ValueError("groups has a parameter more than once")

@@ -57,7 +57,8 @@ class GradientReducer(Exchanger):
             self.release_latest(may_send=self._latest is not slot)
         slot.is_fresh = parameter.grad is None
         if slot.is_fresh:
-            slot.note_discard()
+            if slot.total or slot.keeps or slot.sent is not None:
+                slot.note_discard()
         elif slot.sent is not None or (slot.total and (slot.keeps or self._divisor != 1)):
             slot.if_accumulating(self._make_room)
 
@@ -74,7 +75,7 @@ class GradientReducer(Exchanger):
         so that any other is a tensor which the reduction must not write to.
         """
         slot, self._latest = self._latest, None
-        parameter = slot and slot.parameter()
+        parameter = None if slot is None else slot.parameter()
         if slot is None or parameter is None:
             return
         gradient = parameter.grad
@@ -86,21 +87,22 @@ class GradientReducer(Exchanger):
             self._send(slot, gradient)
 
     def is_busy(self) -> bool:
-        return self.is_mid_exchange() or any(slot.pending for slot in self._owned())
+        return self.is_mid_exchange() or bool(self._in_flight())
 
     def note_step(self) -> None:
         self._steps += 1
-        for slot in self._owned():
-            slot.keeps = False
-            if slot.total is not None and (gradient := slot.gradient()) is not None:
-                slot.mark_total(gradient)
+        for slot in self.slots:
+            if slot.owner is self:
+                slot.keeps = False
+                if self.op == Sum and slot.total and (gradient := slot.gradient()) is not None:
+                    slot.mark_total(gradient)  # the step may have changed it
 
     def forget_exchange(self) -> None:
         super().forget_exchange()
         self._problem = None
-        for slot in self._owned():
-            if slot.pending is not None:
-                slot.pending.handle.poll()  # frees the name
+        for slot in self._in_flight():
+            assert slot.pending is not None
+            slot.pending.handle.poll()  # frees the name
             slot.end_flight()
 
     def exchange(self, stepping: bool) -> Exchange:
@@ -114,7 +116,7 @@ class GradientReducer(Exchanger):
                 for slot, flag in zip(slots, flags)
             )
         flags.append(self._wants_review or (stepping and self._audit_is_due()))
-        flags.append(any(s.has_news or s.abandoned for s in self._owned() if s.pending))
+        flags.append(any(slot.has_news or slot.abandoned for slot in self._in_flight()))
         self._wants_review = False
         rank_is_late = yield from self.pool(flags, stepping)
         needs_review, has_more = flags[len(slots) : len(slots) + 2]
@@ -130,7 +132,9 @@ class GradientReducer(Exchanger):
             yield from self._contribute(slot, used[slot], compress=slot not in edited)
         for slot, flag in used.items():
             assert slot.pending is not None and slot.sent is not None
-            yield slot.pending
+            handle = slot.pending.handle
+            if not handle.poll() or handle.failed():  # most are done, and yielding is not free
+                yield slot.pending
             if flag == _UNCOMPRESSED:
                 slot.pending = self._allreduce(slot.sent, slot.name)
                 yield slot.pending
@@ -139,14 +143,15 @@ class GradientReducer(Exchanger):
             raise self._problem  # only now, so that no operation is left half done
         return rank_is_late or bool(has_more)
 
-    def _owned(self) -> list[Slot]:
-        return [slot for slot in self.slots if slot.owner is self]
+    def _in_flight(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.pending is not None and slot.owner is self]
 
     def _offer(self, slot: Slot, stepping: bool, unsent: list[Slot]) -> int:
         """Returns the gradient's flag, and adds it to `unsent` if it has yet to start."""
         if slot.owner is not self:
             return _UNUSED
-        gradient = slot.gradient()
+        parameter = slot.parameter()
+        gradient = None if parameter is None else parameter.grad
         if gradient is None:
             slot.note_discard()
         if slot.dropped:
@@ -188,16 +193,33 @@ class GradientReducer(Exchanger):
         yield self.pool_tensor(table, "review")
         edited = {}
         for slot, finding in zip(slots, map(review.Finding._make, table.tolist())):
+            if isinstance(self._problem, MismatchError):
+                break
             if finding.kept and finding.dropped:
-                self._problem = self._problem or MismatchError(review.discarded_unevenly(slot.name))
-            elif finding.differs() and self.op == Sum:
-                self._problem = self._problem or MismatchError(
-                    review.sum_edited_unevenly(slot.name)
-                )
+                self._problem = MismatchError(review.discarded_unevenly(slot.name))
+            elif (
+                finding.differs()
+                and self.op == Sum
+                and (slot in used or not (yield from self._differs_by_rounding(slot, finding)))
+            ):
+                self._problem = MismatchError(review.sum_edited_unevenly(slot.name))
             elif (finding.differs() or finding.unread_edit) and slot not in used:
                 edited[slot] = finding.sparse_dim or _DENSE
                 self._always_reviews |= finding.differs()
         return edited
+
+    def _differs_by_rounding(
+        self, slot: Slot, finding: review.Finding
+    ) -> Generator[Pending, None, bool]:
+        """A norm, and so clipping, can depend on a rank's CPU and its number of threads."""
+        if finding.sparse_dim:
+            return False
+        parameter = _parameter_of(slot)
+        values = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach()
+        values = torch.view_as_real(values) if values.is_complex() else values
+        extremes = torch.stack([values, -values])
+        yield self.pool_tensor(extremes, "extremes")
+        return bool(extremes.sum(0).max() <= torch.finfo(values.dtype).eps ** 0.5 * extremes.max())
 
     def _make_room(self, slot: Slot) -> None:
         """Gets `.grad` ready for more to be accumulated."""
@@ -280,7 +302,8 @@ class GradientReducer(Exchanger):
 
     def _receive(self, slot: Slot, flag: int) -> None:
         assert slot.pending is not None and slot.sent is not None
-        parameter, sent, untouched = slot.parameter(), slot.sent, _is_untouched(slot, slot.sent)
+        parameter, sent = slot.parameter(), slot.sent
+        untouched = sent._version == slot.version or _may_be_a_slice(slot, sent)
         total, set_aside, abandoned = slot.pending.wait(), slot.set_aside, slot.abandoned
         slot.end_flight()
         later = None if parameter is None else parameter.grad
@@ -314,9 +337,7 @@ def _parameter_of(slot: Slot) -> Tensor:
     return parameter
 
 
-def _is_untouched(slot: Slot, sent: Tensor) -> bool:
-    if sent._version == slot.version:
-        return True
-    # Slices of one buffer share their version, so accumulating into one looks like an edit of all.
+def _may_be_a_slice(slot: Slot, sent: Tensor) -> bool:
+    """Slices of a buffer share their version, so accumulating into one looks like editing all."""
     is_autograds = slot.is_fresh and not slot.set_aside
     return not sent.is_sparse and not is_autograds and may_share_storage(sent)

@@ -23,7 +23,9 @@ NAMES = [
 def job_on(launcher, nodes):
     env = {"TEST_MODULES": " ".join(MODULES)}
     script = CASES / "run_cases.py"
-    return run_ranks(len(nodes), script, launcher=launcher, nodes=nodes, env=env, check=False)
+    return run_ranks(
+        len(nodes), script, launcher=launcher, nodes=nodes, env=env, check=False, timeout=240
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)

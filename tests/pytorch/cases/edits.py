@@ -1,6 +1,8 @@
 """Programs that share, edit or discard gradients while hpcdl has a stake in them."""
 
 import contextlib
+import os
+import random
 import time
 import warnings
 
@@ -176,6 +178,17 @@ def case_edits_of_a_sum_that_differ_raise_on_all_ranks():
             optimizer.step()
 
 
+@equals_one_process
+def case_edits_of_a_sum_may_differ_by_rounding(setting):
+    """As a norm does between nodes that give their ranks different numbers of threads."""
+    model = make_model()
+    optimizer = sgd(setting, model, op=hvd.Sum)
+    setting.as_sum(setting.loss(model, 0)).backward()
+    model[0].weight.grad.mul_(0.5 + 1e-14 * setting.ranks[0])
+    optimizer.step()
+    return model
+
+
 def summing_twice(between, **options):
     def idiom(setting):
         model = make_model()
@@ -195,9 +208,9 @@ def summing_twice(between, **options):
     return equals_one_process(idiom)
 
 
-def ask_for_gradients(setting, model):
+def ask_for_gradients(setting, model, check=True):
     torch.autograd.grad(setting.loss(model, 99), list(model.parameters()))
-    assert all(each.grad is not None for each in model.parameters())
+    assert not check or all(each.grad is not None for each in model.parameters())
 
 
 def clamp(_, model):
@@ -305,3 +318,68 @@ def case_gradients_that_are_not_read():
     case_gradients_live_in_one_flat_buffer()
     case_several_passes_and_clipping_under_join()
     idioms.case_r03_generator_and_discriminator()
+
+
+def random_program(seed):
+    def idiom(setting):
+        draw = random.Random(seed)
+        op, wait = draw.choice([hvd.Average, hvd.Sum]), draw.random() < 0.7
+        heads = nn.ModuleList(make_model(each) for each in range(2))
+        passes = draw.choice([1, 1, 2, 3])
+        optimizer = setting.wrap(
+            SGD(heads.parameters(), 0.01),
+            op=op,
+            wait_in_backward=wait,
+            backward_passes_per_step=passes,
+        )
+
+        def backward(uneven=False):
+            batch, skips = draw.randrange(99), draw.randrange(hvd.size()) if uneven else None
+            routes = [draw.randrange(2) for _ in range(hvd.size())]
+            loss = setting.mean_over_ranks(
+                lambda rank: (
+                    None if rank == skips else heads[routes[rank]](batch_of(rank, batch)).mean()
+                )
+            )
+            if loss is not None:
+                (setting.as_sum(loss) if op == hvd.Sum else loss).backward()
+            if uneven:
+                setting.synchronize(optimizer)
+
+        def replace():
+            for each in heads.parameters():
+                each.grad = None if each.grad is None else each.grad.clamp(-0.1, 0.1)
+
+        anytime = [
+            backward,
+            backward,
+            lambda: backward(uneven=True),
+            lambda: ask_for_gradients(setting, heads[0], check=False),
+        ]
+        anytime += [heads.zero_grad] if wait else []
+        when_final = [
+            replace,
+            lambda: nn.utils.clip_grad_norm_(heads.parameters(), 0.3),
+            lambda: heads.zero_grad(set_to_none=False),
+            heads[1].zero_grad,
+            optimizer.zero_grad,
+        ]
+        for _ in range(3):
+            backward()
+            for action in draw.choices(anytime + when_final, k=4):
+                if action in when_final:
+                    setting.synchronize(optimizer)
+                action()
+            optimizer.step()
+            draw.choice([*when_final[2:], heads.zero_grad, lambda: None])()
+        return heads
+
+    return equals_one_process(idiom)
+
+
+def case_random_programs():
+    for seed in range(int(os.environ.get("TEST_PROGRAMS", 20))):
+        try:
+            random_program(seed)()
+        except Exception as error:
+            raise AssertionError(f"with seed {seed}") from error

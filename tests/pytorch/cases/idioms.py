@@ -438,7 +438,9 @@ def case_compiled_model_and_step(setting):
     model = make_model()
     optimizer = sgd(setting, model)
     compiled = torch.compile(model, backend="aot_eager")
-    step = torch.compile(lambda: optimizer.step(), backend="aot_eager")
+    step = optimizer.step
+    if type(optimizer) is not SGD:  # torch 2.1 cannot compile its own
+        step = torch.compile(lambda: optimizer.step(), backend="aot_eager")
     for number in range(3):
         optimizer.zero_grad()
         setting.loss(compiled, number).backward()

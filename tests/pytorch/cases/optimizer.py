@@ -10,8 +10,7 @@ from torch import nn
 from torch.optim import SGD, Adam
 
 import hpcdl.torch as hvd
-from hpcdl.runtime import state
-from hpcdl.torch import compression
+from hpcdl.runtime import float16, state
 
 
 def backward(model, rank, step=0, scale=1):
@@ -46,7 +45,7 @@ def case_r01_float16_keeps_large_and_small_gradients():
 def case_r01_plain_float16_compression_reports_what_it_loses():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        compression._warned.clear()
+        float16.unreported.update(["zero", "infinity"])
         hvd.allreduce(torch.tensor([1e5, 1e-8]), compression=hvd.Compression.fp16)
     said = " ".join(str(each.message) for each in caught)
     assert "into zero" in said and "into infinity" in said
