@@ -30,6 +30,17 @@ def count(group=None):
     dist.all_reduce(totals[-1], group=group)
     return int(totals[-1])
 """
+THREE_WORLDS = """
+        from harness import RANK, SIZE, report
+        for place in ({}, {}, {"rank": SIZE - 1 - RANK, "world_size": SIZE}):
+            dist.init_process_group("hpcdl", **place)
+            assert dist.get_backend() == "hpcdl" and dist.get_rank() == place.get("rank", RANK)
+            dist.all_gather_object(ranks := [None] * SIZE, dist.get_rank())
+            assert ranks == list(range(SIZE))
+            report([count(), count(dist.new_group(backend="gloo"))])
+            dist.destroy_process_group()
+        assert SIZE == 1 or os.environ["LOCAL_RANK"] == str(RANK)
+"""
 slow = pytest.mark.slow
 
 
@@ -44,7 +55,7 @@ def run(tmp_path):
 
 
 @pytest.mark.skipif(not AUTOLOADS, reason="needs torch 2.5")
-def test_importing_torch_loads_only_the_entry_module_and_leaves_gloo_alone(run):
+def test_plain_python_has_gloo_untouched_and_loads_hpcdl_only_when_asked(run):
     program = """
         from harness import raises, report
         with raises(ValueError, "RANK"):
@@ -56,7 +67,8 @@ def test_importing_torch_loads_only_the_entry_module_and_leaves_gloo_alone(run):
             dist.destroy_process_group()
         report(sorted(name for name in sys.modules if name.startswith("hpcdl")))
     """
-    assert run(1, program, launcher="plain").results == [["hpcdl", "hpcdl.torch_backend"]]
+    (reports,) = run(1, program + THREE_WORLDS, launcher="plain").reports
+    assert reports == [["hpcdl", "hpcdl.torch_backend"], *[[1, 1]] * 3]
 
 
 def test_a_torch_that_refuses_the_backend_still_imports():
@@ -72,28 +84,12 @@ def test_a_torch_that_refuses_the_backend_still_imports():
     assert "cannot be a backend" in done.stderr
 
 
+@slow
 @pytest.mark.parametrize(
-    ("size", "launcher"),
-    [
-        (1, "plain"),
-        (2, "mpich"),
-        *(pytest.param(2, name, marks=slow) for name in ("hpcdl", "torchrun", "by hand")),
-        *(pytest.param(2, name, marks=slow) for name in ("mvapich", "openmpi")),
-    ],
+    "launcher", ["hpcdl", "torchrun", "by hand", "mvapich", "mpich", "openmpi"]
 )
-def test_a_launcher_is_enough_and_a_world_can_be_made_again(run, size, launcher):
-    program = """
-        from harness import RANK, SIZE, report
-        for place in ({}, {}, {"rank": SIZE - 1 - RANK, "world_size": SIZE}):
-            dist.init_process_group("hpcdl", **place)
-            assert dist.get_backend() == "hpcdl" and dist.get_rank() == place.get("rank", RANK)
-            dist.all_gather_object(ranks := [None] * SIZE, dist.get_rank())
-            assert ranks == list(range(SIZE))
-            report([count(), count(dist.new_group(backend="gloo"))])
-            dist.destroy_process_group()
-        assert SIZE == 1 or os.environ["LOCAL_RANK"] == str(RANK)
-    """
-    assert run(size, program, launcher=launcher).reports == [[[size, size]] * 3] * size
+def test_a_launcher_is_enough_and_a_world_can_be_made_again(run, launcher):
+    assert run(2, THREE_WORLDS, launcher=launcher).reports == [[[2, 2]] * 3] * 2
 
 
 @slow
@@ -152,6 +148,7 @@ def test_processes_that_the_program_starts_itself(run, start_method):
     run(1, program, launcher="plain")
 
 
+@slow
 def test_an_hpcdl_group_in_a_gloo_world(run):
     program = """
         from harness import RANK, raises, report

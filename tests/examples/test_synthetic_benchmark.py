@@ -5,6 +5,7 @@ import pytest
 TINY = ["--batch-size=2", "--image-size=32", "--num-warmup-batches=0", "--num-batches-per-iter=1"]
 
 
+@pytest.mark.slow
 def test_it_reports_the_rate_of_a_real_resnet(run_example):
     resnet50, resnet18 = run_example(
         "pytorch_synthetic_benchmark.py",

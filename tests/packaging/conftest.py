@@ -76,24 +76,24 @@ def wheel(sdist, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def from_wheel(wheel, tmp_path_factory):
-    return Venv.create(tmp_path_factory.mktemp("from-wheel"), sys.executable).install(wheel)
+def make_venv(tmp_path_factory):
+    return lambda python, *options: Venv.create(tmp_path_factory.mktemp("venv"), python, *options)
 
 
 @pytest.fixture(scope="session")
-def from_git_url(repository, tmp_path_factory):
-    venv = Venv.create(tmp_path_factory.mktemp("from-git"), sys.executable)
-    return venv.install(f"git+{repository.as_uri()}")
+def from_wheel(wheel, make_venv):
+    return make_venv(sys.executable).install(wheel)
 
 
 @pytest.fixture(scope="session")
-def from_sdist_on_oldest_python(sdist, tmp_path_factory):
+def from_git_url_on_oldest_python(repository, make_venv):
     """Python 3.9, with the torch 2.1 and NumPy 1 that are installed beside it."""
-    python = conda_prefix("horovod") / "bin" / "python"
-    venv = Venv.create(tmp_path_factory.mktemp("oldest"), python, "--system-site-packages")
-    return venv.install(sdist)
+    venv = make_venv(conda_prefix("horovod") / "bin" / "python", "--system-site-packages")
+    # The wheel has shown that the optimized build works, which takes twice as long.
+    unoptimized = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+    return venv.install(unoptimized, f"git+{repository.as_uri()}")
 
 
-@pytest.fixture(params=["from_wheel", "from_git_url", "from_sdist_on_oldest_python"])
+@pytest.fixture(params=["from_wheel", "from_git_url_on_oldest_python"])
 def installed(request):
     return request.getfixturevalue(request.param)

@@ -61,8 +61,8 @@ def test_modules_install_finds_its_template(installed, tmp_path):
     assert any(str(installed.folder / "bin") in text for text in modulefiles)
 
 
-def test_the_oldest_python_and_torch_train(from_sdist_on_oldest_python):
-    venv = from_sdist_on_oldest_python
+def test_the_oldest_python_and_torch_train(from_git_url_on_oldest_python):
+    venv = from_git_url_on_oldest_python
     assert venv.evaluate("sys", "sys.version").startswith("3.9.")
     assert venv.evaluate("torch", "torch.__version__").startswith("2.1.")
     assert on_two_ranks(venv, TORCH_JOB).count("weight 8.0") == 2
