@@ -37,6 +37,14 @@ CONFIGURATIONS = [
     pytest.param("tensorflow", "mpich", "abb", {}, marks=pytest.mark.slow),
     pytest.param("mxnet", "mpich", "abb", {}, marks=pytest.mark.slow),
 ]
+# Seven ranks make process sets of every smaller size, and are too many for the whole suite.
+EVERY_SIZE = [
+    ("hpcdl", "aaaaaaa", {}),
+    ("hpcdl", "aaaaaa", SMALL),
+    ("sockets", "aaabbcc", {}),
+    pytest.param("mpich", "aaaaaaa", FLAT, marks=pytest.mark.slow),
+    pytest.param("openmpi", "abababa", {}, marks=pytest.mark.slow),
+]
 
 
 def label(value):
@@ -51,6 +59,11 @@ def label(value):
 @pytest.mark.parametrize(("front_end", "launcher", "nodes", "settings"), CONFIGURATIONS, ids=label)
 def test_collectives(front_end, launcher, nodes, settings):
     check_suite(front_end, launcher, nodes, {**framework_variables(front_end), **settings})
+
+
+@pytest.mark.parametrize(("launcher", "nodes", "settings"), EVERY_SIZE, ids=label)
+def test_adasum_on_every_size_up_to_seven(launcher, nodes, settings):
+    check_suite("numpy", launcher, nodes, {"TEST_CASES": "up_to_seven", **settings})
 
 
 @pytest.mark.slow

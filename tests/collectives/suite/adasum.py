@@ -71,6 +71,21 @@ def on_a_process_set_and_under_join(world):
     assert api.join() != 0
 
 
+@case(ranks=6)
+def every_size_up_to_seven(world):
+    api, (mine, parts) = world.api, related_inputs(world, (700,))
+    orthogonal, equal, zeros = np.eye(7)[world.rank], [3, -1], [0, 0]
+    tensors = [mine, *map(world.tensor, (orthogonal, equal, zeros))]
+    with world.process_sets(*(list(range(size)) for size in range(1, world.size))) as smaller:
+        for members in (each for each in [*smaller, api.global_process_set] if each.included()):
+            size = members.size()
+            results = api.grouped_allreduce(tensors, op=api.Adasum, process_set=members)
+            expected = [reference.adasum(parts[:size]), 1.0 * (np.arange(7) < size), equal, zeros]
+            for result, values in zip(results, expected):
+                check_adasum(world, result, np.array(values))
+            world.check(api.allreduce(mine, op=api.Sum, process_set=members), sum(parts[:size]))
+
+
 @case
 def only_an_allreduce_of_floats_takes_it(world):
     with raises(ValueError, "Adasum", "int32"):
