@@ -5,11 +5,11 @@ Each returns when its result is there, so `priority` has nothing to order.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from hpcdl.mxnet.errors import as_mxnet_errors
-from hpcdl.mxnet.tensors import context_of, operations
+from hpcdl.mxnet.tensors import operations
 from hpcdl.runtime.collectives import Collectives, reduce_op
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.operations import Average
@@ -74,9 +74,8 @@ def grouped_allreduce(
     op: int | None = None,
 ) -> list[Any]:
     """Reduces several arrays as one operation."""
-    inputs, how = list(tensors), (op, prescale_factor, postscale_factor, process_set)
-    results = _collectives.grouped_allreduce(inputs, average, name, NoneCompressor, *how)
-    return _beside(inputs, results)
+    how = (op, prescale_factor, postscale_factor, process_set)
+    return _collectives.grouped_allreduce(tensors, average, name, NoneCompressor, *how)
 
 
 @as_mxnet_errors()
@@ -113,8 +112,7 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Gathers several arrays as one operation."""
-    inputs = list(tensors)
-    return _beside(inputs, _collectives.grouped_allgather(inputs, name, process_set))
+    return list(_collectives.grouped_allgather(tensors, name, process_set))
 
 
 @as_mxnet_errors()
@@ -126,7 +124,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns the array of `root_rank`, which is a global rank even on a process set."""
-    return _beside([tensor], [_collectives.broadcast(tensor, root_rank, name, process_set)])[0]
+    return _collectives.broadcast(tensor, root_rank, name, process_set)
 
 
 @as_mxnet_errors()
@@ -153,11 +151,8 @@ def alltoall(
 
     Without `splits` the rows are dealt evenly. With them, the received splits come back too.
     """
-    if splits is None:
-        return _beside([tensor], [_collectives.alltoall(tensor, None, name, process_set)])[0]
     counts = splits.asnumpy() if hasattr(splits, "asnumpy") else splits
-    output, received = _collectives.alltoall(tensor, counts, name, process_set)
-    return _beside([tensor], [output])[0], received
+    return _collectives.alltoall(tensor, counts, name, process_set)
 
 
 def reducescatter(
@@ -185,14 +180,5 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Any]:
     """`reducescatter` of several arrays as one operation."""
-    inputs, how = list(tensors), (op, process_set, prescale_factor, postscale_factor)
-    return _beside(inputs, _collectives.grouped_reducescatter(inputs, name, NoneCompressor, *how))
-
-
-def _beside(inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-    """Results arrive in host memory. Each goes to its input's device."""
-    contexts = map(context_of, inputs)
-    return [
-        result if context == context_of(result) else result.copyto(context)
-        for result, context in zip(results, contexts)
-    ]
+    how = (op, process_set, prescale_factor, postscale_factor)
+    return _collectives.grouped_reducescatter(tensors, name, NoneCompressor, *how)

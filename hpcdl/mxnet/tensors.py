@@ -76,6 +76,11 @@ class ArrayOperations(Operations[Any]):
     def shape(self, tensor: Any) -> tuple[int, ...]:
         return tuple(tensor.shape)
 
+    def beside(self, result: Any, given: Any) -> Any:
+        context = context_of(given)
+        with mx.autograd.pause():
+            return result if context == context_of(result) else result.copyto(context)
+
 
 def context_of(tensor: Any) -> Any:
     return mx.nd.NDArray.context.fget(tensor)  # mx.np's arrays warn of this name
