@@ -15,10 +15,11 @@ from typing import Any
 
 from hpcdl.bench import launchers
 from hpcdl.bench.job import BenchError
-from hpcdl.bench.worker.plan import COPY, NO_COMMUNICATION, Plan
+from hpcdl.bench.worker.plan import COPY, MULTI_WORKER, NO_COMMUNICATION, Plan
 from hpcdl.bench.worker.records import Record
 
-PEERS = ("horovod", "gloo", "mpi4py")
+PEERS = {"pytorch": ("horovod", "gloo", "mpi4py"), "tensorflow": (MULTI_WORKER,)}
+_PACKAGES = {"pytorch": "torch", "tensorflow": "tensorflow"}
 SIZES = "4,1KiB,16KiB,64KiB,256KiB,1MiB,4MiB,16MiB,128MiB"
 QUICK_SIZES = "4,64KiB,1MiB,16MiB"
 
@@ -35,23 +36,35 @@ class Request:
     quick: bool = False
     mpi_home: Path | None = None
     horovod_python: Path | None = None
+    framework: str = "pytorch"
 
     def plan(self, libraries: list[str]) -> Plan:
         trials, trial_seconds = (3, 0.005) if self.quick else (25, 0.025)
         sizes_bytes, models = list(self.sizes_bytes), list(self.models)
-        return Plan(self.ranks, sizes_bytes, models, trials, trial_seconds, libraries)
+        return Plan(
+            self.ranks, sizes_bytes, models, trials, trial_seconds, libraries, self.framework
+        )
+
+
+def default_framework() -> str:
+    """That of the loaded module, or else the first that is installed."""
+    if (loaded := os.environ.get("HPCDL_FRAMEWORK", "")) in PEERS:
+        return loaded
+    installed = (name for name, package in _PACKAGES.items() if importlib.util.find_spec(package))
+    return next(installed, "pytorch")
 
 
 def run_suite(request: Request, on_progress: OnProgress) -> Results:
     """Returns what `--json` prints."""
-    if not importlib.util.find_spec("torch"):
-        raise BenchError("the benchmarks need torch: pip install 'hpcdl[torch]'")
+    if not importlib.util.find_spec(package := _PACKAGES[request.framework]):
+        raise BenchError(f"the benchmarks need {package}: pip install 'hpcdl[{package}]'")
     absent: dict[str, str] = {}
     launcher_name, own = _measure_hpcdl(request, absent, on_progress)
     horovod = _measure_horovod(request, absent, on_progress) if "horovod" in request.peers else []
 
     versions = {r["library"]: r["version"] for r in _of_kind("version", own + horovod)}
     return {
+        "framework": request.framework,
         "ranks": request.ranks,
         "trials": request.plan([]).trials,
         "launcher": launcher_name,
@@ -67,8 +80,8 @@ def run_suite(request: Request, on_progress: OnProgress) -> Results:
 def _measure_hpcdl(
     request: Request, absent: dict[str, str], on_progress: OnProgress
 ) -> tuple[str, list[Record]]:
-    """hpcdl, Gloo and mpi4py share one job, so that their trials interleave."""
-    libraries = ["hpcdl", "gloo"] if "gloo" in request.peers else ["hpcdl"]
+    """hpcdl and all peers but Horovod share one job, so that their trials interleave."""
+    libraries = ["hpcdl", *(name for name in ("gloo", MULTI_WORKER) if name in request.peers)]
     launcher = launchers.hpcdl_run(request.ranks)
     with tempfile.TemporaryDirectory(prefix="hpcdl-bench-") as links:
         if "mpi4py" in request.peers and request.sizes_bytes:
@@ -104,7 +117,8 @@ def _rows(case_name: str, own: list[Record], horovod: list[Record]) -> list[Resu
             # Horovod has another torch and ran at another time, so its baselines stay apart.
             timings[f"horovod_{name}" if name in (COPY, NO_COMMUNICATION) else name] = timing
         hpcdl_seconds = timings["hpcdl"]["seconds"]
-        speedup = {p: timings[p]["seconds"] / hpcdl_seconds for p in PEERS if p in timings}
+        peers = (peer for each in PEERS.values() for peer in each if peer in timings)
+        speedup = {peer: timings[peer]["seconds"] / hpcdl_seconds for peer in peers}
         rows.append({case_name: record["case"], "timings": timings, "speedup": speedup})
     return rows
 

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from hpcdl.bench.suite import Results
 from hpcdl.bench.units import format_number, format_seconds, format_size
-from hpcdl.bench.worker.plan import COPY, NO_COMMUNICATION
+from hpcdl.bench.worker.plan import COPY, MULTI_WORKER, NO_COMMUNICATION
 
 _ALLREDUCE_COLUMNS = {
     "hpcdl": "hpcdl",
@@ -23,6 +23,7 @@ _STEP_COLUMNS = {
     "hpcdl": "hpcdl",
     "horovod": "Horovod",
     "gloo": "DDP on Gloo",
+    MULTI_WORKER: "MultiWorker-\nMirroredStrategy",
     NO_COMMUNICATION: "Alone",
     f"horovod_{NO_COMMUNICATION}": "Alone, in\nHorovod's job",
 }

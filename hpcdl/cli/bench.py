@@ -14,7 +14,7 @@ import click
 from rich.console import Console
 
 from hpcdl.bench.job import BenchError
-from hpcdl.bench.suite import PEERS, QUICK_SIZES, SIZES, Request, run_suite
+from hpcdl.bench.suite import PEERS, QUICK_SIZES, SIZES, Request, default_framework, run_suite
 from hpcdl.bench.tables import render
 from hpcdl.bench.units import parse_size
 from hpcdl.bench.worker.plan import MODELS
@@ -32,7 +32,15 @@ Item = TypeVar("Item")
     metavar="N",
     help="Number of ranks.",
 )
-@click.option("--sizes", metavar="LIST", help=f"Allreduce sizes, or none.  [default: {SIZES}]")
+@click.option(
+    "--framework",
+    type=click.Choice(list(PEERS)),
+    default=default_framework,
+    help="[default: the loaded module's, else the first that is installed]",
+)
+@click.option(
+    "--sizes", metavar="LIST", help=f"Allreduce sizes, or none. For pytorch.  [default: {SIZES}]"
+)
 @click.option(
     "--steps",
     metavar="LIST",
@@ -43,9 +51,9 @@ Item = TypeVar("Item")
 @click.option(
     "--peers",
     metavar="LIST",
-    default=",".join(PEERS),
-    show_default=True,
-    help="Libraries to compare with, where present, or none.",
+    help="Libraries to compare with, where present, or none.  [default: "
+    + "; ".join(f"{','.join(peers)} for {name}" for name, peers in PEERS.items())
+    + "]",
 )
 @click.option("--quick", is_flag=True, help=f"Few, short trials; sizes default to {QUICK_SIZES}.")
 @click.option(
@@ -62,28 +70,39 @@ Item = TypeVar("Item")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     ranks: int,
+    framework: str,
     sizes: str | None,
     steps: str,
-    peers: str,
+    peers: str | None,
     quick: bool,
     mpi_home: Path | None,
     horovod_python: str | None,
     as_json: bool,
 ) -> None:
-    """Time allreduce and training steps on this host, beside Horovod, Gloo and mpi4py.
+    """Time allreduce and training steps on this host, beside other libraries.
 
-    Every result is checked. A whole run takes about two minutes.
+    With PyTorch these are Horovod, Gloo and mpi4py. With TensorFlow, steps are timed beside
+    MultiWorkerMirroredStrategy. Every result is checked. A whole run takes about two minutes.
     """
-    if sizes is None:
+    if framework == "tensorflow":
+        if sizes not in (None, "none") or mpi_home or horovod_python:
+            raise click.UsageError(
+                "--sizes, --mpi-home and --horovod-python need --framework pytorch"
+            )
+        sizes = "none"
+    elif sizes is None:
         sizes = QUICK_SIZES if quick else SIZES
+    if peers is None:
+        peers = ",".join(PEERS[framework])
     request = Request(
         ranks=ranks,
         sizes_bytes=sorted(_parse_list("--sizes", sizes, parse_size)),
         models=_parse_list("--steps", steps, _one_of(MODELS)),
-        peers=_parse_list("--peers", peers, _one_of(PEERS)),
+        peers=_parse_list("--peers", peers, _one_of(PEERS[framework])),
         quick=quick,
         mpi_home=mpi_home.absolute() if mpi_home else None,
         horovod_python=_program("--horovod-python", horovod_python) if horovod_python else None,
+        framework=framework,
     )
     if mpi_home:
         _program("--mpi-home", str(mpi_home / "bin" / "mpiexec"))

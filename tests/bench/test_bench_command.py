@@ -3,15 +3,18 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 from click.testing import CliRunner
+from rich.console import Console
 
+from hpcdl.bench.tables import render
 from hpcdl.cli.bench import command
 
-from support import HPCDL, conda_prefix, require
+from support import HPCDL, conda_prefix, framework_variables, require
 
 
 def bench(*words, **options):
@@ -50,6 +53,19 @@ def test_every_peer_is_measured_in_one_run():
     assert results["memory"]["extra_peak_bytes"] > 0
 
 
+@pytest.mark.slow
+def test_tensorflow_steps_are_measured_beside_the_multi_worker_strategy():
+    module = {**os.environ, **framework_variables("tensorflow"), "HPCDL_FRAMEWORK": "tensorflow"}
+    results = json.loads(bench("--json", "--steps", "deep", env=module))
+    (step,) = results["steps"]
+    seconds = {name: timing["seconds"] for name, timing in step["timings"].items()}
+    assert set(seconds) == {"hpcdl", "multiworker", "no_communication"}
+    assert step["speedup"] == {"multiworker": seconds["multiworker"] / seconds["hpcdl"]}
+    console = Console(record=True, width=100)
+    console.print(*render(results))
+    assert re.search(r"MirroredStrategy.*deep .*x", console.export_text(), re.DOTALL)
+
+
 def test_the_table_says_why_peers_are_absent(tmp_path):
     broken_mpiexec = tmp_path / "mpiexec"
     broken_mpiexec.write_text("#!/bin/sh\necho out of order >&2; exit 1\n")
@@ -69,6 +85,8 @@ def test_the_table_says_why_peers_are_absent(tmp_path):
         (["--sizes", "4,6"], "'6' is not a positive multiple of 4"),
         (["--steps", "tall"], "'tall' is not one of wide, deep"),
         (["--peers", "nccl"], "'nccl' is not one of horovod, gloo, mpi4py"),
+        (["--framework", "tensorflow", "--peers", "gloo"], "'gloo' is not one of multiworker"),
+        (["--framework", "tensorflow", "--sizes", "4"], "need --framework pytorch"),
         (["--sizes", "none", "--steps", "none"], "nothing to measure"),
         (["--mpi-home", "/no/such/folder"], "does not exist"),
         (["--mpi-home", os.path.dirname(__file__)], "bin/mpiexec"),

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .plan import LEARNING_RATE
 from .timing import Call
-
-LEARNING_RATE = 1e-5
 
 
 @dataclass(frozen=True)

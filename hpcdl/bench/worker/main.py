@@ -17,6 +17,5 @@ def main() -> None:
         # Also before hpcdl, so that MPI's memory is not taken for hpcdl's.
         importlib.import_module("mpi4py.MPI")
 
-    from .rank import run_plan
-
-    run_plan(plan, folder)
+    module = ".tensorflow_rank" if plan.framework == "tensorflow" else ".rank"
+    importlib.import_module(module, __package__).run_plan(plan, folder)

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 FLOAT32_BYTES = 4
+LEARNING_RATE = 1e-5
+MULTI_WORKER = "multiworker"  # TensorFlow's MultiWorkerMirroredStrategy
 
 # The contenders that do not communicate.
 COPY = "copy"
@@ -34,6 +36,7 @@ class Plan:
     trials: int
     trial_seconds: float
     libraries: list[str]  # These share the ranks' processes. The first also coordinates them.
+    framework: str = "pytorch"
 
     def save(self, folder: Path) -> None:
         (folder / "plan.json").write_text(json.dumps(asdict(self)))

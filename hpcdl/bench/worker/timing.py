@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import statistics
 import time
@@ -57,6 +58,12 @@ def fastest_forms(seconds: Mapping[Contender, list[float]]) -> dict[str, dict[st
         timing = {"seconds": median, "quartiles": [first, third], "form": who.form}
         fastest.setdefault(who.library, timing)
     return fastest
+
+
+def check_replicas(who: Contender, sums: list[float], team: Team) -> None:
+    """`sums` has the sum of each of this rank's weights."""
+    if team.maximum(sums) != sums or not all(map(math.isfinite, sums)):
+        raise WrongResultError(f"{who.library} ({who.form}) let the ranks' weights diverge")
 
 
 def _calls_per_trial(call: Call, team: Team, trial_seconds: float) -> int:

@@ -11,7 +11,7 @@ import torch
 
 from .libraries import Library, Trainer, local_trainer
 from .plan import NO_COMMUNICATION, Model, Plan
-from .timing import Contender, Team, WrongResultError, race
+from .timing import Contender, Team, WrongResultError, check_replicas, race
 
 _RELATIVE_TOLERANCE = 1e-3
 
@@ -76,5 +76,4 @@ def _verify_gradients(who: Contender, model: torch.nn.Module, reference: torch.n
 
 def _verify_replicas(who: Contender, model: torch.nn.Module, team: Team) -> None:
     sums = [float(weights.detach().sum(dtype=torch.float64)) for weights in model.parameters()]
-    if team.maximum(sums) != sums or not all(map(math.isfinite, sums)):
-        raise WrongResultError(f"{who.library} ({who.form}) let the ranks' weights diverge")
+    check_replicas(who, sums, team)

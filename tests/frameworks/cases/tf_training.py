@@ -6,6 +6,10 @@ from common import BATCH, Counting, close, normal, of_rank, own, passes_through_
 from harness import FOLDER, RANK, SIZE, raises
 
 import hpcdl.tensorflow as hvd
+from hpcdl.bench.worker.plan import Model, Plan
+from hpcdl.bench.worker.tensorflow_libraries import Hpcdl, local_trainer
+from hpcdl.bench.worker.tensorflow_rank import time_training
+from hpcdl.bench.worker.timing import WrongResultError
 from hpcdl.tensorflow.tensors import address_of
 
 v1 = tf.compat.v1
@@ -95,8 +99,8 @@ def case_variables_on_another_device_go_through_the_host():
         with tf.device(device):
             rows = tf.fill([SIZE], RANK + 1.0)
             assert "XLA_CPU" in rows.backing_device and "XLA_CPU" in variables[0].device
-            results = [hvd.allgather(rows), hvd.alltoall(rows), hvd.reducescatter(rows)]
             total = hvd.allreduce(rows, compression=hvd.Compression.fp16)
+        results = [hvd.allgather(rows), hvd.alltoall(rows), hvd.reducescatter(rows)]
         close([*variables, *results, total], [*expected, [1, 1, 2, 2], [1, 2], [1.5], [1.5] * 2])
 
 
@@ -200,6 +204,16 @@ def case_an_outer_tape_sees_through_the_reduction():
         return outer.gradient(slope, x)
 
     close([second_derivative(), tf.function(second_derivative)()], [9 * (SIZE + 1)] * 2)
+
+
+def case_the_benchmark_refuses_a_step_that_does_not_average():
+    class Idler(Hpcdl):
+        def training_forms(self, weights, batch):
+            return {"nothing": local_trainer(weights, batch)}
+
+    plan, team = Plan(SIZE, [], [], 3, 1e-4, []), Idler()
+    with raises(WrongResultError, "another step than one process"):
+        time_training(Model(layers=2, width=8, batch=4), [team], team, plan)
 
 
 def train_in_session(make_optimizer, rows, how="minimize", passes=1, hooks=(), seed=0):

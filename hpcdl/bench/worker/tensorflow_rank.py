@@ -1,0 +1,84 @@
+"""One rank's part in the TensorFlow benchmark: whole training steps, each one `tf.function`."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .plan import MODELS, NO_COMMUNICATION, Model, Plan
+from .records import append_record
+from .tensorflow_libraries import Hpcdl, MultiWorker, Trainer, local_trainer
+from .timing import Contender, Team, WrongResultError, check_replicas, fastest_forms, race
+
+_RELATIVE_TOLERANCE = 1e-3
+
+
+def run_plan(plan: Plan, folder: Path) -> None:
+    tf.config.set_visible_devices([], "GPU")
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    team = Hpcdl()
+    if team.size != plan.ranks:
+        raise RuntimeError(f"{plan.ranks} ranks were started, but {team.name} sees {team.size}")
+    libraries: list[Hpcdl | MultiWorker] = [team]
+    if MultiWorker.name in plan.libraries:
+        libraries.append(MultiWorker(team.rank))
+
+    def record(kind: str, **fields: object) -> None:
+        if team.rank == 0:
+            append_record(folder, kind, **fields)
+
+    for library in libraries:
+        record("version", library=library.name, version=library.version)
+    for name in plan.models:
+        gc.collect()  # Graphs keep the previous models alive in cycles.
+        seconds = time_training(MODELS[name], libraries, team, plan)
+        record("step", case=name, timings=fastest_forms(seconds))
+    team.barrier()
+
+
+def time_training(
+    shape: Model, libraries: Sequence[Hpcdl | MultiWorker], team: Team, plan: Plan
+) -> dict[Contender, list[float]]:
+    random = np.random.default_rng(0)  # Every rank makes the same weights, and knows every batch.
+    weights = []
+    for _ in range(shape.layers):
+        kernel = random.standard_normal((shape.width, shape.width), np.float32)
+        weights += [kernel * np.float32(shape.width**-0.5), np.zeros(shape.width, np.float32)]
+    batches = random.standard_normal((team.size, shape.batch, shape.width), np.float32)
+    trainers = {
+        Contender(library.name, form): trainer
+        for library in libraries
+        for form, trainer in library.training_forms(weights, batches[team.rank]).items()
+    }
+
+    reference = local_trainer(weights, np.concatenate(batches))
+    reference.step()
+    for who, trainer in trainers.items():
+        trainer.step()
+        _verify_update(who, trainer, reference, weights)
+    del reference
+
+    alone = {Contender(NO_COMMUNICATION, "SGD"): local_trainer(weights, batches[team.rank])}
+    steps = {who: trainer.step for who, trainer in {**trainers, **alone}.items()}
+    seconds = race(steps, team, plan.trials, plan.trial_seconds)
+    for who, trainer in trainers.items():
+        sums = [float(each.numpy().sum(dtype=np.float64)) for each in trainer.variables]
+        check_replicas(who, sums, team)
+    return seconds
+
+
+def _verify_update(who: Contender, trainer: Trainer, reference: Trainer, start: list[Any]) -> None:
+    for own, expected, before in zip(trainer.variables, reference.variables, start):
+        after = expected.numpy()
+        # An update may be as small as a weight's last bit. The biases start at 0, and show it all.
+        bound = _RELATIVE_TOLERANCE * np.abs(after - before).max() + np.spacing(np.abs(after).max())
+        if not np.abs(own.numpy() - after).max() <= bound:
+            raise WrongResultError(
+                f"{who.library} ({who.form}) took another step than one process on all the data"
+            )
