@@ -182,7 +182,9 @@ def mpirun_rsh_home(tmp_path):
         if not (home / "lib").exists():
             (home / "lib").symlink_to(conda_prefix(mpi) / "lib")
         stand_in = f"{sys.executable} -S {Path(__file__).with_name('mpirun_rsh.py')}"
-        program = os.environ.get("HPCDL_TEST_MPIRUN_RSH", stand_in)
+        # With UCX's long addresses, the real one loses keys of these newer libraries.
+        real = os.environ.get("HPCDL_TEST_MPIRUN_RSH")
+        program = f"env MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp {real}" if real else stand_in
         (home / "bin" / "mpirun_rsh").write_text(f'#!/bin/sh\nexec {program} "$@"\n')
         (home / "bin" / "mpirun_rsh").chmod(0o755)
         return home

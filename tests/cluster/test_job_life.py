@@ -85,7 +85,7 @@ def test_site_init_describes_the_cluster_and_submit_uses_it(cluster):
     site = json.loads(cluster.hpcdl("site", "show", "--json").stdout)["site"]
     assert (site["partition"], site["modules"]) == ("cpu", ["data"])
     limits = {"max_nodes": 1, "max_time": "30:00", "gpus_per_node": 2, "cpus_per_node": 4}
-    assert site["partitions"]["spare"] == limits
+    assert site["partitions"]["short"] == limits
     assert "--force" in cluster.hpcdl("site", "init", status=1).stderr
     cluster.hpcdl("site", "init", "--force")
     assert "allows 2 nodes" in cluster.submit("--dry-run", "-N3", "true", status=1).stderr

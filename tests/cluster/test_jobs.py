@@ -121,10 +121,10 @@ def test_test_only_queues_nothing(cluster):
     [
         ("-p gpus", "no partition 'gpus'; did you mean gpu?"),
         ("-N3", "partition cpu allows 2 nodes, not 3; give -N 2"),
-        ("-p spare -N2", "give -N 1, or use --partition cpu or gpu"),
+        ("-p short -N2", "give -N 1, or use --partition cpu or gpu"),
         ("--gpus-per-node=3", "has 2 GPUs a node, not 3"),
         ("--gpus-per-node=2 -c3", "has 4 CPUs a node, not 6; give -c 2"),
-        ("-p spare -t 1:00:00", "allows 30 minutes, not 1 hour"),
+        ("-p short -t 1:00:00", "allows 30 minutes, not 1 hour"),
         ("--dependency=later:1", "Slurm refused the job"),
         ("--output=%j/log", "cannot be created in advance"),
         ("--output=.", "names the directory"),

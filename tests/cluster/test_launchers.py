@@ -64,12 +64,13 @@ def test_ranks_get_their_place_arguments_and_environment(cluster, launchers):
 
 def test_a_failed_rank_ends_the_job_with_its_exit_code(cluster, launchers):
     # The others would sleep past the test's timeout.
-    program = '[[ $RANK == 2 ]] || exec sleep 1000; echo "the cause" >&2; exit 7'
+    program = '[[ $RANK == 2 ]] || exec flock -s alive sleep 1000; echo "the cause" >&2; exit 7'
 
     def check(shell, _name, options):
         options = ("-N2", "--ntasks-per-node=2", *options, "--wait")
         log = shell.submit(*options, "bash", "-c", program, status=7).stdout
         assert "the cause" in log and "rank 2 on node2 failed with exit code 7" in log
+        shell.run("flock", "--timeout=30", "alive", "true")  # no process is left
 
     cluster.for_each(launchers, check)
 
@@ -123,10 +124,28 @@ def test_the_traps_of_mpirun_rsh_are_there_to_be_avoided(cluster, mpirun_rsh_hom
 
 def test_torchrun_serves_on_node_0_under_an_alias(cluster):
     """The name in MASTER_ADDR is not the one that node1 knows itself by."""
-    (cluster.directory / "hpcdl.toml").write_text("master_ip = true\n")
+    (cluster.directory / "hpcdl.toml").write_text('master_suffix = "-ib"\n')
     cluster.submit("-N2", "--launcher=torchrun", "--wait", *REPORT)
     ranks = [(rank["GROUP_RANK"], rank["MASTER_ADDR"]) for rank in cluster.reports()]
-    assert ranks == [("0", "10.77.0.1"), ("1", "10.77.0.1")]
+    assert ranks == [("0", "node1-ib"), ("1", "node1-ib")]
+
+
+def test_a_profile_shapes_the_job(cluster):
+    (cluster.directory / "hpcdl.toml").write_text("""
+        gpus_per_node = 2
+        gpu_request = "gpus-per-task"
+        gpu_bind = "single:1"
+        master_ip = true
+        master_port = 3442
+        setup = ['export ONCE=$HOSTNAME']
+        rank_setup = ['export EACH=$LOCAL_RANK']
+    """)
+    program = "import hpcdl, os; os.environ['GPU'] = str(hpcdl.gpu_index()); exec(open(0).read())"
+    cluster.submit("-N2", "--wait", "bash", "-c", 'python -c "$0" <"$1"', program, REPORT[1])
+    names = ("MASTER_ADDR", "MASTER_PORT", "ONCE", "EACH", "GPU")
+    assert [[rank[name] for name in names] for rank in cluster.reports()] == [
+        ["10.77.0.1", "3442", "node1", local_rank, "0"] for local_rank in "0101"
+    ]
 
 
 def test_a_node_rank_given_out_twice_is_reported_at_once(cluster):
