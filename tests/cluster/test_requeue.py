@@ -76,15 +76,31 @@ def test_what_does_and_does_not_requeue(cluster):
     cluster.for_each({case.__name__: case for case in cases}, lambda shell, _, case: case(shell))
 
 
-def test_a_preempted_job_saves_and_runs_again(cluster):
-    program = (
+def test_preempted_jobs_save_and_run_again(cluster, launchers):
+    saves_state = (
         "import hpcdl, time\n"
         "hpcdl.init()\n"
         "if hpcdl.load_checkpoint('checkpoint'): print('resumed'); exit()\n"
         "while not hpcdl.preempted(): print('dawdling'); time.sleep(0.2)\n"
-        "hpcdl.save_checkpoint(True, 'checkpoint')"
+        "hpcdl.save_checkpoint(True, 'checkpoint'); print('saved')"
     )
-    options = ("-p", "spare", "--ntasks-per-node=2")
-    job = submit_dawdler(cluster, *options, program=("python", "-c", program))
+    never_asks = "[[ ! $SLURM_RESTART_COUNT ]] || exec echo resumed; echo dawdling; exec sleep 999"
+    # Together they fill the cluster.
+    jobs = {name: ("-N2", *launchers[name]) for name in ("srun", "mpiexec", "mpirun_rsh")}
+    jobs["torchrun"] = ("--sbatch=--nodelist=node1", "--launcher=torchrun")
+    jobs["never_asks"] = ("--sbatch=--nodelist=node2",)
+    numbers = {}
+
+    def start(shell, name, options):
+        program = (
+            ("bash", "-c", never_asks) if name == "never_asks" else ("python", "-c", saves_state)
+        )
+        numbers[name] = submit_dawdler(shell, "-p", "spare", *options, program=program)
+
+    cluster.for_each(jobs, start)
     cluster.submit("-N2", "--sbatch=--exclusive", "--wait", "true")
-    assert cluster.hpcdl("logs", "-f", job).stdout.count("resumed") == 2
+    for name, job in numbers.items():
+        log = cluster.hpcdl("logs", "-f", job).stdout
+        assert "resumed" in log and ("saved" in log or name == "never_asks"), log
+        # Slurm itself would requeue it only at the end of the grace time.
+        assert log.count("hpcdl: requeueing") == 1, log
