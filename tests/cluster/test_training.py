@@ -68,6 +68,22 @@ def test_plain_ddp_trains_under_each_launcher(cluster, launchers):
     cluster.for_each(launchers, check)
 
 
+def test_the_torch_backend_needs_only_plain_srun(cluster):
+    cluster.hpcdl("run", "-np", "2", sys.executable, TRAIN[1], "--steps=5")
+    job = cluster.inside("job")
+    srun = ("srun", "-N2", "--mpi=pmi2", sys.executable, TRAIN[1])
+    job.run(*srun, "--ddp=hpcdl", "--steps=5", HPCDL_MPI_HOME=conda_prefix("mpich"))
+    weights = [np.load(each.directory / "weights.npy") for each in (job, cluster)]
+    np.testing.assert_allclose(*weights, rtol=1e-9)
+
+
+def test_plain_python_in_a_batch_shell_warns_and_does_not_hang(cluster):
+    script = f"#!/bin/bash\n{sys.executable} {ALLREDUCE[1]}\n"
+    job = cluster.run("sbatch", "--parsable", "--ntasks=4", stdin=script).stdout.strip()
+    assert "has 4 tasks, but no launcher" in cluster.hpcdl("logs", "-f", job).stdout
+    assert places(cluster.directory) == [[0, 1, 0, 1]]
+
+
 def test_allreduce_on_uneven_nodes(cluster, launchers):
     def check(shell, _name, options):
         shell.submit("-N2", "--sbatch=--ntasks=3", *options, "--wait", *ALLREDUCE)

@@ -11,7 +11,7 @@ import numpy as np
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=40)
-parser.add_argument("--ddp", action="store_true")
+parser.add_argument("--ddp", nargs="?", const="gloo", metavar="BACKEND")
 parser.add_argument("--stops", type=int, default=0, help="so many runs dawdle until preempted")
 parser.add_argument("--warn", action="store_true", help="those runs signal the batch shell")
 arguments = parser.parse_args()
@@ -21,7 +21,7 @@ if arguments.ddp:
     import torch
     import torch.distributed as dist
 
-    dist.init_process_group("gloo")
+    dist.init_process_group(arguments.ddp)
     rank = dist.get_rank()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1, bias=False).double())
 else:
@@ -73,6 +73,6 @@ with multiprocessing.get_context("fork").Pool(1) as loader:
 if rank == 0 and state["step"] == arguments.steps:
     np.save("weights.npy", state["weights"])
 if arguments.ddp:
-    assert arguments.stops or "hpcdl.runtime" not in sys.modules
+    assert arguments.stops or arguments.ddp == "hpcdl" or "hpcdl.runtime" not in sys.modules
     dist.barrier()
     dist.destroy_process_group()
