@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from hpcdl import __version__
+from hpcdl import __version__, _core
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.installation import closed_to_others, current_installation
 from hpcdl.cluster.module_frameworks import FRAMEWORKS
-from hpcdl.cluster.module_plan import Choices, plan_modules
+from hpcdl.cluster.module_plan import Choices, Module, plan_modules
 from hpcdl.cluster.modulefiles import FORMATS, InstalledModule, install_modules
 from hpcdl.cluster.quoting import shell_word
 
@@ -99,8 +100,21 @@ def install(
     _explain_use(results[0], tree)
     if "HPCDL_MPI_HOME" not in modules[0].variables:
         _warn("no MPI was found, which jobs on several nodes need; give --mpi-home or --mpi-module")
+    if gpu := _gpu_without_kernels(modules):
+        _warn(
+            f"PyTorch is offered for {gpu}, but this hpcdl is built for CPUs and will copy GPU "
+            f"tensors through the host; reinstall it with HPCDL_GPU={gpu}, or on a cluster "
+            "without GPUs give --accelerator cpu"
+        )
     for path in closed:
         _warn(f"{path} is closed to other users, who need it")
+
+
+def _gpu_without_kernels(modules: Sequence[Module]) -> str | None:
+    """The other frameworks' tensors pass through the host in any build."""
+    kinds = {m.variables["HPCDL_FRAMEWORK"]: m.variables["HPCDL_ACCELERATOR"] for m in modules}
+    kind = kinds.get("pytorch", "cpu")
+    return None if kind == "cpu" or _core.GPU else kind
 
 
 def _report(result: InstalledModule) -> None:

@@ -139,7 +139,8 @@ def _module(name: str, installation: Installation, choices: Choices, mpi: Mpi | 
         compiler_part(_core.COMPILER),
     ]
     python = installation.python_version
-    parts = [f"hpcdl-{name}", f"py{python.replace('.', '')}", *stack, choices.suffix]
+    short_name = f"hpcdl-{name}"
+    parts = [short_name, f"py{python.replace('.', '')}", *stack, choices.suffix]
     framework = f"{FRAMEWORKS[name].title} {build.version}".strip()
     variables = {
         "HPCDL_MODULE_PYTHON": python,
@@ -157,7 +158,7 @@ def _module(name: str, installation: Installation, choices: Choices, mpi: Mpi | 
     offers_mpi = mpi and not choices.mpi_module and mpi.home not in _SYSTEM_PREFIXES
     files = (mpi and mpi.library, choices.gdrcopy_lib, choices.site)
     return Module(
-        short_name=parts[0],
+        short_name=short_name,
         full_name="-".join(filter(None, parts)),
         description=f"{framework} on Python {python} ({', '.join(stack)})",
         branch=_branch(choices, toolchain),
@@ -176,15 +177,15 @@ def _module(name: str, installation: Installation, choices: Choices, mpi: Mpi | 
 def _accelerator(framework: str, build: Build, chosen: str | None) -> tuple[str, str]:
     """The kind of device, and the version of its toolkit where that is known."""
     accelerator = chosen or build.accelerator
-    core = getattr(_core, "GPU", "")
     if accelerator == "cpu":
         return accelerator, ""
-    if core not in ("", accelerator) or build.accelerator not in ("cpu", accelerator):
+    core = _core.GPU or "cpu"
+    if not {core, build.accelerator} <= {"cpu", accelerator}:
         raise ClusterError(
-            f"a module for {accelerator} cannot hold an hpcdl that is built for {core or 'cpu'} "
+            f"a module for {accelerator} cannot hold an hpcdl that is built for {core} "
             f"and a {FRAMEWORKS[framework].title} that is built for {build.accelerator}"
         )
-    return accelerator, build.toolkit_version or getattr(_core, "GPU_VERSION", "")
+    return accelerator, build.toolkit_version or _core.GPU_VERSION
 
 
 def _branch(choices: Choices, toolchain: Sequence[str]) -> Path:
