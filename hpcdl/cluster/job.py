@@ -91,7 +91,7 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
     container_command = []
     if request.container is None:
         check_runnable(request.command, request.directory, on_ranks["PATH"])
-        check_module_python(on_ranks)
+        check_module_python(on_ranks, request.command[0], request.directory)
     else:
         check_container(request.container, site)
         options += container_words(site.container.srun_options, request, folder)
