@@ -57,7 +57,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         if not isinstance(optimizer, mx.optimizer.Optimizer):
             raise ValueError(f"expected an MXNet optimizer, not {optimizer!r}")
         reducer = _Reducer(NoneCompressor, gradient_predivide_factor, process_set)
-        vars(self).update(_optimizer=optimizer, _reducer=reducer)
+        self.__dict__.update(_optimizer=optimizer, _reducer=reducer)
 
     def __getattr__(self, name: str) -> Any:
         if "_optimizer" not in vars(self):  # while being unpickled
@@ -103,6 +103,8 @@ class DistributedTrainer(mx.gluon.Trainer):
 
     `num_groups` is accepted for Horovod's sake: all gradients travel as one group.
     """
+
+    _optimizer: Any
 
     def __init__(
         self,

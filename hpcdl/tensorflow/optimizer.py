@@ -138,7 +138,8 @@ def DistributedOptimizer(
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
         from hpcdl.tensorflow import keras  # which imports this package
 
-        return keras.DistributedOptimizer(
+        wrap: Any = keras.DistributedOptimizer  # mypy sees the one that it replaces
+        return wrap(
             optimizer, name, "", "", compression, sparse_as_dense, gradient_predivide_factor, op,
             backward_passes_per_step, average_aggregated_gradients, num_groups, groups,
             process_set, scale_local_gradients,

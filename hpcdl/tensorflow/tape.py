@@ -25,7 +25,7 @@ class _DistributedGradientTape(tf.GradientTape):
     __slots__ = ("_plain", "_reducer")
 
     def __init__(self, plain: Any, reducer: TensorReducer) -> None:
-        self.__dict__ = plain.__dict__
+        self.__dict__ = plain.__dict__  # type: ignore[misc]
         self._plain, self._reducer = plain, reducer
 
     def register_local_source(self, source: Any) -> None:

@@ -1,9 +1,18 @@
 """What only tf-keras has."""
 
 import tensorflow as tf
-from common import Counting, own
+from common import Counting, close, own
 from harness import FOLDER, RANK
-from keras_setting import INPUTS, TARGETS, check_equal, check_fit, make_model, optimizers
+from keras_setting import (
+    INPUTS,
+    TARGETS,
+    check_equal,
+    check_fit,
+    fit_alone,
+    fit_on_own_rows,
+    make_model,
+    optimizers,
+)
 
 import hpcdl.tensorflow.keras as hvd
 
@@ -14,6 +23,19 @@ def case_a_legacy_optimizer_fits_and_loads():
     loaded = hvd.load_model(FOLDER / f"legacy{RANK}.h5", legacy_opts=True)
     assert isinstance(loaded.optimizer, optimizers.legacy.Adam)
     assert "horovod._keras" in str(loaded.optimizer) and loaded.optimizer.iterations == 4
+
+
+def case_fit_in_a_v1_graph():
+    reference = make_model()
+    fit_alone(reference, optimizers.legacy.SGD(0.1, 0.9))
+    expected = reference.get_weights()
+    with tf.Graph().as_default():
+        model = make_model(RANK)
+        model.compile(hvd.DistributedOptimizer(optimizers.legacy.SGD(0.1, 0.9)), "mse")
+        hvd.broadcast_global_variables(0)
+        fit_on_own_rows(model)
+        weights = model.get_weights()
+    close(weights, expected)
 
 
 def case_compute_gradients_returns_the_total():

@@ -22,6 +22,7 @@ from keras_setting import (
 )
 
 import hpcdl.tensorflow as hvd
+from hpcdl.keras import callbacks
 from hpcdl.keras.library import KERAS_3, keras
 from hpcdl.tensorflow import marks
 
@@ -101,6 +102,30 @@ def case_fit_works_when_xla_is_asked_for_or_keras_sees_a_gpu():
         reference = make_model()
         fit_alone(reference, optimizers.SGD())
         check_equal(model, reference)
+
+
+def case_fit_with_a_step_of_ones_own_and_synchronized_statistics():
+    class Model(keras.Model):
+        def __init__(self, norm, wrap, seed):
+            super().__init__()
+            self.body, self.wrap = make_model(seed, built=False, first=[norm]), wrap
+
+        def call(self, inputs, training=False):
+            return self.body(inputs, training=training)
+
+        def train_step(self, data):
+            with self.wrap(tf.GradientTape()) as tape:
+                loss = tf.reduce_mean(tf.square(self(data[0], training=True) - data[1]))
+            weights = self.trainable_weights
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+            return {"loss": loss}
+
+    model = Model(hvd.SyncBatchNormalization(), hvd.DistributedGradientTape, RANK)
+    reference = Model(keras.layers.BatchNormalization(), lambda tape: tape, 0)
+    broadcast = callbacks.BroadcastGlobalVariablesCallback(0)
+    fit_on_own_rows(model, optimizers.SGD(0.1, 0.9), callbacks=[broadcast])
+    fit_alone(reference, optimizers.SGD(0.1, 0.9))
+    check_equal(model, reference)
 
 
 def case_mixed_float16_with_accumulation_and_several_steps_in_a_call():

@@ -149,6 +149,18 @@ def case_any_size_a_trainer_on_a_subset():
     close([weight.data().asnumpy()], [np.full((3, 2), -(SIZE + 2) / 2 if RANK else -1)])
 
 
+def case_a_rank_without_data_joins():
+    weight = parameter("weight")
+    trainer = hvd.DistributedTrainer([weight], "sgd", {"learning_rate": 1})
+    if RANK:
+        with autograd.record():
+            loss = weight.data().sum()
+        loss.backward()
+        trainer.step(1)
+    hvd.broadcast_parameters({"weight": weight}, hvd.join())
+    close([weight.data().asnumpy()], [np.full((3, 2), -1 / SIZE)])
+
+
 def case_collectives_wait_for_mxnets_engine():
     x = nd.ones((300, 300))
     before = nd.dot(x, nd.dot(x, x))  # still reading x
