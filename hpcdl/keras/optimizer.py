@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
-from hpcdl.keras.library import KERAS_3, backend, keras
+from hpcdl.keras.library import BACKEND, KERAS_3, backend, keras
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.gradients import Gradients, is_variable
 from hpcdl.runtime.operations import Average, Sum
@@ -164,11 +164,17 @@ def _distributed_class(base: Any, distribution: Distribution) -> type:
 
 
 @functools.cache
+def _reduce_in_apply_of(kind: Any) -> None:
+    """Optimizers of this class that are not distributed go on as before."""
+    kind.apply = _reducing_apply(kind.apply)
+
+
+@functools.cache
 def _reduce_ahead_of_loss_scalers() -> None:
     """`compile()` may put one around the optimizer, where it would see one rank's overflow only."""
     scaler = keras.mixed_precision.LossScaleOptimizer
     if KERAS_3:
-        scaler.apply = _reducing_apply(scaler.apply)
+        _reduce_in_apply_of(scaler)
         return
     for each in scaler.__subclasses__():
         each.apply_gradients = _reducing_apply_gradients(each.apply_gradients)
@@ -215,6 +221,8 @@ def DistributedOptimizer(
         average_passes=average_aggregated_gradients,
     )
     _reduce_ahead_of_loss_scalers()
+    if BACKEND == "torch":  # torch.compile finds methods through `__class__`, the plain one
+        _reduce_in_apply_of(optimizer.__class__)
     wrapped: Any = object.__new__(_distributed_class(type(optimizer), Distribution(reducer)))
     object.__setattr__(wrapped, "__dict__", optimizer.__dict__)
     return wrapped

@@ -22,7 +22,7 @@ XLA = {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices"}
 SETUPS = {
     "tensorflow": ("tensorflow", ["tf_collectives", "tf_training", *KERAS, "keras_on_tf"], XLA),
     "tf-keras": ("tensorflow", [*KERAS, "keras_on_tf", "keras_2"], {"TF_USE_LEGACY_KERAS": "1"}),
-    "keras-on-torch": ("tensorflow", KERAS, {"KERAS_BACKEND": "torch"}),
+    "keras-on-torch": ("tensorflow", [*KERAS, "keras_on_torch"], {"KERAS_BACKEND": "torch"}),
     "mxnet": ("mxnet", ["mx_training"], {}),
 }
 # Two ranks run every case; three, on two nodes, those named case_any_size_*.
