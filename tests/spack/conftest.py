@@ -34,8 +34,11 @@ class Spack:
         """JSON is YAML."""
         (self.folder / "scope" / f"{section}.yaml").write_text(json.dumps({section: settings}))
 
-    def declare_externals(self, prefixes):
-        """`prefixes` maps specs to folders. The system's GCC is always among them."""
+    def declare_externals(self, prefixes, only_build=()):
+        """`prefixes` maps specs to folders. The system's GCC is always among them.
+
+        With `only_build`, nothing else can be downloaded, and solving takes seconds, not minutes.
+        """
         version = subprocess.check_output(["gcc", "-dumpfullversion"], text=True).strip()
         programs = Path(shutil.which("gcc")).parent
         # Nothing here compiles Fortran, but no MPI or ROCm spec concretizes without it.
@@ -50,13 +53,17 @@ class Spack:
             external["spec"].partition("@")[0]: {"buildable": False, "externals": [external]}
             for external in externals
         }
+        if only_build:
+            packages["all"] = {"buildable": False}
+            packages.update({name: {"buildable": True} for name in only_build})
         self.configure("packages", packages)
 
-    def run(self, *arguments, status=0):
+    def run(self, *arguments, status=0, **variables):
+        inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "SPACK_ENV")}
         result = subprocess.run(
             ["spack", "--config-scope", self.folder / "scope", *arguments],
             cwd=self.folder,
-            env={k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "SPACK_ENV")},
+            env=inherited | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -87,6 +94,7 @@ def spack(tmp_path_factory):
             "test_stage": str(spack.folder / "tests"),
         },
     )
-    spack.configure("concretizer", {"reuse": False, "static_analysis": True})
+    solver = {"reuse": False, "static_analysis": True, "targets": {"granularity": "generic"}}
+    spack.configure("concretizer", solver)
     spack.declare_externals({})
     return spack

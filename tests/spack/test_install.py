@@ -1,10 +1,13 @@
 """A real Spack builds py-hpcdl against an external MVAPICH and this environment's packages."""
 
+import functools
 import os
 import platform
 import re
+import shlex
 import subprocess
 import sys
+import sysconfig
 from importlib.metadata import version
 from pathlib import Path
 
@@ -19,6 +22,8 @@ PYTHON_PACKAGES = (
     *("click", "cloudpickle", "jinja2", "msgspec", "numpy", "platformdirs", "pyyaml", "rich"),
     *("tomli-w", "torch", "pip", "pybind11", "scikit-build-core", "wheel"),
 )
+GPUS = "+cuda cuda_arch=80,90"
+BUILD = "from hpcdl._core import *; print(GPU, GPU_VERSION, GPU_ROUTE, SITE_NCCL_HOME)"
 JOB = """
 import torch, hpcdl, horovod.torch as hvd
 hvd.init()
@@ -27,17 +32,33 @@ print(f"sum {total} by {hpcdl.__file__}\\n", end="")
 """
 
 
-@pytest.fixture(scope="module")
-def environment(spack):
-    externals = {
-        f"py-{name}@{version(name).partition('+')[0]}": sys.prefix for name in PYTHON_PACKAGES
-    }
+def without_hpcdl(prefix):
+    """This environment's packages, less the editable hpcdl, which would hide the one under test."""
+    own = Path(sysconfig.get_path("platlib"))
+    packages = prefix / own.relative_to(sys.prefix)
+    packages.mkdir(parents=True)
+    for path in own.iterdir():
+        if "hpcdl" not in path.name:
+            (packages / path.name).symlink_to(path)
+    return prefix
+
+
+@pytest.fixture(scope="module", autouse=True)
+def externals(spack):
+    prefix = without_hpcdl(spack.folder / "packages")
+    externals = {f"py-{name}@{version(name).partition('+')[0]}": prefix for name in PYTHON_PACKAGES}
     externals.update({f"{name}@{version(name)}": sys.prefix for name in ("cmake", "ninja")})
     externals[f"python@{platform.python_version()}"] = sys.base_prefix
     externals["mvapich@4.1"] = conda_prefix("mvapich")
+    externals["cuda@12.0.0"] = externals[f"nccl@2.32.0 {GPUS}"] = conda_prefix("cuda")
     spack.declare_externals(
-        {re.sub(r"(py-torch.*)", r"\1~cuda", spec): prefix for spec, prefix in externals.items()}
+        {re.sub(r"(py-torch.*)", r"\1~cuda", spec): prefix for spec, prefix in externals.items()},
+        only_build=("py-hpcdl", "python-venv", "compiler-wrapper", "gcc-runtime", "glibc"),
     )
+
+
+@pytest.fixture(scope="module")
+def environment(spack):
     folder = spack.environment("cpu-mvapich")
     spack.run("-e", folder, "install")
     return folder
@@ -101,16 +122,20 @@ def test_the_two_names_swap_and_unloading_gives_back_the_users_values(environmen
     assert output == "own /usr/bin:/bin []\n"
 
 
-def test_a_venv_keeps_its_own_torch(with_modules, tmp_path):
+@pytest.mark.parametrize("steps", ["$load; $activate", "$activate; $load"])
+def test_a_venv_keeps_its_own_torch(with_modules, tmp_path, steps):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "own"], check=True)
+    torch = next(tmp_path.glob("own/lib/python*/site-packages")) / "torch.py"
+    torch.touch()
     output = with_modules(
-        """
-        module load hpcdl-pytorch
-        python -m venv --without-pip own; source own/bin/activate
-        touch "$(echo own/lib/python*/site-packages)/torch.py"
+        f"""
+        load='module load hpcdl-pytorch' activate='source own/bin/activate'
+        {steps}
         python -c 'import hpcdl._core, horovod, torch; print(torch.__file__)'
+        module unload hpcdl-pytorch; echo "$PATH"
         """
     )
-    assert output.startswith(str(tmp_path / "own"))
+    assert output.splitlines() == [str(torch), f"{tmp_path}/own/bin:/usr/bin:/bin"]
 
 
 def test_spack_test_run(spack, environment):
@@ -118,3 +143,20 @@ def test_spack_test_run(spack, environment):
     log = spack.run("-e", environment, "test", "results", "--logs", "hpcdl")
     for name in ("test_allreduce", "test_mpi_allreduce", "test_imports"):
         assert f"PASSED: PyHpcdl::{name}" in log
+
+
+def test_the_variants_drive_a_cuda_build(spack, tmp_path):
+    # An empty environment takes what `repo add` would write into the user's own settings.
+    (tmp_path / "spack.yaml").write_text("spack: {view: false}\n")
+    run = functools.partial(spack.run, "-e", tmp_path)
+    run("repo", "add", spack.repository)
+    spec = f"py-hpcdl frameworks=none ~mpi +nccl {GPUS}".split()
+    # Left in the shell from building Horovod, it must not change this build.
+    log = run("install", "--add", "--verbose", *spec, HOROVOD_GPU_OPERATIONS="MPI")
+    assert f"Checking {conda_prefix('cuda')}/include/nccl.h" in log
+    prefix = Path(run("location", "--install-dir", *spec).strip())
+    kernels = next(prefix.rglob("libhpcdl_gpu.so")).read_bytes()
+    assert set(re.findall(rb"-arch (sm_\d+)", kernels)) == {b"sm_80", b"sm_90"}
+    script = run("load", "--sh", *spec) + f"python -c {shlex.quote(BUILD)}"
+    output = subprocess.check_output(["bash", "-c", script], cwd=prefix, text=True, timeout=120)
+    assert output.split() == ["cuda", "12.0", "auto", str(conda_prefix("cuda"))]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -87,6 +88,16 @@ def test_external_find_detects_mvapich2_gdr(spack, tmp_path, mpiname_output, lib
     assert re.findall(r"spec: mvapich2-gdr@(\S+)", manifest.read_text()) == found
 
 
+@pytest.fixture(scope="module")
+def concretized(spack):
+    """Each environment's solve, all started at once: one takes minutes, on one core."""
+    with ThreadPoolExecutor() as pool:
+        yield {
+            manifest.parent.name: pool.submit(spack.run, "-e", manifest.parent, "concretize")
+            for manifest in spack.clone.glob("spack/environments/*/spack.yaml")
+        }
+
+
 @pytest.mark.parametrize(
     ("name", "stack", "gpu", "targets", "uses"),
     [
@@ -96,9 +107,11 @@ def test_external_find_detects_mvapich2_gdr(spack, tmp_path, mpiname_output, lib
         ("cuda-nccl", r"cuda\d+\.\d+-mvapich", "cuda", "80", ["nccl"]),
     ],
 )
-def test_each_environment_concretizes(spack, tmp_path, name, stack, gpu, targets, uses):
+def test_each_environment_concretizes(
+    spack, concretized, tmp_path, name, stack, gpu, targets, uses
+):
     environment = ("-e", spack.environment(name))
-    spack.run(*environment, "concretize")
+    concretized[name].result()
     (tmp_path / "describe.py").write_text(DESCRIBE)
     facts = json.loads(spack.run(*environment, "python", tmp_path / "describe.py").splitlines()[-1])
     assert re.fullmatch(rf"hpcdl-pytorch-py3\d+-{stack}-[\d.]+-gcc\d+", facts["module"])

@@ -155,7 +155,7 @@ class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
                 "rocm": ("amdgpu_target", "hip", "rccl"),
             }[self.accelerator]
             options["HPCDL_GPU"] = self.accelerator
-            options["HPCDL_GPU_ARCHITECTURES"] = ";".join(spec.variants[targets].value)
+            options["HPCDL_GPU_ARCHITECTURES"] = ",".join(spec.variants[targets].value)
             options["HPCDL_GPU_HOME"] = spec[toolkit].prefix
             if spec.satisfies("+nccl"):
                 options["HPCDL_NCCL_HOME"] = spec[collectives].prefix
@@ -163,6 +163,10 @@ class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
 
     def setup_build_environment(self, env: EnvironmentModifications) -> None:
         env.set("CMAKE_BUILD_PARALLEL_LEVEL", str(make_jobs))
+        # The build reads these too, and only the spec may decide what is built.
+        for name in os.environ:
+            if name.startswith(("HOROVOD_", "HPCDL_")):
+                env.unset(name)
 
     def setup_run_environment(self, env: EnvironmentModifications) -> None:
         spec = self.spec
