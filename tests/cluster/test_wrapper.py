@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -50,6 +51,20 @@ def test_the_program_gets_each_signal_once_and_chooses_the_exit_code(rank, send)
     assert rank.returncode == 5
     # A rank that was told to stop is not the job's first failure.
     assert not rank.args.with_name("exit-code").exists()
+
+
+def test_a_signal_just_as_the_program_ends_does_not_hang_it(wrapper_for):
+    wrapper, variables = wrapper_for(command=("bash", "-c", "echo $$; exec sleep 100"))
+    for _ in range(20):
+        with subprocess.Popen(wrapper, env=variables, stdout=subprocess.PIPE) as process:
+            try:
+                program = int(process.stdout.readline())
+                time.sleep(0.03)  # for the wrapper to reach its `wait`
+                os.kill(program, signal.SIGTERM)
+                process.terminate()
+                assert process.wait(timeout=30) != 0
+            finally:
+                process.kill()
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
