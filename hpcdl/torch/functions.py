@@ -89,6 +89,7 @@ class _Blank:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_cpu: bool
 
 
 def broadcast_optimizer_state(
@@ -103,15 +104,18 @@ def broadcast_optimizer_state(
     """
     is_root = state.current_place().rank == root_rank
     tensors: list[Tensor] = []
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    own_device = next((each.device for each in parameters if not each.is_cpu), torch.device("cpu"))
 
     def take_out(tensor: Tensor) -> Any:
         if tensor.layout is not torch.strided:
             return tensor
         tensors.append(tensor)
-        return _Blank(tuple(tensor.shape), tensor.dtype)
+        return _Blank(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
 
     def make_room(blank: _Blank) -> Tensor:
-        tensors.append(torch.empty(blank.shape, dtype=blank.dtype))
+        device = "cpu" if blank.is_cpu else own_device
+        tensors.append(torch.empty(blank.shape, dtype=blank.dtype, device=device))
         return tensors[-1]
 
     outline = _replace(optimizer.state_dict(), Tensor, take_out) if is_root else None

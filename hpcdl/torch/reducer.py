@@ -55,6 +55,7 @@ class GradientReducer(Exchanger):
     def before_accumulation(self, slot: Slot, parameter: Tensor) -> None:
         if self._latest is not None:
             self.release_latest(may_send=self._latest is not slot)
+        slot.stream = torch.cuda.current_stream(parameter.device) if parameter.is_cuda else None
         slot.is_fresh = parameter.grad is None
         if slot.is_fresh:
             if slot.total or slot.keeps or slot.sent is not None:
@@ -81,6 +82,8 @@ class GradientReducer(Exchanger):
         gradient = parameter.grad
         if gradient is None or gradient.is_sparse:
             return
+        if slot.stream is not None:
+            _follow(slot.stream, gradient)
         if slot.is_fresh and may_share_storage(gradient):
             parameter.grad = gradient = gradient.clone()
         if may_send and slot.pending is None and self.may_send_early():
@@ -328,6 +331,14 @@ class GradientReducer(Exchanger):
         if set_aside:
             self._share_total(slot)
             parameter.grad = later + total if total.is_sparse else total.data.add_(later)
+
+
+def _follow(stream: torch.cuda.Stream, gradient: Tensor) -> None:
+    """A model may use several streams. This orders them, and the host does not wait."""
+    current = torch.cuda.current_stream(gradient.device)
+    if current != stream:
+        current.wait_stream(stream)
+        gradient.record_stream(current)
 
 
 def _parameter_of(slot: Slot) -> Tensor:
