@@ -50,11 +50,11 @@ def make_model() -> nn.Module:
     )
 
 
-def accuracy(model: nn.Module, data: TensorDataset) -> float:
+def accuracy(model: nn.Module, data: TensorDataset, device: torch.device) -> float:
     """Each rank scores its share, and the counts are added up."""
     images, labels = data[hvd.rank() :: hvd.size()]
     with torch.no_grad():
-        correct = (model(images).argmax(1) == labels).sum()
+        correct = (model(images.to(device)).argmax(1) == labels.to(device)).sum()
     return int(hvd.allreduce(correct, op=hvd.Sum)) / len(data)
 
 
@@ -66,6 +66,10 @@ def report(text: str) -> None:
 def main() -> None:
     arguments = parse_arguments()
     hvd.init()
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", hvd.gpu_index())
+        torch.cuda.set_device(device)
     torch.manual_seed(0)
 
     train, test = load_data()
@@ -80,7 +84,7 @@ def main() -> None:
         pin_memory=torch.cuda.is_available(),
     )
 
-    model = make_model()
+    model = make_model().to(device)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     optimizer = hvd.DistributedOptimizer(
         torch.optim.Adam(model.parameters(), arguments.lr), model.named_parameters()
@@ -92,14 +96,15 @@ def main() -> None:
         losses = []
         for images, labels in loader:
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(images), labels)
+            scores = model(images.to(device, non_blocking=True))
+            loss = nn.functional.cross_entropy(scores, labels.to(device, non_blocking=True))
             loss.backward()  # type: ignore[no-untyped-call]
             optimizer.step()
             losses.append(loss.detach())
         mean_loss = hvd.allreduce(torch.stack(losses).mean())
         report(f"epoch {epoch + 1}/{arguments.epochs}: loss {mean_loss:.4f}")
 
-    report(f"test accuracy: {accuracy(model, test):.4f}")
+    report(f"test accuracy: {accuracy(model, test, device):.4f}")
 
 
 if __name__ == "__main__":

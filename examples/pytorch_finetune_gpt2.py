@@ -23,7 +23,7 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-import hpcdl.torch  # noqa: F401  (torch 2.5 and later find the backend without it)
+import hpcdl.torch as hvd  # torch 2.5 and later would find the backend without it
 
 # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
 BYTE_ORDER_MARKS = {
@@ -107,18 +107,18 @@ def cut_into_blocks(text: str, tokenizer: Any, block_size: int, longest: int) ->
     return tokens.unfold(0, block_size, block_size)
 
 
-def shard(model: Any) -> Any:
+def shard(model: Any, device: torch.device) -> Any:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     for layer in stacks[0]:
         fully_shard(layer, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
 
-def train(model: Any, blocks: Tensor, arguments: argparse.Namespace) -> None:
+def train(model: Any, blocks: Tensor, device: torch.device, arguments: argparse.Namespace) -> None:
     data = TensorDataset(blocks)
     sampler: DistributedSampler[Any] = DistributedSampler(data)
     loader = DataLoader(
@@ -134,8 +134,9 @@ def train(model: Any, blocks: Tensor, arguments: argparse.Namespace) -> None:
     model.train()
     for epoch in range(arguments.epochs):
         sampler.set_epoch(epoch)
-        total = torch.zeros(())
-        for step, (tokens,) in enumerate(loader, 1):
+        total = torch.zeros((), device=device)
+        for step, (batch,) in enumerate(loader, 1):
+            tokens = batch.to(device, non_blocking=True)
             optimizer.zero_grad()
             loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
             loss.backward()
@@ -180,8 +181,15 @@ def fine_tune(arguments: argparse.Namespace) -> None:
 
     torch.manual_seed(dist.get_rank())  # for dropout
     report(f"training on {len(blocks)} blocks of text, ranks: {dist.get_world_size()}")
-    wrapped = shard(model) if arguments.fsdp else nn.parallel.DistributedDataParallel(model)
-    train(wrapped, blocks, arguments)
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", hvd.gpu_index())
+        torch.cuda.set_device(device)
+    if arguments.fsdp:
+        wrapped = shard(model, device)  # which moves only this rank's shards to the GPU
+    else:
+        wrapped = nn.parallel.DistributedDataParallel(model.to(device))
+    train(wrapped, blocks, device, arguments)
     if arguments.output:
         save(model, tokenizer, arguments.output)
 

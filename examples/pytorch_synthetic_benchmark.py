@@ -107,9 +107,13 @@ def summary(rates: Tensor) -> str:
 def main() -> None:
     arguments = parse_arguments()
     hvd.init()
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", hvd.gpu_index())
+        torch.cuda.set_device(device)
     torch.manual_seed(hvd.rank())
 
-    model = make_resnet(arguments.model)
+    model = make_resnet(arguments.model).to(device)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     optimizer = hvd.DistributedOptimizer(
         torch.optim.SGD(model.parameters(), lr=0.01),
@@ -118,8 +122,9 @@ def main() -> None:
         op=hvd.Adasum if arguments.use_adasum else hvd.Average,
     )
     # One batch, made once, so that no loader is part of the measurement.
-    images = torch.randn(arguments.batch_size, 3, arguments.image_size, arguments.image_size)
-    labels = torch.randint(CLASSES, (arguments.batch_size,))
+    side = arguments.image_size
+    images = torch.randn(arguments.batch_size, 3, side, side, device=device)
+    labels = torch.randint(CLASSES, (arguments.batch_size,), device=device)
 
     def train(batches: int) -> None:
         for _ in range(batches):
@@ -127,6 +132,8 @@ def main() -> None:
             loss = nn.functional.cross_entropy(model(images), labels)
             loss.backward()  # type: ignore[no-untyped-call]
             optimizer.step()
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # or the clock would time only the launches
 
     parameters = sum(parameter.numel() for parameter in model.parameters())
     report(f"model: {arguments.model}, {parameters:,} parameters")
