@@ -87,11 +87,15 @@ def from_wheel(wheel, make_venv):
 
 @pytest.fixture(scope="session")
 def from_git_url_on_oldest_python(repository, make_venv):
-    """Python 3.9, with the torch 2.1 and NumPy 1 that are installed beside it."""
+    """Built for CUDA, on Python 3.9 with the torch 2.1 and NumPy 1 that are beside it."""
     venv = make_venv(conda_prefix("horovod") / "bin" / "python", "--system-site-packages")
     # The wheel has shown that the optimized build works, which takes twice as long.
     unoptimized = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
-    return venv.install(unoptimized, f"git+{repository.as_uri()}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HPCDL_GPU", "cuda")
+        patch.setenv("HPCDL_GPU_ARCHITECTURES", "80")
+        patch.setenv("HPCDL_GPU_HOME", str(conda_prefix("cuda")))
+        return venv.install(unoptimized, f"git+{repository.as_uri()}")
 
 
 @pytest.fixture(params=["from_wheel", "from_git_url_on_oldest_python"])

@@ -1,6 +1,7 @@
 """An installed hpcdl needs nothing from the checkout."""
 
 import email
+import json
 import re
 import zipfile
 from pathlib import Path
@@ -66,6 +67,12 @@ def test_the_oldest_python_and_torch_train(from_git_url_on_oldest_python):
     assert venv.evaluate("sys", "sys.version").startswith("3.9.")
     assert venv.evaluate("torch", "torch.__version__").startswith("2.1.")
     assert on_two_ranks(venv, TORCH_JOB).count("weight 8.0") == 2
+
+
+def test_a_cuda_build_says_so_and_needs_no_driver(from_git_url_on_oldest_python):
+    venv = from_git_url_on_oldest_python
+    assert venv.evaluate("hpcdl", "hpcdl.cuda_built()") == "True"
+    assert json.loads(venv.run("hpcdl", "info", "--json"))["gpu"]["build"] == "cuda 12.0"
 
 
 def test_the_wheel_holds_only_the_package_and_pins_no_torch(wheel):
