@@ -2,11 +2,15 @@
 
 import importlib
 import os
+import sys
 import traceback
 
 from harness import init, report
 
 import hpcdl
+
+if os.environ["KERAS_BACKEND"] == "torch":
+    sys.modules["tensorflow"] = None  # as where it is not installed; Keras would import it
 
 cases = {}
 for name in os.environ["TEST_NAMES"].split():
