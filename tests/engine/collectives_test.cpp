@@ -106,6 +106,20 @@ TEST(narrow_types_accumulate_in_wider_ones) {
   });
 }
 
+TEST(adasum_adds_orthogonal_inputs_and_averages_equal_ones) {
+  run_on(all_topologies(), [](Rank& me) {
+    const auto adasum = [&](Values mine) {
+      Call call(Kind::Allreduce, std::move(mine));
+      call.operation->op = ReduceOp::Adasum;
+      return me.run(std::move(call));
+    };
+    Values own_stripe(1030);
+    for (size_t at = me.rank; at < own_stripe.size(); at += me.size) own_stripe[at] = 1;
+    CHECK(adasum(own_stripe) == Values(1030, 1));
+    for (const size_t count : kCounts) CHECK(adasum(values_of(0, count)) == values_of(0, count));
+  });
+}
+
 TEST(all_ranks_end_with_the_same_bits) {
   run_on(all_topologies(), [](Rank& me) {
     for (const size_t count : {size_t{100}, kPastDoubling}) {
