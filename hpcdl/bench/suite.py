@@ -19,6 +19,7 @@ from hpcdl.bench.worker.plan import COPY, MULTI_WORKER, NO_COMMUNICATION, Plan
 from hpcdl.bench.worker.records import Record
 
 PEERS = {"pytorch": ("horovod", "gloo", "mpi4py"), "tensorflow": (MULTI_WORKER,)}
+GPU_PEERS = ("nccl",)
 _PACKAGES = {"pytorch": "torch", "tensorflow": "tensorflow"}
 SIZES = "4,1KiB,16KiB,64KiB,256KiB,1MiB,4MiB,16MiB,128MiB"
 QUICK_SIZES = "4,64KiB,1MiB,16MiB"
@@ -37,12 +38,20 @@ class Request:
     mpi_home: Path | None = None
     horovod_python: Path | None = None
     framework: str = "pytorch"
+    device: str = "cpu"
 
     def plan(self, libraries: list[str]) -> Plan:
         trials, trial_seconds = (3, 0.005) if self.quick else (25, 0.025)
         sizes_bytes, models = list(self.sizes_bytes), list(self.models)
         return Plan(
-            self.ranks, sizes_bytes, models, trials, trial_seconds, libraries, self.framework
+            self.ranks,
+            sizes_bytes,
+            models,
+            trials,
+            trial_seconds,
+            libraries,
+            self.framework,
+            self.device,
         )
 
 
@@ -65,6 +74,7 @@ def run_suite(request: Request, on_progress: OnProgress) -> Results:
     versions = {r["library"]: r["version"] for r in _of_kind("version", own + horovod)}
     return {
         "framework": request.framework,
+        "device": request.device,
         "ranks": request.ranks,
         "trials": request.plan([]).trials,
         "launcher": launcher_name,
@@ -73,6 +83,7 @@ def run_suite(request: Request, on_progress: OnProgress) -> Results:
         "absent": absent | {r["peer"]: r["reason"] for r in _of_kind("absent", own)},
         "allreduce": _rows("bytes", _of_kind("allreduce", own), _of_kind("allreduce", horovod)),
         "steps": _rows("model", _of_kind("step", own), _of_kind("step", horovod)),
+        "gpu": next((record["facts"] for record in _of_kind("gpu", own)), None),
         "memory": next((record["usage"] for record in _of_kind("memory", own)), None),
     }
 
@@ -81,7 +92,10 @@ def _measure_hpcdl(
     request: Request, absent: dict[str, str], on_progress: OnProgress
 ) -> tuple[str, list[Record]]:
     """hpcdl and all peers but Horovod share one job, so that their trials interleave."""
-    libraries = ["hpcdl", *(name for name in ("gloo", MULTI_WORKER) if name in request.peers)]
+    libraries = [
+        "hpcdl",
+        *(name for name in ("gloo", *GPU_PEERS, MULTI_WORKER) if name in request.peers),
+    ]
     launcher = launchers.hpcdl_run(request.ranks)
     with tempfile.TemporaryDirectory(prefix="hpcdl-bench-") as links:
         if "mpi4py" in request.peers and request.sizes_bytes:
@@ -117,7 +131,7 @@ def _rows(case_name: str, own: list[Record], horovod: list[Record]) -> list[Resu
             # Horovod has another torch and ran at another time, so its baselines stay apart.
             timings[f"horovod_{name}" if name in (COPY, NO_COMMUNICATION) else name] = timing
         hpcdl_seconds = timings["hpcdl"]["seconds"]
-        peers = (peer for each in PEERS.values() for peer in each if peer in timings)
+        peers = (peer for each in (*PEERS.values(), GPU_PEERS) for peer in each if peer in timings)
         speedup = {peer: timings[peer]["seconds"] / hpcdl_seconds for peer in peers}
         rows.append({case_name: record["case"], "timings": timings, "speedup": speedup})
     return rows

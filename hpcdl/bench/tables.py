@@ -10,12 +10,19 @@ from rich.table import Table
 
 from hpcdl.bench.suite import Results
 from hpcdl.bench.units import format_number, format_seconds, format_size
-from hpcdl.bench.worker.plan import COPY, MULTI_WORKER, NO_COMMUNICATION
+from hpcdl.bench.worker.plan import (
+    COPY,
+    MULTI_WORKER,
+    NO_COMMUNICATION,
+    PACKED_BYTES,
+    PACKED_TENSORS,
+)
 
 _ALLREDUCE_COLUMNS = {
     "hpcdl": "hpcdl",
     "horovod": "Horovod",
     "gloo": "Gloo",
+    "nccl": "NCCL",
     "mpi4py": "mpi4py",
     COPY: "One copy",
 }
@@ -23,6 +30,7 @@ _STEP_COLUMNS = {
     "hpcdl": "hpcdl",
     "horovod": "Horovod",
     "gloo": "DDP on Gloo",
+    "nccl": "DDP on NCCL",
     MULTI_WORKER: "MultiWorker-\nMirroredStrategy",
     NO_COMMUNICATION: "Alone",
     f"horovod_{NO_COMMUNICATION}": "Alone, in\nHorovod's job",
@@ -42,6 +50,14 @@ def render(results: Results) -> Iterator[RenderableType]:
         yield "\nTraining step; alone means without communication"
         yield _table("Model", [row["model"] for row in rows], rows, _STEP_COLUMNS)
     yield ""
+    if gpu := results["gpu"]:
+        yield f"On {gpu['name']}, by the route {gpu['route']}."
+        if gpu["packing_seconds"]:
+            yield (
+                f"Packing and unpacking {PACKED_TENSORS} tensors of {PACKED_BYTES / 1e6:.0f} MB "
+                f"in all took {format_seconds(gpu['packing_seconds'])}, which is "
+                f"{2 * gpu['copy_seconds'] / gpu['packing_seconds']:.0%} of the copy bandwidth."
+            )
     if memory := results["memory"]:
         yield (
             f"hpcdl's extra peak memory per rank for {format_size(memory['tensor_bytes'])}: "

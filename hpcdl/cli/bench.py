@@ -14,10 +14,18 @@ import click
 from rich.console import Console
 
 from hpcdl.bench.job import BenchError
-from hpcdl.bench.suite import PEERS, QUICK_SIZES, SIZES, Request, default_framework, run_suite
+from hpcdl.bench.suite import (
+    GPU_PEERS,
+    PEERS,
+    QUICK_SIZES,
+    SIZES,
+    Request,
+    default_framework,
+    run_suite,
+)
 from hpcdl.bench.tables import render
 from hpcdl.bench.units import parse_size
-from hpcdl.bench.worker.plan import MODELS
+from hpcdl.bench.worker.plan import MODELS, RESNET
 
 Item = TypeVar("Item")
 
@@ -44,9 +52,15 @@ Item = TypeVar("Item")
 @click.option(
     "--steps",
     metavar="LIST",
-    default=",".join(MODELS),
+    help=f"Training steps, or none. {RESNET} is for pytorch.  "
+    f"[default: {','.join(MODELS)}; on cuda also {RESNET}]",
+)
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda"]),
+    default="cpu",
     show_default=True,
-    help="Training steps, or none.",
+    help="cuda also means ROCm. For pytorch, beside its NCCL.",
 )
 @click.option(
     "--peers",
@@ -72,7 +86,8 @@ def command(
     ranks: int,
     framework: str,
     sizes: str | None,
-    steps: str,
+    steps: str | None,
+    device: str,
     peers: str | None,
     quick: bool,
     mpi_home: Path | None,
@@ -92,17 +107,24 @@ def command(
         sizes = "none"
     elif sizes is None:
         sizes = QUICK_SIZES if quick else SIZES
+    if device == "cuda" and (framework != "pytorch" or mpi_home or horovod_python):
+        raise click.UsageError("--device cuda is for pytorch, and its only peer is torch's NCCL")
+    known_peers = GPU_PEERS if device == "cuda" else PEERS[framework]
+    known_models = [*MODELS, RESNET] if framework == "pytorch" else list(MODELS)
     if peers is None:
-        peers = ",".join(PEERS[framework])
+        peers = ",".join(known_peers)
+    if steps is None:
+        steps = ",".join(known_models if device == "cuda" else MODELS)
     request = Request(
         ranks=ranks,
         sizes_bytes=sorted(_parse_list("--sizes", sizes, parse_size)),
-        models=_parse_list("--steps", steps, _one_of(MODELS)),
-        peers=_parse_list("--peers", peers, _one_of(PEERS[framework])),
+        models=_parse_list("--steps", steps, _one_of(known_models)),
+        peers=_parse_list("--peers", peers, _one_of(known_peers)),
         quick=quick,
         mpi_home=mpi_home.absolute() if mpi_home else None,
         horovod_python=_program("--horovod-python", horovod_python) if horovod_python else None,
         framework=framework,
+        device=device,
     )
     if mpi_home:
         _program("--mpi-home", str(mpi_home / "bin" / "mpiexec"))

@@ -12,7 +12,7 @@ from hpcdl.bench.units import format_seconds, format_size, parse_size
 from hpcdl.bench.worker.allreduce import time_allreduce
 from hpcdl.bench.worker.libraries import Library, local_trainer
 from hpcdl.bench.worker.memory import init_and_measure_memory
-from hpcdl.bench.worker.plan import Model, Plan
+from hpcdl.bench.worker.plan import Plan
 from hpcdl.bench.worker.timing import Contender, WrongResultError, fastest_forms, race
 from hpcdl.bench.worker.training import time_training
 
@@ -46,7 +46,7 @@ def test_a_wrong_sum_is_not_timed():
 
 def test_unaveraged_gradients_are_not_timed():
     with pytest.raises(WrongResultError, match=r"idler .* other gradients"):
-        time_training(Model(layers=2, width=8, batch=4), [Idler()], Idler(), PLAN)
+        time_training("deep", [Idler()], Idler(), PLAN)
 
 
 def test_trials_interleave():

@@ -18,7 +18,7 @@ _PATTERN_PERIOD = 1021
 def time_allreduce(
     size_bytes: int, libraries: Sequence[Library], team: Team, plan: Plan
 ) -> dict[Contender, list[float]]:
-    tensor = torch.empty(size_bytes // FLOAT32_BYTES, dtype=torch.float32)
+    tensor = torch.empty(size_bytes // FLOAT32_BYTES, dtype=torch.float32, device=plan.device)
     sums = {
         Contender(library.name, form): call
         for library in libraries
@@ -34,7 +34,7 @@ def time_allreduce(
 
 
 def _verify(sums: Mapping[Contender, Call], tensor: torch.Tensor, team: Team) -> None:
-    period = torch.arange(1, _PATTERN_PERIOD + 1, dtype=torch.float32)
+    period = torch.arange(1, _PATTERN_PERIOD + 1, dtype=torch.float32, device=tensor.device)
     pattern = period.repeat(tensor.numel() // _PATTERN_PERIOD + 1)[: tensor.numel()]
     expected = (pattern * team.size).add_(sum(range(team.size)))
     for who, call in sums.items():

@@ -93,22 +93,36 @@ class Gloo(Library):
     name = "gloo"
 
     @staticmethod
-    def is_built() -> bool:
-        return bool(dist.is_available() and dist.is_gloo_available())
+    def why_absent(ranks: int) -> str | None:
+        built = dist.is_available() and dist.is_gloo_available()
+        return None if built else "this torch was built without Gloo"
 
     def __init__(self, rank: int, size: int, folder: Path) -> None:
         self.version = f"torch {torch.__version__}"
-        dist.init_process_group("gloo", f"file://{folder}/gloo-store", rank=rank, world_size=size)
+        dist.init_process_group(self.name, f"file://{folder}/store", rank=rank, world_size=size)
 
     def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
         return {"all_reduce": partial(dist.all_reduce, tensor)}
 
     def training_forms(self, new_model: Callable[[], torch.nn.Module]) -> dict[str, Trainer]:
-        model = torch.nn.parallel.DistributedDataParallel(new_model(), gradient_as_bucket_view=True)
+        # Like hpcdl's optimizer, it then sends only gradients.
+        model = torch.nn.parallel.DistributedDataParallel(
+            new_model(), gradient_as_bucket_view=True, broadcast_buffers=False
+        )
         return {"DDP with bucket views": local_trainer(model)}
 
     def close(self) -> None:
         dist.destroy_process_group()
+
+
+class Nccl(Gloo):
+    name = "nccl"
+
+    @staticmethod
+    def why_absent(ranks: int) -> str | None:
+        if not (dist.is_available() and dist.is_nccl_available()):
+            return "this torch was built without NCCL"
+        return None if torch.cuda.device_count() >= ranks else "it needs a GPU for each rank"
 
 
 class Mpi4py(Library):

@@ -22,6 +22,8 @@ class Model:
     batch: int
 
 
+RESNET = "resnet50"
+PACKED_BYTES, PACKED_TENSORS = 100_000_000, 200
 MODELS = {
     "wide": Model(layers=6, width=2048, batch=16),
     "deep": Model(layers=100, width=128, batch=32),
@@ -37,6 +39,7 @@ class Plan:
     trial_seconds: float
     libraries: list[str]  # These share the ranks' processes. The first also coordinates them.
     framework: str = "pytorch"
+    device: str = "cpu"
 
     def save(self, folder: Path) -> None:
         (folder / "plan.json").write_text(json.dumps(asdict(self)))

@@ -35,6 +35,10 @@ class Team(Protocol):
     def maximum(self, values: Sequence[float]) -> list[float]: ...
 
 
+wait_for_device: Callable[[], None] | None = None
+"""Set where calls return before their work is done."""
+
+
 def race(
     calls: Mapping[Contender, Call], team: Team, trials: int, trial_seconds: float
 ) -> dict[Contender, list[float]]:
@@ -82,7 +86,11 @@ def _trial(call: Call, count: int, team: Team) -> float:
     team.barrier()
     if count > 1:
         call()  # Wakes the library's threads, and absorbs the skew that the barrier leaves.
+    if wait_for_device:
+        wait_for_device()
     started = time.perf_counter()
     for _ in range(count):
         call()
+    if wait_for_device:
+        wait_for_device()
     return time.perf_counter() - started

@@ -1,4 +1,4 @@
-"""The training benchmark: whole steps of a stack of linear layers under plain SGD."""
+"""The training benchmark: whole steps of a model under plain SGD."""
 
 from __future__ import annotations
 
@@ -10,18 +10,23 @@ from functools import partial
 import torch
 
 from .libraries import Library, Trainer, local_trainer
-from .plan import NO_COMMUNICATION, Model, Plan
+from .plan import MODELS, NO_COMMUNICATION, RESNET, Model, Plan
+from .resnet import resnet50
 from .timing import Contender, Team, WrongResultError, check_replicas, race
 
 _RELATIVE_TOLERANCE = 1e-3
 
 
 def time_training(
-    shape: Model, libraries: Sequence[Library], team: Team, plan: Plan
+    name: str, libraries: Sequence[Library], team: Team, plan: Plan
 ) -> dict[Contender, list[float]]:
     torch.manual_seed(0)  # Every rank makes the same weights, and knows every rank's batch.
-    model = _build(shape)
-    batches = torch.randn(team.size, shape.batch, shape.width)
+    if name == RESNET:
+        model, batch_shape = resnet50(), [64 if plan.device == "cuda" else 2, 3, 224, 224]
+    else:
+        model, batch_shape = _build(MODELS[name]), [MODELS[name].batch, MODELS[name].width]
+    model.to(plan.device)
+    batches = torch.randn(team.size, *batch_shape).to(plan.device)
     batch = batches[team.rank]
     trainers = {
         Contender(library.name, form): trainer
@@ -30,10 +35,12 @@ def time_training(
     }
 
     alone = local_trainer(model)
-    _step(alone, batches.flatten(0, 1))
-    for who, trainer in trainers.items():
-        _step(trainer, batch)
-        _verify_gradients(who, trainer.model, reference=model)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        for each in batches:  # One by one, since batch normalization sees only its rank's.
+            (model(each).square().mean() / team.size).backward()
+        for who, trainer in trainers.items():
+            _step(trainer, batch)
+            _verify_gradients(who, trainer.model, reference=model)
 
     everyone = {**trainers, Contender(NO_COMMUNICATION, "SGD"): alone}
     # Whether it is faster to free the gradients or to zero them depends on library and allocator.
