@@ -16,8 +16,10 @@ class GpuMemory final : public Memory {
   Gpu& gpu() const { return *gpu_; }
 
   size_t window_bytes() const override { return window_bytes_; }
+  // A whole window at once, since growing waits for the device.
   char* scratch(Scratch use, size_t bytes) override {
-    return scratch_.try_emplace(use, *gpu_, false).first->second.at_least(bytes);
+    return scratch_.try_emplace(use, *gpu_, false)
+        .first->second.at_least(std::max(bytes, window_bytes_));
   }
   void settle(Waiter& waiter) override { wait_for(waiter, *gpu_->record()); }
 

@@ -127,6 +127,10 @@ __global__ void combine_kernel(const T* lower, const T* higher, T* target, size_
   if (at < elements) target[at] = Op::apply(lower[at], higher[at]);
 }
 
+__global__ void mark_kernel(uint64_t* pinned, uint64_t value) {
+  if (threadIdx.x == 0) GPU_STORE_FOR_HOST(pinned, value);
+}
+
 // Without atomics, so that the sums have the same bits in every run.
 template <class T>
 __global__ void dot_kernel(const Batch<VectorPair> batch, Products* results) {

@@ -176,6 +176,10 @@ class Runtime final : public DeviceRuntime {
     check(GPU(MemsetAsync)(target, 0, bytes, native(stream)), "clearing memory");
   }
 
+  void mark(Stream stream, uint64_t* pinned, uint64_t value) override {
+    launch(mark_kernel, 1, stream, pinned, value);
+  }
+
   void dot_products(Stream stream, DType dtype, const VectorPair* pairs, size_t count,
                     Products* results) override {
     const auto kernel = dtype == DType::Float64 ? dot_kernel<double> : dot_kernel<float>;

@@ -51,6 +51,7 @@ class DeviceRuntime {
   virtual void combine(Stream stream, const Reduction& reduction, const char* lower,
                        const char* higher, char* target, size_t elements) = 0;
   virtual void zero(Stream stream, char* target, size_t bytes) = 0;
+  virtual void mark(Stream stream, uint64_t* pinned, uint64_t value) = 0;
   virtual void dot_products(Stream stream, DType dtype, const VectorPair* pairs, size_t count,
                             Products* results) = 0;
   virtual void blend(Stream stream, DType dtype, const VectorPair* pairs, size_t count) = 0;

@@ -15,6 +15,7 @@
 
 // The tests bring their own, to run the kernels on a CPU.
 #ifndef GPU_LAUNCH
+#define GPU_STORE_FOR_HOST(address, value) (*static_cast<volatile uint64_t*>(address) = value)
 #define GPU_LAUNCH(kernel, blocks, threads, stream, ...) \
   kernel<<<blocks, threads, 0, stream>>>(__VA_ARGS__)
 #endif

@@ -141,7 +141,11 @@ Handle Engine::submit(const ProcessSet& set, OperationPtr operation, Urgency urg
   validate(*operation, set->ranks(), context_->options.rank);
   if (operation->gpu) {
     if (!context_->gpu()) refuse(*operation, "the engine has been given no GPU");
-    context_->gpu()->admit(*operation);
+    try {
+      context_->gpu()->admit(*operation);
+    } catch (const std::runtime_error&) {  // the GPU has failed; misuse is no runtime_error
+      throw context_->stop_after_exception();
+    }
   }
   operation->set_key = set->key();
   Handle handle{set, std::move(operation)};
@@ -187,6 +191,8 @@ bool Engine::is_driven_by_this_thread() {
 }
 
 void Engine::stop(const std::string& event, bool everyone) {
+  // Leaving in good order vouches for this rank's kernels.
+  if (!everyone && context_->gpu()) context_->gpu()->nccl_watch.drain();
   context_->stop(context_->membership->caused_here(event), everyone);
   context_->stall_watch.answer_with(nullptr);
   // Each driver fails its own lane in any case. One must not wait for itself, or for another.

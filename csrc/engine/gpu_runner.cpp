@@ -22,12 +22,14 @@ GpuRunner::GpuRunner(Context& context, Communicator& host, uint64_t set_key, int
   if (ranks_->size() == 1) {
     direct_.emplace(host.layout(), context.router, tag, memory_);  // it sends nothing
   } else if (route_ == GpuRoute::Mpi) {
-    direct_.emplace(host.layout(), *context_.options.gpu_aware_network, tag, memory_);
+    Transport& network = *context_.options.gpu_aware_network;
+    network.guard_calls_with([gpu = context_.gpu] { return std::make_shared<Gpu::Scope>(*gpu); });
+    direct_.emplace(host.layout(), network, tag, memory_);
   }
 }
 
 size_t GpuRunner::run(Waiter& waiter, const std::vector<OperationPtr>& batch, uint64_t step) {
-  const Gpu::Scope current(*context_.gpu);  // MPI and NCCL go by the thread's current GPU
+  const Gpu::Scope current(*context_.gpu);  // NCCL goes by the thread's current GPU
   if (uses_nccl()) return run_on_nccl(waiter, batch, step);
   if (!direct_) return enqueue(staged_, waiter, batch);
   if (ranks_->size() > 1) waiter.keep_polling(*context_.options.gpu_aware_network);
@@ -46,7 +48,7 @@ size_t GpuRunner::run_on_nccl(Waiter& waiter, const std::vector<OperationPtr>& b
   if (!nccl_) connect_nccl(waiter);
   context_.nccl_watch.launching({set_key_, step, ranks_, batch.front()});
   const size_t passes = enqueue(*nccl_, waiter, batch);
-  context_.nccl_watch.launched(batch.front()->gpu->finished);
+  context_.nccl_watch.launched();
   return passes;
 }
 

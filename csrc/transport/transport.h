@@ -43,6 +43,10 @@ class Transport {
   // Whether abort() had to leave transfers behind, whose buffers must then never be freed.
   virtual bool has_stray_transfers() const { return false; }
 
+  // Any call may advance transfers of GPU memory, for which its thread needs the GPU's context.
+  // From now on each holds what `enter` returns.
+  virtual void guard_calls_with(std::function<std::shared_ptr<void>()> /*enter*/) {}
+
   virtual int max_tag() const { return INT_MAX; }
 };
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from typing import Callable
 
 
@@ -29,7 +30,7 @@ class StoppedError(CollectiveError):
 
 report_culprit: Callable[[int], None] | None = None
 stop_is_known = False
-"""Whether the program has been told that this job has stopped."""
+"""Whether the program's main thread has been told that this job has stopped."""
 stopped_prefix = ""
 """Set by the `horovod` package, whose users look for certain words."""
 
@@ -37,7 +38,7 @@ stopped_prefix = ""
 def stopped_error(message: str, culprit: int) -> StoppedError:
     """The core makes its StoppedErrors here, so that a launcher hears who is to blame."""
     global stop_is_known
-    stop_is_known = True
+    stop_is_known |= threading.current_thread() is threading.main_thread()
     if report_culprit is not None:
         with contextlib.suppress(OSError):  # the launcher may be what has gone
             report_culprit(culprit)

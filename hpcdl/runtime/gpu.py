@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Protocol
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, Protocol
 from hpcdl import _core
 from hpcdl.runtime import errors, gpu_aware_mpi, nccl_library, settings, state
 from hpcdl.runtime.errors import InitError
+from hpcdl.runtime.loaded_libraries import all_loaded
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
 
 if TYPE_CHECKING:
@@ -38,9 +40,16 @@ def vendor() -> str:
 def device_runtime() -> _core.DeviceRuntime:
     path = settings.GPU_LIBRARY.get() or str(Path(_core.__file__).with_name("libhpcdl_gpu.so"))
     try:
-        return _core.DeviceRuntime(path)
+        runtime = _core.DeviceRuntime(path)
     except RuntimeError as error:
         raise InitError(f"cannot load hpcdl's {vendor()} kernels: {error}") from None
+    # Two copies of CUDA's runtime share the driver's streams. Two of HIP's share nothing.
+    if len(copies := all_loaded("libamdhip64")) > 1:
+        raise InitError(
+            f"hpcdl and the framework use different HIP runtimes, {' and '.join(copies)}, so their "
+            "streams cannot be ordered. Build hpcdl with the framework's major version of ROCm"
+        )
+    return runtime
 
 
 def use(index: int) -> None:
@@ -85,6 +94,8 @@ def _start(job: Job, index: int) -> None:
 def _raise_unless_known(cause: bytes, culprit: int) -> None:
     """Interrupts the main thread, which could otherwise save a checkpoint of garbage."""
     if state.job is None or state.job.gpu is None or errors.stop_is_known:
+        return
+    if isinstance(sys.exc_info()[1], errors.StoppedError):  # it came from autograd's thread
         return
     reason = cause.decode(errors="replace")
     raise errors.stopped_error(f"recent results on the GPU are invalid, because {reason}", culprit)

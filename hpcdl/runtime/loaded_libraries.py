@@ -7,8 +7,12 @@ import re
 from pathlib import Path
 
 
-def find_loaded(stem: str) -> str | None:
-    """The path of the first one whose name before `.so` matches this regular expression."""
+def all_loaded(stem: str) -> list[str]:
+    """The paths of those whose name before `.so` matches this regular expression."""
     maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    found = re.search(rf"/.*/(?:{stem})\.so[.\d]*$", maps, re.MULTILINE)
-    return found.group() if found else None
+    found = re.finditer(rf"/.*/(?:{stem})\.so[.\d]*$", maps, re.MULTILINE)
+    return list(dict.fromkeys(each.group() for each in found))
+
+
+def find_loaded(stem: str) -> str | None:
+    return next(iter(all_loaded(stem)), None)

@@ -1,4 +1,4 @@
-"""Sends floating-point tensors in 16 bits. They are still added up in float32."""
+"""Sends floating-point tensors in 16 bits."""
 
 from __future__ import annotations
 
@@ -51,11 +51,11 @@ class Compression:
     bf16 = BF16Compressor
 
 
-def escapes_float16(tensor: Tensor, growth: int) -> bool:
-    """Whether float16 would overflow on `growth` times the tensor, or blur all of it."""
+def escapes_float16(tensor: Tensor, growth: int, shrinkage: int = 1) -> bool:
+    """Whether float16 would overflow on `growth` times the tensor, or blur all of a fraction."""
     if not tensor.is_floating_point() or tensor.element_size() <= 2:
         return False
-    return float16.escapes(_largest(tensor), growth)
+    return float16.escapes(_largest(tensor) / shrinkage, growth * shrinkage)
 
 
 def _largest(tensor: Tensor) -> float:

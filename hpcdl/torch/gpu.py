@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -15,16 +17,22 @@ class Cuda:
     """Serves ROCm too, which PyTorch also calls cuda."""
 
     def current_stream(self, index: int) -> int:
-        return int(torch.cuda.current_stream(index).cuda_stream)
+        # torch.cuda.current_stream() builds an object, which would cost more than the submission.
+        return int(torch._C._cuda_getCurrentRawStream(index))
 
     def allocate(self, index: int, stream: int, size: int) -> tuple[Tensor, int]:
-        # ExternalStream takes 0 to mean a new stream.
-        owner = torch.cuda.default_stream(index)
-        if stream != owner.cuda_stream:
-            owner = torch.cuda.ExternalStream(stream, index)  # type: ignore[no-untyped-call]
-        with torch.cuda.device(index), torch.cuda.stream(owner):
+        with self.on_stream(index, stream):
             memory = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", index))
         return memory, memory.data_ptr()
+
+    @contextlib.contextmanager
+    def on_stream(self, index: int, stream: int) -> Iterator[None]:
+        # ExternalStream takes 0 to mean a new stream.
+        chosen = torch.cuda.default_stream(index)
+        if stream != chosen.cuda_stream:
+            chosen = torch.cuda.ExternalStream(stream, index)  # type: ignore[no-untyped-call]
+        with torch.cuda.device(index), torch.cuda.stream(chosen):
+            yield
 
 
 cuda = Cuda()

@@ -29,8 +29,6 @@ class Slot:
         """The gradient has contributions that have not been sent."""
         self.is_fresh = False
         """Autograd made the gradient's tensor in the latest accumulation."""
-        self.stream: torch.cuda.Stream | None = None
-        """On which that accumulation ran."""
         self.version = 0
         """Of what was sent or of the total, to notice edits in place."""
 

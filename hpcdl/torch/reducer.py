@@ -21,6 +21,7 @@ from hpcdl.torch import review
 from hpcdl.torch.aliasing import may_share_storage, separate_gradients
 from hpcdl.torch.compression import FP16Compressor, NoneCompressor, escapes_float16
 from hpcdl.torch.exchange import Exchange, Exchanger
+from hpcdl.torch.gpu import cuda
 from hpcdl.torch.parameters import Slot
 from hpcdl.torch.sparse import sparse_allreduce_under_join, start_sparse_allreduce
 from hpcdl.torch.tensors import operations
@@ -46,6 +47,8 @@ class GradientReducer(Exchanger):
         self._scales = (1 / predivide_factor, predivide_factor)
         self._sparse_as_dense = sparse_as_dense
         self._latest: Slot | None = None
+        self._latest_stream: tuple[int, int] | None = None
+        """The GPU and the stream on which autograd accumulated the latest gradient."""
         self._divisor = 1.0
         """Turns a total into this rank's share of it."""
         self._steps = 0
@@ -55,7 +58,9 @@ class GradientReducer(Exchanger):
     def before_accumulation(self, slot: Slot, parameter: Tensor) -> None:
         if self._latest is not None:
             self.release_latest(may_send=self._latest is not slot)
-        slot.stream = torch.cuda.current_stream(parameter.device) if parameter.is_cuda else None
+        self._latest_stream = None
+        if parameter.is_cuda:
+            self._latest_stream = (index := parameter.get_device()), cuda.current_stream(index)
         slot.is_fresh = parameter.grad is None
         if slot.is_fresh:
             if slot.total or slot.keeps or slot.sent is not None:
@@ -75,6 +80,10 @@ class GradientReducer(Exchanger):
         Only then have the program's own hooks run, and has autograd let go of its own reference,
         so that any other is a tensor which the reduction must not write to.
         """
+        own = self._latest_stream
+        if own is not None and own[1] != cuda.current_stream(own[0]):
+            with cuda.on_stream(*own):
+                return self.release_latest(may_send)
         slot, self._latest = self._latest, None
         parameter = None if slot is None else slot.parameter()
         if slot is None or parameter is None:
@@ -82,8 +91,6 @@ class GradientReducer(Exchanger):
         gradient = parameter.grad
         if gradient is None or gradient.is_sparse:
             return
-        if slot.stream is not None:
-            _follow(slot.stream, gradient)
         if slot.is_fresh and may_share_storage(gradient):
             parameter.grad = gradient = gradient.clone()
         if may_send and slot.pending is None and self.may_send_early():
@@ -290,9 +297,13 @@ class GradientReducer(Exchanger):
         if compression is NoneCompressor or not compress:
             slot.pending, slot.sent = self._allreduce(gradient, slot.name), gradient
             return
-        growth = len(self.process_set.ranks) if self.op == Sum else 1
+        size = len(self.process_set.ranks)
+        growth = size if self.op == Sum else 1
+        shrinkage = size if self.op == Average and gradient.is_cuda else 1  # as NCCL averages
         slot.needs_full_precision = (
-            check_range and compression is FP16Compressor and escapes_float16(gradient, growth)
+            check_range
+            and compression is FP16Compressor
+            and escapes_float16(gradient, growth, shrinkage)
         )
         # Other ranks may have sent it compressed already, so that has to be matched in any case.
         stand_in = torch.zeros_like(gradient) if slot.needs_full_precision else gradient.detach()
@@ -331,14 +342,6 @@ class GradientReducer(Exchanger):
         if set_aside:
             self._share_total(slot)
             parameter.grad = later + total if total.is_sparse else total.data.add_(later)
-
-
-def _follow(stream: torch.cuda.Stream, gradient: Tensor) -> None:
-    """A model may use several streams. This orders them, and the host does not wait."""
-    current = torch.cuda.current_stream(gradient.device)
-    if current != stream:
-        current.wait_stream(stream)
-        gradient.record_stream(current)
 
 
 def _parameter_of(slot: Slot) -> Tensor:

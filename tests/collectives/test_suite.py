@@ -81,10 +81,11 @@ def test_simulated_gpu(route, launcher, nodes, settings):
     check_suite("simulated", launcher, nodes, {**simulated_gpus(route), **settings})
 
 
-@pytest.mark.parametrize("route", ["staged", "nccl"])
+@pytest.mark.parametrize("route", ["staged", "nccl", "mpi"])
 def test_cuda(route):
+    variables = real_gpus(route)
     for nodes in ("aa", "aaa"):
-        check_suite("cuda", "hpcdl", nodes, real_gpus(route))
+        check_suite("cuda", "own mpiexec" if route == "mpi" else "hpcdl", nodes, variables)
 
 
 def check_suite(front_end, launcher, nodes, variables):

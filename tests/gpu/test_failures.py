@@ -18,8 +18,12 @@ api.allreduce(array([0])).numpy()
 
 def test_an_asynchronous_error_raises_before_garbage_is_used_and_init_recovers():
     program = """
+# This thread hears of the failure first, which must not pass for the program's hearing of it.
+listener = threading.Thread(target=outcome, args=(hpcdl.recv, np.zeros(1), 1 - RANK))
+listener.start()
 number("nccl reports an error", RANK)
 report(outcome(use_a_result))
+listener.join()
 hpcdl.shutdown()
 assert number("nccl communicators") == 0
 number("nccl reports an error", -RANK)
@@ -73,11 +77,20 @@ def test_nccl_that_cannot_connect_times_out():
 @pytest.mark.parametrize("route", ["staged", "nccl"])
 def test_a_fault_on_one_gpu_raises_everywhere(route):
     program = """
-number("illegal access", RANK)
 def go_on():
     while True:
         api.allreduce(array([1])).numpy()
+        number("illegal access", RANK)
 report(outcome(go_on))
 """
-    for error in run_on_simulated_gpus(route, 2, USE_A_RESULT + program).results:
+    for error in run_on_simulated_gpus(route, 2, program).results:
         assert "rank 1 on" in error and "an illegal memory access" in error
+
+
+def test_a_rank_whose_gpu_has_faulted_can_exit():
+    program = """
+gpu.occupy(600_000, until="illegal access")
+api.allreduce(array([1]))
+number("illegal access", 1)
+"""
+    run_on_simulated_gpus("nccl", 2, USE_A_RESULT + program, timeout=30, check=False)

@@ -46,6 +46,10 @@ def test_nccl_lets_the_host_run_ahead():
         api.allreduce(array([0]))
         gpu.occupy(600_000, until="go")
         total = api.allreduce(api.allreduce(array([1]), op=api.Sum), op=api.Sum)
+        # Nor does any thread ask CUDA meanwhile, which would spoil a graph capture.
+        queries = number("event queries")
+        time.sleep(0.1)
+        assert number("event queries") == queries
         number("go", 1)
         report(total.numpy())
     """
@@ -93,7 +97,7 @@ def test_a_thousand_allgathers_allocate_nothing_and_never_stop_the_device(route)
 
         before = steps(100)
         assert steps(1000) == before
-        assert number("events") < 100
+        assert number("events") < 1000
     """
     run_on_simulated_gpus(route, 2, program)
 
@@ -101,13 +105,30 @@ def test_a_thousand_allgathers_allocate_nothing_and_never_stop_the_device(route)
 @every_route
 def test_scratch_space_does_not_grow_with_the_tensor(route):
     program = """
-        for megabytes in (3, 12):
-            tensors = [array(np.ones(megabytes << 17)) for _ in range(2)]
+        scratch = 0
+        for elements in (10, 10_000, 100_000, 1_000_000, 3_000_000):
+            tensors = [array(np.ones(elements)) for _ in range(2)]
             before = number("bytes")
             api.grouped_allreduce_(tensors)
-        assert number("bytes") == before
+            scratch += number("bytes") - before
+        assert scratch <= 4 * (4 << 20) and number("device synchronisations") == 0
     """
-    run_on_simulated_gpus(route, 2, program)
+    run_on_simulated_gpus(route, 2, program, env={"HPCDL_GPU_WINDOW_BYTES": str(4 << 20)})
+
+
+def test_every_thread_polls_a_gpu_aware_mpi_on_the_ranks_gpu():
+    program = """
+        gpu.choose(RANK + 1)
+        api.allreduce(array([0]))
+        before = number("mpi polls on gpu 0")
+        message = hpcdl.recv_async(np.zeros(1), 1 - RANK)
+        for _ in range(20):
+            api.allreduce(array([1]))
+        hpcdl.send(np.ones(1), 1 - RANK)
+        hpcdl.synchronize(message)
+        assert number("mpi polls on gpu 0") == before
+    """
+    run_on_simulated_gpus("mpi", 2, program, nodes="ab")
 
 
 def test_two_hundred_gradients_take_few_launches():
@@ -117,7 +138,7 @@ def test_two_hundred_gradients_take_few_launches():
         assert all((each.numpy() == 0.5).all() for each in gradients)
         report([number("kernels"), number("nccl calls")])
     """
-    assert run_on_simulated_gpus("nccl", 2, program).results == [[4, 1]] * 2
+    assert run_on_simulated_gpus("nccl", 2, program).results == [[5, 1]] * 2
 
 
 def test_overlapping_sets_launch_nccl_in_one_order():

@@ -23,6 +23,47 @@ def test_training_on_cuda(route):
     assert run_ranks(2, TRAIN, env=env).results == [route] * 2
 
 
+@pytest.mark.slow
+def test_a_gradient_is_sent_on_the_stream_that_made_it_and_a_device_id_is_accepted():
+    program = """
+        import simulated_gpu, torch, torch_on_simulated_gpu
+        import torch.distributed as dist
+        import hpcdl.torch as hvd
+        from hpcdl.torch.tensors import operations
+
+        hvd.init()
+        model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(3)))
+        made_on, sent_on = {}, {}
+        for name, weight in model.named_parameters():
+            made_on[name] = stream = simulated_gpu.new_stream()
+            # As autograd does for a layer that ran on a side stream.
+            weight.register_hook(lambda _, stream=stream: simulated_gpu.set_stream(stream))
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        allreduce = operations.allreduce
+
+        def spy(tensors, name, *rest):
+            if name.endswith("weight"):
+                sent_on[name[-8:]] = simulated_gpu.current_stream()
+            return allreduce(tensors, name, *rest)
+
+        operations.allreduce = spy
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        assert sent_on == made_on
+
+        torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")
+        torch.accelerator.device_count = lambda: 2
+        dist.init_process_group("hpcdl", device_id=torch.device("cuda", RANK))
+        total = torch.ones(1)
+        dist.all_reduce(total, group=dist.new_group([0, 1]))
+        assert total == 2
+    """
+    run_ranks(2, program, env=simulated_gpus("nccl"))
+
+
 def test_a_device_that_the_build_lacks_goes_through_the_cpu_with_one_warning():
     program = """
         import warnings

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 import hpcdl
+from hpcdl.runtime import gpu, gpu_aware_mpi
 
 from support import ROOT, conda_prefix
 from support.ranks import run_ranks
@@ -68,4 +69,6 @@ def real_gpus(route):
         pytest.skip("needs a GPU build: HPCDL_GPU=cuda scripts/test")
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a GPU, and a torch that sees it")
+    if route == "mpi" and (reason := gpu_aware_mpi.why_not_before_start(gpu.vendor())):
+        pytest.skip(f"needs a GPU-aware MPI on the PATH: {reason}")
     return {"HPCDL_GPU_ROUTE": route, "TEST_OWN_NCCL_HOST": "1"}

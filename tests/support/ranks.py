@@ -51,7 +51,8 @@ class Finished:
 def run_ranks(size, program, *, launcher="hpcdl", nodes="", env=(), check=True, timeout=120):
     """Runs `program`, which is a script's Path or a snippet that follows PRELUDE.
 
-    `launcher` is "hpcdl", "torchrun", one of MPIS, or one of three that supervise nothing: "plain"
+    `launcher` is "hpcdl", "torchrun", one of MPIS, "own mpiexec" for that on the PATH,
+    or one of three that supervise nothing: "plain"
     sets no variable, "by hand" sets RANK and WORLD_SIZE, and under "sockets" the harness's `init()`
     uses a transport written in Python. `nodes` has a letter for each rank's node, as in "aab".
     """
@@ -65,7 +66,7 @@ def run_ranks(size, program, *, launcher="hpcdl", nodes="", env=(), check=True, 
         paths = [str(ON_RANK), *filter(None, given)]
         variables = {
             **{key: value for key, value in os.environ.items() if not key.startswith(_STALE)},
-            **_MPI_VARIABLES,
+            **({} if launcher == "own mpiexec" else _MPI_VARIABLES),
             "OMP_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(paths),
             "TEST_FOLDER": name,
@@ -97,6 +98,8 @@ def _commands(launcher, size, script, folder):
         hydra = ["-launcher", "fork", "-localhost", "127.0.0.1"]
         mpiexec = [str(conda_prefix(launcher) / "bin" / "mpiexec"), "-n", str(size)]
         return [([*mpiexec, *(open_mpi if launcher == "openmpi" else hydra), *python], {})]
+    if launcher == "own mpiexec":
+        return [(["mpiexec", "-n", str(size), *python], {})]
     if launcher == "by hand":
         job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1"}
         job["MASTER_PORT"] = str(os.getpid())  # only names the job; nothing connects to it

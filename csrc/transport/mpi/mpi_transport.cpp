@@ -73,6 +73,7 @@ class TransportFor final : public MpiTransport {
   bool poll() override {
     const std::lock_guard lock(library_->mutex());
     refuse_if_aborted();
+    const auto guard = enter_();
     if (requests_.empty()) {
       // A send that MPI calls complete may still sit in its queues.
       int found = 0;
@@ -86,7 +87,18 @@ class TransportFor final : public MpiTransport {
 
   void abort() override {
     const std::lock_guard lock(library_->mutex());
+    std::shared_ptr<void> guard;
+    try {
+      guard = enter_();
+    } catch (const std::runtime_error&) {
+      // The GPU's failure may be the reason for this abort.
+    }
     abort_locked();
+  }
+
+  void guard_calls_with(std::function<std::shared_ptr<void>()> enter) override {
+    const std::lock_guard lock(library_->mutex());
+    enter_ = std::move(enter);
   }
 
  private:
@@ -120,6 +132,7 @@ class TransportFor final : public MpiTransport {
     transfer->parts_left = static_cast<int>((bytes + kLargestMessage - 1) / kLargestMessage);
     const std::lock_guard lock(library_->mutex());
     refuse_if_aborted();
+    const auto guard = enter_();
     for (size_t offset = 0; offset < bytes; offset += kLargestMessage) {
       const int count = static_cast<int>(std::min(bytes - offset, kLargestMessage));
       Handle request{};
@@ -186,6 +199,7 @@ class TransportFor final : public MpiTransport {
   std::pair<int, int> place_;
   int max_tag_ = 32767;  // the least that the standard allows
 
+  std::function<std::shared_ptr<void>()> enter_ = [] { return nullptr; };
   std::vector<Handle> requests_;
   std::vector<Posted> posted_;  // parallel to requests_
   std::vector<int> finished_;

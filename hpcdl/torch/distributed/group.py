@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -141,6 +142,17 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """Asked for after `init_process_group(device_id=...)`."""
+        if device.type == "cpu":
+            return super()._get_backend(device)
+        return SimpleNamespace(
+            supports_splitting=False, supports_tensor_alloc=lambda _: False, name=lambda: NAME
+        )
+
+    # With one, a device mesh would try to split NCCL's communicator.
+    bound_device_id = property(lambda _: None, lambda _, device: None)
 
     def get_group_store(self) -> Any:
         return self._store

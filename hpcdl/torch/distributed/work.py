@@ -124,9 +124,14 @@ class Work(dist.Work):
         # Only an error raised inside then() is one that DDP's C++ sees.
         future = ended.then(lambda _: self.result())
 
+        def set_result() -> None:
+            for device in devices:
+                torch.cuda.set_device(device)  # or completing it opens a context on GPU 0
+            ended.set_result(None)
+
         def complete() -> None:
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-                self._callbacks.submit(ended.set_result, None)
+                self._callbacks.submit(set_result)
 
         if not self._when_ended(complete):
             ended.set_result(None)

@@ -72,3 +72,4 @@ void simulate(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, 
   launch_grid(stream, blocks, threads, [=] { kernel(arguments...); });
 }
 #define GPU_LAUNCH simulate
+#define GPU_STORE_FOR_HOST(address, value) __atomic_store_n(address, value, __ATOMIC_RELEASE)

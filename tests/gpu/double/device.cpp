@@ -144,6 +144,7 @@ void launch_grid(cudaStream_t stream, unsigned blocks, unsigned threads,
   if (resolve(stream)->device != current_device) last_error = cudaErrorInvalidDevice;
   count("kernels", 1);
   enqueue(stream, [=] {
+    if (count("illegal access")) return;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
       for (threadIdx.x = threads; threadIdx.x-- > 0;) thread();
     }
@@ -215,6 +216,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (count("illegal access")) return cudaErrorIllegalAddress;
   if (resolve(stream)->device != current_device) return cudaErrorInvalidDevice;
   const auto reached = std::make_shared<std::promise<void>>();
   event->latest_record = reached->get_future();
@@ -223,6 +225,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  count("event queries", 1);
   if (count("illegal access")) return cudaErrorIllegalAddress;
   return event->latest_record.wait_for(0s) == std::future_status::ready ? cudaSuccess
                                                                         : cudaErrorNotReady;

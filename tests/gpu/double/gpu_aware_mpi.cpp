@@ -25,6 +25,13 @@ int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag,
   return PMPI_Isend(behind(data), count, type, peer, tag, comm, request);
 }
 
+int MPI_Testsome(int count, MPI_Request* requests, int* done, int* indices, MPI_Status* statuses) {
+  int device = 0;
+  cudaGetDevice(&device);
+  number("mpi polls on gpu 0", device == 0);
+  return PMPI_Testsome(count, requests, done, indices, statuses);
+}
+
 int MPI_Irecv(void* data, int count, MPI_Datatype type, int peer, int tag, MPI_Comm comm,
               MPI_Request* request) {
   return PMPI_Irecv(behind(data), count, type, peer, tag, comm, request);

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -37,10 +38,19 @@ struct Transfer {
   size_t bytes;
 };
 
+// Never freed, since a kernel may still be looking at one that was aborted.
+Comm keep(Comm comm) {
+  static auto& all = *new std::vector<Comm>;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  return all.emplace_back(comm);
+}
+
 sockaddr_un address_of(const UniqueId& id, int rank) {
   sockaddr_un address{AF_UNIX, {}};
-  std::snprintf(address.sun_path, sizeof address.sun_path, "%s/%.30s-%d", getenv("TEST_FOLDER"),
-                id.bytes, rank);
+  // In the abstract namespace, which leaves no file.
+  std::snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "hpcdl-test-%.60s-%d", id.bytes,
+                rank);
   return address;
 }
 
@@ -49,7 +59,15 @@ bool exchange(Comm comm, std::vector<Transfer> transfers) {
   for (;;) {
     if (number("nccl reports an error", 0)) comm->error = kRemoteError;
     const bool stuck = comm->error != Result::Success || number("nccl hangs", 0);
-    if (comm->aborted) return false;
+    if (comm->aborted) {
+      // NCCL's kernel then skips its work, but still tells the peers that their data is there.
+      for (const auto& [peer, sends, data, bytes] : transfers) {
+        const std::string junk =
+            bytes == sizeof bytes ? std::string(data, bytes) : std::string(bytes, 0);
+        if (sends) send(comm->sockets[peer], junk.data(), bytes, MSG_DONTWAIT | MSG_NOSIGNAL);
+      }
+      return false;
+    }
     std::vector<pollfd> waiting;
     for (auto& [peer, sends, data, bytes] : transfers) {
       if (bytes == 0 || stuck) continue;
@@ -175,7 +193,7 @@ Result ncclGetUniqueId(UniqueId* id) {
 
 Result ncclCommInitRank(Comm* made, int size, UniqueId id, int rank) {
   while (number("nccl cannot connect", 0)) usleep(5000);
-  const Comm comm = *made = new CommObject{rank, std::vector<int>(size, -1)};
+  const Comm comm = *made = keep(new CommObject{rank, std::vector<int>(size, -1)});
   const int listener = socket(AF_UNIX, SOCK_STREAM, 0);
   const sockaddr_un own = address_of(id, rank);
   if (bind(listener, reinterpret_cast<const sockaddr*>(&own), sizeof own) || listen(listener, size))
@@ -207,7 +225,6 @@ Result ncclCommGetAsyncError(Comm comm, Result* error) {
 
 Result ncclCommAbort(Comm comm) {
   comm->aborted = true;
-  for (const int link : comm->sockets) shutdown(link, SHUT_RDWR);
   number("nccl communicators", -1);
   return Result::Success;
 }

@@ -45,6 +45,10 @@ def new_stream():
     return made.value
 
 
+def set_stream(stream):
+    _current.stream = stream
+
+
 @contextlib.contextmanager
 def on_stream(stream):
     before, _current.stream = current_stream(), stream
