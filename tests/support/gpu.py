@@ -26,8 +26,10 @@ def _build(name, sources, *options):
         flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-pthread"]
         flags += ["-Wall", "-Wextra", "-Werror", f"-I{SOURCES}", f"-I{ROOT / 'csrc'}"]
         compiler = os.environ.get("CXX", "c++")
-        command = [compiler, *flags, "-x", "c++", *sources, "-x", "none", *options, "-o", target]
+        partial = BUILT / f"{name}.{os.getpid()}"  # another worker may be using the target
+        command = [compiler, *flags, "-x", "c++", *sources, "-x", "none", *options, "-o", partial]
         subprocess.run(command, check=True, timeout=280)
+        partial.replace(target)
     return str(target)
 
 
