@@ -37,7 +37,7 @@ class Spack:
     def declare_externals(self, prefixes, only_build=()):
         """`prefixes` maps specs to folders. The system's GCC is always among them.
 
-        With `only_build`, nothing else can be downloaded, and solving takes seconds, not minutes.
+        With `only_build`, Spack may build nothing else, and so downloads nothing.
         """
         version = subprocess.check_output(["gcc", "-dumpfullversion"], text=True).strip()
         programs = Path(shutil.which("gcc")).parent

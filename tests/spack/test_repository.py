@@ -90,7 +90,7 @@ def test_external_find_detects_mvapich2_gdr(spack, tmp_path, mpiname_output, lib
 
 @pytest.fixture(scope="module")
 def concretized(spack):
-    """Each environment's solve, all started at once: one takes minutes, on one core."""
+    """Each environment's solve, all started at once: one takes 3 GB, and minutes on one core."""
     with ThreadPoolExecutor() as pool:
         yield {
             manifest.parent.name: pool.submit(spack.run, "-e", manifest.parent, "concretize")
@@ -121,7 +121,8 @@ def test_each_environment_concretizes(
     assert ("HPCDL_NCCL_HOME" in options) == ("nccl" in uses)
     assert set(uses) <= set(nodes)
     if targets:
-        assert f"+{gpu}" in nodes["py-torch"] and f"={targets}" in nodes["py-torch"]
+        for package in {"py-torch", "nccl", "gdrcopy"} & {"py-torch", *uses}:
+            assert f"+{gpu}" in nodes[package] and f"={targets}" in nodes[package]
         assert f"+{gpu}" in nodes.get("mvapich2-gdr", f"+{gpu}")
 
 
@@ -129,6 +130,7 @@ def test_each_environment_concretizes(
     ("variants", "nodes"),
     [
         ("frameworks=tensorflow ^mvapich2", ["py-tensorflow@", "mvapich2@"]),
+        ("frameworks=none +rocm amdgpu_target=gfx942 ^mvapich-plus", [r"plus@.*=gfx942"]),
         (
             "frameworks=mxnet +cuda cuda_arch=80 ^mvapich-plus",
             [r"mxnet@.*\+cuda", r"plus@.*\+cuda"],

@@ -78,10 +78,8 @@ class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
     depends_on("cuda@11.2:", when="+cuda")
     depends_on("hip@5.2:", when="+rocm")
     depends_on("mvapich-plus+cuda", when="+cuda ^[virtuals=mpi] mvapich-plus", type="run")
-    depends_on("mvapich-plus+rocm", when="+rocm ^[virtuals=mpi] mvapich-plus", type="run")
 
     with default_args(type="run"):
-        depends_on("gdrcopy", when="+gdrcopy")
         depends_on("py-torch@2.1:", when="frameworks=pytorch")
         depends_on("py-tensorflow", when="frameworks=tensorflow")
         depends_on("mxnet@1.9:1+python", when="frameworks=mxnet")
@@ -91,12 +89,14 @@ class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
         for _arch in CudaPackage.cuda_arch_values:
             _gpu = f"+cuda cuda_arch={_arch}"
             depends_on(f"nccl {_gpu}", when=f"+nccl {_gpu}")
+            depends_on(f"gdrcopy {_gpu}", when=f"+gdrcopy {_gpu}")
             for _name, _package in FRAMEWORK_PACKAGES.items():
                 depends_on(f"{_package} {_gpu}", when=f"frameworks={_name} {_gpu}")
 
         for _target in ROCmPackage.amdgpu_targets:
             _gpu = f"+rocm amdgpu_target={_target}"
             depends_on(f"rccl amdgpu_target={_target}", when=f"+nccl {_gpu}")
+            depends_on(f"mvapich-plus {_gpu}", when=f"{_gpu} ^[virtuals=mpi] mvapich-plus")
             depends_on(f"py-torch {_gpu}", when=f"frameworks=pytorch {_gpu}")
             depends_on(f"py-tensorflow {_gpu}", when=f"frameworks=tensorflow {_gpu}")
 
