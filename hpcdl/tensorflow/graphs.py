@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.tensorflow.errors import as_tensorflow_errors
+from hpcdl.tensorflow.ordering import in_turn
 from hpcdl.tensorflow.xla import refuse_xla
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -112,12 +113,7 @@ def _python_op(body: Body, name: str | None, inputs: Sequence[Any], dtypes: list
 def _in_program_order(
     body: Body, name: str | None, inputs: Sequence[Any], dtypes: list[Any]
 ) -> list[Any]:
-    # tf.function orders Python ops by itself, but not in the graphs that it derives for gradients.
-    graph = tf.compat.v1.get_default_graph()
-    with tf.control_dependencies(getattr(graph, "_hpcdl_last_collective", [])):
-        outputs = _python_op(body, name, inputs, dtypes)
-    graph._hpcdl_last_collective = [outputs[0].op]
-    return outputs
+    return in_turn(lambda: _python_op(body, name, inputs, dtypes))
 
 
 def _on_its_own_thread(

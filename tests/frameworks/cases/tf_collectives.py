@@ -2,11 +2,12 @@
 
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 from common import close, of_rank
-from harness import RANK, SIZE, raises
+from harness import FOLDER, RANK, SIZE, raises
 
 import hpcdl
 import hpcdl.tensorflow as hvd
@@ -92,12 +93,55 @@ def case_gradients_of_a_function_and_of_a_graph():
     close(in_session(lambda x: tf.gradients(loss(x), [x]), values), [expected])
 
 
-def case_any_size_the_ranks_inputs_become_ready_in_different_orders():
-    def late(value, seconds):
-        return tf.numpy_function(
-            lambda x: time.sleep(seconds) or x, [value], value.dtype, stateful=False
-        )
+def late(value, seconds):
+    result = tf.numpy_function(
+        lambda x: time.sleep(seconds) or x, [tf.stop_gradient(value)], value.dtype, stateful=False
+    )
+    return value + 0 * tf.reshape(tf.stop_gradient(result), tf.shape(value))
 
+
+def case_conds_loops_and_inner_functions_keep_their_place():
+    """TensorFlow orders these by the variables that they use, and each has one of its own."""
+    variables = [tf.Variable(10.0**at) for at in range(4)]
+    function = partial(tf.function, autograph=False)
+
+    def delay(at):
+        return 0.02 * (at if RANK else 3 - at)
+
+    def total(at):
+        value = late(variables[at] + 0, delay(at))
+        slow_backward = tf.custom_gradient(lambda x: (x, lambda g: late(g, delay(at))))
+        return slow_backward(hvd.allreduce(value * value, op=hvd.Sum))
+
+    def totals(yes):
+        return [
+            function(lambda: total(0))(),
+            tf.cond(yes, lambda: total(1), lambda: 0.0),
+            total(2),
+            tf.while_loop(lambda at, _: at < 2, lambda at, _: (at + 1, total(3)), (0, 0.0))[1],
+        ]
+
+    def with_gradients(forward):
+        with tf.GradientTape() as tape:
+            results = forward(tf.constant(True))
+        weights = [tf.constant(at + 1.0) for at in range(4)]
+        return results, tape.gradient(results, variables, weights)
+
+    for results, gradients in (function(with_gradients)(totals), with_gradients(function(totals))):
+        close(results, SIZE * 100.0 ** np.arange(4))
+        close(gradients, 2 * SIZE * np.arange(1, 5) * 10.0 ** np.arange(4))
+
+
+def case_a_module_with_a_collective_can_be_saved():
+    module = tf.Module()
+    module.weight = tf.Variable(1.0)
+    module.mean = tf.function(lambda: hvd.allreduce(module.weight), autograph=False)
+    module.mean()
+    tf.saved_model.save(module, str(FOLDER / f"module{RANK}"))
+    assert tf.saved_model.load(str(FOLDER / f"module{RANK}")).weight == 1
+
+
+def case_any_size_the_ranks_inputs_become_ready_in_different_orders():
     def many(x):
         order = range(8) if RANK == 0 else reversed(range(8))
         inputs = [late(x + at, 0.003 * turn) for at, turn in enumerate(order)]
