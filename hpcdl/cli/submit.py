@@ -20,7 +20,17 @@ from hpcdl.cluster.wording import counted
 _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 
 
-@click.command("submit", context_settings={"allow_interspersed_args": False})
+class _Submit(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            name = error.option_name if error.option_name.startswith("--") else "--LONG-NAME"
+            advice = f"If it is an option of sbatch, write --sbatch={name}[=VALUE]"
+            raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None
+
+
+@click.command("submit", cls=_Submit, context_settings={"allow_interspersed_args": False})
 @click.option("-N", "--nodes", default=1, help="Number of nodes (default 1).", **_COUNT)
 @click.option("--ntasks-per-node", help="Ranks per node (default: one per GPU, or 1).", **_COUNT)
 @click.option("--gpus-per-node", metavar="[TYPE:]N", help="GPUs per node.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
@@ -19,6 +20,13 @@ def container_words(
         "{directory}": request.directory,
         "{jobs_folder}": jobs_folder,
     }
+    for word, name in product(words, ("{directory}", "{jobs_folder}")):
+        is_mount_list = re.search(r"[,:]|^--bind|^--container-mounts", word)
+        if name in word and is_mount_list and re.search(r"[,:]", str(values[name])):
+            raise ClusterError(
+                f"a container cannot mount {values[name]}, since a comma or a colon "
+                f"splits a path in {word}; use a directory without them"
+            )
     return [
         re.sub(r"\{\w+\}", lambda found: str(values.get(found[0]) or found[0]), word)
         for word in words

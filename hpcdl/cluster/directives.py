@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.containers import container_words
@@ -21,6 +23,7 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 _INDICES = r"[0-9]+(-[0-9]+(:[0-9]+)?)?"
 _RESERVED = {
     "wrap": "give the command after --",
+    "tasks-per-node": "use hpcdl submit --ntasks-per-node",
     "chdir": "the job runs in the directory that it is submitted from",
     **{name: f"use hpcdl submit --{name}" for name in ("wait", "test-only", "parsable")},
     **dict.fromkeys(("quiet", "help", "usage", "version"), "sbatch would report no job id"),
@@ -82,13 +85,17 @@ def directives_for(
     own |= _gpu_options(request, site, tasks)
     if ranks_per_task > 1 and not request.cpus_per_task:
         own["mincpus"] = ranks_per_task
+    if ranks_per_task > 1 and (gpus := extra.get("gpus-per-task")):
+        extra["gpus-per-task"] = re.sub(
+            r"[0-9]+(?=,|$)", lambda count: str(int(count[0]) * ranks_per_task), gpus
+        )
+    if errors := extra.get("error"):
+        extra["error"] = _anchored(errors, request.directory, "error")
     if own.get("gres") and extra.get("gres"):
         extra["gres"] = f"{own['gres']},{extra['gres']}"
     directives = {name: str(value) for name, value in own.items() if value is not None} | extra
     for name, value in directives.items():
         _check_value(name, value)
-    if request.run_number is None:
-        _check_site_rules(directives, site)
     return directives
 
 
@@ -123,14 +130,15 @@ def _gpu_options(request: JobRequest, site: Site, tasks: int | None) -> dict[str
     return {"gpus-per-task": f"{kind}{colon}{count // tasks}"}
 
 
-def _check_site_rules(directives: Directives, site: Site) -> None:
+def check_site_rules(directives: Directives, site: Site, shell: Mapping[str, str]) -> None:
     for forbidden, name in product(site.forbidden_directives, directives):
         forbidden = forbidden.lstrip("-")
         if _spells(name, forbidden):
             raise ClusterError(f"this site rejects --{forbidden}, says its profile; leave it out")
     for required in site.required_directives:
-        if required.lstrip("-") not in directives:
-            raise ClusterError(f"this site needs --{required.lstrip('-')}, says its profile")
+        name = required.lstrip("-")
+        if name not in directives and not shell.get(f"SBATCH_{name.upper().replace('-', '_')}"):
+            raise ClusterError(f"this site needs --{name}, says its profile")
 
 
 def _parse_extra(option: str) -> tuple[str, str | None]:
@@ -154,20 +162,25 @@ def _refuse_reserved(name: str, advice_by_option: dict[str, str]) -> None:
 
 
 def _output_pattern(request: JobRequest) -> str:
-    """Slurm reads the working directory as a part of a relative pattern."""
     default = "slurm-%A_%a.out" if request.array else "slurm-%j.out"
     pattern = default if request.output is None else request.output
     if request.array and pattern != os.devnull and not re.search(r"%[0-9]*[ajJ]", pattern):
         raise ClusterError(
             f"the array's tasks would all write to {pattern}; put %a into --output, as in %A_%a.out"
         )
-    directory = str(request.directory)
+    return _anchored(pattern, request.directory, "output")
+
+
+def _anchored(pattern: str, folder: Path, option: str) -> str:
+    """Slurm reads the working directory as a part of a relative pattern."""
+    # Neither bash nor Slurm expands --output=~/log.
+    pattern, directory = os.path.expanduser(pattern), str(folder)
     if not pattern or pattern.startswith("/"):
         return pattern
     if "\\" in directory:
         raise ClusterError(
             f"Slurm cannot write a log under {directory}, which has a backslash in its path; "
-            "give --output an absolute path elsewhere"
+            f"give --{option} an absolute path elsewhere"
         )
     # A backslash in the pattern turns the symbols off.
     if "%" in directory and "\\" not in pattern:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hpcdl.cluster import limits, lmod, time_limit
 from hpcdl.cluster.containers import check_container, container_words
-from hpcdl.cluster.directives import Directives, Shape, directives_for, shape_of
+from hpcdl.cluster.directives import Directives, Shape, check_site_rules, directives_for, shape_of
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.job_record import jobs_folder
 from hpcdl.cluster.launchers import Launcher, launcher_for, with_srun_options
@@ -58,6 +58,11 @@ class Job:
                 "no MPI was found, and hpcdl.init() needs one between nodes: give --mpi-home DIR "
                 "or load the MPI's module. A program that does not import hpcdl is not affected."
             )
+        if Path(request.command[0]).name == "torchrun" and (self.shape.ranks or 1) > 1:
+            warnings.append(
+                f"each of a node's {self.shape.ranks} ranks will run its own torchrun; "
+                "give --launcher torchrun and the command of one rank, as in: -- python train.py"
+            )
         # Slurm passes the shell's limits on to the job.
         stack_limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
         if self.shape.gpus and stack_limit == resource.RLIM_INFINITY:
@@ -83,6 +88,7 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
     folder = jobs_folder(request.directory, site.jobs_folder, launcher.needs_plain_paths)
 
     if request.run_number is None:
+        check_site_rules(directives, site, shell)
         limits.check(directives, shape, site.partitions, "the site profile")
     check_is_one_rank(request.command)
     _check_launcher(launcher, request, shape, {**with_modules, "PATH": on_ranks["PATH"]})
@@ -129,11 +135,11 @@ def _mpi_for(
 ) -> Mpi | None:
     if request.container is not None and not (request.mpi_home or site.mpi_home):
         return None  # the image has its own, and may not see the host's
-    # The profile's stack describes the profile's MPI.
-    stack = request.mpi_stack or ("" if request.mpi_home else site.mpi_stack)
+    stack = request.mpi_stack or ""
     # The shell's PATH first: an MPI module that the user loaded beats an MPI beside Python.
-    mpi = find_mpi(request.mpi_home, {**with_modules, **request.variables}, stack, site.mpi_home)
-    mpi = mpi or find_mpi(None, on_ranks, stack)
+    in_shell = {**with_modules, **request.variables}
+    mpi = find_mpi(request.mpi_home, in_shell, stack, site.mpi_home, site.mpi_stack)
+    mpi = mpi or find_mpi(None, on_ranks, stack, site_stack=site.mpi_stack)
     if request.mpi_stack and not mpi:
         raise ClusterError("--mpi-stack describes an MPI, but none was found; give --mpi-home DIR")
     return mpi

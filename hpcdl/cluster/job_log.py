@@ -43,14 +43,20 @@ def log_path(
 
 def prepare_log_folder(directory: Path, directives: Directives) -> None:
     """Before Slurm 23.02, a job whose log cannot be opened fails without a trace."""
+    for option in ("output", "error"):
+        if pattern := directives.get(option):
+            _prepare_folder(directory, {**directives, "output": pattern}, option)
+
+
+def _prepare_folder(directory: Path, directives: Directives, option: str) -> None:
     path = log_path(directory, directives)
     if path.parent != log_path(directory, directives, "1_1", ["1", "node"]).parent:
         raise ClusterError(
-            "--output has the job's id or node in a directory name, which cannot be created "
+            f"--{option} has the job's id or node in a directory name, which cannot be created "
             "in advance; put it in the file name, as in logs/%j.out"
         )
     if path.is_dir() or (directives["output"] or "").endswith("/"):
-        raise ClusterError(f"--output names the directory {path}; add a file name such as %j.out")
+        raise ClusterError(f"--{option} names the directory {path}; add a name such as %j.out")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

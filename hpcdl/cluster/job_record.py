@@ -8,11 +8,12 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 
 from hpcdl import __version__
+from hpcdl.cluster.directives import Directives
 from hpcdl.cluster.errors import ClusterError
 
 FORMAT_VERSION = 1
@@ -22,6 +23,8 @@ _PLAIN_PATH = re.compile(r"[\w/.+@-]+", re.ASCII)
 def jobs_folder(directory: Path, from_site: str, must_be_plain: bool) -> Path:
     """Some launchers paste the wrapper's path into a shell command, unquoted."""
     choices = [Path(from_site)] if from_site else [_beside(directory), _state() / "jobs"]
+    if not from_site and not _can_write_under(choices[0]):
+        del choices[0]  # as in a group's directory, where a colleague submitted first
     for folder in choices:
         if not must_be_plain or _PLAIN_PATH.fullmatch(str(folder)):
             return folder
@@ -29,6 +32,11 @@ def jobs_folder(directory: Path, from_site: str, must_be_plain: bool) -> Path:
         f"this launcher cannot start a script under {choices[-1]}; set the site profile's "
         "jobs_folder to a shared folder without spaces, quotes or other signs in its path"
     )
+
+
+def _can_write_under(folder: Path) -> bool:
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return os.access(existing, os.W_OK | os.X_OK)
 
 
 def prepare_jobs_folder(folder: Path) -> None:
@@ -45,6 +53,12 @@ def prepare_jobs_folder(folder: Path) -> None:
         raise ClusterError(
             f"cannot write to {folder}; submit from a writable directory that the nodes share"
         )
+
+
+class Settings(NamedTuple):
+    name: str
+    directory: Path
+    directives: Directives
 
 
 @dataclass(frozen=True)
@@ -86,18 +100,21 @@ class JobRecord:
         tasks = [path.name for path in self.folder.parent.glob(f"{self.folder.name}_*")]
         return tasks or ([self.folder.name] if self.folder.is_dir() else [])
 
-    def settings(self) -> dict[str, Any]:
-        """Empty for a script that was run again with plain sbatch."""
+    def settings(self) -> Settings | None:
+        """None for a script that was run again with plain sbatch."""
         path = self.folder.with_name(self.folder.name.partition("_")[0]) / "job.json"
         try:
-            settings: dict[str, Any] = json.loads(path.read_text())
+            saved = json.loads(path.read_text())
+            if saved["format"] != FORMAT_VERSION:
+                raise ClusterError(
+                    f"{path} has format {saved['format']}, and this hpcdl reads {FORMAT_VERSION}"
+                )
+            directives = saved["directives"]
+            return Settings(directives["job-name"], Path(saved["request"]["directory"]), directives)
         except FileNotFoundError:
-            return {}
-        except ValueError as error:
-            raise ClusterError(f"{path} is damaged: {error}") from None
-        if settings.get("format") != FORMAT_VERSION:
-            raise ClusterError(f"{path} is of a format that this hpcdl cannot read; upgrade it")
-        return settings
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise ClusterError(f"{path} is damaged") from None
 
     def started(self) -> list[str]:
         """Slurm's own number for the job and its batch host, once the script has begun."""

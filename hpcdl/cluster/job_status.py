@@ -22,6 +22,10 @@ _RECENT_JOBS = 10
 _JOB = r"(?P<job>[0-9]+(?:_[0-9]+)?)"
 
 
+class UnknownJobError(ClusterError):
+    pass
+
+
 @dataclass(frozen=True)
 class JobStatus:
     job: str
@@ -52,10 +56,29 @@ def status_of(job: JobId, directory: Path) -> list[JobStatus]:
     unlisted = [name for name in recorded if name not in known and ("_" in name or not known)]
     statuses = [*known.values(), *(JobStatus(name, "UNKNOWN") for name in unlisted)]
     if not statuses:
-        raise ClusterError(f"neither Slurm nor hpcdl knows a job {job.number}")
+        raise UnknownJobError(f"neither Slurm nor hpcdl knows a job {job.number}")
     return _in_order(
         [_completed(each, record and record.task(each.job), job.cluster) for each in statuses]
     )
+
+
+def status_since(earlier: list[JobStatus], job: JobId, directory: Path) -> list[JobStatus]:
+    """Keeps what has vanished since then: Slurm forgets a waiting task as it is cancelled."""
+    try:
+        statuses = {status.job: status for status in status_of(job, directory)}
+    except UnknownJobError:
+        statuses = {}
+    for status in earlier:
+        statuses.setdefault(status.job, _vanished(status))
+    return _in_order(list(statuses.values()))
+
+
+def _vanished(status: JobStatus) -> JobStatus:
+    if status.is_final:
+        return status
+    if status.state == "PENDING" and "_" in status.job:
+        return dataclasses.replace(status, state="CANCELLED", reason="", exit_code=1)
+    return dataclasses.replace(status, state="UNKNOWN", reason="")
 
 
 def recent_statuses(directory: Path) -> list[JobStatus]:
@@ -118,18 +141,20 @@ def _completed(
     status: JobStatus, record: JobRecord | None, cluster: str | None = None
 ) -> JobStatus:
     """Adds what squeue does not tell, mostly from the job's folder."""
-    state, name, log = status.state, status.name, None
+    state, name, reason, log = status.state, status.name, status.reason, None
     code = status.exit_code or (record.exit_code() if record else None)
     if code is None and state == "FAILED":
         ending = _search_details(JobId(status.job, cluster), r" ExitCode=([0-9]+:[0-9]+)")
         code = _exit_code_in(ending[1]) if ending else None
     started = record.started() if record else []
-    if record and (settings := record.settings()):
-        directory, directives = Path(settings["request"]["directory"]), settings["directives"]
-        name, log = (
-            directives["job-name"],
-            str(log_path(directory, directives, status.job, started)),
-        )
+    try:
+        settings = record.settings() if record else None
+    except ClusterError as error:
+        # It must not hide the user's other jobs, or keep this one from being cancelled.
+        settings, reason = None, reason or str(error)
+    if settings:
+        name = settings.name
+        log = str(log_path(settings.directory, settings.directives, status.job, started))
     if state == "UNKNOWN" and code is not None:
         state = "FAILED" if code else "COMPLETED"
     if not status.is_final or state == "UNKNOWN":
@@ -138,7 +163,13 @@ def _completed(
         # A job that was cancelled or timed out can have the exit code 0.
         code = 0 if state == "COMPLETED" else code or 1
     return dataclasses.replace(
-        status, state=state, name=name, exit_code=code, log=log, has_started=bool(started)
+        status,
+        state=state,
+        name=name,
+        reason=reason,
+        exit_code=code,
+        log=log,
+        has_started=bool(started),
     )
 
 

@@ -35,7 +35,7 @@ def _first_of(*places: Place) -> Place:
 
 _HYDRA = Place(["PMI_RANK"], ["PMI_SIZE"], ["MPI_LOCALRANKID"], ["MPI_LOCALNRANKS"])
 # The wrapper works out the last from SLURM_STEP_TASKS_PER_NODE.
-_SRUN = Place(["SLURM_PROCID"], ["SLURM_STEP_NUM_TASKS"], ["SLURM_LOCALID"], ["tasks_on_node"])
+_SRUN = Place(["SLURM_PROCID"], ["SLURM_STEP_NUM_TASKS"], ["SLURM_LOCALID"], ["hpcdl_tasks"])
 
 
 @dataclass(frozen=True)

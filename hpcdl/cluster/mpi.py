@@ -35,13 +35,19 @@ class Mpi:
 
 
 def find_mpi(
-    home: Path | None, environment: Mapping[str, str], stack: str = "", site_home: str = ""
+    home: Path | None,
+    environment: Mapping[str, str],
+    stack: str = "",
+    site_home: str = "",
+    site_stack: str = "",
 ) -> Mpi | None:
     """`stack` is NAME or NAME/VERSION, and spares the detection of either."""
-    name, _, version = stack.partition("/")
     found = _locate(home, environment, site_home)
     if found is None:
         return None
+    # The profile's stack describes the profile's MPI, not one that a flag or a module has chosen.
+    is_sites = found[0].resolve() == Path(site_home).resolve() if site_home else not home
+    name, _, version = (stack or (site_stack if is_sites else "")).partition("/")
     home, library = found
     if name == "mvapich" and version.startswith(("2", "3")):
         name += version[0]  # these read other variables, and so are stacks of their own

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
@@ -30,8 +31,14 @@ def check_is_one_rank(command: Sequence[str]) -> None:
 
 def check_runnable(command: Sequence[str], directory: Path, search_path: str) -> None:
     program = command[0]
-    if not shutil.which(directory / program if os.sep in program else program, path=search_path):
+    found = shutil.which(directory / program if os.sep in program else program, path=search_path)
+    if not found:
         raise ClusterError(f"cannot run {program!r}: {_why_not_runnable(program, directory)}")
+    with contextlib.suppress(OSError), open(found, "rb") as file:
+        if re.fullmatch(rb"#!.*\r\n", file.readline(256)):
+            raise ClusterError(
+                f"cannot run {program!r}: its #! line ends in CRLF; run dos2unix on it"
+            )
     script = _python_script(command)
     if script and not os.path.exists(directory / script):
         folder = Path(script).parent

@@ -14,9 +14,12 @@ _SYSTEM_FOLDERS = (Path("/usr/bin"), Path("/bin"))
 def python_folder(shell: Mapping[str, str], with_modules: Mapping[str, str]) -> Path | None:
     """The folder that goes first on the ranks' PATH, if one must.
 
-    That is where the submitting shell finds Python, unless hpcdl was called by its path from an
+    That is an active environment's, whatever the job's modules put in front of it. Otherwise it is
+    where the shell finds Python once they are loaded, unless hpcdl was called by its path from an
     environment that is not active, as in `.venv/bin/hpcdl submit`.
     """
+    if (active := _folder_on_path(shell)) in _activated_folders(shell):
+        return active
     own = Path(sys.executable).parent
     found = _folder_on_path(with_modules)
     chosen_by_user = (
@@ -27,6 +30,12 @@ def python_folder(shell: Mapping[str, str], with_modules: Mapping[str, str]) -> 
     folder = found if found and chosen_by_user else own
     # In front, the system's folder would hide the compilers and tools of every loaded module.
     return None if folder in _SYSTEM_FOLDERS else folder
+
+
+def _activated_folders(shell: Mapping[str, str]) -> list[Path]:
+    # Many shells activate conda's base as they start, so that is no choice.
+    conda = "" if shell.get("CONDA_DEFAULT_ENV") == "base" else shell.get("CONDA_PREFIX")
+    return [Path(prefix, "bin") for prefix in (shell.get("VIRTUAL_ENV"), conda) if prefix]
 
 
 def _folder_on_path(environment: Mapping[str, str]) -> Path | None:

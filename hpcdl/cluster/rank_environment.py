@@ -19,6 +19,12 @@ from hpcdl.cluster.site_schema import Site
 _MPI_VARIABLES = ("HPCDL_MPI_HOME", "HPCDL_MPI_LIBRARY", "MPI4PY_LIBMPI")
 _GDRCOPY_HOMES = ("GDRCOPY_HOME", "GDRCOPY_ROOT", "GDRCOPY_DIR", "EBROOTGDRCOPY")
 _GDRCOPY = "libgdrapi.so"
+_LIBMPI = re.compile(r"(?:^|[/: ])libmpi\.so")  # not a profiler such as libmpiP.so
+# The wrapper's bash would refuse, replace or evaluate the value.
+_BASH_VARIABLE = re.compile(
+    r"_|E?UID|PPID|GROUPS|S?RANDOM|(EPOCH)?SECONDS|EPOCHREALTIME|LINENO|OPTIND|HISTCMD|FUNCNAME"
+    r"|DIRSTACK|PIPESTATUS|SHLVL|SHELLOPTS|BASH(OPTS|PID|_(?!ENV$).*)"
+)
 
 
 @dataclass
@@ -39,6 +45,11 @@ def rank_environment(
     """Weakest first: the shell, hpcdl's defaults, the MPI stack, the profile, --env."""
     ranks = RankEnvironment({"PYTHONUNBUFFERED": "1"})
     chosen = {**{name: str(value) for name, value in site.variables.items()}, **request.variables}
+    if name := next(filter(_BASH_VARIABLE.fullmatch, chosen), None):
+        raise ClusterError(
+            f"{name} is one of bash's own variables, so a batch script cannot set it; "
+            f"start the command with env {name}=VALUE instead"
+        )
     if request.container or python_environment.is_conda(python):
         _hide_user_site(ranks, python, {**shell, **chosen})
     if mpi:
@@ -85,7 +96,7 @@ def _apply(
     if rule.warning:
         ranks.warnings.append(rule.warning)
     # Choosing another libmpi, or nothing at all, overrides the preload. Anything else adds to it.
-    overridden = chosen.get("LD_PRELOAD") == "" or "libmpi" in chosen.get("LD_PRELOAD", "")
+    overridden = chosen.get("LD_PRELOAD") == "" or _LIBMPI.search(chosen.get("LD_PRELOAD", ""))
     if rule.preload and not overridden:
         if re.search(r"[ :]", str(mpi.home)):
             raise ClusterError(f"LD_PRELOAD cannot hold {mpi.home}, which has a space or a colon")
@@ -127,7 +138,7 @@ def _conflicts(ranks: RankEnvironment, request: JobRequest, shell: Mapping[str, 
         if shell.get(name, value) != value and name not in (*request.variables, *_MPI_VARIABLES)
     ]
     final = {**{n: v for n, v in shell.items() if n not in ranks.unset}, **ranks.variables}
-    preloads = ranks.preload or "libmpi" in final.get("LD_PRELOAD", "")
+    preloads = ranks.preload or _LIBMPI.search(final.get("LD_PRELOAD", ""))
     if preloads and final.get("MV2_SUPPORT_DL", "0") not in ("", "0"):
         warnings.append(
             "MV2_SUPPORT_DL is set and libmpi is preloaded, but MVAPICH2-GDR wants only one: "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,9 +43,10 @@ def user_folder() -> Path:
 
 def named_profiles() -> dict[str, list[Path]]:
     """The files of each name, weakest first: shipped example, system, user."""
-    system = platformdirs.site_config_path("hpcdl") / "sites"
+    strongest_first = platformdirs.site_config_dir("hpcdl", multipath=True).split(os.pathsep)
+    system = [Path(folder, "sites") for folder in reversed(strongest_first)]
     profiles: dict[str, list[Path]] = {}
-    for folder in (Path(__file__).with_name("sites"), system, user_folder()):
+    for folder in (Path(__file__).with_name("sites"), *system, user_folder()):
         for path in sorted(folder.glob("*.toml")):
             profiles.setdefault(path.stem, []).append(path)
     return profiles
@@ -93,6 +95,10 @@ def _read_layer(path: Path) -> dict[str, Any]:
     time_limit.minutes_in(str(site.time or 0), f"{path}: time")
     for name, partition in site.partitions.items():
         time_limit.minutes_in(str(partition.max_time), f"{path}: partitions.{name}.max_time")
+    # Any other path is looked up later, but this one would be created.
+    for name in re.findall(r"\$\{?(\w+)", site.jobs_folder):
+        if not os.environ.get(name):
+            raise ClusterError(f"{path}: jobs_folder uses ${name}, which is not set")
     for key in _PATH_KEYS:
         if keys.get(key):
             keys[key] = str(path.parent / os.path.expanduser(os.path.expandvars(keys[key])))

@@ -13,7 +13,7 @@ from hpcdl.cluster.errors import ClusterError
 
 _ALLOCATION_VARIABLE = re.compile(
     r"SLURM_(?!CONF|CLUSTERS$|JWT$)|SLURMD_|SRUN_|PMI_|PMIX_(?!MCA_)|(OMPI|MV2|MVP)_COMM_WORLD_"
-    r"|MPI_LOCAL|MPI(SPAWN|RUN)_|TORCHELASTIC_|HPCDL_(WARNING_FILE|JOB_RANK)$"
+    r"|MPI_LOCAL|MPI(SPAWN|RUN)_|TORCHELASTIC_|HPCDL_((WARNING|VICTIM)_FILE|JOB_RANK)$"
     r"|(LOCAL_)?(RANK|WORLD_SIZE)$"
 )
 # These would drop the job's environment, or change what squeue and scancel select.

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.job_log import LogFollower
-from hpcdl.cluster.job_status import JobStatus, log_known_to_controller, status_of
+from hpcdl.cluster.job_status import JobStatus, log_known_to_controller, status_of, status_since
 from hpcdl.cluster.slurm import JobId
 
 _LOG_INTERVAL_SECONDS = 0.2
@@ -69,7 +69,7 @@ def wait_for(job: JobId, directory: Path, log: BinaryIO, report: Callable[[str],
         while time.monotonic() < next_query:
             time.sleep(_LOG_INTERVAL_SECONDS)
             logs.copy_news(statuses)
-        statuses = _patient_status_of(job, directory, report)
+        statuses = _patient_status_since(statuses, job, directory, report)
 
     logs.copy_news(statuses)
     if any(status.exit_code is None for status in statuses):
@@ -87,14 +87,14 @@ def describe(statuses: list[JobStatus]) -> str:
     return f"{status.state} ({status.reason})" if status.reason else status.state
 
 
-def _patient_status_of(
-    job: JobId, directory: Path, report: Callable[[str], None]
+def _patient_status_since(
+    earlier: list[JobStatus], job: JobId, directory: Path, report: Callable[[str], None]
 ) -> list[JobStatus]:
     """Jobs outlive a restart of the controller, and so does the wait."""
     deadline = time.monotonic() + _CONTROLLER_PATIENCE_SECONDS
     while True:
         try:
-            return status_of(job, directory)
+            return status_since(earlier, job, directory)
         except ClusterError as error:
             if time.monotonic() > deadline:
                 raise

@@ -1,5 +1,6 @@
 """The names that every front end exports as they are."""
 
+from hpcdl.runtime import victim  # noqa: F401 (it acts at exit)
 from hpcdl.runtime.collectives import barrier, join
 from hpcdl.runtime.errors import CollectiveError, InitError, MismatchError, StoppedError
 from hpcdl.runtime.gpu import gpu_route

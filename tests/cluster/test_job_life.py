@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, require
+from support import HPCDL, ROOT, require
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,10 @@ def test_a_dependent_array_waits_and_can_be_cancelled_in_part(cluster):
     job = cluster.submit(*options, "echo", "ran").stdout.strip()
     assert "PENDING" in cluster.hpcdl("logs", f"{job}_1", status=1).stderr
     assert "knows a job 99999" in cluster.hpcdl("cancel", job, "99999", status=1).stderr
-    cluster.hpcdl("cancel", f"{job}_2")
+    # Slurm forgets a waiting task as it is cancelled, which must end a wait for it.
+    follow = 'timeout 60 "$@" logs -f $0 2>waiting & until [[ -s waiting ]]; do sleep 0.1; done'
+    cluster.run("bash", "-c", f'{follow}; "$@" cancel $0; wait $!', f"{job}_2", *HPCDL, status=1)
+    assert "ended as CANCELLED" in (cluster.directory / "waiting").read_text()
     assert cluster.status(f"{job}_1")[0]["state"] == "PENDING"
     cluster.run("scontrol", "release", first)
     assert cluster.hpcdl("logs", "-f", f"{job}_1").stdout == "ran\n"
@@ -52,6 +55,16 @@ def test_a_dependency_on_an_unknown_job_draws_a_warning(cluster):
     known = cluster.submit("--parsable", "--sbatch=--hold", "true").stdout.strip()
     assert "warning" not in cluster.submit("-d", f"after:{known}+5,singleton", "true").stderr
     assert "know job 99999" in cluster.submit("-d", f"afterok:{known}:99999", "true").stderr
+
+
+def test_a_record_that_cannot_be_read_blocks_nothing(cluster):
+    job = cluster.submit("--parsable", "--sbatch=--hold", "true").stdout.strip()
+    record = cluster.directory / ".hpcdl" / "jobs" / job / "job.json"
+    record.write_text('{"format": 2}')
+    cluster.hpcdl("cancel", job)
+    assert "has format 2, and this hpcdl reads 1" in cluster.status(job)[0]["reason"]
+    record.write_text("[]")
+    assert f"CANCELLED ({record} is damaged)" in cluster.hpcdl("status").stdout
 
 
 def test_a_job_that_the_controller_has_forgotten(cluster):
@@ -134,6 +147,8 @@ print("sum", hpcdl.allreduce(os.getuid(), op=hpcdl.Sum), socket.gethostname())
         shell.directory = read_only_install.with_name(user)
         shell.directory.mkdir(mode=0o700)
         shutil.chown(shell.directory, uid, uid)
+        if user == "bin":  # as if a colleague had submitted from here first
+            (shell.directory / ".hpcdl").mkdir(mode=0o755)
         log = shell.run(
             *(ROOT / "tests" / "slurm-lab", "run", "setpriv", f"--reuid={uid}", f"--regid={uid}"),
             *("--clear-groups", read_only_install / "bin" / "python", "-m", "hpcdl", "submit"),

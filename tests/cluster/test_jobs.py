@@ -51,7 +51,9 @@ def test_flags_beat_stray_slurm_variables(cluster):
 
 def test_wait_streams_a_log_from_a_new_folder(cluster):
     options = ("--parsable", "--wait", "-J", "run", "-o", "logs/%x/%N %4j%%.out")
+    options += ("--sbatch=--error=errors/%j",)
     job, line = cluster.submit(*options, "echo", "hello").stdout.splitlines()
+    assert (cluster.directory / "errors" / job).exists()
     [log] = (cluster.directory / "logs" / "run").iterdir()
     assert line == "hello" and log.name.endswith(f" {job:0>4}%.out")
 

@@ -25,13 +25,16 @@ def places(shell):
 def test_ranks_get_their_place_arguments_and_environment(cluster, launchers):
     name = 'a "b" #c \\ d'
     ports = []
+    # Names that a shell script might use for itself.
+    exported = dict.fromkeys(("threads", "hosts", "ranks", "node", "guard", "pid"), "a, 'b'\n$c")
 
     def check(shell, launcher, options):
-        shell = shell.inside('it\'s 100%j "$here" é=1')
+        shell = shell.inside('it\'s 100%j "$here" #é=1,a:b')
         shell.submit(
             *("-N2", "--gpus-per-node=2", "-c2", "-J", name, "--wait", *options),
             *(f"--env=V{index}={value}" for index, value in enumerate(AWKWARD)),
             *("--", *REPORT, *AWKWARD),
+            **exported,
             NCCL_DEBUG="INFO",
             V1="loses to --env",
             # As if left by an earlier job.
@@ -39,6 +42,7 @@ def test_ranks_get_their_place_arguments_and_environment(cluster, launchers):
             MASTER_PORT=1,
         )
         expected = {
+            **exported,
             "argv": AWKWARD,
             "cwd": str(shell.directory),
             "prefix": sys.prefix,

@@ -60,6 +60,9 @@ def test_gpus_are_requested_per_node_so_that_ranks_see_their_peers(dry_run):
     job = dry_run("--gpus-per-node=4")
     assert "--gpus-per-node=4" in job.directives and "per-task" not in job.script
     assert "--gpu-bind=none" in dry_run("--sbatch=--gpus-per-task=1").launch
+    # torchrun is the node's one task, and needs the GPUs of all its ranks.
+    job = dry_run("--launcher=torchrun", "--ntasks-per-node=2", "--sbatch=--gpus-per-task=a100:1")
+    assert "--gpus-per-task=a100:2" in job.directives
 
 
 @pytest.mark.parametrize(("launcher", "cpus"), [("srun", 6), ("torchrun", 24), ("own", 6)])
@@ -171,6 +174,10 @@ def test_time_limit_in_words(limit, words):
         (["--requeue", "-t", "2:00", "true"], "its limit is 2 minutes"),
         (["--requeue", "--sbatch=--signal=USR2", "true"], "--requeue sets it"),
         (["--max-restarts", "3", "true"], "need --requeue"),
+        (["--sbatch=--tasks-per-node=2", "true"], "use hpcdl submit --ntasks-per-node"),
+        (["--gres=gpu:1", "true"], "write --sbatch=--gres[=VALUE]"),
+        (["--env=SECONDS=60", "true"], "env SECONDS=VALUE"),
+        (["--env=OPTIND=a[$(id)]", "true"], "bash's own"),
         (["--launcher=torchrun", "--sbatch=--ntasks=3", "true"], "needs equal nodes"),
     ],
 )
@@ -181,6 +188,22 @@ def test_refusals_name_the_cause(dry_run, arguments, cause):
 def test_a_mistyped_script_gets_the_nearest_name(shell, dry_run):
     (shell.directory / "train.py").touch()
     assert "did you mean train.py?" in dry_run("python", "trian.py", refused=True).messages
+
+
+def test_a_shell_script_saved_on_windows_is_refused(shell, dry_run):
+    (shell.directory / "go.sh").write_bytes(b"#!/bin/bash\r\ntrue\r\n")
+    (shell.directory / "go.sh").chmod(0o755)
+    assert "CRLF" in dry_run(command=["./go.sh"], refused=True).messages
+
+
+def test_a_torchrun_for_each_rank_draws_a_warning(dry_run):
+    assert "--launcher torchrun" in dry_run("--gpus-per-node=2", command=["torchrun"]).messages
+    assert "warning" not in dry_run(command=["torchrun"]).messages
+
+
+def test_log_paths_can_start_at_home(dry_run):
+    job = dry_run("--output=~/%j.out", "--sbatch=--error=~/%j.err", HOME="/home/me")
+    assert {"--output=/home/me/%j.out", "--error=/home/me/%j.err"} <= set(job.directives)
 
 
 def test_paths_that_mpirun_rsh_cannot_take(shell, dry_run, fake_mpi, monkeypatch):
@@ -206,6 +229,21 @@ def test_python_is_the_active_one_or_else_hpcdls_own(shell, dry_run, make_venv):
     path = f"{other}:{shell.variables['PATH']}"
     assert f"PATH={other}:" in dry_run(PATH=path, VIRTUAL_ENV=other.parent).wrapper
     assert f"PATH={shell_word(Path(sys.executable).parent)}:" in dry_run(PATH=path).wrapper
+
+
+def test_a_module_does_not_replace_the_active_environment(login_shell, dry_run, make_venv):
+    ours, of_module = make_venv("ours"), make_venv("of-module")
+    (login_shell.directory / "python.lua").write_text(f'prepend_path("PATH", "{of_module}")')
+    (login_shell.directory / "hpcdl.toml").write_text('modules = ["python"]')
+    listing = login_shell.with_lmod('module use "$PWD"; env -0').stdout
+    shell = dict(entry.split("=", 1) for entry in listing.split("\0")[:-1])
+    shell["PATH"] = f"{ours}:{shell['PATH']}"
+    for variables, expected in (
+        ({"VIRTUAL_ENV": ours.parent}, ours),
+        ({"CONDA_PREFIX": ours.parent, "CONDA_DEFAULT_ENV": "ours"}, ours),
+        ({"CONDA_PREFIX": ours.parent, "CONDA_DEFAULT_ENV": "base"}, of_module),
+    ):
+        assert f"export PATH={expected}:" in dry_run(**shell, **variables).wrapper
 
 
 def test_conda_hides_user_packages_and_says_so(shell, dry_run, wrapper_for, tmp_path):

@@ -73,7 +73,7 @@ def at_site(shell, dry_run, profile, fake_mpi, tmp_path):
 
 
 def test_system_then_user_then_project_then_flags(shell, dry_run, profile, tmp_path):
-    shell.variables["XDG_CONFIG_DIRS"] = str(tmp_path / "etc")
+    shell.variables["XDG_CONFIG_DIRS"] = f"{tmp_path}/desktop:{tmp_path}/etc"
     layers = {
         "system": (tmp_path / "etc/hpcdl/sites/default.toml", "partition account qos constraint"),
         "user": (tmp_path / ".config/hpcdl/sites/default.toml", "account qos constraint"),
@@ -138,6 +138,7 @@ def test_a_profile_as_people_save_it(dry_run, profile, saved):
         ('partitions.gpu.max_time = "48h"', "partitions.gpu.max_time '48h' is not a time limit"),
         ('time = "2h"', "time '2h' is not a time limit"),
         ('variables."A;id" = "1"', "variables"),
+        ('jobs_folder = "$SCRATCH/jobs"', "uses $SCRATCH, which is not set"),
         ("format = 2", "this hpcdl reads 1"),
         ("partition = gpu", "line 1"),
         ('qos = "a"'.encode("utf-16"), "save it as UTF-8"),
@@ -216,12 +217,12 @@ def test_defaults_give_way(dry_run, profile):
             "juwels",
             "ntasks-per-node=1 partition=booster gres=gpu:4 mincpus=4",
             "srun --kill-on-bad-exit=1 --cpu-bind=none",
-            ["MASTER_ADDR=${hosts[0]}i\n", "exec torchrun_jsc ", "--nproc-per-node=4"],
+            ["MASTER_ADDR=${hpcdl_hosts[0]}i\n", "exec torchrun_jsc ", "--nproc-per-node=4"],
         ),
         (
             "pitzer",
             "ntasks-per-node=2 gpus-per-node=2",
-            'mpirun_rsh --export-all -np "$ranks" -hostfile "$hpcdl_job/hosts"',
+            'mpirun_rsh --export-all -np "$hpcdl_ranks" -hostfile "$hpcdl_job/hosts"',
             ["#!/bin/bash -l\n", "/mpi/lib64/libmpi.so", "MV2_INTER_ALLGATHER_TUNING=3"],
         ),
     ],
@@ -238,6 +239,7 @@ def test_what_sites_forbid_and_require(at_site):
     assert "rejects --gres" in at_site("lonestar6", "--sbatch=--gres=gpu:1", refused=True).messages
     assert "rejects --mem" in at_site("frontera", "--mem=1G", refused=True).messages
     assert "needs --account" in at_site("lumi", refused=True).messages
+    assert "--account" not in at_site("lumi", SBATCH_ACCOUNT="lab").script
 
 
 def test_shifter_apptainer_and_pyxis(shell, at_site, dry_run, profile, fake_mpi):
@@ -254,6 +256,13 @@ def test_shifter_apptainer_and_pyxis(shell, at_site, dry_run, profile, fake_mpi)
     pyxis = ("--container=nvcr.io#pytorch", "--mpi-home", fake_mpi("", name="other"))
     assert "'--container-image=nvcr.io#pytorch'" in dry_run(*pyxis).launch
     assert "through srun" in dry_run(*pyxis, "--launcher=mpiexec", refused=True).messages
+
+
+def test_a_comma_in_the_directory_adds_no_mount(shell, dry_run, monkeypatch):
+    directory = shell.inside("lr=1,etc").directory
+    write(directory / "hpcdl.toml", 'container.command = ["run", "--bind={directory}", "{image}"]')
+    monkeypatch.chdir(directory)
+    assert "cannot mount" in dry_run("--container=image", refused=True).messages
 
 
 def test_a_template_of_the_sites_own(shell, dry_run, profile):

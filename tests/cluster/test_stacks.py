@@ -69,7 +69,8 @@ def test_other_mvapichs_get_only_their_own_names(
 def test_version_2_starts_as_the_guide_says(dry_run, fake_mpi, mpi_variables):
     home = fake_mpi(GDR, mpirun_rsh=True)
     job = dry_run("--mpi-home", home)
-    assert job.launch.startswith(f'{home}/bin/mpirun_rsh --export-all -np "$ranks" -hostfile ')
+    start = f'{home}/bin/mpirun_rsh --export-all -np "$hpcdl_ranks" -hostfile '
+    assert job.launch.startswith(start)
     assert "taskset" in job.wrapper and mpi_variables("--mpi-home", home) == NO_AFFINITY
     own_binding = ("--mpi-home", home, "--env=MV2_ENABLE_AFFINITY=1")
     assert "taskset" not in dry_run(*own_binding).wrapper
@@ -94,6 +95,8 @@ def test_env_overrides_the_preload_and_gdrcopy(mpi_variables, dry_run, fake_mpi)
     got = mpi_variables(*options, "--env=LD_PRELOAD=libm.so.6")
     assert got["LD_PRELOAD"] == f"{home}/lib64/libmpi.so:libm.so.6"
     assert "MV2_GPUDIRECT_GDRCOPY_LIB" not in got
+    assert "first_of" in dry_run(*options, "--env=LD_PRELOAD=/opt/libmpiP.so").wrapper
+    assert "first_of" not in dry_run(*options, "--env=LD_PRELOAD=/opt/libmpi.so.12").wrapper
     assert mpi_variables(*options, "--env=LD_PRELOAD=")["LD_PRELOAD"] == ""
     assert "wants only one" in dry_run(*options, "--env=MV2_SUPPORT_DL=1").messages
     assert "warning" not in dry_run(*options, MV2_SUPPORT_DL=1).messages  # it is unset
@@ -149,6 +152,15 @@ def test_the_flag_beats_a_library_named_in_the_shell(dry_run, fake_mpi):
     assert f"HPCDL_MPI_HOME={other}\n" in dry_run(HPCDL_MPI_LIBRARY=library).script
     script = dry_run("--mpi-home", fake_mpi("MPICH Version"), HPCDL_MPI_LIBRARY=library).script
     assert str(other) not in script and "export HPCDL_MPI_LIBRARY=" in script
+
+
+def test_the_profiles_stack_describes_only_the_profiles_mpi(shell, dry_run, fake_mpi):
+    sites, other = fake_mpi("stripped"), fake_mpi("ompi_mpi_comm_world", name="other")
+    profile = f'mpi_home = "{sites}"\nmpi_stack = "mvapich2-gdr/2.3.7"'
+    (shell.directory / "hpcdl.toml").write_text(profile)
+    assert "MVAPICH2-GDR 2.3.7 in" in dry_run(HPCDL_MPI_HOME=sites).messages
+    assert "Open MPI in" in dry_run(HPCDL_MPI_HOME=other).messages
+    assert "Open MPI in" in dry_run("--mpi-home", other).messages
 
 
 def test_a_stack_that_is_not_recognised_can_be_named(dry_run, fake_mpi):

@@ -92,6 +92,21 @@ def test_allreduce_on_uneven_nodes(cluster, launchers):
     cluster.for_each({name: launchers[name] for name in ("srun", "mpiexec", "mpirun_rsh")}, check)
 
 
+def test_the_rank_at_fault_gives_the_exit_code_though_it_ends_last(cluster, launchers):
+    program = """
+import hpcdl, time
+hpcdl.init()
+if hpcdl.rank() == 0:
+    hpcdl.barrier()
+hpcdl.shutdown()
+time.sleep(1)
+exit(7)
+"""
+    options = ("-N2", *launchers["srun"], "--wait")
+    log = cluster.submit(*options, "python", "-c", program, status=7).stdout
+    assert "StoppedError" in log and "rank 1 on node2 failed with exit code 7" in log
+
+
 def test_the_guides_hand_typed_mpirun_rsh_line(cluster, mpirun_rsh_home):
     home = mpirun_rsh_home("mvapich")
     cluster.run(
