@@ -156,7 +156,7 @@ def test_the_variants_drive_a_cuda_build(spack, tmp_path):
     assert f"Checking {conda_prefix('cuda')}/include/nccl.h" in log
     prefix = Path(run("location", "--install-dir", *spec).strip())
     kernels = next(prefix.rglob("libhpcdl_gpu.so")).read_bytes()
-    assert set(re.findall(rb"-arch (sm_\d+)", kernels)) == {b"sm_80", b"sm_90"}
+    assert set(re.findall(rb"sm_\d+", kernels)) == {b"sm_80", b"sm_90"}
     script = run("load", "--sh", *spec) + f"python -c {shlex.quote(BUILD)}"
     output = subprocess.check_output(["bash", "-c", script], cwd=prefix, text=True, timeout=120)
     assert output.split() == ["cuda", "12.0", "auto", str(conda_prefix("cuda"))]
