@@ -48,7 +48,7 @@ def current_installation(frameworks: Sequence[str]) -> Installation:
     if missing := " ".join(name for name in ("hpcdl", *packages.values()) if name not in origins):
         raise ClusterError(
             f"the module would lack {missing}, which {python} does not have "
-            f"(PYTHONPATH and ~/.local do not count); run: {python} -m pip install {missing}"
+            "(PYTHONPATH and ~/.local do not count); install it into that environment"
         )
     return Installation(
         programs=programs,

@@ -6,6 +6,7 @@ import shlex
 import site
 import stat
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -186,6 +187,26 @@ def test_variants_swap_with_their_dependencies(bash, make_install, tree, tmp_pat
     assert output.splitlines() == [first, second, first, "gcc/12:mvapich/4.1"]
 
 
+def test_an_old_environment_modules_asks_for_the_unload(login_shell, install, here, tree):
+    """No registry has a version before 5.1, so this one is made to lack its pushenv."""
+    install(here, "--format=tcl")
+    install(here, "--format=tcl", "--suffix=other")
+    for path in tree.glob(f"*-{PYTHON}-*/{VERSION}"):
+        path.write_text(path.read_text().replace("\n", "\ncatch {rename pushenv {}}\n", 1))
+    result = in_module_shell(
+        login_shell,
+        "environment-modules",
+        """
+        module use "$1"; module load hpcdl-pytorch
+        module load "$2" || echo "$HPCDL_FRAMEWORK ${LOADEDMODULES%/*}"
+        module swap hpcdl-pytorch "$2"; module unload "$2"; echo "${HPCDL_FRAMEWORK-gone}"
+        """,
+        *(tree, full_name("cpu-nompi") + "-other"),
+    )
+    assert result.stdout == "pytorch hpcdl-pytorch\ngone\n"
+    assert "first run: module unload hpcdl-pytorch" in result.stderr
+
+
 @pytest.mark.slow
 def test_a_hierarchy_follows_the_loaded_mpi(bash, system, here, tmp_path):
     tree = tmp_path / "tree"
@@ -252,6 +273,16 @@ def test_another_python_is_left_alone_and_refused_before_the_queue(bash, install
     assert "/numpy/" in result.stdout and sys.prefix not in result.stdout
     assert "#SBATCH" not in result.stdout
     assert "horovod/bin/python is Python 3.9" in result.stderr
+
+
+def test_the_python_that_the_command_names_is_the_one_checked(dry_run, shell, here):
+    other = conda_prefix("horovod") / "bin"
+    (shell.directory / "old").symlink_to(other)
+    module = {"HPCDL_MODULE_PYTHON": sysconfig.get_python_version(), "VIRTUAL_ENV": "any"}
+    for python in (other / "python", "old/python3", "python3.9"):
+        job = dry_run(command=[python], refused=True, PATH=f"{here}:{other}", **module)
+        assert "is Python 3.9" in job.messages
+    dry_run(command=[here / "python"], PATH=other, **module)
 
 
 def test_each_framework_gets_a_module(bash, login_shell, make_install, tree):
@@ -358,6 +389,22 @@ def test_the_name_tells_gdr_from_plain_mvapich2(install, make_install, fake_mpi,
         )
         install(programs, "--mpi-home", home)
         assert (tree / full_name(f"cuda12.1-{name}-2.3.7")).is_dir()
+
+
+def test_a_gpu_module_of_a_cpu_build_is_warned_of(install, make_install):
+    programs = make_install("cuda", CUDA_TORCH)
+    assert ("HPCDL_GPU=cuda" in install(programs).stderr) == (not _core.GPU)
+    assert "HPCDL_GPU" not in install(programs, "--accelerator=cpu").stderr
+
+
+def test_the_name_and_the_refusal_follow_a_gpu_build(install, make_install, tree):
+    build = {"z.pth": "import hpcdl._core as core; core.GPU = 'rocm'; core.GPU_VERSION = '6.2'"}
+    programs = make_install("rocm", CPU_TORCH | build)
+    assert "HPCDL_GPU" not in install(programs, "--accelerator=rocm").stderr
+    assert (tree / full_name("rocm6.2-nompi")).is_dir()
+    assert (
+        "hpcdl that is built for rocm" in install(programs, "--accelerator=cuda", status=1).stderr
+    )
 
 
 @pytest.mark.parametrize(
