@@ -8,7 +8,8 @@ import click
 
 from hpcdl.cli.job_options import refusals
 from hpcdl.cluster import slurm
-from hpcdl.cluster.job_status import status_of
+from hpcdl.cluster.job_record import JobRecord
+from hpcdl.cluster.job_status import JobStatus, status_of
 from hpcdl.cluster.waiting import describe
 
 
@@ -23,5 +24,13 @@ def command(jobs: tuple[str, ...]) -> None:
             if all(status.is_final for status in statuses):
                 click.echo(f"Job {job.number} had already ended as {describe(statuses)}")
             else:
-                slurm.cancel(job)
+                _cancel(job, statuses)
                 click.echo(f"Cancelled job {job.number}")
+
+
+def _cancel(job: slurm.JobId, statuses: list[JobStatus]) -> None:
+    slurm.cancel(job)
+    if record := JobRecord.find(job.number, Path.cwd()):
+        running = (each.job for each in statuses if each.has_started and not each.is_final)
+        for name in {job.number, *running}:
+            record.task(name).mark_cancelled()

@@ -161,8 +161,9 @@ def _srun_options(site: Site, directives: Directives, launcher: Launcher) -> lis
 def _check_launcher(
     launcher: Launcher, request: JobRequest, shape: Shape, environment: Mapping[str, str]
 ) -> None:
-    if launcher.torchrun and shape.ranks is None:
-        raise ClusterError(f"{launcher.name} needs equal nodes; give --ntasks-per-node")
+    has_total = any(option.lstrip("-").startswith("ntasks=") for option in request.sbatch)
+    if launcher.torchrun and (shape.ranks is None or has_total):
+        raise ClusterError(f"{launcher.name} needs equal nodes; give --ntasks-per-node alone")
     needed = launcher.torchrun if request.container is None else ""
     if needed and not shutil.which(needed, path=environment["PATH"]):
         raise ClusterError(f"{needed} is not on the PATH; activate an environment with torch")

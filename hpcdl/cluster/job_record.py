@@ -124,6 +124,15 @@ class JobRecord:
         text = self._read("exit-code").strip()
         return int(text) if text.isdecimal() else None
 
+    def mark_cancelled(self) -> None:
+        """Without an accounting database, nothing else will remember it."""
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            (self.folder / "cancelled").write_text("by hpcdl cancel\n")
+
+    def was_cancelled(self) -> bool:
+        return bool(self._read("cancelled"))
+
     def _read(self, name: str) -> str:
         try:
             # NFS remembers that a file was missing, until the folder is listed.

@@ -155,7 +155,9 @@ def _completed(
     if settings:
         name = settings.name
         log = str(log_path(settings.directory, settings.directives, status.job, started))
-    if state == "UNKNOWN" and code is not None:
+    if state == "UNKNOWN" and record and record.was_cancelled():
+        state = "CANCELLED"
+    elif state == "UNKNOWN" and code is not None:
         state = "FAILED" if code else "COMPLETED"
     if not status.is_final or state == "UNKNOWN":
         code = None

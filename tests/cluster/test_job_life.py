@@ -36,15 +36,17 @@ def test_each_task_of_an_array_has_its_port_log_and_record(cluster):
 
 def test_a_dependent_array_waits_and_can_be_cancelled_in_part(cluster):
     first = cluster.submit("--parsable", "--sbatch=--hold", "true").stdout.strip()
-    options = ("--parsable", "-a", "1-2", "-d", f"afterok:{first}", "-o", "%j.log")
+    options = ("--parsable", "-a", "1-3", "-d", f"afterok:{first}", "-o", "%j.log")
     job = cluster.submit(*options, "echo", "ran").stdout.strip()
     assert "PENDING" in cluster.hpcdl("logs", f"{job}_1", status=1).stderr
     assert "knows a job 99999" in cluster.hpcdl("cancel", job, "99999", status=1).stderr
     # Slurm forgets a waiting task as it is cancelled, which must end a wait for it.
     follow = 'timeout 60 "$@" logs -f $0 2>waiting & until [[ -s waiting ]]; do sleep 0.1; done'
-    cluster.run("bash", "-c", f'{follow}; "$@" cancel $0; wait $!', f"{job}_2", *HPCDL, status=1)
+    cluster.run("bash", "-c", f"{follow}; scancel $0; wait $!", f"{job}_2", *HPCDL, status=1)
     assert "ended as CANCELLED" in (cluster.directory / "waiting").read_text()
-    assert cluster.status(f"{job}_1")[0]["state"] == "PENDING"
+    cluster.hpcdl("cancel", f"{job}_3")
+    states = [(each["job"], each["state"]) for each in cluster.status(job)]
+    assert states == [(f"{job}_1", "PENDING"), (f"{job}_3", "CANCELLED")]
     cluster.run("scontrol", "release", first)
     assert cluster.hpcdl("logs", "-f", f"{job}_1").stdout == "ran\n"
     assert len(list(cluster.directory.glob("*.log"))) == 1

@@ -178,6 +178,7 @@ def test_time_limit_in_words(limit, words):
         (["--gres=gpu:1", "true"], "write --sbatch=--gres[=VALUE]"),
         (["--env=SECONDS=60", "true"], "env SECONDS=VALUE"),
         (["--env=OPTIND=a[$(id)]", "true"], "bash's own"),
+        (["--launcher=torchrun", "--ntasks-per-node=2", "--sbatch=--ntasks=2", "true"], "alone"),
         (["--launcher=torchrun", "--sbatch=--ntasks=3", "true"], "needs equal nodes"),
     ],
 )
