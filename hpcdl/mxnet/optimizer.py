@@ -6,6 +6,7 @@ the number of ranks is part of the optimizer's own rescaling.
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any, Callable
 
@@ -32,7 +33,8 @@ class _Reducer(StepReducer):
         self.rescale = predivide_factor / len(process_set.ranks) if self.has_peers() else 1.0
 
     def dense(self, gradient: Any, variable: Any) -> Any:
-        return variable.grad().zeros_like()
+        stale = variable.grad()
+        return mx.np.zeros_like(stale) if isinstance(stale, mx.np.ndarray) else stale.zeros_like()
 
     def escapes_float16(self, tensor: Any, growth: int) -> bool:
         wide = tensor.dtype in WIDE_FLOATS
@@ -58,6 +60,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
             raise ValueError(f"expected an MXNet optimizer, not {optimizer!r}")
         reducer = _Reducer(NoneCompressor, gradient_predivide_factor, process_set)
         self.__dict__.update(_optimizer=optimizer, _reducer=reducer)
+        _stay_distributed_when_states_load()
 
     def __getattr__(self, name: str) -> Any:
         if "_optimizer" not in vars(self):  # while being unpickled
@@ -96,6 +99,24 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
             update(index, weight, grad, state)
         finally:
             self._optimizer.rescale_grad = rescale
+
+
+@functools.cache
+def _stay_distributed_when_states_load() -> None:
+    """Saved states bring their own optimizer, which is a plain one if one process saved them."""
+    set_states = mx.optimizer.Updater.set_states
+
+    @functools.wraps(set_states)
+    def set_states_and_wrap(updater: Any, states: bytes) -> None:
+        wrapper = updater.optimizer
+        set_states(updater, states)
+        loaded = updater.optimizer
+        if isinstance(wrapper, DistributedOptimizer):
+            is_wrapped = isinstance(loaded, DistributedOptimizer)
+            vars(wrapper)["_optimizer"] = loaded._optimizer if is_wrapped else loaded
+            updater.optimizer = wrapper
+
+    mx.optimizer.Updater.set_states = set_states_and_wrap
 
 
 class DistributedTrainer(mx.gluon.Trainer):

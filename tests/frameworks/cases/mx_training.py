@@ -77,6 +77,16 @@ def case_any_size_train_from_different_seeds_then_save_load_and_resume():
         close(train(resumed, trainer, range(2, STEPS), own), expected)
 
 
+def case_ranks_resume_what_one_process_has_saved():
+    expected, net, path = alone(), make_net(), str(FOLDER / f"plain{RANK}")
+    plain = gluon.Trainer(net.collect_params(), *ADAM)
+    train(net, plain, range(2))
+    plain.save_states(path)
+    trainer = with_optimizer(net.collect_params())
+    trainer.load_states(path)
+    close(train(net, trainer, range(2, STEPS), own), expected)
+
+
 def case_clipping_sees_the_sum():
     net = make_net()
     actual = train(net, with_trainer(net.collect_params()), rows=own, clip=2)
@@ -137,6 +147,18 @@ def case_frozen_sparse_and_unevenly_used_parameters():
         trainer.step(1, ignore_stale_grad=True)
     actual = [each.data().asnumpy()[:, 0] for each in (frozen, table, *heads)]
     close(actual, [[0] * 3, [-3, -1, 0], [-1] * 3, [-1] * 3, [0] * 3])
+
+
+def case_a_numpy_style_parameter_that_one_rank_uses():
+    with mx.np_shape(True), mx.util.np_array(True):
+        weight = parameter("weight")
+        trainer = hvd.DistributedTrainer([weight], "sgd", {"learning_rate": 1})
+        if RANK:
+            with autograd.record():
+                loss = weight.data().sum()
+            loss.backward()
+        trainer.step(1)
+        close([weight.data().asnumpy()], [np.full((3, 2), -1 / SIZE)])
 
 
 def case_any_size_a_trainer_on_a_subset():
