@@ -8,7 +8,7 @@ from typing import Any, Callable
 import numpy as np
 
 from hpcdl.keras.functions import shared_variables
-from hpcdl.keras.library import backend, keras
+from hpcdl.keras.library import backend, keras, multiply, value_of
 from hpcdl.runtime.lifecycle import rank, size
 from hpcdl.runtime.objects import allgather_object
 
@@ -46,7 +46,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         # A rank that has loaded a checkpoint has variables which the others have yet to create.
         counts = allgather_object(len(self._variables()) if self.model.built else None)
         if None in counts or len(set(counts)) > 1:
-            backend.once_built(self.model, self._broadcast)
+            backend.once_built(self.model, self._broadcast_if_complete)
         else:
             self._broadcast()
 
@@ -58,6 +58,11 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     def _variables(self) -> list[Any]:
         # Not model.variables, which has the seeds by which the ranks' dropout differs.
         return shared_variables(self.model, self.model.weights, self._local)
+
+    def _broadcast_if_complete(self) -> None:
+        """Otherwise it has to follow the first step, which creates what some ranks still lack."""
+        if len(set(allgather_object(len(self._variables())))) == 1:
+            self._broadcast()
 
     def _broadcast(self) -> None:
         backend.broadcast_variables(self._variables(), self.root_rank)
@@ -131,6 +136,8 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
 
     def _steps(self) -> int:
         steps: int | None = self.steps_per_epoch or self.params.get("steps")
+        if not steps and self.params.get("samples"):  # arrays in a tf.compat.v1 graph
+            steps = -(-self.params["samples"] // self.params["batch_size"])
         if not steps:
             raise ValueError(
                 f"fit does not know the length of an epoch; give {type(self).__name__} "
@@ -139,7 +146,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         return steps
 
     def _rate(self) -> float:
-        return float(self.model.optimizer.learning_rate.numpy())
+        return float(value_of(self.model.optimizer.learning_rate))
 
     def _set_rate(self, rate: float) -> None:
         before = self._rate()
@@ -148,7 +155,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         if self.momentum_correction and ratio != 1:
             # Keras's velocity includes the rate. The momentum itself is a constant of the graph.
             for velocity in _velocities(self.model):
-                velocity.assign(velocity * ratio)
+                multiply(velocity, ratio)
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.keras.library import BACKEND, backend, framework, keras
+from hpcdl.keras.library import BACKEND, backend, framework, keras, value_of
 from hpcdl.keras.optimizer import DistributedOptimizer, distribution_of
 from hpcdl.runtime.collectives import reduce_op
 from hpcdl.runtime.compression import NoneCompressor
@@ -96,7 +96,7 @@ def check_consistency(model: Any) -> None:
     distribution = distribution_of(getattr(model, "optimizer", None))
     process_set = distribution.reducer.process_set if distribution else global_process_set
     variables = shared_variables(model, model.trainable_weights)
-    own = [hashlib.sha256(np.asarray(each.numpy()).tobytes()).digest() for each in variables]
+    own = [hashlib.sha256(np.asarray(value_of(each)).tobytes()).digest() for each in variables]
     first, *others = allgather_object(own, "consistency", process_set)
     ranks = process_set.ranks
     for rank, digests in zip(ranks[1:], others):
@@ -112,16 +112,26 @@ def check_consistency(model: Any) -> None:
 
 
 def shared_variables(model: Any, weights: list[Any], local: Iterable[Any] = ()) -> list[Any]:
-    """These weights and the optimizer's variables, without those that belong to one rank."""
-    optimizer = getattr(model, "optimizer", None)
-    state = getattr(optimizer, "variables", [])
-    variables = [*weights, *(state() if callable(state) else state)]
-    distribution = distribution_of(optimizer)
-    reducer = distribution.reducer if distribution else backend.Reducer()
-    keys = reducer.local_keys() | set(map(reducer.key, local))
-    own = [weight for weight in weights if reducer.key(weight) in keys]
-    keys |= {reducer.key(slot) for slot in _slots(optimizer, own)}
-    return [each for each in variables if is_variable(each) and reducer.key(each) not in keys]
+    """These weights and the optimizers' variables, without those that belong to one rank."""
+    key, variables = backend.Reducer().key, list(weights)
+    keys = set(map(key, local))
+    for optimizer in _optimizers_of(model):
+        state = optimizer.variables
+        variables += state() if callable(state) else state
+        if distribution := distribution_of(optimizer):
+            keys |= distribution.reducer.local_keys()
+        keys |= set(map(key, _slots(optimizer, [each for each in weights if key(each) in keys])))
+    return [each for each in variables if is_variable(each) and key(each) not in keys]
+
+
+def _optimizers_of(model: Any) -> list[Any]:
+    """The compiled one, and distributed ones that the model keeps as attributes, as a GAN does."""
+    compiled = getattr(model, "optimizer", None)
+    found = {id(compiled): compiled} if hasattr(compiled, "variables") else {}
+    for _, value in sorted(vars(model).items()):
+        if distribution_of(value) is not None:
+            found[id(value)] = value
+    return list(found.values())
 
 
 def _slots(optimizer: Any, weights: list[Any]) -> list[Any]:

@@ -20,3 +20,15 @@ if BACKEND not in ("tensorflow", "torch"):
     )
 framework: Any = importlib.import_module(f"hpcdl.{BACKEND}")
 backend: Any = importlib.import_module(f"hpcdl.keras.on_{BACKEND}")
+
+
+def value_of(variable: Any) -> Any:
+    """As an array, also in a `tf.compat.v1` graph."""
+    return variable.numpy() if KERAS_3 else keras.backend.get_value(variable)
+
+
+def multiply(variable: Any, factor: float) -> None:
+    if KERAS_3:
+        variable.assign(variable * factor)
+    else:
+        keras.backend.set_value(variable, value_of(variable) * factor)

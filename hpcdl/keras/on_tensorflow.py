@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import tensorflow as tf
 
-from hpcdl.tensorflow.functions import broadcast_variables
+from hpcdl.tensorflow import functions
 from hpcdl.tensorflow.graphs import no_autograph as never_compiled
 from hpcdl.tensorflow.reducer import TensorReducer as Reducer
 
@@ -15,8 +16,18 @@ __all__ = ["Reducer", "broadcast_variables", "never_compiled", "once_built", "to
 to_tensor = tf.convert_to_tensor
 
 
+def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
+    broadcasting = functions.broadcast_variables(variables, root_rank)
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        run_in_keras_session(broadcasting)
+
+
 def once_built(model: Any, action: Callable[[], None]) -> None:
     """Calls `action` before the first step of `fit`, which is also what creates the variables."""
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        model._make_train_function()
+        action()
+        return
     is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
     if is_eager and type(model).train_step is not tf.keras.Model.train_step:
         return  # only running it would tell which variables it makes

@@ -1,7 +1,7 @@
 """Tells gradients that a tape has reduced from those that an optimizer still has to.
 
 Between the two, a program may clip or unscale them, in another function. So it is the variable
-that is marked, and a few of the gradient's values that confirm the mark.
+that is marked, and a sketch of the gradient's values that confirms the mark.
 """
 
 from __future__ import annotations
@@ -17,9 +17,8 @@ from hpcdl.runtime.operations import BLOCKING, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.tensorflow.tensors import host_view
 
-_SAMPLES = 16
+_DIRECTIONS = np.random.RandomState(0).standard_normal((1021, 4)).astype(np.float32)
 _OVERFLOW = 1e40
-_SQUARED_TOLERANCE = 1e-8  # what follows a reduction need not be deterministic on a GPU
 
 _marks: dict[tuple[ProcessSet, int], tuple[bool, weakref.ref[Any]]] = {}
 
@@ -42,24 +41,37 @@ def take_mark(process_set: ProcessSet, variable: Any) -> bool | None:
     return _marks.pop((process_set, id(identity_of(variable))), (None,))[0]
 
 
-def equal_everywhere(gradients: Gradients, name: str | None, process_set: ProcessSet) -> list[bool]:
-    """Judges each by the variance of a few values, from sums, which a joined rank leaves alone."""
-    samples = np.zeros((len(gradients), _SAMPLES))
+def equal_everywhere(
+    gradients: Gradients, op: int, name: str | None, process_set: ProcessSet
+) -> list[bool]:
+    """Judges each by the variance of its sketch, from sums, which a joined rank leaves alone."""
+    # Averaging again does no harm. A sum must not be repeated because the ranks round differently.
+    tolerance = 1e-5 if op == Sum else 1e-7
     with np.errstate(all="ignore"):
-        for row, gradient in zip(samples, gradients):
-            if gradient is not None:
-                tensor = gradient.values if isinstance(gradient, Rows) else gradient
-                flat = host_view(tensor).reshape(-1)
-                some = flat[:: flat.size // _SAMPLES | 1][:_SAMPLES]
-                row[: len(some)] = some.real
-                if not row.any():  # as in most rows of an embedding
-                    places = np.flatnonzero(flat)[:_SAMPLES]
-                    row[: len(places)] = flat[places].real * (places + 1)
-        samples[~np.isfinite(samples)] = _OVERFLOW  # which a loss scaler expects now and then
-        sums = [np.ones(1), samples, np.square(samples)]
-        arrays.operations.allreduce(
-            sums, name and f"{name}.samples", Sum, 1, 1, process_set, BLOCKING, True, False
-        )
-        squared_mean = np.square(sums[1] / sums[0]).sum(1)
-        variance = (sums[2] / sums[0]).sum(1) - squared_mean
-        return list(map(bool, variance <= _SQUARED_TOLERANCE * squared_mean))
+        sketches = np.array(list(map(_sketch, gradients)))
+    sketches[~np.isfinite(sketches).all(1)] = _OVERFLOW  # which a loss scaler expects now and then
+    sums = [np.ones(1), sketches, np.square(sketches)]
+    arrays.operations.allreduce(
+        sums, name and f"{name}.sketches", Sum, 1, 1, process_set, BLOCKING, True, False
+    )
+    squared_mean = np.square(sums[1] / sums[0]).sum(1)
+    variance = (sums[2] / sums[0]).sum(1) - squared_mean
+    return list(map(bool, variance <= tolerance**2 * squared_mean))
+
+
+def _sketch(gradient: Any) -> arrays.Array:
+    """A few random projections of all the values, and an estimate of their norm."""
+    if gradient is None:
+        flat = np.zeros(0)
+    elif isinstance(gradient, Rows):
+        flat = (host_view(gradient.values).T * (2 + np.cos(host_view(gradient.indices)))).ravel()
+    else:
+        flat = host_view(gradient).ravel()
+    flat = flat.real + flat.imag / 2 if flat.dtype.kind == "c" else flat
+    width = len(_DIRECTIONS)
+    rest = flat.size % width
+    rows = np.vstack(
+        [flat[:rest] @ _DIRECTIONS[:rest], flat[rest:].reshape(-1, width) @ _DIRECTIONS]
+    )
+    projections = np.cos(np.arange(len(rows)) ** 2) @ rows
+    return np.append(projections, np.linalg.norm(rows.astype(np.float64)))

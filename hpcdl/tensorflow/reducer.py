@@ -99,7 +99,7 @@ class TensorReducer(StepReducer):
         if marked and self.has_peers():
             # The program may since have put other gradients in the place of those it was given.
             given = [pack.unbound(sums[at]) for at in marked]
-            equal = marks.equal_everywhere(given, name, self.process_set)
+            equal = marks.equal_everywhere(given, self.op, name, self.process_set)
             final.update(compress(marked, equal))
         rest = [at for at in range(len(variables)) if at not in final]
         results = list(sums)

@@ -27,6 +27,10 @@ SETUPS = {
 }
 # Two ranks run every case; three, on two nodes, those named case_any_size_*.
 JOBS = {"aa": ("hpcdl", "case_", "4"), "aab": ("mpich", "case_any_size_", "1")}
+# Whatever depends on the number of ranks is the same code for tf-keras as for Keras 3.
+RUNS = [
+    (setup, nodes) for setup in SETUPS for nodes in JOBS if (setup, nodes) != ("tf-keras", "aab")
+]
 
 
 def names_in(setup, nodes):
@@ -50,7 +54,7 @@ def job_of(setup, nodes):
 
 @pytest.mark.parametrize(
     ("setup", "nodes", "name"),
-    [(setup, nodes, name) for setup in SETUPS for nodes in JOBS for name in names_in(setup, nodes)],
+    [(setup, nodes, name) for setup, nodes in RUNS for name in names_in(setup, nodes)],
 )
 def test_case(setup, nodes, name):
     job = job_of(setup, nodes)

@@ -26,16 +26,23 @@ def case_a_legacy_optimizer_fits_and_loads():
 
 
 def case_fit_in_a_v1_graph():
+    def warmup():
+        return hvd.callbacks.LearningRateWarmupCallback(0.1, 1)
+
     reference = make_model()
-    fit_alone(reference, optimizers.legacy.SGD(0.1, 0.9))
+    fit_alone(reference, optimizers.legacy.SGD(0.1, 0.9), callbacks=[warmup()])
     expected = reference.get_weights()
     with tf.Graph().as_default():
         model = make_model(RANK)
         model.compile(hvd.DistributedOptimizer(optimizers.legacy.SGD(0.1, 0.9)), "mse")
+        broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+        callbacks = [broadcast, hvd.callbacks.MetricAverageCallback(), warmup()]
+        fit_on_own_rows(model, callbacks=callbacks)
+        hvd.check_consistency(model)
+        close(model.get_weights(), expected)
+        model.set_weights([each + RANK for each in expected])
         hvd.broadcast_global_variables(0)
-        fit_on_own_rows(model)
-        weights = model.get_weights()
-    close(weights, expected)
+        close(model.get_weights(), expected)
 
 
 def case_compute_gradients_returns_the_total():

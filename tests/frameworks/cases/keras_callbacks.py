@@ -77,3 +77,27 @@ def case_an_eager_model_is_built_and_broadcast_before_its_first_step():
     reference = make_model(1)
     fit_alone(reference, optimizers.Adam())
     check_equal(model, reference)
+
+
+def case_a_second_optimizer_that_only_the_root_has_resumed():
+    class Model(keras.Model):
+        def call(self, inputs):
+            return self.body(inputs)
+
+        def train_step(self, data):
+            weights = self.body.trainable_weights
+            self.second.apply_gradients((0 * each + RANK, each) for each in weights)
+            return {}
+
+    model = Model()
+    model.body, model.second = make_model(RANK), hvd.DistributedOptimizer(optimizers.SGD(0.1, 0.9))
+    model.compile()
+    if RANK == 0:
+        model.second.build(model.body.trainable_weights)
+        model.second.variables[-1].assign([1, 1])
+    fit_on_own_rows(model, callbacks=[callbacks.BroadcastGlobalVariablesCallback(0)])
+    state = hvd.allgather_object(values([*model.weights, *model.second.variables]))
+    close(state[RANK], state[0])
+    model.second.variables[-1].assign([RANK, 0])
+    with raises(hvd.MismatchError, "ranks [1]"):
+        hvd.check_consistency(model)

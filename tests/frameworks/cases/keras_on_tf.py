@@ -66,6 +66,24 @@ def case_only_the_gradients_that_were_replaced_are_reduced_again():
     close([each[:4] for each in variables], [[-2e6] * 4, [-1] * 4, [0, -1, -1, 0]])
 
 
+def case_any_change_of_one_rank_is_seen_but_rounding_is_not_summed():
+    def step(op, change):
+        variable = tf.Variable(tf.zeros((3000, 1)))
+        with hvd.DistributedGradientTape(tf.GradientTape(), op=op) as tape:
+            loss = tf.reduce_sum(variable)
+        gradient = change(tape.gradient(loss, variable))
+        optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), op=op)
+        optimizer.apply_gradients([(gradient, variable)])
+        return -variable.numpy()[:, 0]
+
+    for at in (1, 2998):
+        result = step(hvd.Average, lambda g, at=at: g + 0.01 * RANK * tf.one_hot(at, 3000)[:, None])
+        close([result[at - 1 : at + 1]], [[1, 1.005]])
+    rows = tf.IndexedSlices(tf.ones((1, 1)), tf.constant([RANK]), tf.constant([3000, 1]))
+    close([step(hvd.Average, lambda _: rows)[:3]], [[0.5, 0.5, 0]])
+    close([step(hvd.Sum, lambda g: g * (1 + 3e-7 * RANK))], [np.full(3000, SIZE)])
+
+
 def case_a_variable_does_not_inherit_the_mark_of_a_dead_one():
     def handles_after(step):
         variables = [tf.Variable(0.0) for _ in range(50)]
