@@ -113,7 +113,7 @@ def _stay_distributed_when_states_load() -> None:
         loaded = updater.optimizer
         if isinstance(wrapper, DistributedOptimizer):
             is_wrapped = isinstance(loaded, DistributedOptimizer)
-            vars(wrapper)["_optimizer"] = loaded._optimizer if is_wrapped else loaded
+            wrapper.__dict__.update(_optimizer=loaded._optimizer if is_wrapped else loaded)
             updater.optimizer = wrapper
 
     mx.optimizer.Updater.set_states = set_states_and_wrap
