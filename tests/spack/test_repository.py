@@ -138,5 +138,6 @@ def test_each_environment_concretizes(
     ],
 )
 def test_the_other_frameworks_and_mpis_concretize(spack, variants, nodes):
-    tree = spack.run("spec", "py-hpcdl", *variants.split())
+    # Spack has deprecated every version of mvapich2.
+    tree = spack.run("spec", "--deprecated", "py-hpcdl", *variants.split())
     assert [node for node in nodes if not re.search(node, tree)] == []
