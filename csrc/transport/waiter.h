@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "transport/doorbell.h"
 #include "transport/transport.h"
@@ -42,8 +43,12 @@ class Waiter {
     // Yielding hands the core to a peer when ranks outnumber cores, and costs little otherwise.
     // Some MPIs move data only while they are polled.
     const auto yield_time = polled_ && awaited == Awaited::Data ? 20ms : core_is_free ? 1ms : 0ms;
-    while (waited() < yield_time) {
+    for (auto now = Clock::now(); now - start < yield_time && (polled_ || now > crowded_until_);) {
       sched_yield();
+      // A busy stranger keeps a yielded core for its whole time slice, but gives way to a wake-up.
+      const auto before = std::exchange(now, Clock::now());
+      if (now - before > 700us)
+        crowded_until_ = now + 20 * std::min<Clock::duration>(now - before, 5ms);
       if (ready()) return;
     }
 
@@ -86,6 +91,7 @@ class Waiter {
 
   Doorbell& doorbell_;
   Transport* polled_;
+  static inline thread_local Clock::time_point crowded_until_;
 };
 
 }  // namespace hpcdl
