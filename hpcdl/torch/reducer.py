@@ -28,6 +28,8 @@ from hpcdl.torch.tensors import operations
 
 # A parameter's flag. Between these lies a sparse gradient's number of sparse dimensions.
 _UNUSED, _DENSE, _UNCOMPRESSED = 0, 254, 255
+# Small gradients are submitted in bursts. One by one, each would find the CPU's caches cold.
+_BURST_ELEMENTS = 1 << 20
 
 
 class GradientReducer(Exchanger):
@@ -46,9 +48,10 @@ class GradientReducer(Exchanger):
         self._compression = compression
         self._scales = (1 / predivide_factor, predivide_factor)
         self._sparse_as_dense = sparse_as_dense
-        self._latest: Slot | None = None
+        self._latest: dict[Slot, None] = {}
+        self._latest_elements = 0
         self._latest_stream: tuple[int, int] | None = None
-        """The GPU and the stream on which autograd accumulated the latest gradient."""
+        """The GPU and the stream on which autograd accumulated the latest gradients."""
         self._divisor = 1.0
         """Turns a total into this rank's share of it."""
         self._steps = 0
@@ -56,11 +59,15 @@ class GradientReducer(Exchanger):
         self._problem: Exception | None = None
 
     def before_accumulation(self, slot: Slot, parameter: Tensor) -> None:
-        if self._latest is not None:
-            self.release_latest(may_send=self._latest is not slot)
-        self._latest_stream = None
+        stream = None
         if parameter.is_cuda:
-            self._latest_stream = (index := parameter.get_device()), cuda.current_stream(index)
+            stream = (index := parameter.get_device()), cuda.current_stream(index)
+        if slot in self._latest:
+            self.release_latest(may_send=False)
+        elif self._latest_elements >= _BURST_ELEMENTS or stream != self._latest_stream:
+            self.release_latest()
+        self._latest_stream = stream
+        self._latest_elements += parameter.numel()
         slot.is_fresh = parameter.grad is None
         if slot.is_fresh:
             if slot.total or slot.keeps or slot.sent is not None:
@@ -71,33 +78,33 @@ class GradientReducer(Exchanger):
     def after_accumulation(self, slot: Slot) -> None:
         if self.has_peers():
             slot.has_news, slot.total = True, None
-            self._latest = slot
+            self._latest[slot] = None
             self.note_gradient()
 
     def release_latest(self, may_send: bool = True) -> None:
-        """A gradient is sent when the next one arrives, or the pass ends.
+        """A gradient is sent no sooner than the next one arrives, or the pass ends.
 
         Only then have the program's own hooks run, and has autograd let go of its own reference,
         so that any other is a tensor which the reduction must not write to.
         """
         own = self._latest_stream
-        if own is not None and own[1] != cuda.current_stream(own[0]):
+        if self._latest and own is not None and own[1] != cuda.current_stream(own[0]):
             with cuda.on_stream(*own):
                 return self.release_latest(may_send)
-        slot, self._latest = self._latest, None
-        parameter = None if slot is None else slot.parameter()
-        if slot is None or parameter is None:
-            return
-        gradient = parameter.grad
-        if gradient is None or gradient.is_sparse:
-            return
-        if slot.is_fresh and may_share_storage(gradient):
-            parameter.grad = gradient = gradient.clone()
-        if may_send and slot.pending is None and self.may_send_early():
-            self._send(slot, gradient)
+        slots, self._latest, self._latest_elements = self._latest, {}, 0
+        may_send = may_send and self.may_send_early()
+        for slot in slots:
+            parameter = slot.parameter()
+            gradient = None if parameter is None else parameter.grad
+            if parameter is None or gradient is None or gradient.is_sparse:
+                continue
+            if slot.is_fresh and may_share_storage(gradient):
+                parameter.grad = gradient = gradient.clone()
+            if may_send and slot.pending is None:
+                self._send(slot, gradient)
 
     def is_busy(self) -> bool:
-        return self.is_mid_exchange() or bool(self._in_flight())
+        return self.is_mid_exchange() or bool(self._latest or self._in_flight())
 
     def note_step(self) -> None:
         self._steps += 1

@@ -22,12 +22,12 @@ def flat(tensors):
 
 
 def case_gradients_travel_before_backward_ends():
-    model = nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 2))
+    model = nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 8), nn.Linear(8, 1 << 17))
     optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1))
     passes = lambda: state.job.engine.counters()["passes"]  # noqa: E731
     before, hidden = passes(), model[0](batch_of(hvd.rank(), 0))
     hidden.register_hook(lambda _: wait_until(lambda: passes() > before))
-    model[1](hidden).sum().backward()
+    model[1:](hidden).sum().backward()
     optimizer.step()
     assert_same_on_all_ranks(each.grad for each in model.parameters())
 

@@ -6,10 +6,13 @@ import traceback
 import warnings
 
 import torch
-from harness import init, report
+from harness import SIZE, init, report
 
 import hpcdl.torch as hvd
+from hpcdl.torch import reducer
 
+if SIZE > 2:  # so that these tiny gradients travel during the backward pass, as large ones do
+    reducer._BURST_ELEMENTS = 0
 warnings.filterwarnings("error", "backward.. returns before")
 for module in map(importlib.import_module, os.environ["TEST_MODULES"].split()):
     for name, case in list(vars(module).items()):
