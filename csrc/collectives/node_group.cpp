@@ -4,9 +4,10 @@
 
 namespace hpcdl {
 
-// Reduces `own`, read where it lies, with what the peers have at `slot_offset` of their slots.
+// Reduces `own`, read where it lies, with what the peers have at `slot_offset` of their slots,
+// or with the one peer's `tray`.
 void NodeGroup::reduce_chunk(const Reduction& reduction, Region own, size_t slot_offset,
-                             Region output, Form output_form) {
+                             Region output, Form output_form, const char* tray) {
   const size_t in_unit = element_bytes(reduction.dtype, Form::Tensor);
   const size_t out_unit = element_bytes(reduction.dtype, output_form);
   own.for_each([&](const char* input, size_t input_at, size_t input_bytes) {
@@ -15,8 +16,8 @@ void NodeGroup::reduce_chunk(const Reduction& reduction, Region own, size_t slot
     targets.for_each([&](char* target, size_t target_at, size_t target_bytes) {
       const size_t skip = target_at / out_unit * in_unit;
       for (size_t member = 0; member < size(); ++member) {
-        sources_[member] =
-            skip + (member == me() ? input : board_->slot_of(member) + slot_offset + input_at);
+        const char* const theirs = tray ? tray : board_->slot_of(member) + slot_offset;
+        sources_[member] = skip + (member == me() ? input : theirs + input_at);
       }
       reduce({reduction, Form::Tensor, output_form, sources_.data(), size(), target,
               target_bytes / out_unit});
@@ -28,9 +29,11 @@ void NodeGroup::allreduce(Waiter& waiter, const Reduction& reduction, Region inp
   if (size() == 1) return reduce_chunk(reduction, input, 0, output, Form::Tensor);
   for (size_t at = 0; at < input.size(); at += chunk_bytes()) {
     const Region chunk = input.slice(at, chunk_bytes());
-    chunk.copy_to(board_->next_slot());
-    board_->sync(waiter, Awaited::Data);
-    reduce_chunk(reduction, chunk, 0, output.slice(at, chunk_bytes()), Form::Tensor);
+    const bool is_pair = size() == 2;
+    chunk.copy_to(is_pair ? board_->tray() : board_->next_slot());
+    is_pair ? board_->swap_trays(waiter) : board_->sync(waiter, Awaited::Data);
+    reduce_chunk(reduction, chunk, 0, output.slice(at, chunk_bytes()), Form::Tensor,
+                 is_pair ? board_->tray() : nullptr);
   }
 }
 

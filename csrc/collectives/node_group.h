@@ -37,7 +37,7 @@ class NodeGroup {
 
  private:
   void reduce_chunk(const Reduction& reduction, Region own, size_t slot_offset, Region output,
-                    Form output_form);
+                    Form output_form, const char* tray = nullptr);
 
   std::unique_ptr<Board> board_;
   std::vector<const char*> sources_;

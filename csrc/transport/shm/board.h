@@ -13,7 +13,7 @@ namespace hpcdl {
 class Board {
  public:
   static size_t bytes_for(size_t members, size_t slot_bytes) {
-    return sizeof(Header) + 2 * members * slot_bytes;
+    return sizeof(Header) + (2 * members + (members == 2 ? 2 : 0)) * slot_bytes;
   }
 
   // `members` are ranks within the node, and `me` indexes them.
@@ -38,6 +38,15 @@ class Board {
 
   char* next_slot() const { return slot(me_, step_ + 1); }
   const char* slot_of(size_t member) const { return slot(member, step_); }
+
+  // Two members also have a tray each, which they swap: a member fills its tray, calls
+  // swap_trays(), and reads the one it then holds. Refilling cache lines that it has just read is
+  // several times faster than taking them back from the other core.
+  char* tray() const { return slot(2, me_ + swaps_); }
+  void swap_trays(Waiter& waiter) {
+    sync(waiter, Awaited::Data);
+    ++swaps_;
+  }
 
   void sync(Waiter& waiter, Awaited awaited) {
     const uint64_t everyone = ++step_ * size();
@@ -73,6 +82,7 @@ class Board {
   const size_t me_;
   const std::shared_ptr<char> base_;
   uint64_t step_ = 0;
+  uint64_t swaps_ = 0;
 };
 
 }  // namespace hpcdl
