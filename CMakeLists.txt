@@ -35,6 +35,9 @@ add_library(kernels STATIC
 target_include_directories(kernels PUBLIC csrc)
 # Without fused multiply-add, every CPU computes the same bits.
 target_compile_options(kernels PRIVATE -ffp-contract=off -fopenmp-simd)
+if(HPCDL_SANITIZER MATCHES undefined)
+  target_compile_options(kernels PRIVATE -O0)  # optimizing the checks would take minutes
+endif()
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_sources(kernels PRIVATE csrc/kernels/reduce_avx2.cpp)
   set_source_files_properties(csrc/kernels/reduce_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")

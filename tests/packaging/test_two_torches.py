@@ -36,5 +36,7 @@ def test_the_pinned_torch(wheel, make_venv):
 def test_torch_2_1(wheel, make_venv):
     python = conda_prefix("old-torch") / "bin" / f"python{sysconfig.get_python_version()}"
     require(python.exists(), f"needs torch 2.1 on {python}")
-    venv = make_venv(python, "--system-site-packages").install(wheel, "pytest", "pytest-timeout")
+    venv = make_venv(python, "--system-site-packages").install(
+        wheel, "pytest-timeout", "pytest-xdist"
+    )
     assert passes(venv, "2.1.", "pytorch", "distributed/test_backend.py") > 130
