@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-TIMEOUT_SECONDS = 60
+TIMEOUT_SECONDS = 140  # Horovod spins, so its four ranks are slow on two busy cores
 _STALE = ("HPCDL_", "HOROVOD_", "SLURM_", "PMI_", "PMIX_", "PYTHONPATH")
 # All ranks are on this host, so no MPI needs to probe or use a network.
 _VARIABLES = {
