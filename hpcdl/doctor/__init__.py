@@ -1,0 +1,1 @@
+"""Says what is wrong with an environment, and why a job failed or is slow."""
