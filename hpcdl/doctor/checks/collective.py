@@ -1,0 +1,151 @@
+"""Ends an examination with real jobs: one through hpcdl, and one through torch's own library."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from hpcdl.cluster.wording import counted
+from hpcdl.doctor.checks import children
+from hpcdl.doctor.checks.allocation import Allocation
+from hpcdl.doctor.checks.comparison import Survey, host_list
+from hpcdl.doctor.checks.slow_nodes import slow_nodes
+from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.doctor.units import format_rate, format_seconds
+
+_STAGES = {
+    "started": "importing",
+    "imported": "connecting",
+    "connected": "in the collective",
+    "finished": "done",
+}
+_ERROR_LINE = re.compile(r"error\b|fatal|abort|fault|refused|unreachable", re.IGNORECASE)
+# Two ranks on this host, wherever and by whomever doctor is run.
+_MPIEXEC_DEFAULTS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+_RUN = "import sys; sys.path = list(filter(None, sys.path)); from hpcdl.cli import main; main()"
+_NEXT_STEPS = {
+    "hpcdl": "Mend the other findings first. Then try another MPI, or another --launcher.",
+    "torch": "Mend the other findings first. Between nodes, name an interface that all of them "
+    "reach in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows NCCL's choice.",
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    library: str
+    accelerator: str
+    ranks: int
+    hosts: Sequence[str]
+    launcher_name: str
+    launcher: Sequence[str]
+    environment: Mapping[str, str]
+    severity: Severity = Severity.ERROR
+
+
+def trials(surveys: Sequence[Survey], allocation: Allocation | None) -> Iterator[Trial]:
+    first, hosts = surveys[0], [survey.host for survey in surveys]
+    traits = first.traits
+    gpus = min(map(_usable_gpus, surveys))
+    accelerator = first.accelerator if gpus else "cpu"
+    ranks = len(hosts) * gpus or max(2, len(hosts))
+    shell = allocation.environment if allocation else _outside_slurm()
+    # Doctor's job must neither overwrite the real one's timeline, nor crowd a login node.
+    shell = {name: text for name, text in shell.items() if not name.endswith("_TIMELINE")}
+    shell["OMP_NUM_THREADS"] = "1"
+    run = [sys.executable, "-c", _RUN, "run", "-np", str(ranks)]
+    if allocation:
+        run += [f"--accelerator={accelerator}", "--framework=pytorch"]
+    else:
+        shell.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    has_mpi = all(each.traits["MPI"] not in ("none", "does not load") for each in surveys)
+    # On one host, a setting that asks for MPI would be refused by `hpcdl run`.
+    by_itself = shell if allocation else {**shell, "HPCDL_TRANSPORT": "auto"}
+    if has_mpi or len(hosts) == 1 or (traits["MPI"] == "none" and "torch" in traits):
+        yield Trial("hpcdl", accelerator, ranks, hosts, "hpcdl run", run, by_itself)
+    if has_mpi and first.mpiexec and not allocation:
+        severity = Severity.NOTE if first.is_login else Severity.ERROR
+        over_mpi = {**_MPIEXEC_DEFAULTS, **shell, "HPCDL_TRANSPORT": "mpi"}
+        mpiexec = [first.mpiexec, "-n", "2"]
+        yield Trial("hpcdl", "cpu", 2, hosts, first.mpiexec, mpiexec, over_mpi, severity)
+    if "torch" in traits:
+        severity = Severity.NOTE if first.is_login else Severity.ERROR
+        yield Trial("torch", accelerator, ranks, hosts, "hpcdl run", run, shell, severity)
+
+
+def attempt(trial: Trial, seconds: float) -> tuple[list[Finding], list[str]]:
+    """What it found wrong, and what it found in order."""
+    rank = children.python_command(
+        "collective_rank", trial.library, trial.accelerator, str(trial.ranks)
+    )
+    outcome = children.run([*trial.launcher, *rank], trial.environment, seconds)
+    where = f"{counted(trial.ranks, 'rank')} on {counted(len(trial.hosts), 'node')}"
+    result = outcome.messages.get("result")
+    if outcome.status != 0 or result is None:
+        return [_failure(trial, outcome, where)], []
+    passed = [
+        f"allreduce by {trial.library} through {result['through']}: 4 MiB, {where}, "
+        + format_seconds(result["seconds"])
+    ]
+    speeds = result.get("speeds", [])
+    if links := [rank["link"] for rank in speeds if "link" in rank]:
+        passed.append(f"between nodes: {format_rate(min(links))} to {format_rate(max(links))}")
+    findings = list(slow_nodes(speeds))
+    if result.get("thread level") is not None:
+        from hpcdl.doctor.checks.mpi_probe import thread_level_findings  # needs a working core
+
+        findings += thread_level_findings(result["thread level"], result["mpi"])
+    return findings, passed
+
+
+def _usable_gpus(survey: Survey) -> int:
+    """The collectives make their GPU tensors with torch."""
+    title = {"cuda": "CUDA", "rocm": "ROCm"}.get(survey.accelerator)
+    if survey.is_login or not title or title not in survey.traits.get("torch", ""):
+        return 0
+    return survey.visible_gpus
+
+
+def _outside_slurm() -> dict[str, str]:
+    shell = children.without_launcher(os.environ)
+    return {name: text for name, text in shell.items() if not name.startswith("SLURM")}
+
+
+def _failure(trial: Trial, outcome: children.Outcome, where: str) -> Finding:
+    stages: dict[str, list[str]] = {}
+    for topic, stage in outcome.messages.items():
+        if topic.startswith("rank "):
+            stages.setdefault(stage, []).append(topic.split()[1])
+    started = {host for hosts in stages.values() for host in hosts}
+    silent = [host for host in trial.hosts if host not in started]
+    progress = [f"no rank started on {host_list(silent)}"] if silent else []
+    progress += [
+        f"{counted(len(stages[stage]), 'rank')} {doing}, on {host_list(sorted(set(stages[stage])))}"
+        for stage, doing in _STAGES.items()
+        if stage in stages
+    ]
+    # Ranks repeat each other, under their own labels.
+    lines = list(dict.fromkeys(re.sub(r"^(\[\w+\]:? ?)+", "", line) for line in outcome.lines))
+    errors = [line for line in lines if _ERROR_LINE.search(line) and not line.startswith(" ")]
+    is_unimportable = outcome.status is not None and set(stages) == {"started"}
+    fix = _NEXT_STEPS[trial.library]
+    if is_unimportable:
+        fix = f"Importing {trial.library} fails. Install it again, for this Python and system."
+    elif outcome.status is None:
+        fix += " If the machine is only slow, raise --timeout."
+    owner = "hpcdl" if trial.library == "hpcdl" else "torch's own library"
+    return Finding(
+        f"{trial.library}-collective",
+        trial.severity,
+        f"an allreduce through {owner}, with {where}, {outcome.ending}",
+        [f"the launcher was {trial.launcher_name}", *progress, *(errors[:3] or lines[-5:])],
+        fix,
+        hosts=silent,
+    )

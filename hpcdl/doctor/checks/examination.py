@@ -1,0 +1,120 @@
+"""Surveys the nodes, compares them and tries collectives, all in other processes."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpcdl.doctor.checks import allocation as slurm
+from hpcdl.doctor.checks import children, collective, comparison
+from hpcdl.doctor.checks.comparison import Survey, host_list
+from hpcdl.doctor.findings import Finding, Severity, most_severe_first
+
+# Innermost first, as in runtime/discovery.py, which needs a core that may be what is broken.
+_RANK_VARIABLES = (
+    "HPCDL_RANK",
+    "HPCDL_JOB_RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "MVP_COMM_WORLD_RANK",
+    "PMI_RANK",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    timeout_seconds: float = 60
+    """For the survey of the nodes, and again for each collective."""
+    collective: bool = True
+    accelerator: str | None = None
+
+
+@dataclass
+class Examination:
+    findings: list[Finding] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)
+    """A line for each thing that was found to be in order."""
+    nodes: list[str] = field(default_factory=list)
+    """Empty where a launcher has started doctor several times, and another rank does the work."""
+
+
+def examine(options: Options) -> Examination:
+    rank = _own_rank()
+    if rank not in (None, "0"):
+        return Examination()
+    result = Examination()
+    allocation = slurm.find_allocation(options.timeout_seconds)
+    if isinstance(allocation, Finding):
+        result.findings.append(allocation)
+        allocation = None
+    result.nodes = list(allocation.nodes) if allocation else [socket.gethostname()]
+    surveys, failures = _survey(result.nodes, allocation, options)
+    result.findings += [*failures, *comparison.merged_findings(surveys)]
+    if surveys:
+        result.findings += comparison.differences(surveys)
+        result.passed += comparison.common_traits(surveys)
+    if rank is not None:
+        result.findings += slurm.own_cpu_mask()
+    elif allocation and not failures:
+        result.findings += slurm.plain_srun_cpu_masks(allocation, sys.executable)
+        result.findings += slurm.srun_plugin(allocation, surveys[0].srun_plugin)
+    if options.collective and not failures:
+        for trial in collective.trials(surveys, allocation):
+            findings, passed = collective.attempt(trial, options.timeout_seconds)
+            known = {finding.id for finding in result.findings}
+            result.findings += [finding for finding in findings if finding.id not in known]
+            result.passed += passed
+    result.findings = most_severe_first(result.findings)
+    return result
+
+
+def _own_rank() -> str | None:
+    if "SLURM_PTY_PORT" in os.environ and "HPCDL_JOB_RANK" not in os.environ:
+        return None  # the shell of `srun --pty` or salloc
+    names = [*_RANK_VARIABLES, *["SLURM_PROCID"] * ("SLURM_STEP_NUM_TASKS" in os.environ)]
+    return next((os.environ[name] for name in names if name in os.environ), None)
+
+
+def _survey(
+    nodes: Sequence[str], allocation: slurm.Allocation | None, options: Options
+) -> tuple[list[Survey], list[Finding]]:
+    seconds = options.timeout_seconds
+    arguments = (options.accelerator or "", str(len(nodes)), str(seconds / 2))
+    command = children.python_command("survey", *arguments)
+    if allocation:
+        outcome = allocation.on_each_node(command)
+    else:
+        outcome = children.run(command, children.without_launcher(os.environ), seconds)
+    answers = [outcome.messages.get(str(place)) for place in range(len(nodes))]
+    surveys = [_as_survey(answer) for answer in answers if answer]
+    silent = [place for place, answer in enumerate(answers) if not answer]
+    if not silent:
+        return surveys, []
+    # srun labels a task's lines with its number.
+    own = [line for line in outcome.lines if re.match(rf"\s*0*{silent[0]}: ", line)]
+    hosts = [nodes[place] for place in silent]
+    failure = Finding(
+        "survey-failed",
+        Severity.ERROR,
+        f"hpcdl does not run on {host_list(hosts)}: its checks {outcome.ending}",
+        [f"the Python is {sys.executable}", *(own or outcome.lines)[-4:]],
+        "If the node is only slow, raise --timeout. Otherwise report it, and leave it out."
+        if outcome.status is None
+        else "Install hpcdl again for this Python, on a file system that the nodes share. "
+        "If srun says that the job has ended, leave this shell.",
+        hosts=hosts,
+    )
+    return surveys, [failure]
+
+
+def _as_survey(answer: dict[str, Any]) -> Survey:
+    findings = [
+        Finding(**{**fields, "severity": Severity(fields["severity"])})
+        for fields in answer["findings"]
+    ]
+    return Survey(**{**answer, "findings": findings})

@@ -1,0 +1,184 @@
+"""What the paths say about MPI: how many there are, and whether their parts belong together."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.mpi import Mpi
+from hpcdl.cluster.mpi_stacks import SITE_FILE_VARIABLE, stack_named
+from hpcdl.doctor.checks.node import Node, folders_in, mpi_of
+from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.runtime.loaded_libraries import all_loaded
+from hpcdl.runtime.mpi_library import LIBRARY_NAMES, library_in
+
+_LAUNCHERS = ("mpiexec", "mpirun", "mpirun_rsh")
+_SYSTEM_FOLDERS = (Path("/usr/bin"), Path("/bin"))
+_WRAPPERS = ("mpicc", "mpicxx", "mpic++", "mpifort")
+_WRAPPER_FOLDER = re.compile(r"^(prefix|exec_prefix|includedir|libdir)=\"?(/[^\"$\n]*)\"?$", re.M)
+
+
+def check(node: Node) -> Iterator[Finding]:
+    yield from _stacks_file()
+    yield from _missing_preloads(node)
+    if node.mpi:
+        yield from _mismatch(node.mpi) or _several(node.mpi)
+        yield from _stale_wrappers(node.mpi)
+
+
+def launcher_on_path(names: Sequence[str] = _LAUNCHERS) -> Path | None:
+    return next((Path(path) for path in map(shutil.which, names) if path), None)
+
+
+def preloads() -> list[str]:
+    return list(filter(None, re.split("[: ]", os.environ.get("LD_PRELOAD", ""))))
+
+
+def _stacks_file() -> Iterator[Finding]:
+    try:
+        stack_named("other", os.environ)
+    except ClusterError as error:
+        yield Finding(
+            "mpi-stacks-file",
+            Severity.ERROR,
+            f"the file that {SITE_FILE_VARIABLE} names cannot be used",
+            [str(error)],
+            f"Correct that file, or unset {SITE_FILE_VARIABLE}.",
+        )
+
+
+def _missing_preloads(node: Node) -> Iterator[Finding]:
+    loaded = {Path(path).name for path in all_loaded("[^/]*")}
+    for entry in preloads():
+        if "/" not in entry or "$" in entry:  # the loader searches for it, or expands $LIB
+            stem = Path(entry).name.partition(".so")[0]
+            if any(name.startswith(stem) for name in loaded):
+                continue
+        elif os.path.isfile(entry):
+            continue
+        twin = twin_in_other_lib(Path(entry))
+        yield Finding(
+            "preload-missing",
+            node.error_unless_login,
+            f"LD_PRELOAD names {entry}, which is missing, so programs run without it",
+            [f"LD_PRELOAD={os.environ['LD_PRELOAD']}", *([f"{twin} exists"] if twin else [])],
+            f"Preload {twin} instead." if twin else "Correct that path, or take it out.",
+        )
+
+
+def twin_in_other_lib(library: Path) -> Path | None:
+    """Guides say lib where an install has lib64, and the reverse."""
+    twins = (library.parent.parent / folder / library.name for folder in ("lib", "lib64"))
+    return next((twin for twin in twins if os.path.isfile(twin)), None)
+
+
+def _mismatch(mpi: Mpi) -> list[Finding]:
+    launcher = launcher_on_path()
+    # An MPI that was built for srun has no launcher, so the system's shows through.
+    if launcher is None or (launcher.parent in _SYSTEM_FOLDERS and not mpi.program("mpiexec")):
+        return []
+    program = launcher.resolve()
+    own = _library_beside(program)
+    launchers_mpi = mpi_of(own) if own else None
+    # Debian keeps the programs of both families in one folder.
+    if re.search("hydra|mpich|mpirun_rsh", program.name):
+        is_open_mpi = False
+    elif re.search("orte|prte|openmpi", program.name):
+        is_open_mpi = True
+    elif launchers_mpi:
+        is_open_mpi = _is_open_mpi(launchers_mpi)
+    else:
+        return []
+    if is_open_mpi == _is_open_mpi(mpi):
+        return []
+    family = "Open MPI" if is_open_mpi else "MPICH's family"
+    return [
+        Finding(
+            "mpi-launcher-mismatch",
+            Severity.ERROR,
+            f"{launcher.name} and the MPI library come from different MPIs, so every rank would "
+            "be rank 0 of 1",
+            [f"the launcher is {launcher}, of {family}", f"the library is {_described(mpi)}"],
+            f"Put {mpi.home}/bin first on the PATH. Or, for the launcher's MPI, set "
+            f"HPCDL_MPI_HOME={program.parent.parent} and preload no other libmpi.",
+        )
+    ]
+
+
+def _several(mpi: Mpi) -> list[Finding]:
+    sightings: dict[Path, list[str]] = {mpi.library.resolve(): ["hpcdl would load it"]}
+    for library, where in _libraries_on_paths():
+        sightings.setdefault(library.resolve(), []).append(where)
+    # One install can have a debug and a release library.
+    others = [path for path in sightings if not path.is_relative_to(mpi.library.resolve().parent)]
+    if not others:
+        return []
+    evidence = [
+        f"{_described(found) if (found := mpi_of(path)) else path}: "
+        + "; ".join(dict.fromkeys(sightings[path]))
+        for path in (mpi.library.resolve(), *others)
+    ]
+    return [
+        Finding(
+            "several-mpis",
+            Severity.WARNING,
+            f"{len(evidence)} MPIs are on the paths, so a job may get parts of each",
+            evidence,
+            "Keep one: unload the others' modules, or remove their conda or pip packages.",
+        )
+    ]
+
+
+def _libraries_on_paths() -> Iterator[tuple[Path, str]]:
+    first = launcher_on_path()
+    for folder in folders_in("PATH"):
+        # Behind another one, the system's is harmless, and no user can remove it.
+        if folder in _SYSTEM_FOLDERS and (first is None or first.parent != folder):
+            continue
+        programs = (shutil.which(name, path=folder) for name in (*_LAUNCHERS, "mpicc"))
+        program = next(filter(None, programs), None)
+        if program and (library := _library_beside(Path(program).resolve())):
+            yield library, f"{folder} is on PATH"
+    for folder in folders_in("LD_LIBRARY_PATH"):
+        files = (folder / name for name in LIBRARY_NAMES)
+        if library := next(filter(os.path.isfile, files), None):
+            yield library, f"{folder} is on LD_LIBRARY_PATH"
+
+
+def _stale_wrappers(mpi: Mpi) -> Iterator[Finding]:
+    stale: dict[Path, list[str]] = {}
+    for wrapper in filter(None, map(mpi.program, _WRAPPERS)):
+        text = wrapper.read_bytes()
+        folders = _WRAPPER_FOLDER.findall(os.fsdecode(text)) if text.startswith(b"#!") else []
+        if gone := [f"{name}={path}" for name, path in folders if not os.path.isdir(path)]:
+            stale.setdefault(wrapper.resolve(), gone)
+    if stale:
+        old = next(iter(stale.values()))[0].partition("=")[2]
+        yield Finding(
+            "mpicc-stale-prefix",
+            Severity.WARNING,
+            f"the compiler wrappers of {mpi.title} name folders that do not exist, as after "
+            "unpacking with rpm2cpio, so nothing builds against it",
+            [f"{wrapper}: {', '.join(lines)}" for wrapper, lines in stale.items()],
+            f"In those files, replace {re.sub('/(include|lib|lib64)$', '', old)} with {mpi.home}. "
+            "Check their paths to CUDA or ROCm as well.",
+        )
+
+
+def _library_beside(program: Path) -> Path | None:
+    try:
+        return library_in(program.parent.parent)
+    except PermissionError:
+        return None
+
+
+def _is_open_mpi(mpi: Mpi) -> bool:
+    return b"ompi_mpi_comm_world" in mpi.library.read_bytes()
+
+
+def _described(mpi: Mpi) -> str:
+    return f"{mpi.library} ({mpi.title})"

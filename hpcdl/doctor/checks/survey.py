@@ -1,0 +1,62 @@
+"""Runs every check on one node. It is a process of its own, since a check may crash or hang."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import socket
+from collections.abc import Iterator
+
+from hpcdl.doctor.checks import (
+    children,
+    frameworks,
+    interfaces,
+    mpi_paths,
+    mpi_probe,
+    mvapich,
+    packages,
+    resources,
+    variables,
+)
+from hpcdl.doctor.checks.node import Node
+from hpcdl.doctor.findings import Finding
+
+_AREAS = (mpi_paths, mpi_probe, mvapich, packages, frameworks, resources, interfaces, variables)
+
+
+def findings_on(node: Node) -> Iterator[Finding]:
+    for area in _AREAS:
+        yield from area.check(node)
+
+
+def main(accelerator: str, node_count: str, probe_seconds: str) -> None:
+    node = Node(node_count=int(node_count), probe_seconds=float(probe_seconds))
+    node.accelerator = accelerator or _likely_accelerator(node)
+    findings = [dataclasses.asdict(finding) for finding in findings_on(node)]
+    place = os.environ["SLURM_NODEID"] if "SLURM_STEP_ID" in os.environ else "0"
+    survey = {
+        "host": socket.gethostname(),
+        "findings": findings,
+        "traits": node.traits,
+        "accelerator": node.accelerator,
+        "is_login": node.is_login,
+        "mpiexec": str(mpi_paths.launcher_on_path(["mpiexec"]) or ""),
+        "srun_plugin": node.mpi.stack.srun_mpi if node.mpi else "",
+        "visible_gpus": _visible_gpus(node),
+    }
+    children.tell(place, survey)
+
+
+def _likely_accelerator(node: Node) -> str:
+    if os.environ.get("HPCDL_ACCELERATOR") in ("cpu", "cuda", "rocm"):  # set by hpcdl's modules
+        return os.environ["HPCDL_ACCELERATOR"]
+    # A desktop's own graphics are no sign that anybody trains on them.
+    built_for = {build.vendor for build in frameworks.gpu_builds()}
+    return next((name for name in node.gpus if name == "cuda" or name in built_for), "cpu")
+
+
+def _visible_gpus(node: Node) -> int:
+    filters = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP", "ROCR"))
+    counts = [len(re.findall(r"(?:^|,)\s*\w", text)) for text in filters if text is not None]
+    return min([node.gpus.get(node.accelerator, 0), *counts])
