@@ -44,8 +44,7 @@ class Launcher:
         with tempfile.TemporaryDirectory(prefix="hpcdl-bench-") as path:
             self._run(["-c", source], Path(path), lambda: 0, _PROBE_SECONDS)
 
-    def measure(self, plan: Plan, on_progress: Callable[[int], None]) -> list[Record]:
-        """`on_progress` gets the number of cases that are finished."""
+    def measure(self, plan: Plan, on_progress: Callable[[str], None]) -> list[Record]:
         with tempfile.TemporaryDirectory(prefix="hpcdl-bench-") as path:
             folder = Path(path).absolute()
             plan.save(folder)
@@ -58,7 +57,7 @@ class Launcher:
 
             def finished_cases() -> int:
                 count = sum("case" in record for record in read_records(folder))
-                on_progress(count)
+                on_progress(f"Timing {', '.join(plan.libraries)}: {count} of {plan.cases}")
                 return count
 
             arguments = [str(folder / "worker.pyz"), str(folder)]

@@ -9,13 +9,22 @@ import re
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hpcdl.bench import launchers
 from hpcdl.bench.job import BenchError
-from hpcdl.bench.worker.plan import COPY, MULTI_WORKER, NO_COMMUNICATION, Plan
+from hpcdl.bench.overheads import step_overheads
+from hpcdl.bench.worker.plan import (
+    BACKEND,
+    BARRIER,
+    COLLECTIVES,
+    COPY,
+    MULTI_WORKER,
+    NO_COMMUNICATION,
+    SUMS,
+    Plan,
+)
 from hpcdl.bench.worker.records import Record
 
 PEERS = {"pytorch": ("horovod", "gloo", "mpi4py"), "tensorflow": (MULTI_WORKER,)}
@@ -23,9 +32,13 @@ GPU_PEERS = ("nccl",)
 _PACKAGES = {"pytorch": "torch", "tensorflow": "tensorflow"}
 SIZES = "4,1KiB,16KiB,64KiB,256KiB,1MiB,4MiB,16MiB,128MiB"
 QUICK_SIZES = "4,64KiB,1MiB,16MiB"
+PART_SIZES = "64KiB,256KiB,1MiB,16MiB"
+DEFAULT_PARTS = ("allreduce", "steps")
+PARTS = (*DEFAULT_PARTS, "collectives", "reductions")
+_RACE_SECONDS = 25.0
 
 Results = dict[str, Any]
-OnProgress = Callable[[str, int], None]  # The libraries of a job, and its finished cases.
+OnProgress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -39,19 +52,25 @@ class Request:
     horovod_python: Path | None = None
     framework: str = "pytorch"
     device: str = "cpu"
+    parts: Sequence[str] = ()
+    part_sizes_bytes: Sequence[int] = ()
+    trials: int | None = None
 
-    def plan(self, libraries: list[str]) -> Plan:
+    def plan(self, libraries: list[str], parts: Sequence[str] = ()) -> Plan:
+        """`parts` are those that the job can measure besides allreduce and steps."""
         trials, trial_seconds = (3, 0.005) if self.quick else (25, 0.025)
-        sizes_bytes, models = list(self.sizes_bytes), list(self.models)
         return Plan(
             self.ranks,
-            sizes_bytes,
-            models,
-            trials,
+            list(self.sizes_bytes),
+            list(self.models),
+            self.trials or trials,
             trial_seconds,
             libraries,
             self.framework,
             self.device,
+            race_seconds=None if self.trials else _RACE_SECONDS,
+            parts=[part for part in parts if part in self.parts],
+            part_sizes_bytes=list(self.part_sizes_bytes),
         )
 
 
@@ -69,7 +88,7 @@ def run_suite(request: Request, on_progress: OnProgress) -> Results:
         raise BenchError(f"the benchmarks need {package}: pip install 'hpcdl[{package}]'")
     absent: dict[str, str] = {}
     launcher_name, own = _measure_hpcdl(request, absent, on_progress)
-    horovod = _measure_horovod(request, absent, on_progress) if "horovod" in request.peers else []
+    horovod = _measure_horovod(request, absent, on_progress)
 
     versions = {r["library"]: r["version"] for r in _of_kind("version", own + horovod)}
     return {
@@ -83,6 +102,12 @@ def run_suite(request: Request, on_progress: OnProgress) -> Results:
         "absent": absent | {r["peer"]: r["reason"] for r in _of_kind("absent", own)},
         "allreduce": _rows("bytes", _of_kind("allreduce", own), _of_kind("allreduce", horovod)),
         "steps": _rows("model", _of_kind("step", own), _of_kind("step", horovod)),
+        "collectives": [
+            {"collective": kind, **row}
+            for kind in COLLECTIVES
+            for row in _rows("bytes", _of_kind(kind, own), [])
+        ],
+        "reductions": list(map(_reduction_row, _of_kind("reductions", own))),
         "gpu": next((record["facts"] for record in _of_kind("gpu", own)), None),
         "memory": next((record["usage"] for record in _of_kind("memory", own)), None),
     }
@@ -96,27 +121,32 @@ def _measure_hpcdl(
         "hpcdl",
         *(name for name in ("gloo", *GPU_PEERS, MULTI_WORKER) if name in request.peers),
     ]
+    if (request.framework, request.device) == ("pytorch", "cpu"):
+        libraries.append(BACKEND)
     launcher = launchers.hpcdl_run(request.ranks)
     with tempfile.TemporaryDirectory(prefix="hpcdl-bench-") as links:
-        if "mpi4py" in request.peers and request.sizes_bytes:
+        if "mpi4py" in request.peers and (request.sizes_bytes or "collectives" in request.parts):
             try:
                 launcher = launchers.mpi4py_mpiexec(request.ranks, request.mpi_home, Path(links))
                 libraries.append("mpi4py")
             except BenchError as error:
                 absent["mpi4py"] = str(error)
-        progress = partial(on_progress, ", ".join(libraries))
-        return launcher.name, launcher.measure(request.plan(libraries), progress)
+        plan = request.plan(libraries, ["collectives", "reductions"])
+        return launcher.name, launcher.measure(plan, on_progress)
 
 
 def _measure_horovod(
     request: Request, absent: dict[str, str], on_progress: OnProgress
 ) -> list[Record]:
     """Always a job of its own: its background thread would disturb the others' trials."""
+    plan = request.plan(["horovod"])
+    if "horovod" not in request.peers or not plan.cases:
+        return []
     try:
         launcher = launchers.horovod_mpiexec(
             request.ranks, request.horovod_python, request.mpi_home
         )
-        return launcher.measure(request.plan(["horovod"]), partial(on_progress, "horovod"))
+        return launcher.measure(plan, on_progress)
     except BenchError as error:
         absent["horovod"] = str(error)
         return []
@@ -134,7 +164,21 @@ def _rows(case_name: str, own: list[Record], horovod: list[Record]) -> list[Resu
         peers = (peer for each in (*PEERS.values(), GPU_PEERS) for peer in each if peer in timings)
         speedup = {peer: timings[peer]["seconds"] / hpcdl_seconds for peer in peers}
         rows.append({case_name: record["case"], "timings": timings, "speedup": speedup})
+        if BACKEND in timings:
+            over = timings[BACKEND]["seconds"]
+            rows[-1]["backend_speedup"] = {
+                peer: timings[peer]["seconds"] / over for peer in speedup if peer == "gloo"
+            }
+        if BARRIER in timings:
+            rows[-1]["overhead"] = step_overheads(timings)
     return rows
+
+
+def _reduction_row(record: Record) -> Results:
+    timings = record["timings"]
+    base = timings[SUMS[0]]["seconds"]
+    cost = {name: timing["seconds"] / base for name, timing in timings.items() if name != SUMS[0]}
+    return {"bytes": record["case"], "timings": timings, "cost": cost}
 
 
 def _of_kind(kind: str, records: list[Record]) -> list[Record]:

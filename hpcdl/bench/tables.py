@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import RenderableType
 from rich.table import Table
+from rich.text import Text
 
 from hpcdl.bench.suite import Results
-from hpcdl.bench.units import format_number, format_seconds, format_size
+from hpcdl.bench.units import format_estimate, format_number, format_seconds, format_size
 from hpcdl.bench.worker.plan import (
+    ADASUM,
+    BACKEND,
+    BARRIER,
     COPY,
     MULTI_WORKER,
     NO_COMMUNICATION,
     PACKED_BYTES,
     PACKED_TENSORS,
+    SUMS,
 )
 
 _ALLREDUCE_COLUMNS = {
@@ -40,7 +45,7 @@ _STEP_COLUMNS = {
 def render(results: Results) -> Iterator[RenderableType]:
     host = results["host"]
     yield f"{results['ranks']} ranks of one thread on {host['cpus']} CPUs ({host['cpu']})."
-    yield f"Medians of {results['trials']} trials; a ratio is the peer's time over hpcdl's."
+    yield f"Medians of up to {results['trials']} trials; a ratio is the peer's time over hpcdl's."
     if results["ranks"] > host["cpus"]:
         yield "There are more ranks than CPUs, which is hardest on libraries that spin."
     if rows := results["allreduce"]:
@@ -49,6 +54,16 @@ def render(results: Results) -> Iterator[RenderableType]:
     if rows := results["steps"]:
         yield "\nTraining step; alone means without communication"
         yield _table("Model", [row["model"] for row in rows], rows, _STEP_COLUMNS)
+    yield from _overheads([row for row in results["steps"] if "overhead" in row])
+    yield from _backend(results)
+    if rows := results["collectives"]:
+        yield "\nOther collectives: float32, by the size of a rank's input"
+        labels = [f"{row['collective']} {format_size(row['bytes'])}" for row in rows]
+        yield _table("", labels, rows, _ALLREDUCE_COLUMNS)
+    if rows := results["reductions"]:
+        yield "\nOther reductions; a ratio is the time over a float32 sum's of as many bytes"
+        columns = {**{name: name for name in SUMS}, ADASUM: "Adasum"}
+        yield _table("Size", [format_size(row["bytes"]) for row in rows], rows, columns, "cost")
     yield ""
     if gpu := results["gpu"]:
         yield f"On {gpu['name']}, by the route {gpu['route']}."
@@ -70,21 +85,62 @@ def render(results: Results) -> Iterator[RenderableType]:
         yield f"{name} was not measured: {reason}"
 
 
+def _overheads(rows: Sequence[Results]) -> Iterator[RenderableType]:
+    if not rows:
+        return
+    yield "\nTime beyond a step with only a barrier; the ratio is hpcdl's over DDP's (90% interval)"
+    names = list(rows[0]["overhead"]["seconds"])
+    headings = [{**_STEP_COLUMNS, BACKEND: "DDP on hpcdl"}[name] for name in names]
+    yield grid(
+        ["Model", "Barrier step", *headings, "Ratio"],
+        (
+            [
+                row["model"],
+                format_seconds(row["timings"][BARRIER]["seconds"]),
+                *(format_seconds(row["overhead"]["seconds"][name]) for name in names),
+                format_estimate(row["overhead"]["ratio"]),
+            ]
+            for row in rows
+        ),
+    )
+
+
+def _backend(results: Results) -> Iterator[RenderableType]:
+    cases = {f"all_reduce {format_size(row['bytes'])}": row for row in results["allreduce"]}
+    cases |= {f"DDP {row['model']}": row for row in results["steps"]}
+    rows = {label: row for label, row in cases.items() if BACKEND in row["timings"]}
+    if rows:
+        yield "\nThe backends of torch.distributed"
+        columns = {BACKEND: "hpcdl", "gloo": "Gloo"}
+        yield _table("", list(rows), list(rows.values()), columns, "backend_speedup")
+
+
 def _table(
-    heading: str, labels: Sequence[str], rows: Sequence[Results], columns: Mapping[str, str]
+    heading: str,
+    labels: Sequence[str],
+    rows: Sequence[Results],
+    columns: Mapping[str, str],
+    ratios: str = "speedup",
 ) -> Table:
     present = [name for name in columns if name in rows[0]["timings"]]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(heading, justify="right", overflow="fold")
+    headings = [heading]
     for name in present:
-        table.add_column(columns[name], justify="right", overflow="fold")
-        if name in rows[0]["speedup"]:
-            table.add_column(justify="right", style="bold", overflow="fold")
-    for label, row in zip(labels, rows):
-        cells = [label]
+        headings += [columns[name], ""] if name in rows[0][ratios] else [columns[name]]
+
+    def cells(label: str, row: Results) -> Iterator[str]:
+        yield label
         for name in present:
-            cells.append(format_seconds(row["timings"][name]["seconds"]))
-            if name in row["speedup"]:
-                cells.append(f"{format_number(row['speedup'][name])}x")
-        table.add_row(*cells)
+            yield format_seconds(row["timings"][name]["seconds"])
+            if name in row[ratios]:
+                yield f"[bold]{format_number(row[ratios][name])}x"
+
+    return grid(headings, map(cells, labels, rows))
+
+
+def grid(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, justify="right", overflow="fold")
+    for cells in rows:
+        table.add_row(*map(Text.from_markup, cells))
     return table

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from hpcdl.bench.worker.plan import FLOAT32_BYTES
 
@@ -32,6 +34,13 @@ def format_seconds(seconds: float) -> str:
         if abs(seconds) >= unit:
             return f"{format_number(seconds / unit)} {name}"
     return f"{format_number(seconds * 1e6)} µs"
+
+
+def format_estimate(estimate: Mapping[str, Any] | None, style: str = ".2f") -> str:
+    if estimate is None:
+        return "unclear"
+    low, high = estimate["interval"]
+    return f"{estimate['value']:{style}} ({low:{style}} to {high:{style}})"
 
 
 def format_number(value: float) -> str:

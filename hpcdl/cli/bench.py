@@ -15,7 +15,10 @@ from rich.console import Console
 
 from hpcdl.bench.job import BenchError
 from hpcdl.bench.suite import (
+    DEFAULT_PARTS,
     GPU_PEERS,
+    PART_SIZES,
+    PARTS,
     PEERS,
     QUICK_SIZES,
     SIZES,
@@ -25,7 +28,7 @@ from hpcdl.bench.suite import (
 )
 from hpcdl.bench.tables import render
 from hpcdl.bench.units import parse_size
-from hpcdl.bench.worker.plan import MODELS, RESNET
+from hpcdl.bench.worker.plan import GPT, MODELS, RESNET
 
 Item = TypeVar("Item")
 
@@ -47,13 +50,22 @@ Item = TypeVar("Item")
     help="[default: the loaded module's, else the first that is installed]",
 )
 @click.option(
-    "--sizes", metavar="LIST", help=f"Allreduce sizes, or none. For pytorch.  [default: {SIZES}]"
+    "--parts",
+    metavar="LIST",
+    help=f"What to measure: all, or some of {', '.join(PARTS)}.  "
+    f"[default: {','.join(DEFAULT_PARTS)}]",
+)
+@click.option(
+    "--sizes",
+    metavar="LIST",
+    help=f"Tensor sizes, or none. For pytorch.  [default: {SIZES}; "
+    f"for collectives and reductions {PART_SIZES}]",
 )
 @click.option(
     "--steps",
     metavar="LIST",
-    help=f"Training steps, or none. {RESNET} is for pytorch.  "
-    f"[default: {','.join(MODELS)}; on cuda also {RESNET}]",
+    help=f"Training steps, all or none. {RESNET} and {GPT} are for pytorch.  "
+    f"[default: {','.join(MODELS)}; on cuda also {RESNET}; with --parts all, all]",
 )
 @click.option(
     "--device",
@@ -71,6 +83,12 @@ Item = TypeVar("Item")
 )
 @click.option("--quick", is_flag=True, help=f"Few, short trials; sizes default to {QUICK_SIZES}.")
 @click.option(
+    "--trials",
+    type=click.IntRange(min=3),
+    metavar="N",
+    help="Exactly so many trials of each case.  [default: 25, and fewer of slow cases]",
+)
+@click.option(
     "--mpi-home",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     metavar="DIR",
@@ -85,11 +103,13 @@ Item = TypeVar("Item")
 def command(
     ranks: int,
     framework: str,
+    parts: str | None,
     sizes: str | None,
     steps: str | None,
     device: str,
     peers: str | None,
     quick: bool,
+    trials: int | None,
     mpi_home: Path | None,
     horovod_python: str | None,
     as_json: bool,
@@ -105,21 +125,28 @@ def command(
                 "--sizes, --mpi-home and --horovod-python need --framework pytorch"
             )
         sizes = "none"
-    elif sizes is None:
-        sizes = QUICK_SIZES if quick else SIZES
+    chosen = _parse_choices("--parts", parts or ",".join(DEFAULT_PARTS), PARTS)
+    if (framework, device) != ("pytorch", "cpu") and set(chosen) - set(DEFAULT_PARTS):
+        raise click.UsageError("--parts beyond allreduce and steps are for pytorch on the cpu")
     if device == "cuda" and (framework != "pytorch" or mpi_home or horovod_python):
         raise click.UsageError("--device cuda is for pytorch, and its only peer is torch's NCCL")
     known_peers = GPU_PEERS if device == "cuda" else PEERS[framework]
-    known_models = [*MODELS, RESNET] if framework == "pytorch" else list(MODELS)
+    known_models = [*MODELS, RESNET, GPT] if framework == "pytorch" else list(MODELS)
     if peers is None:
         peers = ",".join(known_peers)
     if steps is None:
-        steps = ",".join(known_models if device == "cuda" else MODELS)
+        usual = [*MODELS, RESNET] if device == "cuda" else MODELS
+        steps = "all" if parts == "all" else ",".join(usual)
+    sizes_bytes = _parse_sizes(sizes, QUICK_SIZES if quick else SIZES)
+    models = _parse_choices("--steps", steps, known_models)
     request = Request(
         ranks=ranks,
-        sizes_bytes=sorted(_parse_list("--sizes", sizes, parse_size)),
-        models=_parse_list("--steps", steps, _one_of(known_models)),
-        peers=_parse_list("--peers", peers, _one_of(known_peers)),
+        sizes_bytes=sizes_bytes if "allreduce" in chosen else [],
+        models=models if "steps" in chosen else [],
+        peers=_parse_choices("--peers", peers, known_peers),
+        parts=chosen,
+        part_sizes_bytes=_parse_sizes(sizes, PART_SIZES),
+        trials=trials,
         quick=quick,
         mpi_home=mpi_home.absolute() if mpi_home else None,
         horovod_python=_program("--horovod-python", horovod_python) if horovod_python else None,
@@ -128,18 +155,15 @@ def command(
     )
     if mpi_home:
         _program("--mpi-home", str(mpi_home / "bin" / "mpiexec"))
-    cases = len(request.sizes_bytes) + len(request.models)
-    if not cases:
-        raise click.UsageError("nothing to measure: --sizes and --steps are both none")
+    if not request.plan([], PARTS[len(DEFAULT_PARTS) :]).cases:
+        raise click.UsageError("nothing to measure: --parts, --sizes and --steps leave no case")
 
     # Unwinding stops the ranks and removes their folder.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     # Drawn rarely, because the ranks may need every core.
     with Console(stderr=True).status("Starting", refresh_per_second=1) as status:
         try:
-            results = run_suite(
-                request, lambda names, done: status.update(f"Timing {names}: {done} of {cases}")
-            )
+            results = run_suite(request, status.update)
         except BenchError as error:
             raise click.ClickException(f"{error}\n{error.log}".strip()) from error
 
@@ -160,13 +184,17 @@ def _parse_list(option: str, text: str, parse: Callable[[str], Item]) -> list[It
         raise click.BadParameter(str(error), param_hint=option) from error
 
 
-def _one_of(choices: Collection[str]) -> Callable[[str], str]:
+def _parse_sizes(text: str | None, default: str) -> list[int]:
+    return sorted(_parse_list("--sizes", default if text is None else text, parse_size))
+
+
+def _parse_choices(option: str, text: str, choices: Collection[str]) -> list[str]:
     def check(word: str) -> str:
         if word not in choices:
             raise ValueError(f"{word!r} is not one of {', '.join(choices)}")
         return word
 
-    return check
+    return list(choices) if text == "all" else _parse_list(option, text, check)
 
 
 def _program(option: str, name: str) -> Path:

@@ -12,7 +12,7 @@ from hpcdl.bench.units import format_seconds, format_size, parse_size
 from hpcdl.bench.worker.allreduce import time_allreduce
 from hpcdl.bench.worker.libraries import Library, local_trainer
 from hpcdl.bench.worker.memory import init_and_measure_memory
-from hpcdl.bench.worker.plan import Plan
+from hpcdl.bench.worker.plan import Pace, Plan
 from hpcdl.bench.worker.timing import Contender, WrongResultError, fastest_forms, race
 from hpcdl.bench.worker.training import time_training
 
@@ -52,7 +52,7 @@ def test_unaveraged_gradients_are_not_timed():
 def test_trials_interleave():
     calls = []
     contenders = {Contender(name, ""): lambda name=name: calls.append(name) for name in "ab"}
-    seconds = race(contenders, Idler(), trials=10, trial_seconds=1e-4)
+    seconds = race(contenders, Idler(), Pace(10, 1e-4, None))
     assert [len(trials) for trials in seconds.values()] == [10, 10]
     assert sum(one != following for one, following in zip(calls, calls[1:])) >= 10
 

@@ -28,17 +28,20 @@ def time_allreduce(
 
     _verify(sums, tensor, team)
     tensor.zero_()  # Any other value would overflow under repeated sums.
-    seconds = race({**sums, **copy}, team, plan.trials, plan.trial_seconds)
+    seconds = race({**sums, **copy}, team, plan.pace)
     _verify(sums, tensor, team)  # Again, now that the libraries' caches are warm.
     return seconds
 
 
+def pattern(elements: int, period: int = _PATTERN_PERIOD) -> torch.Tensor:
+    return torch.arange(1.0, period + 1).repeat(elements // period + 1)[:elements]
+
+
 def _verify(sums: Mapping[Contender, Call], tensor: torch.Tensor, team: Team) -> None:
-    period = torch.arange(1, _PATTERN_PERIOD + 1, dtype=torch.float32, device=tensor.device)
-    pattern = period.repeat(tensor.numel() // _PATTERN_PERIOD + 1)[: tensor.numel()]
-    expected = (pattern * team.size).add_(sum(range(team.size)))
+    first = pattern(tensor.numel()).to(tensor.device)
+    expected = (first * team.size).add_(sum(range(team.size)))
     for who, call in sums.items():
-        torch.add(pattern, team.rank, out=tensor)
+        torch.add(first, team.rank, out=tensor)
         call()
         if not torch.equal(tensor, expected):
             size_bytes = tensor.numel() * FLOAT32_BYTES

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .plan import LEARNING_RATE
+from .plan import BACKEND, LEARNING_RATE
 from .timing import Call
 
 
@@ -20,6 +20,13 @@ from .timing import Call
 class Trainer:
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer
+    after_backward: Call = lambda: None
+
+
+@dataclass(frozen=True)
+class Collective:
+    call: Call
+    result: Callable[[], torch.Tensor]  # Makes one call, and returns its output.
 
 
 def local_trainer(model: torch.nn.Module) -> Trainer:
@@ -32,6 +39,10 @@ class Library:
 
     def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
         """Calls that each sum `tensor` over the ranks, in place."""
+        return {}
+
+    def collective_forms(self, kind: str, source: torch.Tensor) -> dict[str, Collective]:
+        """A broadcast is from rank 0, and a reducescatter sums."""
         return {}
 
     def training_forms(self, new_model: Callable[[], torch.nn.Module]) -> dict[str, Trainer]:
@@ -47,37 +58,46 @@ class HorovodStyle(Library):
     def __init__(self) -> None:
         own_version = importlib.import_module(self.name).__version__
         self.version = f"{own_version} with torch {torch.__version__}"
-        self._hvd = importlib.import_module(f"{self.name}.torch")
+        self.hvd = importlib.import_module(f"{self.name}.torch")
 
     def init(self) -> None:
-        self._hvd.init()
-        self.rank: int = self._hvd.rank()
-        self.size: int = self._hvd.size()
+        self.hvd.init()
+        self.rank: int = self.hvd.rank()
+        self.size: int = self.hvd.size()
 
     def barrier(self) -> None:
-        self._hvd.barrier()
+        self.hvd.barrier()
 
     def maximum(self, values: Sequence[float]) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64)
-        self._hvd.allreduce_(tensor, op=self._hvd.Max)
+        self.hvd.allreduce_(tensor, op=self.hvd.Max)
         return tensor.tolist()
 
     def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
-        return {"allreduce_": partial(self._hvd.allreduce_, tensor, op=self._hvd.Sum)}
+        return {"allreduce_": partial(self.hvd.allreduce_, tensor, op=self.hvd.Sum)}
 
     def training_forms(self, new_model: Callable[[], torch.nn.Module]) -> dict[str, Trainer]:
         model = new_model()
-        optimizer = self._hvd.DistributedOptimizer(
+        optimizer = self.hvd.DistributedOptimizer(
             local_trainer(model).optimizer, named_parameters=model.named_parameters()
         )
         return {"DistributedOptimizer": Trainer(model, optimizer)}
 
     def close(self) -> None:
-        self._hvd.shutdown()
+        self.hvd.shutdown()
 
 
 class Hpcdl(HorovodStyle):
     name = "hpcdl"
+
+    def collective_forms(self, kind: str, source: torch.Tensor) -> dict[str, Collective]:
+        call = {
+            "allgather": partial(self.hvd.allgather, source),
+            "broadcast": partial(self.hvd.broadcast_, source, 0),
+            "alltoall": partial(self.hvd.alltoall, source),
+            "reducescatter": partial(self.hvd.reducescatter, source, op=self.hvd.Sum),
+        }[kind]
+        return {call.func.__name__: Collective(call, call)}
 
 
 class Horovod(HorovodStyle):
@@ -85,12 +105,13 @@ class Horovod(HorovodStyle):
 
     def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
         # A repeated name lets Horovod use its response cache.
-        named = partial(self._hvd.allreduce_, tensor, name=f"t{tensor.numel()}", op=self._hvd.Sum)
+        named = partial(self.hvd.allreduce_, tensor, name=f"t{tensor.numel()}", op=self.hvd.Sum)
         return {**super().allreduce_forms(tensor), "allreduce_ with a name": named}
 
 
 class Gloo(Library):
     name = "gloo"
+    _group: Any = None  # The default group
 
     @staticmethod
     def why_absent(ranks: int) -> str | None:
@@ -102,17 +123,20 @@ class Gloo(Library):
         dist.init_process_group(self.name, f"file://{folder}/store", rank=rank, world_size=size)
 
     def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
-        return {"all_reduce": partial(dist.all_reduce, tensor)}
+        return {"all_reduce": partial(dist.all_reduce, tensor, group=self._group)}
 
     def training_forms(self, new_model: Callable[[], torch.nn.Module]) -> dict[str, Trainer]:
         # Like hpcdl's optimizer, it then sends only gradients.
         model = torch.nn.parallel.DistributedDataParallel(
-            new_model(), gradient_as_bucket_view=True, broadcast_buffers=False
+            new_model(),
+            process_group=self._group,
+            gradient_as_bucket_view=True,
+            broadcast_buffers=False,
         )
         return {"DDP with bucket views": local_trainer(model)}
 
     def close(self) -> None:
-        dist.destroy_process_group()
+        dist.destroy_process_group(self._group)
 
 
 class Nccl(Gloo):
@@ -125,37 +149,14 @@ class Nccl(Gloo):
         return None if torch.cuda.device_count() >= ranks else "it needs a GPU for each rank"
 
 
-class Mpi4py(Library):
-    name = "mpi4py"
+class HpcdlBackend(Gloo):
+    """Must be made after the other backends, and closed before them."""
 
-    def __init__(self) -> None:
-        self._mpi = importlib.import_module("mpi4py.MPI")
-        self._requests: list[Any] = []
-        library = " ".join(self._mpi.Get_library_version().splitlines()[0].split(",")[0].split())
-        self.version = f"{importlib.import_module('mpi4py').__version__} on {library}"
+    name = BACKEND
 
-    def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
-        mpi = self._mpi
-        # Described once, outside the timing: passing the tensor would cost a DLPack export a call.
-        arguments = (mpi.IN_PLACE, [tensor.numpy(), tensor.numel(), mpi.FLOAT], mpi.SUM)
-        forms: dict[str, Call] = {"Allreduce": partial(mpi.COMM_WORLD.Allreduce, *arguments)}
-        self._free_requests()
-        try:
-            request = mpi.COMM_WORLD.Allreduce_init(*arguments)
-        except (AttributeError, NotImplementedError):  # It needs mpi4py 4 and MPI 4.
-            return forms
-        self._requests.append(request)
-        start, wait = request.Start, request.Wait
-
-        def persistent() -> None:
-            start()
-            wait()
-
-        return {**forms, "Allreduce_init": persistent}
-
-    def close(self) -> None:
-        self._free_requests()
-
-    def _free_requests(self) -> None:
-        while self._requests:
-            self._requests.pop().Free()
+    def __init__(self, rank: int, size: int, folder: Path) -> None:
+        importlib.import_module("hpcdl.torch_backend").register()
+        if dist.is_initialized():
+            self._group = dist.new_group(backend="hpcdl")
+        else:
+            dist.init_process_group("hpcdl", f"file://{folder}/store", rank=rank, world_size=size)

@@ -9,11 +9,14 @@ import torch
 
 from . import timing
 from .allreduce import time_allreduce
-from .libraries import Gloo, Horovod, Hpcdl, Library, Mpi4py, Nccl
+from .collectives import time_collective
+from .libraries import Gloo, Horovod, Hpcdl, HpcdlBackend, Library, Nccl
 from .memory import init_and_measure_memory
+from .mpi_library import Mpi4py
 from .packing import time_packing
-from .plan import Plan
+from .plan import COLLECTIVES, Plan
 from .records import append_record
+from .reductions import time_reductions
 from .training import time_training
 
 
@@ -48,10 +51,19 @@ def run_plan(plan: Plan, folder: Path) -> None:
     libraries = [team, *peers]
     for library in libraries:
         record("version", library=library.name, version=library.version)
+    if HpcdlBackend.name in plan.libraries:
+        libraries.append(HpcdlBackend(team.rank, team.size, folder))
 
     for size_bytes in plan.sizes_bytes:
         seconds = time_allreduce(size_bytes, libraries, team, plan)
         record("allreduce", case=size_bytes, timings=timing.fastest_forms(seconds))
+    for size_bytes in plan.part_sizes_bytes:
+        for kind in COLLECTIVES if "collectives" in plan.parts else ():
+            seconds = time_collective(kind, size_bytes, libraries, team, plan)
+            record(kind, case=size_bytes, timings=timing.fastest_forms(seconds))
+        if "reductions" in plan.parts and isinstance(team, Hpcdl):
+            seconds = time_reductions(size_bytes, team, plan)
+            record("reductions", case=size_bytes, timings=timing.fastest_forms(seconds))
     for name in plan.models:
         gc.collect()  # Hooks keep the previous models alive in cycles.
         seconds = time_training(name, libraries, team, plan)

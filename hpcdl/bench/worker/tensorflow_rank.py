@@ -66,7 +66,7 @@ def time_training(
 
     alone = {Contender(NO_COMMUNICATION, "SGD"): local_trainer(weights, batches[team.rank])}
     steps = {who: trainer.step for who, trainer in {**trainers, **alone}.items()}
-    seconds = race(steps, team, plan.trials, plan.trial_seconds)
+    seconds = race(steps, team, plan.pace)
     for who, trainer in trainers.items():
         sums = [float(each.numpy().sum(dtype=np.float64)) for each in trainer.variables]
         check_replicas(who, sums, team)

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
+import operator
 import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from .plan import Pace
 
 Call = Callable[[], object]
 
 # DDP rebuilds its buckets in its second step.
 _WARM_UP_CALLS = 2
+_HEAT_TRIALS = 4
+_FEWEST_TRIALS = 7
 
 
 class WrongResultError(Exception):
@@ -40,27 +46,39 @@ wait_for_device: Callable[[], None] | None = None
 
 
 def race(
-    calls: Mapping[Contender, Call], team: Team, trials: int, trial_seconds: float
+    calls: Mapping[Contender, Call], team: Team, pace: Pace, prepare: Mapping[str, Call] = {}
 ) -> dict[Contender, list[float]]:
-    """Each contender's seconds per call in every trial, on that trial's slowest rank."""
-    counts = {who: _calls_per_trial(call, team, trial_seconds) for who, call in calls.items()}
+    """Each contender's seconds per call in every trial, on that trial's slowest rank.
+
+    A library's entry in `prepare` is called, untimed, before each of its trials.
+    """
+
+    def trial(who: Contender, count: int) -> float:
+        prepare.get(who.library, lambda: None)()
+        return _trial(calls[who], count, team)
+
+    counts = {who: _calls_per_trial(partial(trial, who), team, pace) for who in calls}
     seconds: dict[Contender, list[float]] = {who: [] for who in calls}
-    order = list(calls)
-    same_on_every_rank = random.Random(0)
-    for _ in range(trials):
-        same_on_every_rank.shuffle(order)
-        for who in order:
-            seconds[who].append(_trial(calls[who], counts[who], team) / counts[who])
-    return {who: team.maximum(own) for who, own in seconds.items()}
+    same_on_every_rank, spent = random.Random(0), 0.0
+    for number in range(1, pace.trials + 1):
+        order = same_on_every_rank.sample(list(seconds), len(seconds))
+        for who, elapsed in zip(order, team.maximum([trial(who, counts[who]) for who in order])):
+            seconds[who].append(elapsed / counts[who])
+            spent += elapsed
+        if number == _HEAT_TRIALS:
+            seconds = {who: own for who, own in seconds.items() if not _is_beaten(who, seconds)}
+        if number >= _FEWEST_TRIALS and pace.race_seconds and spent > pace.race_seconds:
+            break
+    return seconds
 
 
-def fastest_forms(seconds: Mapping[Contender, list[float]]) -> dict[str, dict[str, object]]:
-    """For each library, the form with the lowest median."""
-    fastest: dict[str, dict[str, object]] = {}
+def fastest_forms(seconds: Mapping[Contender, list[float]]) -> dict[str, dict[str, Any]]:
+    """For each library, the form with the lowest median. Equal places in `trials` are pairs."""
+    fastest: dict[str, dict[str, Any]] = {}
     for who in sorted(seconds, key=lambda who: statistics.median(seconds[who])):
         first, median, third = statistics.quantiles(seconds[who], method="inclusive")
         timing = {"seconds": median, "quartiles": [first, third], "form": who.form}
-        fastest.setdefault(who.library, timing)
+        fastest.setdefault(who.library, {**timing, "trials": seconds[who]})
     return fastest
 
 
@@ -70,15 +88,21 @@ def check_replicas(who: Contender, sums: list[float], team: Team) -> None:
         raise WrongResultError(f"{who.library} ({who.form}) let the ranks' weights diverge")
 
 
-def _calls_per_trial(call: Call, team: Team, trial_seconds: float) -> int:
-    for _ in range(_WARM_UP_CALLS):
-        call()
+def _is_beaten(who: Contender, seconds: Mapping[Contender, list[float]]) -> bool:
+    """Whether it has lost every trial to another form of its own library."""
+    rivals = (times for rival, times in seconds.items() if rival.library == who.library)
+    return any(all(map(operator.lt, times, seconds[who])) for times in rivals)
+
+
+def _calls_per_trial(trial: Callable[[int], float], team: Team, pace: Pace) -> int:
+    if min(team.maximum([trial(1) for _ in range(_WARM_UP_CALLS)])) > 8 * pace.trial_seconds:
+        return 1
     count = 1
     while True:
         # The better of two, or one hiccup would leave every trial too short.
-        elapsed = min(team.maximum([_trial(call, count, team) for _ in range(2)]))
-        if elapsed > trial_seconds / 4:
-            return max(1, round(count * trial_seconds / elapsed))
+        elapsed = min(team.maximum([trial(count) for _ in range(2)]))
+        if elapsed > pace.trial_seconds / 4:
+            return max(1, round(count * pace.trial_seconds / elapsed))
         count *= 4
 
 

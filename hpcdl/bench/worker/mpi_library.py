@@ -1,0 +1,93 @@
+"""Bare mpi4py, with every buffer made and described outside the timing."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from .libraries import Collective, Library
+from .timing import Call
+
+
+class Mpi4py(Library):
+    name = "mpi4py"
+
+    def __init__(self) -> None:
+        self._mpi = importlib.import_module("mpi4py.MPI")
+        self._world = self._mpi.COMM_WORLD
+        self._requests: list[Any] = []
+        library = " ".join(self._mpi.Get_library_version().splitlines()[0].split(",")[0].split())
+        self.version = f"{importlib.import_module('mpi4py').__version__} on {library}"
+
+    def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
+        self._free_requests()
+        return self._calls("Allreduce", self._mpi.IN_PLACE, self._buffer(tensor), self._mpi.SUM)
+
+    def collective_forms(self, kind: str, source: torch.Tensor) -> dict[str, Collective]:
+        self._free_requests()
+        if kind == "broadcast":
+            return self._forms("Bcast", [self._buffer(source), 0], source)
+        rank, size = self._world.rank, self._world.size
+        method, output, extra = {
+            "allgather": ("Allgather", source.numel() * size, []),
+            "alltoall": ("Alltoall", source.numel(), []),
+            "reducescatter": ("Reduce_scatter_block", source.numel() // size, [self._mpi.SUM]),
+        }[kind]
+        target = torch.empty(output)
+        apart = self._forms(method, [self._buffer(source), self._buffer(target), *extra], target)
+        both = target if kind == "allgather" else source
+
+        def load() -> None:
+            if kind == "allgather":
+                target.chunk(size)[rank].copy_(source)
+
+        arguments = [self._mpi.IN_PLACE, self._buffer(both), *extra]
+        in_place = self._forms(method, arguments, both[:output], load)
+        return {**apart, **{f"{name} in place": form for name, form in in_place.items()}}
+
+    def close(self) -> None:
+        self._free_requests()
+
+    def _buffer(self, tensor: torch.Tensor) -> list[Any]:
+        return [tensor.numpy(), self._mpi.FLOAT]  # The tensor would cost a DLPack export a call.
+
+    def _forms(
+        self,
+        method: str,
+        arguments: list[Any],
+        output: torch.Tensor,
+        load: Callable[[], None] = lambda: None,
+    ) -> dict[str, Collective]:
+        def result(call: Call) -> torch.Tensor:
+            load()
+            call()
+            found = output.clone()
+            output.zero_()  # Or the next form could pass by doing nothing.
+            return found
+
+        calls = self._calls(method, *arguments)
+        return {name: Collective(call, partial(result, call)) for name, call in calls.items()}
+
+    def _calls(self, method: str, *arguments: Any) -> dict[str, Call]:
+        """The plain call, and the persistent request."""
+        calls: dict[str, Call] = {method: partial(getattr(self._world, method), *arguments)}
+        try:
+            request = getattr(self._world, f"{method}_init")(*arguments)
+        except (AttributeError, NotImplementedError):  # It needs mpi4py 4 and MPI 4.
+            return calls
+        self._requests.append(request)
+        start, wait = request.Start, request.Wait
+
+        def persistent() -> None:
+            start()
+            wait()
+
+        return {**calls, f"{method}_init": persistent}
+
+    def _free_requests(self) -> None:
+        while self._requests:
+            self._requests.pop().Free()
