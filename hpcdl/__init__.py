@@ -28,6 +28,8 @@ else:
     def __getattr__(name: str) -> object:
         if name == "__all__":
             return _load()
+        if name == "elastic":
+            return importlib.import_module("hpcdl.elastic")
         if name.startswith("_") or name not in _load():
             raise AttributeError(f"module 'hpcdl' has no attribute {name!r}")
         return globals()[name]

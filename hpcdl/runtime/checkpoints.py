@@ -32,7 +32,8 @@ def save_with(
     failure = None
     if own_rank() == 0:
         try:
-            _replace(Path(path).resolve(), dump, {_VERSION_KEY: FORMAT_VERSION, "state": state})
+            # One name for each job, so that a requeued job overwrites the draft that it left.
+            write(dump, state, path, os.environ.get("SLURM_JOB_ID", str(os.getpid())))
         except Exception as error:
             failure = error
     # Also keeps the other ranks from exiting, and so ending the job, before the file is safe.
@@ -45,6 +46,11 @@ def load_with(load: Callable[[BinaryIO], Any], path: str | os.PathLike[str]) -> 
     # A rank that cannot see what the others see must fail, not start from scratch.
     if not on_any_rank(os.path.lexists(path), "hpcdl.load_checkpoint"):
         return None
+    return read(load, path)
+
+
+def read(load: Callable[[BinaryIO], Any], path: str | os.PathLike[str]) -> Any:
+    """On this rank alone."""
     with open(path, "rb") as file:
         try:
             contents = load(file)
@@ -62,10 +68,13 @@ def load_with(load: Callable[[BinaryIO], Any], path: str | os.PathLike[str]) -> 
     return contents["state"]
 
 
-def _replace(path: Path, dump: Callable[[Any, BinaryIO], None], contents: Any) -> None:
+def write(
+    dump: Callable[[Any, BinaryIO], None], state: Any, path: str | os.PathLike[str], writer: str
+) -> None:
+    """On this rank alone, through a draft that is named after `writer`."""
+    path, contents = Path(path).resolve(), {_VERSION_KEY: FORMAT_VERSION, "state": state}
     path.parent.mkdir(parents=True, exist_ok=True)
-    # One name for each job, so that a requeued job overwrites what it left when it was killed.
-    draft = path.with_name(f".{path.name}.{os.environ.get('SLURM_JOB_ID', os.getpid())}.partial")
+    draft = path.with_name(f".{path.name}.{writer}.partial")
     try:
         with draft.open("wb") as file:
             dump(contents, file)

@@ -30,13 +30,33 @@ def preempted() -> bool:
     if _agreed:
         return True
     _catch_signals()
-    warning_file = os.environ.get(WARNING_FILE_VARIABLE) if own_rank() == 0 else None
-    warned = bool(warning_file and _has_warning(Path(warning_file)))
-    _agreed = on_any_rank(warned or _signalled, "hpcdl.preempted")
-    if _agreed and warning_file:
-        # Without this, a job that simply finished after the warning would be requeued too.
-        Path(f"{warning_file}.seen").touch()
+    _agreed = on_any_rank(_file_warns() or _signalled, "hpcdl.preempted")
+    if _agreed:
+        ask_for_requeue()
     return _agreed
+
+
+def job_was_warned() -> bool:
+    """What this rank alone knows, for a caller with its own vote. Only under `--requeue`."""
+    if WARNING_FILE_VARIABLE not in os.environ:
+        return False
+    _catch_signals()
+    return _file_warns() or _signalled
+
+
+def ask_for_requeue() -> None:
+    """Without this, a job that simply finished after the warning would be requeued too."""
+    if warning_file := _own_warning_file():
+        Path(f"{warning_file}.seen").touch()
+
+
+def _own_warning_file() -> str | None:
+    return os.environ.get(WARNING_FILE_VARIABLE) if own_rank() == 0 else None
+
+
+def _file_warns() -> bool:
+    warning_file = _own_warning_file()
+    return bool(warning_file and _has_warning(Path(warning_file)))
 
 
 def _has_warning(path: Path) -> bool:

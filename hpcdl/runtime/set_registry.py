@@ -10,6 +10,7 @@ from hpcdl.runtime.objects import allgather_object
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 
 _registered: dict[int, ProcessSet] = {}
+_calls: dict[ProcessSet, str] = {}
 # Sets that not all ranks know of are numbered apart, so that the others' numbers agree.
 _FIRST_MEMBERS_ONLY_ID = 1 << 30
 
@@ -32,6 +33,8 @@ def add_process_set(
         if _exists(process_set.ranks):
             raise ValueError(f"a process set with ranks {process_set.ranks} already exists")
     _register(process_set, _FIRST_MEMBERS_ONLY_ID if members_only else 0)
+    if not members_only:
+        _calls[process_set] = "add_process_set"
     return process_set
 
 
@@ -84,6 +87,21 @@ def register_at_init(process_sets: list[ProcessSet]) -> None:
         if _exists(process_set.ranks):
             raise ValueError(f"process_sets repeats ranks {process_set.ranks}, or holds them all")
         _register(process_set)
+        _calls[process_set] = "init"
+
+
+def agreed_sets() -> list[tuple[str, ProcessSet]]:
+    """The sets that all ranks have registered, in order, each with the call that did so."""
+    return [(call, each) for each, call in _calls.items()]
+
+
+def register_again(sets: list[tuple[str, ProcessSet]]) -> None:
+    """In a new world, where it meets the original calls of a rank that has just started."""
+    for call, process_set in sets:
+        _agree(call, process_set.ranks)
+        if process_set.ranks[-1] < state.current_place().size:
+            _register(process_set)
+            _calls[process_set] = call
 
 
 def forget_all() -> None:
@@ -94,6 +112,7 @@ def forget_all() -> None:
 def _forget(process_set: ProcessSet) -> None:
     assert process_set.process_set_id is not None
     del _registered[process_set.process_set_id]
+    _calls.pop(process_set, None)
     process_set.process_set_id = process_set._lane = None
 
 

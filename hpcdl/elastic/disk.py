@@ -1,0 +1,114 @@
+"""The latest commit as a file, from which a job resumes at any world size."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import pickle
+import secrets
+import time
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import cloudpickle
+
+from hpcdl.elastic import votes
+from hpcdl.runtime import checkpoints, lifecycle, preemption
+from hpcdl.runtime.objects import broadcast_object
+
+if TYPE_CHECKING:
+    from hpcdl.elastic.state import State
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "hpcdl_elastic_state"
+
+
+class CommitFile:
+    """Rank 0 alone reads and writes it."""
+
+    def __init__(self, path: str | os.PathLike[str], seconds: float) -> None:
+        if not seconds >= 0:
+            raise ValueError(f"seconds must be 0 or more, not {seconds!r}")
+        self.path, self._seconds = Path(path).resolve(), seconds
+        self._due = 0.0
+        self._written = 0
+
+    def load(self, state: State) -> int | None:
+        """Loads it on rank 0. All ranks get the size of the world that wrote it, or raise."""
+        _check_complete(state)
+        size, failure = None, None
+        if lifecycle.rank() == 0:
+            try:
+                size = self._read(state)
+            except Exception as error:
+                failure = error
+        size, problem = broadcast_object((size, failure and str(failure)), 0, "hpcdl.elastic.file")
+        if problem is not None:
+            raise ValueError(f"cannot keep the state in {self.path}: {problem}") from failure
+        return size
+
+    def write_if_due(self, state: State) -> None:
+        if time.monotonic() < self._due:
+            return
+        try:
+            self.write(state)
+        except OSError as error:  # the state is still in memory, and the old file is whole
+            warnings.warn(f"training goes on, but {self.path} is stale: {error}", stacklevel=3)
+
+    def write_and_leave(self, state: State) -> NoReturn:
+        """After Slurm's warning: the batch script requeues a job that ends in this way."""
+        self.write(state)
+        # Nobody exits, and so ends the job, before the file is safe.
+        votes.on_any_rank([True], "written")
+        preemption.ask_for_requeue()
+        raise SystemExit(0)
+
+    def write(self, state: State) -> None:
+        if lifecycle.rank() != 0 or self._written == state._commits:
+            return
+        saved = {_VERSION_KEY: FORMAT_VERSION, "size": lifecycle.size()}
+        try:
+            # An earlier rank 0 may have left a draft, or be cut off and still writing one.
+            for draft in self.path.parent.glob(f".{glob.escape(self.path.name)}.elastic-*.partial"):
+                with contextlib.suppress(OSError):
+                    draft.unlink()
+            checkpoints.write(
+                cloudpickle.dump,
+                {**saved, "contents": state.commit_contents()},
+                self.path,
+                writer=f"elastic-{secrets.token_hex(4)}",
+            )
+            self._written = state._commits
+        finally:
+            self._due = time.monotonic() + self._seconds
+
+    def _read(self, state: State) -> int | None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(self.path.parent, os.W_OK):
+            raise ValueError("its folder is not writable")
+        if not self.path.exists():
+            state.commit_contents()  # so that a handler which cannot do this says so now
+            return None
+        saved = checkpoints.read(pickle.load, self.path)
+        if not isinstance(saved, dict) or _VERSION_KEY not in saved:
+            raise ValueError("that file is a checkpoint of another kind")
+        if saved[_VERSION_KEY] != FORMAT_VERSION:
+            raise ValueError(
+                f"it has format {saved[_VERSION_KEY]}, and this hpcdl reads {FORMAT_VERSION}"
+            )
+        state.load_commit_contents(saved["contents"])
+        return int(saved["size"])
+
+
+def _check_complete(state: State) -> None:
+    """Whatever a subclass saves beyond its base would silently be missing from the file."""
+    for kind in type(state).__mro__:
+        if "commit_contents" in vars(kind):
+            return
+        if "save" in vars(kind):
+            raise ValueError(
+                f"{kind.__name__} has its own save(), so to go to disk it also needs "
+                "commit_contents() and load_commit_contents()"
+            )

@@ -1,0 +1,176 @@
+"""Runs a training function again in each new world, from the newest commit."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from dataclasses import dataclass
+from typing import Any, Callable, TypeVar, cast
+
+from hpcdl.elastic import votes
+from hpcdl.elastic.errors import HostsUpdatedInterrupt, InterruptAfterCommit, StateLostError
+from hpcdl.elastic.state import State
+from hpcdl.runtime import control, errors, lifecycle, set_registry, settings
+from hpcdl.runtime.errors import CollectiveError, MismatchError
+from hpcdl.runtime.objects import allgather_object
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+forget_unfinished_step: list[Callable[[], None]] = []
+"""A front end adds what clears its optimizers of the old world."""
+
+_MOST_FUTILE_FAILURES = 3
+_PROCESS = secrets.token_hex(8)
+
+
+def run(func: F) -> F:
+    """Decorates a function whose first argument is a state.
+
+    When a rank is lost, the others go back to the newest commit and call the function again, in
+    the same process. In a job that is not elastic, the loss raises as it does elsewhere.
+    """
+    return run_fn(func, _initialize_again)
+
+
+def run_fn(func: F, reset: Callable[[], object]) -> F:
+    """`run`, with a function that shuts down and initializes again."""
+
+    @functools.wraps(func)
+    def until_done(state: State, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(state, State):
+            raise TypeError(f"the first argument must be an elastic state, not {type(state)}")
+        name = getattr(func, "__qualname__", "")
+        return _Attempts(state, name, reset).run(lambda: func(state, *args, **kwargs))
+
+    return cast(F, until_done)
+
+
+def _initialize_again() -> None:
+    lifecycle.shutdown()
+    lifecycle.init()
+
+
+@dataclass(frozen=True)
+class _Standing:
+    """What a rank tells the others on entering a world."""
+
+    process: str
+    function: str
+    commits: int
+    needs_sync: bool
+    came_late: bool
+    futile_failures: int
+
+
+class _Attempts:
+    def __init__(self, state: State, function: str, reset: Callable[[], object]) -> None:
+        self._state, self._function, self._reset = state, function, reset
+        self._process_sets = set_registry.agreed_sets()
+        self._failure: CollectiveError | None = None
+        self._needs_sync = True
+        self._members: set[str] = set()
+        self._commits_at_start = 0
+        self._futile_failures = 0
+
+    def run(self, train: Callable[[], Any]) -> Any:
+        state = self._state
+        lifecycle.size()  # raises before init()
+        if state._file is None and (path := settings.ELASTIC_CHECKPOINT.get()):
+            state.keep_on_disk(path)
+        state.save()  # the program may have changed it since it was made
+        is_first = True
+        while True:
+            try:
+                if not is_first:
+                    self._enter_next_world()
+                self._start_alike(is_first)
+                result = train()
+                self._finish()
+                return result
+            except HostsUpdatedInterrupt as interrupt:
+                if not isinstance(interrupt, InterruptAfterCommit):
+                    state.save()
+                self._failure, self._needs_sync = None, not interrupt.skip_sync
+            except CollectiveError as error:
+                if not self._is_worth_retrying(error):
+                    raise
+                # Without its traceback, which would keep the step's tensors and loaders alive.
+                self._failure, self._needs_sync = error.with_traceback(None), True
+            is_first = False
+
+    def _is_worth_retrying(self, error: CollectiveError) -> bool:
+        is_a_bug = isinstance(error, MismatchError) or getattr(errors, "job_stalled", False)
+        is_futile = self._futile_failures >= _MOST_FUTILE_FAILURES
+        return control.is_elastic() and not is_a_bug and not is_futile
+
+    def _enter_next_world(self) -> None:
+        if not control.is_elastic():
+            return  # the program has raised the interrupt itself
+        # First, so that no operation is still writing to what is then restored.
+        self._reset()
+        for forget in forget_unfinished_step:
+            forget()
+        if self._failure is not None:
+            self._state.restore()
+        set_registry.register_again(self._process_sets)
+
+    def _source_among(self, ranks: list[_Standing]) -> int:
+        """A failure in a commit or a sync leaves the ranks with different commits, all whole."""
+        commits = [each.commits for each in ranks]
+        if self._state._syncs_from_any_rank() or not any(commits):
+            return commits.index(max(commits))
+        if not commits[0] and lifecycle.rank() == 0:
+            raise StateLostError(
+                "this rank has yet to be given the state, but the program's sync() would "
+                "broadcast from it; it leaves, so that a rank with the state takes its place"
+            )
+        return 0
+
+    def _start_alike(self, is_first: bool) -> None:
+        state = self._state
+        ranks = self._meet()
+        newest, source = max(each.commits for each in ranks), self._source_among(ranks)
+        if ranks[source].function != self._function:
+            raise RuntimeError(
+                f"this rank is in {self._function}(), but the job is in {ranks[source].function}()"
+                "; a job that gains ranks needs a single function under elastic.run"
+            )
+        saved_size = state._file.load(state) if state._file is not None and not newest else None
+        if not newest and saved_size is None and all(each.came_late for each in ranks):
+            raise StateLostError(
+                "every rank that held the training state has been lost; to survive that, "
+                "use state.keep_on_disk() or set HPCDL_ELASTIC_CHECKPOINT"
+            )
+        if not is_first or saved_size not in (None, len(ranks)):
+            state.on_reset()
+        if any(each.needs_sync or each.commits != newest for each in ranks):
+            state._source = source
+            try:
+                state.sync()
+            finally:
+                state._source = 0
+        state.save()  # with what the callbacks did, and whether or not a program's sync() saves
+        state._commits = self._commits_at_start = newest + 1
+
+    def _meet(self) -> list[_Standing]:
+        """Also gives up on a failure that repeats though no rank is lost."""
+        commits, world = self._state._commits, control.world()
+        # One commit is no progress: a function may begin with one.
+        futile = 0 if commits > self._commits_at_start + 1 else self._futile_failures
+        own = _Standing(
+            _PROCESS, self._function, commits, self._needs_sync, bool(world and world.started_late),
+            futile + (self._failure is not None),
+        )  # fmt: skip
+        ranks: list[_Standing] = allgather_object(own, "hpcdl.elastic.standing")
+        members = {each.process for each in ranks}
+        nobody_was_lost = self._members <= members
+        self._futile_failures = max(e.futile_failures for e in ranks) if nobody_was_lost else 0
+        self._members = members
+        return ranks
+
+    def _finish(self) -> None:
+        if self._state._file is not None:
+            self._state._file.write(self._state)
+        if control.is_elastic() or self._state._file is not None:
+            # So that the others are still here to take over if rank 0 is lost in its last lines.
+            votes.on_any_rank([True], "end")

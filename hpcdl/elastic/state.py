@@ -1,0 +1,236 @@
+"""What training falls back to after a failure, and what a new rank is given."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterable
+from typing import Any, Callable
+
+from hpcdl.elastic import votes
+from hpcdl.elastic.disk import CommitFile
+from hpcdl.elastic.errors import InterruptAfterCommit
+from hpcdl.elastic.handlers import (
+    CollectionHandler,
+    SamplerStateHandler,
+    StateDictHandler,
+    StateHandler,
+    has_state_dict,
+)
+from hpcdl.elastic.sampler import IndexSampler
+from hpcdl.runtime import control, lifecycle, objects, preemption, settings
+
+
+class State:
+    """A subclass supplies `save`, `restore` and `sync`, and perhaps `reset`."""
+
+    def __init__(
+        self,
+        bcast_object: Callable[..., Any] | None = None,
+        get_rank: Callable[[], int] | None = None,
+    ) -> None:
+        self._bcast_object = bcast_object or objects.broadcast_object
+        self._rank = get_rank or lifecycle.rank
+        self._reset_callbacks: list[Callable[[], object]] = []
+        self._commits = 0
+        """Orders the ranks' saved states. It stays 0 until this rank has been synced."""
+        self._source = 0
+        """The rank from which `sync()` broadcasts."""
+        self._file: CommitFile | None = None
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """They run in each new world, on the ranks of the old one, before the state is synced."""
+        self._reset_callbacks.extend(callbacks)
+
+    def on_reset(self) -> None:
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def keep_on_disk(self, path: str | os.PathLike[str], seconds: float | None = None) -> None:
+        """Makes `run` resume from this file, and commits rewrite it once `seconds` have passed."""
+        if seconds is None:
+            seconds = settings.ELASTIC_CHECKPOINT_SECONDS.get()
+        self._file = CommitFile(path, seconds)
+
+    def commit(self) -> None:
+        """Saves the state, and then acts as `check_host_updates()`. All ranks call it."""
+        on_disk = self._file is not None and self._commits > 0
+        flags = [bool(control.pending_change()), on_disk and preemption.job_was_warned()]
+        changes, warned = self._save_together(flags)
+        if on_disk and self._file is not None:
+            if warned:
+                self._file.write_and_leave(self)
+            self._file.write_if_due(self)
+        if changes:
+            raise InterruptAfterCommit(skip_sync=True)
+
+    def check_host_updates(self) -> None:
+        """If ranks are to be added or removed, commits and raises. All ranks call it."""
+        if votes.on_any_rank([bool(control.pending_change())], "host_updates")[0]:
+            self._save_together([])
+            raise InterruptAfterCommit(skip_sync=True)
+
+    def save(self) -> None:
+        """Keeps a copy of the live state in memory."""
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Goes back to that copy."""
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        """Gives all ranks the state of rank 0."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Called in each new world, before the reset callbacks."""
+
+    def commit_contents(self) -> Any:
+        """What `save()` kept, as something that pickles."""
+        raise NotImplementedError
+
+    def load_commit_contents(self, contents: Any) -> None:
+        """Makes `contents` both the saved and the live state."""
+        raise NotImplementedError
+
+    def _all_handlers(self) -> list[StateHandler]:
+        return []
+
+    def _syncs_from_any_rank(self) -> bool:
+        """A `sync()` written for Horovod broadcasts from rank 0."""
+        syncing: list[Any] = [self, *self._all_handlers()]
+        return all(type(each).sync.__module__.startswith("hpcdl.") for each in syncing)
+
+    def _save_together(self, flags: list[bool]) -> list[bool]:
+        """Returns which flags any rank has set. One allreduce is all the talk, as a rule."""
+        handlers = self._all_handlers()
+        has_local = any(handler.has_local_gradients() for handler in handlers)
+        must_pool, *agreed = votes.on_any_rank([has_local, *flags], "commit")
+        if must_pool:
+            local = [handler.has_local_gradients() for handler in handlers]
+            for handler, pools in zip(handlers, votes.on_any_rank(local, "gradients")):
+                if pools:
+                    handler.pool_gradients()
+        # Nothing communicates from here on, so a lost rank cannot leave half a commit.
+        self.save()
+        if self._commits:
+            self._commits += 1
+        return agreed
+
+
+class ObjectState(State):
+    """Keyword arguments become attributes, and are all that is tracked.
+
+    One with `state_dict()` is restored in place. Any other is copied, and replaced by the copy.
+    """
+
+    def __init__(
+        self,
+        bcast_object: Callable[..., Any] | None = None,
+        get_rank: Callable[[], int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(bcast_object, get_rank)
+        self._handlers: dict[str, StateHandler] = {}
+        self._saved_state: dict[str, Any] = {}
+        for name, value in kwargs.items():
+            if hasattr(State, name):
+                raise ValueError(f"a state cannot have an attribute {name!r}, which is its method")
+            setattr(self, name, value)
+            if (handler := self._handler_of(name, value)) is not None:
+                self._handlers[name] = handler
+            else:
+                self._saved_state[name] = self._copy_of(name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        handler = vars(self).get("_handlers", {}).get(name)
+        if isinstance(handler, CollectionHandler):
+            self._handlers[name] = self._handler_of(name, value) or CollectionHandler(value, [])
+        elif handler is not None:
+            handler.set_value(value)
+        super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        """Only for what is missing. It also tells type checkers that attributes are dynamic."""
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def save(self) -> None:
+        self._saved_state = {n: self._copy_of(n, getattr(self, n)) for n in self._saved_state}
+        for handler in self._all_handlers():
+            handler.save()
+
+    def restore(self) -> None:
+        for name, value in self._saved_state.items():
+            setattr(self, name, self._copy_of(name, value))
+        for handler in self._all_handlers():
+            handler.restore()
+
+    def sync(self) -> None:
+        for handler in self._all_handlers():
+            handler.source = self._source
+            handler.sync()
+        if self._saved_state:
+            root = {"root_rank": self._source} if self._source else {}
+            live = {name: getattr(self, name) for name in self._saved_state}
+            for name, value in self._bcast_object(live, **root).items():
+                setattr(self, name, value)
+        self.save()  # last, so that the commit before stays whole if the source is lost
+
+    def reset(self) -> None:
+        for handler in self._all_handlers():
+            handler.reset()
+
+    def commit_contents(self) -> Any:
+        handled = {
+            name: [each.commit_contents() for each in _members(handler)]
+            for name, handler in self._handlers.items()
+        }
+        return {"values": self._saved_state, "objects": handled}
+
+    def load_commit_contents(self, contents: Any) -> None:
+        values, handled = contents["values"], contents["objects"]
+        theirs = {*values, *((name, len(parts)) for name, parts in handled.items())}
+        own = {*self._saved_state, *((n, len(_members(h))) for n, h in self._handlers.items())}
+        if theirs != own:
+            odd = sorted({each if isinstance(each, str) else each[0] for each in theirs ^ own})
+            raise ValueError(f"it and this program's state differ in {', '.join(odd)}")
+        self._saved_state = values
+        for name, value in values.items():
+            setattr(self, name, self._copy_of(name, value))
+        for name, handler in self._handlers.items():
+            for member, part in zip(_members(handler), handled[name]):
+                member.load_commit_contents(part)
+
+    def _all_handlers(self) -> list[StateHandler]:
+        return [member for handler in self._handlers.values() for member in _members(handler)]
+
+    def _handler_of(self, name: str, value: Any) -> StateHandler | None:
+        if (handler := self._make_handler(value)) is not None:
+            return handler
+        if not isinstance(value, (list, tuple, dict)):
+            return None
+        listed = value.values() if isinstance(value, dict) else value
+        found = [self._handler_of(name, each) for each in listed]
+        members = [member for each in found if each is not None for member in _members(each)]
+        if members and None in found:
+            raise ValueError(
+                f"{name} mixes objects that are restored in place, such as models, with plain "
+                "values; give them to the state as separate arguments"
+            )
+        return CollectionHandler(value, members) if members else None
+
+    def _make_handler(self, value: Any) -> StateHandler | None:
+        if isinstance(value, IndexSampler):
+            return SamplerStateHandler(value)
+        return StateDictHandler(value) if has_state_dict(value) else None
+
+    def _copy_of(self, name: str, value: Any) -> Any:
+        try:
+            return copy.deepcopy(value)
+        except Exception as error:
+            raise ValueError(f"state.{name} cannot be copied for a commit: {error}") from error
+
+
+def _members(handler: StateHandler) -> list[StateHandler]:
+    return handler.members if isinstance(handler, CollectionHandler) else [handler]
