@@ -10,12 +10,16 @@ import secrets
 import socket
 import struct
 import threading
+import time
 
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
 _RANK = struct.Struct("!I")
 _CREDENTIALS = struct.Struct("iII")
 _PROOF_SECONDS = 60
+# With so many callers yet to prove themselves, the oldest gets only this long.
+_CROWD = 128
+_CROWDED_PROOF_SECONDS = 1.0
 
 
 def read_exactly(link: socket.socket, count: int) -> bytes:
@@ -62,26 +66,55 @@ class Listener:
         self._server = server
         self._secret = secret
         self._admitting = threading.Lock()
+        self._unproven: dict[socket.socket, float] = {}
+        self._closing = threading.Event()
         server.listen(socket.SOMAXCONN)
         self._thread = threading.Thread(target=self._accept, name="hpcdl-listen", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
+        self._closing.set()
         with contextlib.suppress(OSError):
             self._server.shutdown(socket.SHUT_RDWR)  # ends the accept()
         self._thread.join()
         with self._admitting:
             self._server.close()
+            for link in list(self._unproven):
+                self._drop(link)
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        while not self._closing.is_set():
+            try:
                 link, _ = self._server.accept()
-                # A thread each, so that a silent stranger holds nobody up.
-                threading.Thread(target=self._admit, args=(link,), daemon=True).start()
+            except OSError:  # closed, or short of descriptors for now
+                self._closing.wait(0.05)
+                continue
+            self._make_room()
+            self._unproven[link] = time.monotonic()
+            # A thread each, so that a silent stranger holds nobody up.
+            threading.Thread(target=self._admit, args=(link,), daemon=True).start()
+
+    def _make_room(self) -> None:
+        waiting = list(self._unproven.items())
+        if len(waiting) >= _CROWD:
+            oldest, since = waiting[0]
+            self._closing.wait(since + _CROWDED_PROOF_SECONDS - time.monotonic())
+            with self._admitting:
+                self._drop(oldest)
+
+    def _drop(self, link: socket.socket) -> None:
+        if self._unproven.pop(link, None) is not None:
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
 
     def _admit(self, link: socket.socket) -> None:
-        with link, contextlib.suppress(OSError):
+        with link:
+            self._examine(link)
+            with self._admitting:
+                self._unproven.pop(link, None)
+
+    def _examine(self, link: socket.socket) -> None:
+        with contextlib.suppress(OSError):
             link.settimeout(_PROOF_SECONDS)
             _expect_own_user(link)
             challenge = secrets.token_bytes(_NONCE_BYTES)
@@ -91,4 +124,5 @@ class Listener:
             # Under the lock, so that close() finds every caller that believes it is in.
             with self._admitting:
                 link.sendall(_proof(self._secret, b"listener", challenge, hello))
+                self._unproven.pop(link, None)
                 self.arrivals.put((_RANK.unpack(hello[_NONCE_BYTES:])[0], link.dup()))

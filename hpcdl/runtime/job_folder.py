@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import secrets
 from dataclasses import dataclass
@@ -21,6 +22,16 @@ class JobFolder:
 
     def secret(self) -> bytes:
         return (self.path / "secret").read_bytes()
+
+    def write_orders(self, orders: dict[str, bool]) -> None:
+        """Says that a driver places the ranks, and what they must know before they ask it."""
+        (self.path / "orders").write_text(json.dumps(orders))
+
+    def orders(self) -> dict[str, bool] | None:
+        try:
+            return dict(json.loads((self.path / "orders").read_text()))
+        except FileNotFoundError:
+            return None
 
     def record_exit(self, rank: int) -> None:
         """Lets ranks that wait in `init()` for this one give up at once."""

@@ -126,6 +126,19 @@ def _answer(link: socket.socket, answer: dict[str, Any], memory: _core.SharedFil
         socket.send_fds(link, [_LENGTH.pack(len(body)) + body], [memory.descriptor])
 
 
+def first_ranks(nodes: Sequence[str], transport: str) -> list[int]:
+    """For each rank, the first rank on its node."""
+    first_on: dict[str, int] = {}
+    firsts = [first_on.setdefault(node, rank) for rank, node in enumerate(nodes)]
+    if transport == "shm" and len(first_on) > 1:
+        raise InitError(f"the transport is shm, but the ranks are on {len(first_on)} nodes")
+    return firsts
+
+
+def hand_over(links: Links) -> dict[int, int]:
+    return {rank: link.detach() for rank, link in links.items()}
+
+
 def link_nodes(
     rank: int, first_ranks: Sequence[int], machines: Sequence[str], secret: bytes, gather: Allgather
 ) -> Links:

@@ -61,10 +61,10 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 TRANSPORT = Setting(
     "TRANSPORT",
     "auto",
-    _one_of("auto", "shm", "mpi"),
-    "auto, shm or mpi",
-    "`auto` uses shared memory within a node and MPI between nodes. `shm` refuses a second node. "
-    "`mpi` uses MPI within a node too.",
+    _one_of("auto", "shm", "mpi", "gloo"),
+    "auto, shm, mpi or gloo",
+    "`auto` uses shared memory within a node, and between nodes MPI if it can, else Gloo. `shm` "
+    "refuses a second node. `mpi` uses MPI within a node too. `gloo` does without MPI under srun.",
 )
 MPI_HOME = Setting("MPI_HOME", "", str, "a folder", "The prefix of the MPI to load.")
 MPI_LIBRARY = Setting("MPI_LIBRARY", "", str, "a file", "The libmpi to load. Beats the prefix.")
@@ -76,7 +76,7 @@ START_TIMEOUT = Setting(
     300,
     _whole_number(1, 86400),
     "seconds, 1 to 86400",
-    "How long `init()` waits for the other ranks of its node. It does not limit `MPI_Init`.",
+    "How long `init()` waits for the other ranks, and a launcher for a host. It does not limit `MPI_Init`.",
     horovod_name="START_TIMEOUT",
 )
 HOSTNAME = Setting(
@@ -85,6 +85,59 @@ HOSTNAME = Setting(
     str,
     "a name",
     "Replaces the host's name. Ranks with equal names share memory and count as one node.",
+)
+HEARTBEAT_TIMEOUT_SECONDS = Setting(
+    "HEARTBEAT_TIMEOUT_SECONDS",
+    30,
+    lambda text: min(_whole_number(1, 1 << 62)(text), 86400),
+    "seconds from 1; more than a day counts as a day",
+    "How long a rank or host may be frozen or silent before it counts as lost, in an elastic job "
+    "or one on several hosts without MPI. A rank that is busy is not silent.",
+    horovod_name="GLOO_TIMEOUT_SECONDS",
+)
+NETWORK_INTERFACES = Setting(
+    "NETWORK_INTERFACES",
+    "",
+    str,
+    "names, with commas",
+    "The interfaces that Gloo may use, the best first. Each host needs one of them.",
+    horovod_name="GLOO_IFACE",
+)
+PORT = Setting(
+    "PORT",
+    0,
+    _whole_number(0, 65535),
+    "a port, 0 for one by the job's name",
+    "Where rank 0 awaits the other nodes under torchrun, or srun without MPI.",
+)
+KEY_FILE = Setting(
+    "KEY_FILE",
+    "",
+    str,
+    "a file",
+    "Replaces `~/.config/hpcdl/key`, by which those nodes know each other.",
+)
+ELASTIC_TIMEOUT = Setting(
+    "ELASTIC_TIMEOUT",
+    600,
+    _whole_number(0, 1 << 30),
+    "seconds",
+    "How long an elastic job waits while it has too few slots.",
+    horovod_name="ELASTIC_TIMEOUT",
+)
+ELASTIC_CHECKPOINT = Setting(
+    "ELASTIC_CHECKPOINT",
+    "",
+    str,
+    "a file",
+    "Where `elastic.run` keeps the committed state, and resumes from.",
+)
+ELASTIC_CHECKPOINT_SECONDS = Setting(
+    "ELASTIC_CHECKPOINT_SECONDS",
+    300,
+    _whole_number(0, 1 << 30),
+    "seconds, 0 for every commit",
+    "How long after one write of that file a commit writes it again.",
 )
 CHUNK_BYTES = Setting(
     "CHUNK_BYTES",
@@ -160,6 +213,13 @@ ALL: list[Setting[str] | Setting[int]] = [
     MPI_STACKS,
     START_TIMEOUT,
     HOSTNAME,
+    HEARTBEAT_TIMEOUT_SECONDS,
+    NETWORK_INTERFACES,
+    PORT,
+    KEY_FILE,
+    ELASTIC_TIMEOUT,
+    ELASTIC_CHECKPOINT,
+    ELASTIC_CHECKPOINT_SECONDS,
     CHUNK_BYTES,
     CACHE_CAPACITY,
     GPU_ROUTE,

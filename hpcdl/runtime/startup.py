@@ -13,7 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl import _core
-from hpcdl.runtime import discovery, errors, job_folder, mpi, rendezvous, settings
+from hpcdl.runtime import (
+    control,
+    discovery,
+    errors,
+    job_folder,
+    mpi,
+    mpi_library,
+    rendezvous,
+    settings,
+)
 from hpcdl.runtime.errors import InitError
 from hpcdl.runtime.transport import Transport
 
@@ -43,11 +52,9 @@ def start(comm: Any, transport: Transport | None, launch: discovery.Launch | Non
     if level is not None:
         network = mpi.connect(communicator, chosen)
         return _over_network(network, network.rank, network.size, level)
-    if not launch.on_one_node:
-        raise InitError(
-            f"{launch.launcher} started ranks on several nodes, and hpcdl needs MPI between nodes. "
-            "Start them with `hpcdl submit`, srun or mpiexec"
-        )
+    orders = control.orders() if launch.launcher == "hpcdl run" else None
+    if orders or not launch.on_one_node:
+        return _without_mpi(launch, orders, chosen)
     if launch is discovery.ALONE and os.environ.get("SLURM_NTASKS", "1") != "1":
         warnings.warn(
             f"this Slurm job has {os.environ['SLURM_NTASKS']} tasks, but no launcher started this "
@@ -62,7 +69,23 @@ def _needs_mpi(launch: discovery.Launch) -> bool:
         return True
     if launch is discovery.ALONE:
         return mpi.mpi4py_has_peers()
-    return launch.job_name is None or (launch.launcher == "srun" and not launch.on_one_node)
+    if launch.launcher != "srun" or launch.on_one_node:
+        return launch.job_name is None
+    return settings.TRANSPORT.get() != "gloo" and mpi_library.find(_core.SITE_MPI_HOME) is not None
+
+
+def _without_mpi(
+    launch: discovery.Launch, orders: dict[str, bool] | None, chosen: list[int]
+) -> Job:
+    from hpcdl.runtime import forming  # a job on one node starts without all that
+
+    if chosen and chosen != list(range(launch.size or 1)):
+        raise InitError("a list of ranks for comm needs MPI, or a job of fixed size on one node")
+    if orders:
+        formed = forming.through_driver(orders, _tuning())
+    else:
+        formed = forming.through_hub(launch, _tuning())
+    return Job(formed.engine, formed.rank, formed.hosts, None)
 
 
 def _rank_list(comm: Any, launch: discovery.Launch) -> list[int]:
@@ -118,7 +141,8 @@ def _on_one_node(launch: discovery.Launch, chosen: list[int]) -> Job:
         # One machine under several names, which horovodrun counts as several hosts.
         names = os.environ["HPCDL_HOSTS"].split(",")
         hosts = [names[each] for each in launched]
-    engine = _core.Engine(rank, [0] * size, hosts, memory, None, _hand_over(links), **tuning)
+    sockets = rendezvous.hand_over(links)
+    engine = _core.Engine(rank, [0] * size, hosts, memory, None, sockets, **tuning)
     return Job(engine, rank, hosts, None)
 
 
@@ -137,24 +161,17 @@ def _over_network(network: _core.Transport, rank: int, size: int, level: int | N
     ranks = gather({**own, **decisions} if rank == 0 else own)
     hosts = [each["host"] for each in ranks]
     secret, transport = ranks[0]["secret"].encode(), ranks[0]["transport"]
-    first_on: dict[str, int] = {}
-    node_of_rank = [first_on.setdefault(host, peer) for peer, host in enumerate(hosts)]
-    if transport == "shm" and len(first_on) > 1:
-        raise InitError(f"the transport is shm, but the ranks are on {len(first_on)} nodes")
+    node_of_rank = rendezvous.first_ranks(hosts, transport)
 
     neighbours = [peer for peer in range(size) if hosts[peer] == hosts[rank]]
     meeting = rendezvous.NodeMeeting(rank, neighbours, secret, lambda _: False)
     links, memory, tuning = meeting.hold(ranks[0]["tuning"])
-    if len(first_on) > 1:
+    if any(node_of_rank):
         machines = [each["machine"] for each in ranks]
-        links |= rendezvous.link_nodes(rank, list(first_on.values()), machines, secret, gather)
+        links |= rendezvous.link_nodes(rank, node_of_rank, machines, secret, gather)
     if transport == "mpi":
         node_of_rank, memory = list(range(size)), _core.SharedFile()
     between_nodes = network if len(set(node_of_rank)) > 1 else None
-    sockets = _hand_over(links)
+    sockets = rendezvous.hand_over(links)
     engine = _core.Engine(rank, node_of_rank, hosts, memory, between_nodes, sockets, **tuning)
     return Job(engine, rank, hosts, level, None if level is None else network)
-
-
-def _hand_over(links: rendezvous.Links) -> dict[int, int]:
-    return {rank: link.detach() for rank, link in links.items()}

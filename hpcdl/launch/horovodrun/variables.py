@@ -55,7 +55,7 @@ class Variable:
     flags: tuple[str, ...] = ()
     off_flags: tuple[str, ...] = ()
     config_key: str | None = None
-    setting: settings.Setting[int] | None = None
+    setting: settings.Setting[int] | settings.Setting[str] | None = None
 
     @property
     def full_name(self) -> str:
@@ -95,6 +95,9 @@ START_TIMEOUT = _alias(settings.START_TIMEOUT)
 GROUPS: dict[str, list[Variable]] = {
     "Used: it is one of hpcdl's settings.": [
         START_TIMEOUT,
+        _alias(settings.HEARTBEAT_TIMEOUT_SECONDS, "library_options.gloo_timeout_seconds"),
+        Variable("GLOO_IFACE", setting=settings.NETWORK_INTERFACES),
+        Variable("ELASTIC_TIMEOUT", setting=settings.ELASTIC_TIMEOUT),
         _alias(settings.CACHE_CAPACITY, "params.cache_capacity"),
         _alias(
             settings.STALL_WARNING_SECONDS,
@@ -148,10 +151,9 @@ GROUPS: dict[str, list[Variable]] = {
     "Not needed: a blocking call works on the caller's thread, and an idle rank uses no CPU.": [
         _valued("THREAD_AFFINITY", COUNT, "library_options.thread_affinity"),
     ],
-    "Not needed: the launcher and `HPCDL_TRANSPORT` decide between shared memory and MPI.": [
+    "Not needed: the launcher and `HPCDL_TRANSPORT` choose shared memory, MPI or Gloo.": [
         Variable("CONTROLLER"),
         Variable("CPU_OPERATIONS"),
-        _valued("GLOO_TIMEOUT_SECONDS", COUNT, "library_options.gloo_timeout_seconds"),
     ],
     "Not needed: the core keeps no log; it raises exceptions and Python warnings.": [
         _valued("LOG_LEVEL", LEVEL, "logging.level"),
@@ -172,7 +174,7 @@ GROUPS: dict[str, list[Variable]] = {
         Variable("ENABLE_XLA_OPS"),
         Variable("CCL_CACHE"),
     ],
-    "Not available: there is no elastic mode.": [Variable("ELASTIC"), Variable("ELASTIC_TIMEOUT")],
+    "Set to 1 for the ranks of an elastic job.": [Variable("ELASTIC")],
 }
 ALL = [variable for group in GROUPS.values() for variable in group]
 

@@ -1,0 +1,89 @@
+"""Messages between two processes of a job: one JSON object on each line, and never a pickle."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import queue
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any, Callable, Protocol
+
+Message = dict[str, Any]
+
+LONGEST_MESSAGE_BYTES = 8 << 20
+_READ_BYTES = 1 << 16
+_FLUSH_SECONDS = 5
+
+
+class Link(Protocol):
+    """A socket, or something like it."""
+
+    def recv(self, count: int, /) -> bytes: ...
+    def sendall(self, data: bytes, /) -> None: ...
+    def shutdown(self, how: int, /) -> None: ...
+    def close(self) -> None: ...
+
+
+class Channel:
+    """Owns the link. `on_message` runs on the channel's thread, and at the end gets None."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="hpcdl-send", daemon=True)
+        self._writer.start()
+
+    def listen(self, on_message: Callable[[Message | None], None]) -> None:
+        threading.Thread(
+            target=self._read, args=(on_message,), name="hpcdl-receive", daemon=True
+        ).start()
+
+    def send(self, kind: str, **fields: Any) -> None:
+        """Never waits, whatever has become of the other end."""
+        # The first line break ends whatever a login script may have printed.
+        self._outbox.put(b"\n%b\n" % json.dumps({"kind": kind, **fields}).encode())
+
+    def close(self, flush: bool = True) -> None:
+        self._outbox.put(None)
+        if flush:
+            self._writer.join(_FLUSH_SECONDS)
+        with contextlib.suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)
+
+    def _write(self) -> None:
+        for data in iter(self._outbox.get, None):
+            with contextlib.suppress(OSError):  # the reader reports it
+                self._link.sendall(data)
+
+    def _read(self, on_message: Callable[[Message | None], None]) -> None:
+        try:
+            for line in self._lines():
+                if message := _parse(line):
+                    on_message(message)
+        finally:
+            on_message(None)
+            self.close(flush=False)
+            self._writer.join()
+            self._link.close()
+
+    def _lines(self) -> Iterator[bytes]:
+        unfinished = bytearray()
+        with contextlib.suppress(OSError):
+            while len(unfinished) <= LONGEST_MESSAGE_BYTES and (
+                data := self._link.recv(_READ_BYTES)
+            ):
+                *finished, rest = data.split(b"\n")
+                for end in finished:
+                    yield bytes(unfinished + end)
+                    unfinished.clear()
+                unfinished += rest
+
+
+def _parse(line: bytes) -> Message | None:
+    try:
+        message = json.loads(line) if line.startswith(b'{"kind": "') else None
+    except (ValueError, RecursionError):
+        return None
+    return message

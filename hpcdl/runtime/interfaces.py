@@ -1,0 +1,54 @@
+"""The addresses at which this host might be reached."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import socket
+import struct
+from pathlib import Path
+
+from hpcdl.runtime import settings
+from hpcdl.runtime.errors import InitError
+
+LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915
+_REQUEST = struct.Struct("16s4x4s16x")  # struct ifreq, holding a sockaddr_in
+
+
+def candidates() -> dict[str, str]:
+    """The IPv4 address of each interface that may be used, the best first."""
+    found = _addresses()
+    named = [name.strip() for name in settings.NETWORK_INTERFACES.get().split(",") if name.strip()]
+    if named:
+        chosen = [name for name in named if name in found]
+    else:
+        outward = (name for name in found if not found[name].startswith("127."))
+        chosen = sorted(outward, key=_speed, reverse=True)
+    if not chosen:
+        lack = f"interface named {' or '.join(named)}" if named else "interface to other hosts"
+        raise InitError(
+            f"{socket.gethostname()} has no {lack} with an IPv4 address. It has {describe(found)}"
+        )
+    return {name: found[name] for name in chosen}
+
+
+def describe(interfaces: dict[str, str]) -> str:
+    return ", ".join(f"{name} ({address})" for name, address in interfaces.items())
+
+
+def _addresses() -> dict[str, str]:
+    found = {}
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # it has no address
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, _REQUEST.pack(name.encode(), b""))
+                found[name] = socket.inet_ntoa(_REQUEST.unpack(answer)[1])
+    return found
+
+
+def _speed(name: str) -> int:
+    try:
+        return int(Path("/sys/class/net", name, "speed").read_text())
+    except (OSError, ValueError):
+        return 0
