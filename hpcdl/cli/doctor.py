@@ -1,0 +1,139 @@
+"""`hpcdl doctor`"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from click.core import ParameterSource
+
+from hpcdl.cli.job_options import json_option, refusals, report
+from hpcdl.cluster.wording import counted
+from hpcdl.doctor import findings
+from hpcdl.doctor.findings import Finding
+from hpcdl.doctor.logs import rulebook
+from hpcdl.doctor.logs.diagnosis import Diagnosis
+from hpcdl.doctor.logs.job import Job
+
+if TYPE_CHECKING:
+    from hpcdl.doctor.bundle import Bundle
+
+_CHECK_OPTIONS = ("timeout", "no_collective", "accelerator")
+_EXIT_REFUSED = 2
+
+
+@click.command("doctor")
+@click.option("--job", metavar="JOB", help="Read this job's logs, and ask Slurm how it ended.")
+@json_option
+@click.option(
+    "--bundle",
+    "bundle_name",
+    is_flag=False,
+    flag_value="",
+    metavar="[FILE]",
+    help="Also write a .tar.gz for a bug report, with secrets removed.",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=1),
+    default=60,
+    metavar="SECONDS",
+    help="How long each node's survey and each collective may take (default 60).",
+)
+@click.option("--no-collective", is_flag=True, help="Skip the closing collectives.")
+@click.option(
+    "--accelerator",
+    type=click.Choice(["cpu", "cuda", "rocm"]),
+    help="What the job will use (default: what the nodes have).",
+)
+@click.argument(
+    "logs",
+    nargs=-1,
+    metavar="[LOG]...",
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+)
+def command(
+    logs: tuple[Path, ...],
+    job: str | None,
+    as_json: bool,
+    bundle_name: str | None,
+    timeout: float,
+    no_collective: bool,
+    accelerator: str | None,
+) -> None:
+    """Say why a job failed, from the LOGs of that one job (- is stdin) or with --job.
+
+    With neither, check this environment, and inside an allocation every node.
+
+    The exit code is 1 for errors, 3 for only warnings, and 2 if nothing could be examined.
+    """
+    reads_logs = bool(logs) or job is not None
+    source_of = click.get_current_context().get_parameter_source
+    for name in _CHECK_OPTIONS if reads_logs else ():
+        if source_of(name) is ParameterSource.COMMANDLINE:
+            option = f"--{name.replace('_', '-')}"
+            raise click.UsageError(f"{option} is for checking the environment, without a log")
+    try:
+        with refusals():
+            bundle = None if bundle_name is None else _new_bundle(bundle_name)
+            if reads_logs:
+                found, text = _after_a_run(list(dict.fromkeys(logs)), job, bundle)
+            elif answer := _before_a_run(timeout, not no_collective, accelerator):
+                found, text = answer
+            else:
+                return
+            click.echo(findings.as_json(found) if as_json else _printable(text))
+            if bundle:
+                bundle.write(found)
+                report(f"wrote {bundle.path}; look through it before you pass it on")
+    except click.ClickException as refusal:
+        refusal.exit_code = _EXIT_REFUSED
+        raise
+    sys.exit(findings.exit_code(found))
+
+
+def _new_bundle(name: str) -> Bundle:
+    from hpcdl.doctor.bundle import Bundle
+
+    return Bundle(Path(name or time.strftime("hpcdl-bundle-%Y%m%d-%H%M%S.tar.gz")), os.environ)
+
+
+def _after_a_run(
+    logs: list[Path], job_id: str | None, bundle: Bundle | None
+) -> tuple[list[Finding], str]:
+    rules = rulebook.load_rules(rulebook.site_files(os.environ))
+    tap = bundle.tap if bundle else None
+    if job_id is not None:
+        job = Job.find(job_id, Path.cwd())
+        found = job.findings(lambda: Diagnosis(rules, tap), logs)
+        if bundle:
+            bundle.add_job(job)
+        return found, findings.as_text(found, f"No problem found in {job}.")
+    diagnosis = Diagnosis(rules, tap)
+    for path in logs:
+        diagnosis.read_file(path)
+    found, lines = diagnosis.findings(), counted(diagnosis.lines_read, "line")
+    return found, findings.as_text(found, f"No problem found in {lines}.")
+
+
+def _before_a_run(
+    timeout: float, collective: bool, accelerator: str | None
+) -> tuple[list[Finding], str] | None:
+    """None on the ranks of a launcher for which another one speaks."""
+    from hpcdl.doctor.checks import Options, examine
+
+    result = examine(Options(timeout, collective, accelerator))
+    if not result.nodes:
+        return None
+    passed = "".join(f"\nok: {line}" for line in result.passed)
+    return result.findings, findings.as_text(result.findings) + ("\n" + passed if passed else "")
+
+
+def _printable(text: str) -> str:
+    """A log may hold characters that this shell's locale lacks."""
+    encoding = sys.stdout.encoding
+    return text.encode(encoding, "replace").decode(encoding)

@@ -1,0 +1,236 @@
+"""Decides which of a job's events came first, which followed, and which it survived.
+
+Line order alone misleads: a victim often writes before the rank at fault, a launcher reports
+late, and a program may print an error and go on.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+
+from hpcdl.doctor.logs.events import CLOSE_LINES, Event
+from hpcdl.doctor.logs.rulebook import Kind
+
+_MESSAGE_LINES = 30  # what one long message, or a site's epilogue, may take
+_NEAR_LINES = 200  # what healthy ranks may write until they notice
+_QUOTED_CHARACTERS = 80
+
+_ERRORS = (Kind.CAUSE, Kind.EXCEPTION)
+_AFTERMATH = (Kind.EXIT, Kind.BLAME, Kind.EFFECT)
+_PROOF_OF_FAILURE = (*_AFTERMATH, Kind.CRASH, Kind.ENDING)
+
+
+@dataclass
+class Verdict:
+    lead: Event | None = None
+    witnesses: list[Event] = field(default_factory=list)
+    """Other messages about the same thing, which may know its rank, host or line."""
+    others: list[Event] = field(default_factory=list)
+    """Errors of other ranks that need not have followed from it."""
+    effects: list[Event] = field(default_factory=list)
+    survived: list[Event] = field(default_factory=list)
+    """Errors and stalls after which the job went on, or may yet."""
+
+
+def split_at_recovery(events: list[Event]) -> tuple[list[Event], Event | None, list[Event]]:
+    """What a job recovered from or was restarted after, the last sign of that, and the rest."""
+    succeeded = any(event.kind is Kind.SUCCESS for event in events)
+    cuts = {event.log: event for event in events if _is_recovery(event, succeeded)}
+    if not cuts:
+        return [], None, events
+    lost = {
+        rank
+        for event in events
+        if event.kind in _PROOF_OF_FAILURE and event.log in cuts
+        if event.line <= cuts[event.log].line
+        for rank in event.ranks
+    }
+
+    def is_over(event: Event) -> bool:
+        cut = cuts[event.log]
+        is_straggler = event.kind is Kind.EFFECT or (
+            event.kind in _PROOF_OF_FAILURE and bool(event.ranks) and event.ranks <= lost
+        )
+        # Whoever gives up says so last, and nothing follows.
+        went_on = event.lines_after > 0 or cut.matcher.rule.restarts or succeeded
+        is_close = cut.lines_until(event) <= CLOSE_LINES
+        return event.line <= cut.line or (is_straggler and is_close and went_on)
+
+    rest = [event for event in events if event.log in cuts and not is_over(event)]
+    failed_again = any(event.kind in _PROOF_OF_FAILURE for event in rest)
+    # A lost rank's own file ends with its error. Slurm's word on the job still stands.
+    rest += [e for e in events if e.log not in cuts and (failed_again or "job" in e.fields)]
+    rest.sort(key=lambda event: event.position)
+    kept = set(rest)
+    return [event for event in events if event not in kept], list(cuts.values())[-1], rest
+
+
+def _is_recovery(event: Event, succeeded: bool) -> bool:
+    went_on = succeeded or event.lines_after > _MESSAGE_LINES
+    return event.kind is Kind.RECOVERY or (event.matcher.rule.restarts and went_on)
+
+
+def judge(events: list[Event]) -> Verdict:
+    """`events` are in the order of the logs."""
+    proofs = [e for e in events if e.kind in _PROOF_OF_FAILURE or e.is_fatal_stall]
+    errors = [e for e in events if e.kind in _ERRORS and not _was_handled(e)]
+    succeeded = any(event.kind is Kind.SUCCESS for event in events)
+    current = [] if succeeded and not proofs else _not_survived(errors, proofs)
+    stalls = [event for event in events if event.kind is Kind.STALL]
+    lead = _first_cause(current, proofs, stalls, errors) or _best_guide(events, proofs, succeeded)
+    verdict = Verdict(lead)
+    involved = {*current, *proofs} if lead else set()
+    for event in events:
+        if event is lead:
+            continue
+        if lead and _is_witness(event, lead):
+            verdict.witnesses.append(event)
+        if event in involved and lead:
+            is_separate = event.kind in _ERRORS and _is_independent(event, lead)
+            (verdict.others if is_separate else verdict.effects).append(event)
+        elif event in errors or (event in stalls and not (lead and lead.kind is Kind.STALL)):
+            verdict.survived.append(event)
+    return verdict
+
+
+def _was_handled(event: Event) -> bool:
+    """Of a chain of exceptions the last one counts, unless a rule knows an earlier one."""
+    return event.kind is Kind.EXCEPTION and "handled" in event.fields
+
+
+def _not_survived(errors: list[Event], proofs: list[Event]) -> list[Event]:
+    """Walks back from the failure for as long as the job does not go on between errors."""
+    current = []
+    for log, in_log in itertools.groupby(errors, key=lambda event: event.log):
+        later = next((proof for proof in proofs if proof.log is log), proofs[0] if proofs else None)
+        failure = later
+        for error in reversed(list(in_log)):
+            if failure and failure.log is log and error.line > failure.line:
+                current.append(error)
+            elif _leads_to(error, later):
+                current.append(error)
+                later = error
+    return current
+
+
+def _leads_to(error: Event, later: Event | None) -> bool:
+    is_known = error.kind is Kind.CAUSE
+    if later is None:
+        return error.lines_after <= (_NEAR_LINES if is_known else _MESSAGE_LINES)
+    on_another_rank = error.ranks and later.ranks and error.ranks.isdisjoint(later.ranks)
+    if later.kind in _AFTERMATH or (on_another_rank and later.kind is not Kind.CRASH):
+        return error.lines_until(later) <= _NEAR_LINES
+    return error.lines_until(later) <= (_MESSAGE_LINES if is_known else CLOSE_LINES)
+
+
+def _first_cause(
+    current: list[Event], proofs: list[Event], stalls: list[Event], errors: list[Event]
+) -> Event | None:
+    suspects = current + [
+        proof
+        for proof in proofs
+        if proof.kind in (Kind.CRASH, Kind.STALL)
+        or (proof.kind is Kind.ENDING and not _follows_an_exit(proof, proofs))
+    ]
+    blame = next((proof for proof in proofs if proof.kind is Kind.BLAME), None)
+    if blame and "error" in blame.fields:
+        # The ranks have said which exception it was, so no other one was.
+        quoted = [error for error in errors if _quotes(blame, error)]
+        suspects = [each for each in suspects if each.kind is not Kind.EXCEPTION]
+        suspects += quoted[-1:] or [blame]
+    if blame:
+        suspects = [
+            each
+            for each in suspects
+            if each.kind is Kind.STALL or not each.ranks or each.ranks & blame.ranks
+        ]
+    if not suspects:
+        return None
+    has_own_error = any(each.kind in (*_ERRORS, Kind.CRASH) for each in suspects)
+    lead = min(
+        suspects,
+        key=lambda each: (has_own_error and _is_late_news(each, suspects), each.position),
+    )
+    if lead.kind is Kind.ENDING:
+        lead = next((stall for stall in reversed(stalls) if _lasted_until(stall, lead)), lead)
+    explanations = (e for e in (*errors, *proofs) if lead.matcher.name in e.matcher.rule.explains)
+    return next(explanations, lead)
+
+
+def _is_late_news(event: Event, suspects: list[Event]) -> bool:
+    """Between files there is no order, but a job that is failing is then ended from outside."""
+    return event.kind is Kind.ENDING and all(
+        each.log is not event.log for each in suspects if each.kind is not Kind.ENDING
+    )
+
+
+def _follows_an_exit(ending: Event, proofs: list[Event]) -> bool:
+    """Whether a rank had failed by itself before, so that this only cleaned up."""
+    first = proofs[0]
+    return (
+        first.kind is Kind.EXIT and first.position < ending.position and "job" not in first.fields
+    )
+
+
+def _lasted_until(stall: Event, ending: Event) -> bool:
+    is_earlier = stall.position < ending.position
+    return is_earlier and "over" not in stall.fields and stall.lines_until(ending) <= CLOSE_LINES
+
+
+def _best_guide(events: list[Event], proofs: list[Event], succeeded: bool) -> Event | None:
+    """No rule knows the cause, so the nearest error or the most telling sign has to do."""
+    unknown = [event for event in events if event.kind is Kind.ERROR]
+    if not proofs:
+        last = [] if succeeded else [e for e in unknown if e.lines_after <= CLOSE_LINES]
+        return _start_of_run(last[0], unknown) if last else None
+    blames = [proof for proof in proofs if proof.kind is Kind.BLAME]
+    exits = [proof for proof in proofs if proof.kind is Kind.EXIT]
+    if blames:
+        exits = [each for each in exits if each.ranks == blames[0].ranks]
+    sign = (exits or blames or proofs)[0]
+
+    def may_explain(event: Event) -> bool:
+        is_elsewhere = event.ranks and sign.ranks and event.ranks.isdisjoint(sign.ranks)
+        is_before = event.log is not sign.log or event.lines_until(sign) >= -CLOSE_LINES
+        return is_before and not (is_elsewhere and sign.kind is not Kind.EFFECT)
+
+    near = [e for e in unknown if may_explain(e) and e.lines_until(sign) <= _NEAR_LINES]
+    if near and not (blames and not exits):
+        return _start_of_run(near[-1], near)
+    earlier = [e for e in events if e.kind in _ERRORS and not _was_handled(e) and may_explain(e)]
+    return earlier[-1] if earlier and not blames else sign
+
+
+def _start_of_run(last: Event, errors: list[Event]) -> Event:
+    for error in reversed(errors[: errors.index(last)]):
+        if error.log is last.log and error.lines_until(last) <= _MESSAGE_LINES:
+            last = error
+    return last
+
+
+def _quotes(blame: Event, error: Event) -> bool:
+    return blame.fields["error"][:_QUOTED_CHARACTERS] in error.text
+
+
+def _is_witness(event: Event, lead: Event) -> bool:
+    if lead.ranks and event.ranks and lead.ranks.isdisjoint(event.ranks):
+        return False
+    if event.matcher is lead.matcher:
+        return event.kind not in (Kind.EXCEPTION, Kind.ERROR) and (
+            event.fields.get("signal") == lead.fields.get("signal")
+        )
+    if event.kind is Kind.BLAME and "error" in event.fields:
+        return _quotes(event, lead)
+    is_about_a_rank = lead.ends_traceback or "{who}" in lead.matcher.rule.title
+    is_explained = event.matcher.name in lead.matcher.rule.explains
+    return is_explained or (event.kind in (Kind.BLAME, Kind.EXIT) and is_about_a_rank)
+
+
+def _is_independent(event: Event, lead: Event) -> bool:
+    return (
+        lead.kind in _ERRORS
+        and bool(event.ranks and lead.ranks and event.ranks.isdisjoint(lead.ranks))
+        and (event.matcher is not lead.matcher or event.kind is Kind.EXCEPTION)
+        and event.matcher.name not in lead.matcher.rule.explains
+    )

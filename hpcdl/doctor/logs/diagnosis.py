@@ -1,0 +1,225 @@
+"""Turns the events of a job's logs into findings, the first cause first."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from hpcdl.cluster.wording import counted
+from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.doctor.logs import blame
+from hpcdl.doctor.logs.events import Event
+from hpcdl.doctor.logs.reading import Blocks
+from hpcdl.doctor.logs.rulebook import FIELD, Kind, Matcher
+from hpcdl.doctor.logs.scanner import Scanner
+from hpcdl.launch.summary import name_ranks
+
+Tap = Callable[[str, Iterable[bytes]], Iterable[bytes]]
+"""Sees a log's name and blocks on their way, and passes the blocks on."""
+
+_MOST_OTHERS = 3
+_MOST_WITNESSES = 2
+_MOST_EFFECTS = 8
+_FACTS = (Kind.WARNING, Kind.NOTE, Kind.HINT)
+
+
+class Diagnosis:
+    """Of one job, whose output may be spread over several logs."""
+
+    def __init__(self, matchers: Mapping[str, Matcher], tap: Tap | None = None) -> None:
+        self._scanner = Scanner(matchers)
+        self._tap = tap
+        self._scripts: list[str] = []
+
+    @property
+    def lines_read(self) -> int:
+        return sum(log.lines for log in self._scanner.logs)
+
+    def read_file(self, path: Path) -> None:
+        """`-` is stdin."""
+        is_stdin = str(path) == "-"
+        name = "stdin" if is_stdin else str(path)
+        with open(sys.stdin.fileno() if is_stdin else path, "rb", closefd=not is_stdin) as stream:
+            blocks = Blocks(name, stream)
+            log = self._scanner.scan(name, self._tap(name, blocks) if self._tap else blocks)
+        log.damage = blocks.damage
+
+    def read_text(self, name: str, text: str, is_script: bool = False) -> None:
+        """A script tells how the job was set up, and nothing of what became of it."""
+        self._scanner.scan(name, [text.encode(errors="ignore") + b"\n"])
+        if is_script:
+            self._scripts.append(name)
+
+    def findings(self) -> list[Finding]:
+        events = self._scanner.store.all()
+        facts = [event for event in events if event.kind in _FACTS]
+        events = [e for e in events if e.kind not in _FACTS and e.log.name not in self._scripts]
+        earlier, recovery, events = blame.split_at_recovery(events)
+        verdict = blame.judge(events)
+        findings = []
+        if verdict.lead:
+            findings.append(_failure(verdict, verdict.lead, facts))
+        findings += [_finding(event, Severity.ERROR) for event in verdict.others[:_MOST_OTHERS]]
+        findings += _survived(verdict.survived)
+        findings += _facts(facts, has_failed=verdict.lead is not None)
+        if recovery:
+            findings.append(_recovered(recovery, earlier))
+        for log in self._scanner.logs:
+            if log.damage:
+                title = (
+                    f"{log.name} cannot be read past line {log.lines}, so a cause may be missing"
+                )
+                findings.append(Finding("log-damaged", Severity.WARNING, title, [log.damage]))
+        return findings
+
+
+def _failure(verdict: blame.Verdict, lead: Event, facts: list[Event]) -> Finding:
+    lead, told = _completed(lead, verdict)
+    finding = _finding(lead, Severity.ERROR)
+    involved = {event.matcher.name for event in (lead, *verdict.witnesses)}
+    hints = [
+        fact
+        for fact in facts
+        if involved.intersection(fact.matcher.rule.beside) and "over" not in fact.fields
+    ]
+    effects = [
+        event
+        for event in verdict.effects
+        if event not in told and not (event.matcher is lead.matcher and event in verdict.witnesses)
+    ]
+    evidence = [*finding.evidence, *map(_quote, told)]
+    for hint in hints:
+        evidence += [_quote(hint), f"  ({_title(hint)})"]
+    guesses = [guess for hint in hints for guess in hint.matcher.rule.worth_trying]
+    return dataclasses.replace(
+        finding,
+        evidence=evidence,
+        worth_trying=list(dict.fromkeys([*guesses, *finding.worth_trying])),
+        source="; ".join(dict.fromkeys(each.matcher.rule.source for each in (lead, *hints))),
+        after_effects=list(_folded(effects)),
+    )
+
+
+def _completed(lead: Event, verdict: blame.Verdict) -> tuple[Event, list[Event]]:
+    """Adds the rank, host and line that other messages know. Also returns those messages."""
+    lead = dataclasses.replace(lead, fields=dict(lead.fields))
+    has_victims = any(
+        event.kind is Kind.EFFECT and event.ends_traceback for event in verdict.effects
+    )
+    trust = {Kind.BLAME: 0, Kind.EXIT: 2}
+    told = []
+    for witness in sorted(verdict.witnesses, key=lambda event: trust.get(event.kind, 1)):
+        before = len(lead.fields), len(lead.ranks)
+        # A launcher names whoever ended first, which may be a victim, or all who ended.
+        is_one_of_many = len(witness.ranks) > 1 or (lead.kind is Kind.CAUSE and lead.count > 1)
+        is_unsure = witness.kind is Kind.EXIT and (has_victims or is_one_of_many)
+        if not lead.ranks and not is_unsure:
+            lead.ranks = witness.ranks
+        if witness.ranks == lead.ranks or not witness.ranks:
+            if "place" in witness.fields and (witness.kind is Kind.BLAME or not lead.context):
+                if witness.fields["place"] != lead.fields.get("place"):
+                    lead.context = witness.context
+                lead.fields["place"] = witness.fields["place"]
+            if "host" in witness.fields:
+                lead.fields.setdefault("host", witness.fields["host"])
+        if before != (len(lead.fields), len(lead.ranks)):
+            told.append(witness)
+    return lead, told[:_MOST_WITNESSES]
+
+
+def _finding(event: Event, severity: Severity) -> Finding:
+    rule = event.matcher.rule
+    evidence = [_quote(event), *(f"  {line}" for line in map(_shortened, event.context))]
+    if "follows" in event.fields:
+        evidence.append(f"  after: {_shortened(event.fields['follows'])}")
+    host = event.fields.get("host")
+    return Finding(
+        event.matcher.name,
+        severity,
+        _title(event),
+        evidence,
+        rule.fix,
+        rule.worth_trying,
+        rule.source,
+        sorted(event.ranks),
+        host.split(", ") if host else [],
+    )
+
+
+def _survived(events: list[Event]) -> Iterator[Finding]:
+    stalls = [event for event in events if event.kind is Kind.STALL]
+    # The last stall is the one that a running job may still be in.
+    for event in stalls[::-1][:_MOST_OTHERS]:
+        yield _finding(event, Severity.WARNING)
+    for event in [event for event in events if event.kind is not Kind.STALL][:_MOST_OTHERS]:
+        finding = _finding(event, Severity.WARNING)
+        lines = counted(event.lines_after, "line")
+        yield dataclasses.replace(finding, title=f"{finding.title}; the log goes on for {lines}")
+
+
+def _facts(facts: list[Event], has_failed: bool) -> Iterator[Finding]:
+    for event in facts:
+        if event.kind is Kind.WARNING:
+            yield _finding(event, Severity.WARNING)
+        elif event.kind is Kind.NOTE and has_failed:
+            yield _finding(event, Severity.NOTE)
+
+
+def _recovered(recovery: Event, earlier: list[Event]) -> Finding:
+    finding = _finding(recovery, Severity.NOTE)
+    if recovery.kind is not Kind.RECOVERY:
+        title = f"{finding.title}, and then started again"
+        return dataclasses.replace(finding, title=title, fix="", worth_trying=())
+    verdict = blame.judge(earlier)
+    if verdict.lead is None or verdict.lead.kind is Kind.EFFECT:
+        return finding
+    cause = _failure(verdict, verdict.lead, [])
+    title = f"{finding.title}; before that, {cause.title}"
+    evidence = [*cause.evidence, *finding.evidence]
+    return dataclasses.replace(
+        finding, title=title, evidence=evidence, ranks=cause.ranks, hosts=cause.hosts
+    )
+
+
+def _folded(effects: list[Event]) -> Iterator[str]:
+    groups: dict[object, list[Event]] = {}
+    for event in effects:
+        groups.setdefault((event.matcher, event.kind is Kind.EXCEPTION and event), []).append(event)
+    for first, *rest in list(groups.values())[:_MOST_EFFECTS]:
+        more = sum(event.count for event in (first, *rest)) - 1
+        yield _quote(first, 160) + (f" (and {more} like it)" if more else "")
+
+
+def _title(event: Event) -> str:
+    template, who = event.matcher.rule.title, _who(event)
+    values = {**event.fields, "who": who or "a process", "text": event.text}
+    title = FIELD.sub(lambda field: _shortened(values.get(field[1], "?"), 200), template)
+    is_about_the_job = event.kind in (Kind.ENDING, Kind.RECOVERY, Kind.HINT)
+    details = [] if "{who}" in template or is_about_the_job or not event.ranks else [who]
+    if "place" in event.fields:
+        details.append(f"at {_shortened(event.fields['place'])}")
+    return f"{title} ({', '.join(details)})" if details else title
+
+
+def _who(event: Event) -> str:
+    ranks = _shortened(name_ranks(event.ranks), 60) if event.ranks else ""
+    if not ranks and "local" in event.fields:
+        ranks = f"local rank {event.fields['local']}"
+    host = event.fields.get("host")
+    return f"{ranks or 'a process'} on {host}" if host else ranks
+
+
+def _quote(event: Event, longest: int = 600) -> str:
+    where = event.log.name if "job" in event.fields else f"{event.log.name}:{event.line}"
+    text = event.text.strip()
+    # In a long line, show the part that matters.
+    cue_at = min((at for at in map(text.find, event.matcher.cues) if at >= 0), default=0)
+    if cue_at > longest // 2 and len(text) > longest:
+        text = "..." + text[cue_at - longest // 4 :]
+    return f"{where}: {_shortened(text, longest)}"
+
+
+def _shortened(text: str, longest: int = 300) -> str:
+    return text if len(text) <= longest else text[: longest - 3] + "..."

@@ -1,0 +1,106 @@
+"""Diagnoses a Slurm job from its logs, its batch script and what Slurm says became of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcdl.cluster import slurm
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.job_log import log_path
+from hpcdl.cluster.job_record import JobRecord
+from hpcdl.cluster.job_status import JobStatus, status_of
+from hpcdl.cluster.slurm import JobId
+from hpcdl.cluster.waiting import describe
+from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.doctor.logs.diagnosis import Diagnosis
+
+
+@dataclass(frozen=True)
+class Job:
+    id: JobId
+    directory: Path
+    statuses: list[JobStatus]
+    record: JobRecord | None
+    """Of the whole array, for a task of one."""
+
+    @classmethod
+    def find(cls, text: str, directory: Path) -> Job:
+        job = JobId.parse(text)
+        record = JobRecord.find(job.number.partition("_")[0], directory)
+        return cls(job, directory, status_of(job, directory), record)
+
+    def details(self, task: str | None = None) -> str:
+        """Empty once the controller has forgotten the job."""
+        options = [*self.id.cluster_option, "show", "job", task or self.id.number]
+        return slurm.output_of(["scontrol", *options])
+
+    def findings(self, new_diagnosis: Callable[[], Diagnosis], logs: list[Path]) -> list[Finding]:
+        """`logs` are read in addition to those that Slurm wrote."""
+        if len(self.statuses) == 1:
+            return self._diagnose(self.statuses[0], new_diagnosis(), logs)
+        if logs:
+            raise ClusterError(f"job {self.id.number} is an array; with a LOG, name one task")
+        # The tasks of an array mostly fail alike.
+        alike: dict[tuple[str, str], tuple[Finding, list[str]]] = {}
+        for status in self.statuses:
+            for finding in self._diagnose(status, new_diagnosis(), []):
+                key = finding.id, finding.title.replace(status.job, "")
+                alike.setdefault(key, (finding, []))[1].append(status.job)
+        return [
+            dataclasses.replace(finding, title=f"{_name_tasks(tasks)}: {finding.title}")
+            for finding, tasks in alike.values()
+        ]
+
+    def _diagnose(self, status: JobStatus, diagnosis: Diagnosis, logs: list[Path]) -> list[Finding]:
+        if status.state == "PENDING" and not status.has_started:
+            return []
+        expected = self._logs_of(status)
+        found = [path for path in expected if path.is_file()]
+        for path in {path.resolve(): path for path in (*found, *logs)}.values():
+            diagnosis.read_file(path)
+        if self.record and (script := self.record.folder / "job.sbatch").is_file():
+            diagnosis.read_text(str(script), script.read_text(errors="ignore"), is_script=True)
+        if status.exit_code is not None:
+            ending = f"job {status.job} ended as {status.state}, exit code {status.exit_code}"
+            diagnosis.read_text("Slurm", ending)
+        findings = diagnosis.findings()
+        if not found and not logs and status.state != "CANCELLED":
+            findings.append(_no_log(status, expected))
+        return findings
+
+    def _logs_of(self, status: JobStatus) -> list[Path]:
+        if not (self.record and status.log):
+            pattern = r"^ +Std(?:Out|Err)=(.+)$"
+            paths = re.findall(pattern, self.details(status.job), re.MULTILINE)
+            return list(map(Path, dict.fromkeys(sorted(paths, reverse=True))))
+        if not status.has_started and status.state == "CANCELLED":
+            return []  # a file of that name is an earlier job's
+        logs = [Path(status.log)]
+        settings = self.record.settings()
+        if settings and (errors := settings.directives.get("error")):
+            directives = {**settings.directives, "output": errors}
+            started = self.record.task(status.job).started()
+            logs.append(log_path(settings.directory, directives, status.job, started))
+        return logs
+
+    def __str__(self) -> str:
+        return f"job {self.id.number}, which is {describe(self.statuses)}"
+
+
+def _no_log(status: JobStatus, expected: list[Path]) -> Finding:
+    return Finding(
+        "log-missing",
+        Severity.WARNING,
+        f"job {status.job} is {status.state}, but its log was not found",
+        [f"looked for {path}" for path in expected] or ["Slurm no longer knows where it is"],
+        "If the log has moved, give it as well: hpcdl doctor --job JOB LOG\n"
+        "A job fails without one if the log's directory is missing or not writable on the node.",
+    )
+
+
+def _name_tasks(tasks: list[str]) -> str:
+    return f"task {tasks[0]}" + (f" and {len(tasks) - 1} more" if tasks[1:] else "")

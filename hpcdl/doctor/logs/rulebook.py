@@ -1,0 +1,167 @@
+"""Loads what is known about log messages: the shipped rules, and a site's on top of them."""
+
+# No postponed annotations: msgspec evaluates them.
+import enum
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Optional
+
+import msgspec
+import platformdirs
+
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.toml_files import Table, checked, merged, read_toml
+from hpcdl.cluster.wording import nearest
+
+FORMAT_VERSION = 1
+FILE_VARIABLE = "HPCDL_LOG_RULES"
+SHIPPED_FOLDER = Path(__file__).with_name("rules")
+FIELD = re.compile(r"(?<!\$)\{(\w+)\}")
+
+_Phrase = Annotated[str, msgspec.Meta(pattern=r"\A[^\r\n]{4,}\Z")]
+_Filled = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class Kind(str, enum.Enum):
+    """The part that a message plays. Of two rules that match a line, the earlier kind wins."""
+
+    BLAME = "blame"
+    STALL = "stall"
+    RECOVERY = "recovery"
+    SUCCESS = "success"
+    CAUSE = "cause"
+    CRASH = "crash"
+    ENDING = "ending"
+    EXIT = "exit"
+    EFFECT = "effect"
+    WARNING = "warning"
+    NOTE = "note"
+    ROUTINE = "routine"
+    EXCEPTION = "exception"
+    ERROR = "error"
+    HINT = "hint"
+
+
+class Rule(Table, frozen=True):
+    """docs/troubleshooting.md explains the keys."""
+
+    message: _Phrase
+    title: _Filled
+    source: _Filled
+    example: _Filled
+    kind: Kind = Kind.CAUSE
+    cues: tuple[_Phrase, ...] = ()
+    patterns: tuple[str, ...] = ()
+    lines: Annotated[int, msgspec.Meta(ge=0, le=20)] = 0
+    stack: bool = False
+    fix: str = ""
+    worth_trying: tuple[str, ...] = ()
+    signals: tuple[str, ...] = ()
+    explains: tuple[str, ...] = ()
+    beside: tuple[str, ...] = ()
+    ends: tuple[str, ...] = ()
+    restarts: bool = False
+    enabled: bool = True
+
+
+class _RuleFile(Table, frozen=True):
+    format: int = FORMAT_VERSION
+    rules: dict[str, dict[str, Any]] = {}  # noqa: RUF012 (msgspec copies it)
+
+
+class Matcher:
+    """A rule, ready for use."""
+
+    def __init__(self, name: str, rule: Rule) -> None:
+        self.name = name
+        self.rule = rule
+        self.kind = rule.kind
+        self.cues = rule.cues or (rule.message,)
+        self.patterns = [re.compile(pattern) for pattern in rule.patterns or [""]]
+
+    def search(self, text: str) -> Optional[re.Match[str]]:
+        """For a text that has one of the cues."""
+        return next(filter(None, (pattern.search(text) for pattern in self.patterns)), None)
+
+
+def shipped_files() -> list[Path]:
+    return sorted(SHIPPED_FOLDER.glob("*.toml"))
+
+
+def site_files(environment: Mapping[str, str]) -> list[Path]:
+    """Weakest first: the system's, the user's, and those that the variable names."""
+    system = platformdirs.site_config_dir("hpcdl", multipath=True).split(os.pathsep)
+    folders = [*reversed(system), platformdirs.user_config_dir("hpcdl")]
+    found = [path for folder in folders for path in sorted(Path(folder, "rules").glob("*.toml"))]
+    named = environment.get(FILE_VARIABLE, "").split(os.pathsep)
+    return found + [Path(name) for name in named if name]
+
+
+def load_rules(files: list[Path]) -> dict[str, Matcher]:
+    """The shipped rules and those of `files`, in the order in which they claim a line."""
+    tables: dict[str, Any] = {}
+    origins: dict[str, Path] = {}
+    for path in (*shipped_files(), *files):
+        rules = _read_rules(path)
+        tables = merged(tables, rules)
+        origins.update(dict.fromkeys(rules, path))
+    matchers = []
+    for name, keys in tables.items():
+        place = f"{origins[name]} [rules.{name}]"
+        matcher = _compiled(name, keys, place)
+        if problem := next(_problems(matcher, tables), None):
+            raise ClusterError(f"{place}: {problem}")
+        if matcher.rule.enabled:
+            matchers.append(matcher)
+
+    def precedence(matcher: Matcher) -> tuple[bool, bool, int]:
+        # A blame quotes another rank's error, which must not pass for the writer's own.
+        is_shipped = origins[matcher.name].parent == SHIPPED_FOLDER
+        return matcher.kind is not Kind.BLAME, is_shipped, list(Kind).index(matcher.kind)
+
+    return {matcher.name: matcher for matcher in sorted(matchers, key=precedence)}
+
+
+def _read_rules(path: Path) -> dict[str, dict[str, Any]]:
+    keys = read_toml(path)
+    if keys.get("format", FORMAT_VERSION) != FORMAT_VERSION:
+        raise ClusterError(
+            f"{path} has format = {keys['format']!r}, and this hpcdl reads {FORMAT_VERSION}"
+        )
+    if strays := sorted(keys.keys() - {"format", "rules"}):
+        raise ClusterError(f"{path}: unknown key {strays[0]}; a rule starts with [rules.NAME]")
+    return checked(keys, _RuleFile, path, ()).rules
+
+
+def _compiled(name: str, keys: dict[str, Any], place: str) -> Matcher:
+    kinds = [kind.value for kind in Kind]
+    if (kind := keys.get("kind", "cause")) not in kinds:
+        raise ClusterError(f"{place}: kind is {kind!r}; {nearest(str(kind), kinds)}")
+    try:
+        return Matcher(name, checked(keys, Rule, place, (Rule,)))
+    except re.error as error:
+        raise ClusterError(f"{place}: the pattern {error.pattern!r} is wrong: {error}") from None
+
+
+def _problems(matcher: Matcher, known: Mapping[str, object]) -> Iterator[str]:
+    rule = matcher.rule
+    for other in (*rule.explains, *rule.beside, *rule.ends):
+        if other not in known:
+            yield f"there is no rule {other!r}; {nearest(other, known)}"
+    groups = {name for pattern in matcher.patterns for name in pattern.groupindex}
+    for field in FIELD.findall(rule.title):
+        if field not in {*groups, "who", "text", "signal"}:
+            yield f"the title has {{{field}}}, but no pattern has (?P<{field}>...)"
+    if not any(cue in rule.example for cue in matcher.cues):
+        yield f"the example does not contain {matcher.cues[0]!r}"
+    lines = rule.example.splitlines()
+    texts = (joined(lines[at : at + rule.lines + 1]) for at in range(len(lines)))
+    if not any(map(matcher.search, texts)):
+        yield "no pattern matches the example"
+
+
+def joined(lines: list[str]) -> str:
+    """What the patterns of a rule with `lines` are matched against."""
+    return lines[0] if len(lines) == 1 else " ".join(" ".join(lines).split())
