@@ -8,11 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcdl.doctor.checks import children
-from hpcdl.doctor.checks.comparison import host_list
 from hpcdl.doctor.findings import Finding, Severity
 
 _SRUN = ("srun", "--mpi=none", "--label", "--wait=0", "--kill-on-bad-exit=0", "--export=ALL")
-_MASK = "import os, socket; print('mask', socket.gethostname(), len(os.sched_getaffinity(0)))"
+_MASK = "import os; print('mask', os.uname()[1], len(os.sched_getaffinity(0)), os.cpu_count())"
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def find_allocation(seconds: float) -> Allocation | Finding | None:
 
 def own_cpu_mask() -> Iterator[Finding]:
     """For a doctor that a launcher has started, and so has placed as it would any rank."""
-    masks = [(os.uname().nodename, len(os.sched_getaffinity(0)))]
+    masks = [(os.uname().nodename, len(os.sched_getaffinity(0)), os.cpu_count() or 0)]
     return _small_masks(masks, "this rank")
 
 
@@ -59,8 +58,9 @@ def plain_srun_cpu_masks(allocation: Allocation, python: str) -> Iterator[Findin
         step = children.run(
             [*_SRUN, python, "-Sc", _MASK], allocation.environment, allocation.seconds
         )
-        found = re.findall(r"mask (\S+) (\d+)$", "\n".join(step.lines), re.MULTILINE)
-        yield from _small_masks([(host, int(cpus)) for host, cpus in found], "a task of plain srun")
+        found = re.findall(r"mask (\S+) (\d+) (\d+)$", "\n".join(step.lines), re.MULTILINE)
+        masks = [(host, int(cpus), int(total)) for host, cpus, total in found]
+        yield from _small_masks(masks, "a task of plain srun")
 
 
 def _requested_cpus() -> int:
@@ -68,17 +68,18 @@ def _requested_cpus() -> int:
     return int(text) if text.isdecimal() else 1
 
 
-def _small_masks(masks: Sequence[tuple[str, int]], whose: str) -> Iterator[Finding]:
+def _small_masks(masks: Sequence[tuple[str, int, int]], whose: str) -> Iterator[Finding]:
     wanted = _requested_cpus()
-    small = [(host, cpus) for host, cpus in masks if cpus < wanted]
+    small = sorted({(cpus, host, total) for host, cpus, total in masks if cpus < wanted})
     if small:
-        hosts = sorted({host for host, _ in small})
+        hosts = sorted({host for _, host, _ in small})
+        seen = [f"on {host} the mask holds {cpus} of {total} CPUs" for cpus, host, total in small]
         yield Finding(
             "cpu-mask-small",
             Severity.WARNING,
-            f"{whose} may use only {min(cpus for _, cpus in small)} of the {wanted} CPUs that "
+            f"{whose} may use only {small[0][0]} of the {wanted} CPUs that "
             "were asked for, so data loading will crawl",
-            [f"SLURM_CPUS_PER_TASK={wanted}", f"the CPU mask is smaller on {host_list(hosts)}"],
+            [f"SLURM_CPUS_PER_TASK={wanted}", *seen[:4]],
             f"Repeat --cpus-per-task={wanted} on srun, which does not inherit it in Slurm 22.05 "
             "and 23.02. Give mpiexec `--bind-to none`. `hpcdl submit` does both.",
             hosts=hosts,

@@ -64,7 +64,7 @@ def trials(surveys: Sequence[Survey], allocation: Allocation | None) -> Iterator
     if allocation:
         run += [f"--accelerator={accelerator}", "--framework=pytorch"]
     else:
-        shell.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        shell |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HYDRA_IFACE"), "lo")
     has_mpi = all(each.traits["MPI"] not in ("none", "does not load") for each in surveys)
     # On one host, a setting that asks for MPI would be refused by `hpcdl run`.
     by_itself = shell if allocation else {**shell, "HPCDL_TRANSPORT": "auto"}
@@ -76,8 +76,7 @@ def trials(surveys: Sequence[Survey], allocation: Allocation | None) -> Iterator
         mpiexec = [first.mpiexec, "-n", "2"]
         yield Trial("hpcdl", "cpu", 2, hosts, first.mpiexec, mpiexec, over_mpi, severity)
     if "torch" in traits:
-        severity = Severity.NOTE if first.is_login else Severity.ERROR
-        yield Trial("torch", accelerator, ranks, hosts, "hpcdl run", run, shell, severity)
+        yield Trial("torch", accelerator, ranks, hosts, "hpcdl run", run, shell)
 
 
 def attempt(trial: Trial, seconds: float) -> tuple[list[Finding], list[str]]:

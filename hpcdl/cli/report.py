@@ -1,0 +1,60 @@
+"""`hpcdl report`"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+
+import click
+
+from hpcdl.doctor.report import page
+from hpcdl.doctor.report.analysis import summarise
+from hpcdl.doctor.report.events import TimelineError
+from hpcdl.doctor.report.summary import FORMAT
+from hpcdl.doctor.report.verdict import judge
+
+
+@click.command("report")
+@click.argument("timeline", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The page to write (default: NAME.report.html, beside the timeline).",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, and write a page only with -o.")
+def command(timeline: Path, output: Path | None, as_json: bool) -> None:
+    """Make an HTML page that says where the time in a TIMELINE went.
+
+    The timeline may be hpcdl's or Horovod's, and may still be growing.
+
+    \b
+    Example:
+      HOROVOD_TIMELINE=timeline.json hpcdl run -np 4 python train.py
+      hpcdl report timeline.json
+    """
+    if output is None and not as_json:
+        stem = timeline.name.removesuffix(".gz").removesuffix(".json")
+        output = timeline.with_name(f"{stem}.report.html")
+    if output and output.exists() and output.samefile(timeline):
+        raise click.UsageError("the page would overwrite the timeline; give another -o")
+    try:
+        summary = summarise(timeline)
+    except TimelineError as error:
+        raise click.ClickException(str(error)) from None
+    verdict = judge(summary)
+    if as_json:
+        report = {"format": FORMAT, "finding": verdict, **vars(summary)}
+        click.echo(json.dumps(report, default=dataclasses.asdict, indent=2))
+    else:
+        click.echo("\n".join(filter(None, [verdict.sentence, verdict.advice, *summary.remarks])))
+    if output:
+        text = page.render(summary, verdict, timeline.name)
+        try:
+            output.write_text(text, encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise click.ClickException(
+                f"cannot write {output}: {error.strerror}; give -o FILE"
+            ) from None
+        click.echo(f"The page is {click.format_filename(output)}", err=as_json)

@@ -1,0 +1,127 @@
+"""The main finding of a report, in a sentence."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+
+from hpcdl.doctor.report.summary import Rank, Summary
+from hpcdl.doctor.units import format_rate, format_seconds, format_size
+
+# Shares of the whole time.
+_COSTLY_DELAY = 0.1
+_COSTLY_SHARE = 0.2
+# Ranks are late together if their delays are this near to the worst.
+_AS_LATE = 0.7
+_SMALL_MESSAGE_BYTES = 64 << 10
+CACHE_ADVICE = (
+    "Horovod records the ranks' arrivals only at a tensor's first use. Run with "
+    "HOROVOD_CACHE_CAPACITY=0 to see which rank is late."
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    id: str
+    sentence: str
+    advice: str = ""
+    ranks: tuple[int, ...] = ()
+
+
+def judge(summary: Summary) -> Verdict:
+    spent, total = summary.seconds, summary.seconds.total or 1
+    late = _late_ranks(summary)
+    if late and 2 * late[0].delay_seconds > spent.transferring:
+        return _straggler(summary, late)
+    if spent.transferring >= max(spent.waiting, _COSTLY_SHARE * total):
+        return _transfers(summary, spent.transferring / total)
+    if spent.waiting >= _COSTLY_SHARE * total:
+        return _waiting(summary, spent.waiting / total)
+    ranks = ", and no rank holds the others up" if summary.has_arrivals else ""
+    return Verdict(
+        "healthy",
+        f"Rank 0 computes for {spent.computing / total:.0%} of the time{ranks}.",
+        "Communication is not what limits this job. Computing includes loading data."
+        if summary.has_arrivals or len(summary.ranks) < 2
+        else CACHE_ADVICE,
+    )
+
+
+def _late_ranks(summary: Summary) -> list[Rank]:
+    """Those that stand out, the worst first."""
+    if not summary.has_arrivals:
+        return []
+    ranks = sorted(summary.ranks, key=lambda rank: -rank.delay_seconds)
+    worst = ranks[0].delay_seconds
+    late = [rank for rank in ranks if rank.delay_seconds >= _AS_LATE * worst]
+    others = [rank.delay_seconds for rank in ranks[len(late) :]]
+    if len(late) > len(others) or worst < _COSTLY_DELAY * summary.seconds.total:
+        return []
+    return late if worst > 3 * statistics.median(others) else []
+
+
+def _straggler(summary: Summary, late: list[Rank]) -> Verdict:
+    worst, numbers = late[0], tuple(sorted(rank.rank for rank in late))
+    hosts = {rank.host for rank in late}
+    who = f"Rank {worst.rank}"
+    if len(late) > 1:
+        rest = f" and {len(late) - 6} more" if late[6:] else ""
+        who = f"Ranks {', '.join(map(str, numbers[:6]))}{rest}"
+    who += f" on {worst.host}" if worst.host and len(hosts) == 1 else ""
+    total = summary.seconds.total
+    if 2 * worst.longest_delay_seconds > worst.delay_seconds:
+        return Verdict(
+            "late-once",
+            f"{who} once kept the others waiting for {format_seconds(worst.longest_delay_seconds)}"
+            f", {worst.longest_delay_seconds / total:.0%} of the time, at {worst.longest_delay_at}.",
+            "Look at what comes before that operation there: loading, a checkpoint, an evaluation. "
+            "If it is the job's start, a longer timeline will show the rest.",
+            numbers,
+        )
+    verb = "is slow: it keeps" if len(late) == 1 else "are slow: they keep"
+    return Verdict(
+        "slow-rank",
+        f"{who} {verb} the others waiting for {worst.delay_seconds / total:.0%} of the time.",
+        "Compare its data, logging and CPU mask with the others'. "
+        "`hpcdl doctor` in the same allocation tells whether the node itself is slow.",
+        numbers,
+    )
+
+
+def _transfers(summary: Summary, share: float) -> Verdict:
+    sizes = summary.message_sizes
+    seconds = sum(size.seconds for size in sizes)
+    small = sum(size.seconds for size in sizes if size.least_bytes < _SMALL_MESSAGE_BYTES)
+    if 2 * small > seconds:
+        return Verdict(
+            "small-messages",
+            f"Transfers take {share:.0%} of the time, mostly for messages under "
+            f"{format_size(_SMALL_MESSAGE_BYTES)}.",
+            "Send small tensors together, with grouped_allreduce or asynchronous calls.",
+        )
+    rate = f", at {format_rate(sum(size.bytes for size in sizes) / seconds)}" if seconds else ""
+    return Verdict(
+        "transfer-bound",
+        f"Transfers take {share:.0%} of the time{rate}.",
+        "Compute more for each exchange, with larger batches or backward_passes_per_step, or send "
+        "less, with Compression.fp16. If the network should be faster, run `hpcdl doctor`.",
+    )
+
+
+def _waiting(summary: Summary, share: float) -> Verdict:
+    waits = f"Rank 0 waits for {share:.0%} of the time"
+    if not summary.has_arrivals:
+        advice = CACHE_ADVICE if summary.writer == "Horovod" else ""
+        return Verdict("waiting", f"{waits}, and the timeline does not say for whom.", advice)
+    if 2 * sum(rank.delay_seconds for rank in summary.ranks) > summary.seconds.waiting:
+        return Verdict(
+            "uneven",
+            f"{waits}, for different ranks in turn.",
+            "The ranks' steps vary in length. Even out the batches, and let the data loaders "
+            "work further ahead.",
+        )
+    return Verdict(
+        "waiting",
+        f"{waits}, mostly after the typical rank has arrived.",
+        "If there are many small blocking calls, group them. Check that ranks do not share cores.",
+    )
