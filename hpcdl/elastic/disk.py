@@ -47,7 +47,7 @@ class CommitFile:
         size, problem = broadcast_object((size, failure and str(failure)), 0, "hpcdl.elastic.file")
         if problem is not None:
             raise ValueError(f"cannot keep the state in {self.path}: {problem}") from failure
-        return size
+        return None if size is None else int(size)
 
     def write_if_due(self, state: State) -> None:
         if time.monotonic() < self._due:

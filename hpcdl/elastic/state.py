@@ -29,7 +29,7 @@ class State:
         bcast_object: Callable[..., Any] | None = None,
         get_rank: Callable[[], int] | None = None,
     ) -> None:
-        self._bcast_object = bcast_object or objects.broadcast_object
+        self._bcast_object: Callable[..., Any] = bcast_object or objects.broadcast_object
         self._rank = get_rank or lifecycle.rank
         self._reset_callbacks: list[Callable[[], object]] = []
         self._commits = 0
@@ -193,7 +193,7 @@ class ObjectState(State):
         theirs = {*values, *((name, len(parts)) for name, parts in handled.items())}
         own = {*self._saved_state, *((n, len(_members(h))) for n, h in self._handlers.items())}
         if theirs != own:
-            odd = sorted({each if isinstance(each, str) else each[0] for each in theirs ^ own})
+            odd = sorted({each if isinstance(each, str) else str(each[0]) for each in theirs ^ own})
             raise ValueError(f"it and this program's state differ in {', '.join(odd)}")
         self._saved_state = values
         for name, value in values.items():

@@ -1,6 +1,6 @@
 """hpcdl for Keras 3 and tf-keras, with Horovod's names: `import hpcdl.keras as hvd`."""
 
-from hpcdl.keras import callbacks, functions, library
+from hpcdl.keras import callbacks, elastic, functions, library
 from hpcdl.keras.functions import *  # noqa: F403
 from hpcdl.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer
 from hpcdl.runtime import common
@@ -8,6 +8,12 @@ from hpcdl.runtime.common import *  # noqa: F403
 
 Compression = library.framework.Compression
 
-__all__ = ["Compression", "DistributedOptimizer", "PartialDistributedOptimizer", "callbacks"]
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "PartialDistributedOptimizer",
+    "callbacks",
+    "elastic",
+]
 __all__ += common.__all__
 __all__ += functions.__all__

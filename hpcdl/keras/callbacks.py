@@ -9,6 +9,7 @@ import numpy as np
 
 from hpcdl.keras.functions import shared_variables
 from hpcdl.keras.library import backend, keras, multiply, value_of
+from hpcdl.runtime import control
 from hpcdl.runtime.lifecycle import rank, size
 from hpcdl.runtime.objects import allgather_object
 
@@ -34,12 +35,16 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self.broadcast_done = False
         self._local = list(local_variables or ())
         self._weights_sent: int | None = None
+        self._world: control.World | None = None
 
     def register_local_var(self, var: Any) -> None:
         """Exempts a variable from the broadcast."""
         self._local.append(var)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        world, self._world = self._world, control.world()
+        if world is not None and world != self._world:
+            self.broadcast_done = False  # or a rank that is new would broadcast alone
         if self.broadcast_done or size() == 1:
             self.broadcast_done = True
             return

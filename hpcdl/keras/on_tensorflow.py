@@ -59,5 +59,11 @@ def _build_for_standard_step(model: Any, data: Any) -> None:
         build(model.trainable_weights)
 
 
+def keras_session() -> Any:
+    """None outside a `tf.compat.v1` graph."""
+    is_eager = tf.compat.v1.executing_eagerly_outside_functions()
+    return None if is_eager else tf.compat.v1.keras.backend.get_session()
+
+
 def run_in_keras_session(op: Any) -> Any:
     return tf.compat.v1.keras.backend.get_session().run(op)

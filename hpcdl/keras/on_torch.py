@@ -27,6 +27,9 @@ class Reducer(StepReducer):
     def dense(self, gradient: Any, variable: Any) -> Any:
         return torch.zeros_like(variable.value)
 
+    def tensor(self, array: Any) -> Any:
+        return to_tensor(array)
+
     def escapes_float16(self, tensor: Any, growth: int) -> bool:
         return escapes_float16(tensor, growth)
 

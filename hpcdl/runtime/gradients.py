@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable, ClassVar, NamedTuple
@@ -85,6 +86,8 @@ class StepReducer(ABC):
         self._local: dict[int, Any] = {}
         self._local_layers: list[Any] = []
         self._accumulated: dict[tuple[int, ...], tuple[int, Gradients]] = {}
+        self._resumed: list[tuple[int, Gradients]] = []
+        _reducers.add(self)
 
     @abstractmethod
     def dense(self, gradient: Any, variable: Any) -> Any:
@@ -92,6 +95,10 @@ class StepReducer(ABC):
 
     @abstractmethod
     def escapes_float16(self, tensor: Any, growth: int) -> bool: ...
+
+    def tensor(self, array: Any) -> Any:
+        """For a front end that resumes steps."""
+        raise NotImplementedError
 
     def key(self, variable: Any) -> int:
         return id(variable)
@@ -139,7 +146,8 @@ class StepReducer(ABC):
         if self.passes_per_step == 1:
             return gradients
         keys = tuple(map(self.key, variables))
-        passes, sums = self._accumulated.pop(keys, (0, [None] * len(keys)))
+        begun = keys in self._accumulated
+        passes, sums = self._accumulated.pop(keys) if begun else self._first_sums(variables)
         for at, gradient in enumerate(gradients):
             if gradient is not None:  # adding 0 copies what the framework may overwrite
                 sums[at] = gradient + (0 if sums[at] is None else sums[at])
@@ -147,6 +155,24 @@ class StepReducer(ABC):
             self._accumulated[keys] = passes + 1, sums
             return None
         return [_divided(each, passes + 1) for each in sums] if self._average_passes else sums
+
+    def unfinished_steps(self) -> list[tuple[int, Gradients]]:
+        """The passes so far and their sums, for each list of variables that has any."""
+        return [*self._resumed, *self._accumulated.values()]
+
+    def resume_steps(self, steps: list[tuple[int, Gradients]]) -> None:
+        """Forgets what has been accumulated, and goes on from these sums, which are arrays."""
+        self._accumulated, self._resumed = {}, list(steps)
+
+    def _first_sums(self, variables: Sequence[Any]) -> tuple[int, Gradients]:
+        for at, (passes, sums) in enumerate(self._resumed):
+            pairs = list(zip(sums, variables))
+            if len(sums) == len(variables) and all(
+                s is None or v.shape == s.shape for s, v in pairs
+            ):
+                del self._resumed[at]
+                return passes, [None if s is None else self.tensor(s) for s, v in pairs]
+        return 0, [None] * len(variables)
 
     def totals(
         self,
@@ -225,6 +251,15 @@ class StepReducer(ABC):
         totals = list(map(Rows, gathered[::2], gathered[1::2]))
         size = len(self.process_set.ranks)
         return totals if self.op == Sum else [_divided(rows, size) for rows in totals]
+
+
+_reducers: weakref.WeakSet[StepReducer] = weakref.WeakSet()
+
+
+def forget_steps() -> None:
+    """For a new world, in which a rank that has just started must be like the others."""
+    for reducer in list(_reducers):
+        reducer.resume_steps([])
 
 
 def check_sparse_reduction(op: int, *factors: float) -> None:

@@ -2,7 +2,7 @@
 
 from hpcdl.runtime import common
 from hpcdl.runtime.common import *  # noqa: F403
-from hpcdl.tensorflow import functions, mpi_ops, xla
+from hpcdl.tensorflow import elastic, functions, mpi_ops, xla
 from hpcdl.tensorflow.compression import Compression
 from hpcdl.tensorflow.functions import *  # type: ignore[assignment]  # noqa: F403
 from hpcdl.tensorflow.mpi_ops import *  # type: ignore[assignment]  # noqa: F403
@@ -16,6 +16,7 @@ __all__ = [
     "DistributedOptimizer",
     "PartialDistributedGradientTape",
     "SyncBatchNormalization",
+    "elastic",
 ]
 __all__ += common.__all__
 __all__ += functions.__all__

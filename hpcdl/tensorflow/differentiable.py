@@ -14,7 +14,7 @@ from hpcdl.runtime import state
 from hpcdl.runtime.collectives import Collectives
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.operations import BLOCKING, Average, Sum
-from hpcdl.tensorflow.graphs import Label, any_rows, run, with_gradient
+from hpcdl.tensorflow.graphs import Label, any_rows, of_world, run, with_gradient
 from hpcdl.tensorflow.tensors import host_view, operations
 
 _eager = Collectives(operations)
@@ -46,7 +46,8 @@ def allgather(tensors: list[Any], label: Label) -> list[Any]:
     def backward(gradients: list[Any]) -> list[Any]:
         own = tf.stack([tf.shape(each, tf.int64)[0] for each in tensors])
         (rows,) = allgather([own[None]], label.for_gradient())
-        starts = tf.reduce_sum(rows[: label.process_set.rank()], 0)
+        place = of_world(lambda: label.process_set.rank() or 0, tf.int32)
+        starts = tf.reduce_sum(rows[:place], 0)
         whole = allreduce(gradients, label.for_gradient(), Average)
         return [each[starts[at] : starts[at] + own[at]] for at, each in enumerate(whole)]
 
@@ -62,9 +63,9 @@ def broadcast(tensor: Any, root_rank: int, label: Label) -> Any:
     def backward(gradients: list[Any]) -> list[Any]:
         (mean,) = allreduce(gradients, label.for_gradient(), Average)
         # Or the other ranks' graphs would be pruned of the allreduce.
-        is_root = state.current_place().rank == root_rank
+        is_root = of_world(lambda: int(state.current_place().rank == root_rank), tf.bool)
         with tf.control_dependencies([mean]):
-            return [tf.identity(mean if is_root else tf.zeros_like(mean))]
+            return [tf.where(is_root, mean, tf.zeros_like(mean))]
 
     return with_gradient([tensor], run(label, body, [tensor], [tensor]), backward)[0]
 
@@ -97,8 +98,8 @@ def reducescatter(
     def backward(gradients: list[Any]) -> list[Any]:
         if op not in (Average, Sum):
             raise NotImplementedError("reducescatter has a gradient for Sum and Average only")
-        factor = prescale * postscale * (len(label.process_set.ranks) if op == Sum else 1)
-        exact = tf.constant(factor, tf.float64)
+        terms = of_world(lambda: len(label.process_set.ranks) if op == Sum else 1, tf.float64)
+        exact = terms * tf.constant(prescale * postscale, tf.float64)
         scaled = [gradient * tf.cast(exact, gradient.dtype) for gradient in gradients]
         return allgather(scaled, label.for_gradient())
 

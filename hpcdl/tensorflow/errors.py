@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import tensorflow as tf
 
 from hpcdl.runtime import errors
+
+_STOP = re.compile(r"\bhpcdl\.\w+\.errors\.StoppedError: (.*)")
 
 
 class InvalidArgumentError(tf.errors.InvalidArgumentError, ValueError):
@@ -45,3 +48,22 @@ def as_tensorflow_errors() -> Iterator[None]:
         raise FailedPreconditionError(None, None, str(error)) from None
     except ValueError as error:
         raise InvalidArgumentError(None, None, str(error)) from error
+
+
+@contextlib.contextmanager
+def unwrapping_stops() -> Iterator[None]:
+    """A graph, and Keras around a layer, raise an error of their own with the text of ours."""
+    try:
+        yield
+    except errors.CollectiveError:
+        raise
+    except Exception as error:
+        in_graph = isinstance(error, tf.errors.UnknownError) and _STOP.search(error.message)
+        if in_graph:
+            raise StoppedError(in_graph[1]) from error
+        cause = error.__context__
+        while cause is not None and not isinstance(cause, errors.StoppedError):
+            cause = cause.__context__
+        if cause is not None and getattr(cause, "message", str(cause)) in str(error):
+            raise cause from None
+        raise

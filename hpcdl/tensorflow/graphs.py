@@ -8,6 +8,7 @@ from typing import Any, Callable, TypeVar, cast
 
 import tensorflow as tf
 
+from hpcdl.runtime import control
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.tensorflow.errors import as_tensorflow_errors
 from hpcdl.tensorflow.ordering import in_turn
@@ -65,6 +66,17 @@ def run(label: Label, body: Body, inputs: Sequence[Any], specs: Sequence[Any]) -
     for result, spec in zip(results, specs):
         result.set_shape(spec.shape)
     return results
+
+
+def of_world(compute: Callable[[], float], dtype: Any) -> Any:
+    """A number such as the size, which in an elastic job may change after a graph is traced."""
+
+    def body(*_: Any) -> list[Any]:
+        return [tf.cast(tf.constant(compute(), tf.float64), dtype)]
+
+    if tf.executing_eagerly() or not control.is_elastic():
+        return body()[0]
+    return run(Label("world"), body, [], [tf.TensorSpec([], dtype)])[0]
 
 
 def finished(*dependencies: Any) -> Any:

@@ -41,6 +41,10 @@ def take_mark(process_set: ProcessSet, variable: Any) -> bool | None:
     return _marks.pop((process_set, id(identity_of(variable))), (None,))[0]
 
 
+def forget_all() -> None:
+    _marks.clear()
+
+
 def equal_everywhere(
     gradients: Gradients, op: int, name: str | None, process_set: ProcessSet
 ) -> list[bool]:

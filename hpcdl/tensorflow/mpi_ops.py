@@ -17,7 +17,7 @@ from hpcdl.runtime.gradients import check_sparse_reduction
 from hpcdl.runtime.operations import BLOCKING, Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.tensorflow import differentiable
-from hpcdl.tensorflow.graphs import Label, finished, no_autograph, run
+from hpcdl.tensorflow.graphs import Label, finished, no_autograph, of_world, run
 
 __all__ = [
     "allgather",
@@ -97,7 +97,7 @@ def grouped_allreduce(
         values, indices = next(gathered), next(gathered)
         if op == Average:
             divide = tf.truncatediv if values.dtype.is_integer else tf.divide
-            values = divide(values, tf.cast(len(process_set.ranks), values.dtype))
+            values = divide(values, of_world(lambda: len(process_set.ranks), values.dtype))
         return tf.IndexedSlices(values, indices, like.dense_shape)
 
     return [next_slices(t) if isinstance(t, tf.IndexedSlices) else next(totals) for t in tensors]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -85,7 +86,7 @@ class _AdasumOptimizer(_DistributedOptimizer):
         pairs = list(grads_and_vars)
         variables = [variable for _, variable in pairs]
         shared = [v for v, local in zip(variables, self._reducer.are_local(variables)) if not local]
-        if not self._reducer.has_peers() or not shared:
+        if not self._reducer.may_have_peers() or not shared:
             return self._optimizer.apply_gradients(pairs, global_step, **kwargs)
         label = Label("allreduce", None, self._reducer.process_set)
         before = [variable.read_value() for variable in shared]
@@ -98,6 +99,7 @@ class _AdasumOptimizer(_DistributedOptimizer):
         return tf.group([variable.assign(value) for variable, value in zip(shared, combined)])
 
     def _note_starts(self, values: list[Any], _: str | None) -> Sequence[Any]:
+        _stepping.add(self)
         if self._starts is None:
             self._starts = [tf.raw_ops.DeepCopy(x=value) for value in values]
         return [tf.constant(True)]
@@ -115,6 +117,15 @@ class _AdasumOptimizer(_DistributedOptimizer):
             process_set=self._reducer.process_set,
         )
         return [start + update for start, update in zip(starts, updates)]
+
+
+_stepping: weakref.WeakSet[_AdasumOptimizer] = weakref.WeakSet()
+
+
+def forget_steps() -> None:
+    """For a new world, in which a rank that has just started must be like the others."""
+    for optimizer in _stepping:
+        optimizer._starts, optimizer._steps = None, 0
 
 
 def DistributedOptimizer(

@@ -12,7 +12,7 @@ from typing import Any, Callable, Optional
 
 import tensorflow as tf
 
-from hpcdl.runtime import float16
+from hpcdl.runtime import control, float16
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.gradients import Gradients, Rows, StepReducer, name_of
 from hpcdl.tensorflow import marks, pack
@@ -41,12 +41,23 @@ class TensorReducer(StepReducer):
             return tf.zeros(variable.shape, variable.dtype)
         return tf.math.unsorted_segment_sum(*gradient, variable.shape[0])
 
+    def tensor(self, array: Any) -> Any:
+        return tf.convert_to_tensor(array)
+
+    def resume_steps(self, steps: list[tuple[int, Gradients]]) -> None:
+        super().resume_steps(steps)
+        self._is_due.clear()
+
     def escapes_float16(self, tensor: Any, growth: int) -> bool:
         wide = tensor.dtype in WIDE_FLOATS
         return wide and float16.escapes(float16.largest_in(host_view(tensor)), growth)
 
+    def may_have_peers(self) -> bool:
+        """Now, or whenever the graph that is being traced runs."""
+        return self.has_peers() or control.is_elastic()
+
     def changes_nothing(self) -> bool:
-        return self.passes_per_step == 1 and not self.has_peers()
+        return self.passes_per_step == 1 and not self.may_have_peers()
 
     def compute(self, gradients: Gradients, variables: Sequence[Any]) -> Gradients:
         """Final gradients for the program to work on; zeros while passes are accumulated."""

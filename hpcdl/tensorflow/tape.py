@@ -13,7 +13,7 @@ from hpcdl.runtime.operations import Average
 from hpcdl.runtime.options import check_groups
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.tensorflow import differentiable
-from hpcdl.tensorflow.graphs import Label, no_autograph, with_gradient
+from hpcdl.tensorflow.graphs import Label, no_autograph, of_world, with_gradient
 from hpcdl.tensorflow.reducer import TensorReducer
 
 Pairs = list[tuple[Any, Any]]
@@ -48,7 +48,7 @@ class _DistributedGradientTape(tf.GradientTape):
         variables = tf.nest.flatten(sources)
         own = self._plain.gradient(target, variables, output_gradients, unconnected_gradients)
         totals = self._reducer.compute(own, variables)
-        if self._reducer.has_peers():
+        if self._reducer.may_have_peers():
             self._make_differentiable(own, totals, variables)
         return tf.nest.pack_sequence_as(sources, totals)
 
@@ -84,7 +84,7 @@ class _DistributedGradientTape(tf.GradientTape):
             shared = [each for each, is_local in zip(gradients, local) if not is_local]
             reduced = iter(differentiable.allreduce(shared, label, reducer.op))
             return [
-                each / reducer.local_divisor() if is_local else next(reduced)
+                each / of_world(reducer.local_divisor, each.dtype) if is_local else next(reduced)
                 for each, is_local in zip(gradients, local)
             ]
 

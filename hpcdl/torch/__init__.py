@@ -3,7 +3,7 @@
 from hpcdl import torch_backend
 from hpcdl.runtime import common
 from hpcdl.runtime.common import *  # noqa: F403
-from hpcdl.torch import mpi_ops
+from hpcdl.torch import elastic, mpi_ops
 from hpcdl.torch.checkpoints import load_checkpoint, save_checkpoint
 from hpcdl.torch.compression import Compression
 from hpcdl.torch.functions import broadcast_optimizer_state, broadcast_parameters
@@ -17,6 +17,7 @@ __all__ = [
     "SyncBatchNorm",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "elastic",
     "load_checkpoint",
     "save_checkpoint",
 ]

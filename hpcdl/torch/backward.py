@@ -33,8 +33,11 @@ class BackwardEnd:
             successors = [node for node, _ in enclosing.next_functions if node is not None]
             self._hooks += [node.register_prehook(self.watch) for node in successors]
             return
+        self.forget()
+        self._action()
+
+    def forget(self) -> None:
         for hook in self._hooks:
             hook.remove()
         self._hooks.clear()
         self._watched_passes.clear()
-        self._action()

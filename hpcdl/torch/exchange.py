@@ -41,6 +41,8 @@ class Exchanger(ABC):
         self.process_set = process_set
         self.passes_per_step = passes_per_step
         self.passes = 0
+        self.is_accumulating = False
+        """A backward pass has run since the latest step or `zero_grad()`, with peers or without."""
         self.slots: list[Slot] = []
         self.labels: dict[Slot, str] = {}
         self.present = 0
@@ -162,6 +164,11 @@ class Exchanger(ABC):
     def forget_exchange(self) -> None:
         self._open = self._awaited = None
 
+    def forget_step(self) -> None:
+        """After the engine has stopped. The slots forget their part themselves."""
+        self._open = self._awaited = None
+        self.passes, self.is_accumulating = 0, False
+
     def _begin(self, stepping: bool) -> None:
         def exchanges() -> Iterator[Pending]:
             while (yield from self.exchange(stepping)):
@@ -227,6 +234,11 @@ def _end_backward_pass() -> None:
                 due.append(exchanger)
     for exchanger in due:
         exchanger._run(may_give_way=True)
+
+
+def forget_backward_pass() -> None:
+    _in_this_pass.clear()
+    _backward_end.forget()
 
 
 _in_this_pass: dict[Exchanger, None] = {}

@@ -101,7 +101,9 @@ class _DistributedOptimizer(Optimizer):
         if isinstance(self._reducer, UpdateReducer):
             self._adopt_parameters()
             arguments = args if closure is None else (closure, *args)
-            return self._reducer.step(lambda: local_step(*arguments, **kwargs))
+            loss = self._reducer.step(lambda: local_step(*arguments, **kwargs))
+            self._reducer.is_accumulating = False
+            return loss
 
         self._adopt_parameters()
         reducers = self._gradient_reducers()
@@ -113,6 +115,7 @@ class _DistributedOptimizer(Optimizer):
         loss = local_step(*args, **kwargs)
         for reducer in reducers:
             reducer.note_step()
+            reducer.is_accumulating = False
         return loss
 
     step.hooked = True  # type: ignore[attr-defined]  # or torch would run step hooks twice
@@ -131,7 +134,7 @@ class _DistributedOptimizer(Optimizer):
                         "ranks first"
                     )
             reducer.release_latest(may_send=False)
-        self._reducer.passes = 0
+        self._reducer.passes, self._reducer.is_accumulating = 0, False
         for slot in self._reducer.slots:
             slot.note_discard()
         super().zero_grad(*args, **kwargs)

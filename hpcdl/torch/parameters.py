@@ -13,6 +13,8 @@ from hpcdl.runtime.handles import Pending
 
 
 class Owner(Protocol):
+    is_accumulating: bool
+
     def before_accumulation(self, slot: Slot, parameter: Tensor) -> None: ...
     def after_accumulation(self, slot: Slot) -> None: ...
 
@@ -84,6 +86,16 @@ class Slot:
         self.sent = self.pending = None
         self.set_aside = self.abandoned = self.needs_full_precision = False
 
+    def forget_gradient(self) -> None:
+        """As if no backward pass had ever run. Whatever was travelling must have stopped."""
+        self.end_flight()
+        self.note_discard()
+        self.dropped = False
+        if self._node_hook is not None:
+            self._node_hook.remove()
+        if self.owner is not None and (parameter := self.parameter()) is not None:
+            parameter.grad = None
+
     def if_accumulating(self, action: Callable[[Slot], None]) -> None:
         """`autograd.grad` calls a tensor's hooks too, but not those of the accumulating node."""
 
@@ -111,7 +123,12 @@ class Slot:
 
     def _after(self, _: Tensor) -> None:
         if self.owner is not None:
+            self.owner.is_accumulating = True
             self.owner.after_accumulation(self)
+
+
+def all_slots() -> list[Slot]:
+    return list(_slots.values())
 
 
 # A slot lives as long as its parameter, whose hooks refer to it.

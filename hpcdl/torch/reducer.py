@@ -122,6 +122,11 @@ class GradientReducer(Exchanger):
             slot.pending.handle.poll()  # frees the name
             slot.end_flight()
 
+    def forget_step(self) -> None:
+        super().forget_step()
+        self._latest, self._latest_elements, self._divisor = {}, 0, 1.0
+        self._wants_review, self._problem = False, None
+
     def exchange(self, stepping: bool) -> Exchange:
         slots = self.slots
         unsent: list[Slot] = []

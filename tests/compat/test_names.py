@@ -23,7 +23,7 @@ def test_the_names_are_hpcdls_objects(python):
         assert horovod.__version__ == "0.28.1" and horovod.run is horovod.runner.run
         assert "torch" not in sys.modules
 
-        import hpcdl.torch, horovod.torch as hvd, pytest
+        import hpcdl.torch, horovod.torch as hvd
         for name in hpcdl.torch.__all__:
             assert getattr(hvd, name) is getattr(hpcdl.torch, name), name
         for name in "size rank poll synchronize Sum Adasum is_homogeneous allreduce_async_".split():
@@ -42,10 +42,14 @@ def test_the_names_are_hpcdls_objects(python):
         assert util.gpu_available("torch") == (hvd.cuda_built() or hvd.rocm_built())
 
         from horovod.torch.elastic import sampler, state
-        uses = {hvd.elastic: "run", sampler: "ElasticSampler", state: "TorchState"}
-        for module, name in uses.items():
-            with pytest.raises(NotImplementedError, match="elastic training"):
-                getattr(module, name)
+        from horovod.torch.elastic.state import get_handler_registry, OptimizerStateHandler
+        from horovod.torch.elastic.sampler import ElasticSampler
+        from horovod.common.elastic import ObjectState, State, run_fn
+        assert hvd.elastic.run is hpcdl.elastic.run and run_fn is hpcdl.elastic.run_fn
+        assert hvd.elastic.ElasticSampler is sampler.ElasticSampler is ElasticSampler
+        assert hvd.elastic.TorchState is state.TorchState is hpcdl.torch.elastic.TorchState
+        assert issubclass(state.TorchState, ObjectState) and issubclass(ObjectState, State)
+        assert exceptions.HostsUpdatedInterrupt is hpcdl.elastic.HostsUpdatedInterrupt
     """)
 
 

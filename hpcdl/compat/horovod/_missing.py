@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Callable, NoReturn
-
 
 def out_of_scope(module: str, product: str) -> ImportError:
     return ImportError(
@@ -11,17 +9,3 @@ def out_of_scope(module: str, product: str) -> ImportError:
         "is out of hpcdl's scope. Start ranks with horovodrun, horovod.run or `hpcdl submit`",
         name=module,
     )
-
-
-def elastic_names(module: str, *names: str) -> Callable[[str], NoReturn]:
-    """A module's `__getattr__`. Importing works, since `hvd.elastic` is always there."""
-
-    def refuse(name: str) -> NoReturn:
-        if name not in names:
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        raise NotImplementedError(
-            f"{module}.{name}: hpcdl does not support elastic training yet. "
-            "Use a fixed number of ranks, and resume from checkpoints"
-        )
-
-    return refuse

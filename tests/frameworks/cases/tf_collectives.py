@@ -297,8 +297,7 @@ def case_horovods_names():
         functions_and_classes = set(ours.__all__) - {"callbacks"}
         assert all(getattr(theirs, each) is getattr(ours, each) for each in functions_and_classes)
         assert callable(theirs.start_timeline)
-        with raises(NotImplementedError, "elastic training"):
-            theirs.elastic.run(print)
+        assert __import__(f"horovod.{name}.elastic", fromlist=["run"]).run is ours.elastic.run
     assert MetricAverageCallback is hpcdl.keras.callbacks.MetricAverageCallback
     assert compression.Compression is hvd.Compression and util._executing_eagerly()
     assert functions.broadcast_variables is hvd.broadcast_variables

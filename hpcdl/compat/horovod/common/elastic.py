@@ -1,3 +1,3 @@
-from .._missing import elastic_names
+from hpcdl.elastic import ObjectState, State, run_fn
 
-__getattr__ = elastic_names(__name__, "run_fn", "State", "ObjectState")
+__all__ = ["ObjectState", "State", "run_fn"]

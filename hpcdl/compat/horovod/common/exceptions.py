@@ -1,14 +1,9 @@
-"""Horovod's exception types. hpcdl raises only the first."""
+"""Horovod's exception types. hpcdl never raises the last."""
 
+from hpcdl.elastic.errors import HostsUpdatedInterrupt  # noqa: F401
 from hpcdl.runtime.errors import CollectiveError
 
 HorovodInternalError = CollectiveError
-
-
-class HostsUpdatedInterrupt(RuntimeError):
-    def __init__(self, skip_sync: bool) -> None:
-        super().__init__(skip_sync)
-        self.skip_sync = skip_sync
 
 
 class HorovodVersionMismatchError(ImportError):

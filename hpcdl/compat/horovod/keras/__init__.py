@@ -4,7 +4,6 @@ from hpcdl import keras as _front_end
 from hpcdl.keras import *  # noqa: F403
 
 from ..common.timeline import start_timeline, stop_timeline
-from . import elastic
 
-__all__ = ["elastic", "start_timeline", "stop_timeline"]
+__all__ = ["start_timeline", "stop_timeline"]
 __all__ += _front_end.__all__

@@ -4,11 +4,10 @@ from hpcdl import tensorflow as _front_end
 from hpcdl.tensorflow import *  # noqa: F403
 
 from ..common.timeline import start_timeline, stop_timeline
-from . import compression, elastic, functions, mpi_ops, sync_batch_norm, util
+from . import compression, functions, mpi_ops, sync_batch_norm, util
 
 __all__ = [
     "compression",
-    "elastic",
     "functions",
     "mpi_ops",
     "start_timeline",

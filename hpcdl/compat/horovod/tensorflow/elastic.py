@@ -1,3 +1,1 @@
-from .._missing import elastic_names
-
-__getattr__ = elastic_names(__name__, "run", "TensorFlowState", "TensorFlowKerasState")
+from hpcdl.tensorflow.elastic import *  # noqa: F403

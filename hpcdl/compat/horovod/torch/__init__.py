@@ -4,11 +4,10 @@ from hpcdl import torch as _front_end
 from hpcdl.torch import *  # noqa: F403
 
 from ..common.timeline import start_timeline, stop_timeline
-from . import compression, elastic, functions, mpi_ops, optimizer, sync_batch_norm
+from . import compression, functions, mpi_ops, optimizer, sync_batch_norm
 
 __all__ = [
     "compression",
-    "elastic",
     "functions",
     "mpi_ops",
     "optimizer",

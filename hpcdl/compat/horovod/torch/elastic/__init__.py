@@ -1,3 +1,1 @@
-from ..._missing import elastic_names
-
-__getattr__ = elastic_names(__name__, "run", "TorchState", "ElasticSampler")
+from hpcdl.torch.elastic import *  # noqa: F403

@@ -1,3 +1,3 @@
-from ..._missing import elastic_names
+from hpcdl.torch.elastic.sampler import ElasticSampler
 
-__getattr__ = elastic_names(__name__, "ElasticSampler")
+__all__ = ["ElasticSampler"]

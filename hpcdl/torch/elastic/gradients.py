@@ -1,0 +1,108 @@
+"""Gradients across a change of world: dropping a failed step's, and keeping a commit's."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hpcdl.runtime.operations import BLOCKING, Adasum, Average, Max, Sum
+from hpcdl.torch import exchange, parameters
+from hpcdl.torch.exchange import Exchanger
+from hpcdl.torch.optimizer import _DistributedOptimizer, _listed_parameters
+from hpcdl.torch.parameters import Slot
+from hpcdl.torch.tensors import operations
+
+Gradients = list["Tensor | None"]
+"""For each of an optimizer's parameters, the gradient over all ranks that no step has used yet."""
+
+_ABSENT, _DENSE = 0, 255  # between them lies a sparse gradient's number of sparse dimensions
+
+
+def forget_unfinished_step() -> None:
+    """For all distributed optimizers, in the state or not. The old engine must have stopped."""
+    slots = parameters.all_slots()
+    exchange.forget_backward_pass()
+    for owner in _owners(slots):
+        owner.forget_step()
+    for slot in slots:
+        slot.forget_gradient()
+
+
+def is_accumulating(optimizer: Optimizer) -> bool:
+    if not isinstance(optimizer, _DistributedOptimizer):
+        return False
+    reducer = optimizer._reducer
+    return reducer.is_accumulating and any(slot.gradient() is not None for slot in reducer.slots)
+
+
+def pooled(optimizer: Optimizer) -> Gradients:
+    """All ranks call it. Accumulation then goes on to the result that it would have had anyway."""
+    assert isinstance(optimizer, _DistributedOptimizer)
+    if optimizer.op == Adasum and optimizer._reducer.has_peers():
+        return _averaged(optimizer)  # in copies, since Adasum depends on how the ranks differ
+    passes = optimizer._reducer.passes
+    optimizer.synchronize()
+    optimizer._reducer.passes = passes
+    return copied(optimizer)
+
+
+def copied(optimizer: Optimizer) -> Gradients:
+    """Without communication, and so exact only where the ranks' gradients are alike."""
+
+    def total(parameter: Tensor) -> Tensor | None:
+        if parameter.grad is None:
+            return None
+        is_total = Slot.of(parameter).total is not None
+        return parameter.grad.detach() * (1 if is_total else _shares(optimizer))
+
+    return list(map(total, _listed_parameters(optimizer)))
+
+
+def install(optimizer: Optimizer, gradients: Gradients | None) -> None:
+    """Replaces the gradients by this rank's share of those given, if any."""
+    optimizer.zero_grad(set_to_none=True)
+    if gradients is None or not isinstance(optimizer, _DistributedOptimizer):
+        return
+    for parameter, total in zip(_listed_parameters(optimizer), gradients):
+        if total is not None:
+            parameter.grad = total.to(parameter.device) / _shares(optimizer)
+            Slot.of(parameter).has_news = True
+    reducer = optimizer._reducer
+    # Any further pass may be the last. To reduce after each is right, and only slower.
+    reducer.is_accumulating, reducer.passes = True, reducer.passes_per_step - 1
+
+
+def _shares(optimizer: Optimizer) -> int:
+    assert isinstance(optimizer, _DistributedOptimizer)
+    return len(optimizer.process_set.ranks) if optimizer.op == Sum else 1
+
+
+def _owners(slots: list[Slot]) -> set[Exchanger]:
+    return {slot.owner for slot in slots if isinstance(slot.owner, Exchanger)}
+
+
+def _averaged(optimizer: _DistributedOptimizer) -> Gradients:
+    def reduce(tensor: Tensor, op: int) -> Tensor:
+        name = "hpcdl.elastic.accumulated"
+        total: Tensor = operations.allreduce(
+            [tensor], name, op, 1, 1, optimizer.process_set, BLOCKING, False, True
+        )
+        return total
+
+    def form_of(gradient: Tensor | None) -> int:
+        if gradient is None:
+            return _ABSENT
+        return gradient.sparse_dim() if gradient.is_sparse else _DENSE
+
+    listed = _listed_parameters(optimizer)
+    forms = torch.tensor([form_of(each.grad) for each in listed], dtype=torch.uint8, device="cpu")
+    averages: Gradients = []
+    for parameter, form in zip(listed, reduce(forms, Max).tolist()):
+        if form == _ABSENT:
+            averages.append(None)
+            continue
+        own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        average = reduce(own.detach(), Average)
+        averages.append(average if form == _DENSE else average.to_sparse(form))
+    return averages

@@ -1,0 +1,186 @@
+"""The state of PyTorch training, and the handlers of its parts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hpcdl.elastic.handlers import SamplerStateHandler, StateDictHandler, StateHandler
+from hpcdl.elastic.state import ObjectState
+from hpcdl.runtime import lifecycle
+from hpcdl.torch.elastic import gradients, snapshots
+from hpcdl.torch.elastic.sampler import ElasticSampler
+from hpcdl.torch.functions import _replace
+from hpcdl.torch.optimizer import _listed_parameters
+
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
+
+class _TensorsHandler(StateHandler):
+    """A subclass says how to read and write its value, as tensors in dictionaries and lists."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._saved: Any = None
+        self.save()
+
+    def save(self) -> None:
+        self._saved = snapshots.snapshot(self._read(), self._saved)
+
+    def restore(self) -> None:
+        self._write(self._saved)
+
+    def sync(self) -> None:
+        device = next((e.device for e in self._parameters() if not e.is_cpu), torch.device("cpu"))
+        received = snapshots.broadcast(self._read(), self.source, device)
+        if lifecycle.rank() != self.source:
+            self._write(received)
+
+    def commit_contents(self) -> Any:
+        return snapshots.on_cpu(self._saved)
+
+    def load_commit_contents(self, contents: Any) -> None:
+        self._write(contents)
+        self.save()
+
+    def _read(self) -> Any:
+        raise NotImplementedError
+
+    def _write(self, contents: Any) -> None:
+        """It must keep no reference to `contents`."""
+        raise NotImplementedError
+
+    def _parameters(self) -> Iterable[Tensor]:
+        raise NotImplementedError
+
+
+class ModelStateHandler(_TensorsHandler):
+    def _read(self) -> Any:
+        return self.value.state_dict()
+
+    def _write(self, contents: Any) -> None:
+        own = contents.copy()  # a module may keep the extra state that it is given
+        own.update({k: snapshots.snapshot(v) for k, v in own.items() if k.endswith("_extra_state")})
+        own._metadata = getattr(contents, "_metadata", None)
+        self.value.load_state_dict(own)
+
+    def _parameters(self) -> Iterable[Tensor]:
+        return [*self.value.parameters(), *self.value.buffers()]
+
+
+class _ParameterHandler(_TensorsHandler):
+    """For a parameter outside any module, which an optimizer knows by its identity."""
+
+    def _read(self) -> Any:
+        return self.value
+
+    def _write(self, contents: Any) -> None:
+        self.value.detach().copy_(contents)
+
+    def _parameters(self) -> Iterable[Tensor]:
+        return [self.value]
+
+
+class OptimizerStateHandler(_TensorsHandler):
+    """Also keeps what has been accumulated, if a commit falls between two steps."""
+
+    _pooled: gradients.Gradients | None = None
+
+    def has_local_gradients(self) -> bool:
+        return gradients.is_accumulating(self.value)
+
+    def pool_gradients(self) -> None:
+        self._pooled = gradients.pooled(self.value)
+
+    def reset(self) -> None:
+        gradients.install(self.value, self._saved["gradients"])
+
+    def _read(self) -> Any:
+        unused, self._pooled = self._pooled, None
+        if unused is None and self.has_local_gradients():
+            unused = gradients.copied(self.value)
+        return {"optimizer": self.value.state_dict(), "gradients": unused}
+
+    def _write(self, contents: Any) -> None:
+        optimizer, saved = self.value, snapshots.snapshot(contents["optimizer"])
+        groups, count = optimizer.param_groups, len(saved["param_groups"])
+        if len(groups) < count:
+            raise ValueError(
+                f"the committed optimizer has {count} parameter groups, and this rank's has "
+                f"{len(groups)}; give it all its groups from the start, and freeze those that "
+                "are not to be trained yet"
+            )
+        del groups[count:]  # added by the step that is being undone
+        optimizer.load_state_dict(saved)
+        # Loading makes new dictionaries, but programs hold on to the old ones.
+        for group, loaded in zip(groups, optimizer.param_groups):
+            options = dict(loaded)
+            group.clear()
+            group.update(options)
+        optimizer.param_groups = groups
+        self._pooled = None
+        gradients.install(optimizer, contents["gradients"])
+
+    def _parameters(self) -> Iterable[Tensor]:
+        return _listed_parameters(self.value)
+
+
+class _ScalerHandler(StateDictHandler):
+    def restore(self) -> None:
+        super().restore()
+        # Or the scaler would remember that the failed step has been unscaled.
+        getattr(self.value, "_per_optimizer_states", {}).clear()
+
+
+Registry = list[tuple[type, type[StateHandler]]]
+
+_registry: Registry = [
+    (torch.nn.Module, ModelStateHandler),
+    (Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+    (torch.nn.Parameter, _ParameterHandler),
+    (getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), _ScalerHandler),
+]
+
+
+def get_handler_registry() -> Registry:
+    """(type, handler class) pairs. A value gets the first whose type it has."""
+    return _registry
+
+
+def set_handler_registry(registry: Registry) -> None:
+    global _registry
+    _registry = registry
+
+
+class TorchState(ObjectState):
+    """A model, an optimizer, and whatever else training must not lose, all as attributes."""
+
+    def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
+        super().__init__(model=model, optimizer=optimizer, **kwargs)
+
+    def _make_handler(self, value: Any) -> StateHandler | None:
+        for kind, handler in _registry:
+            if isinstance(value, kind):
+                return handler(value)
+        return super()._make_handler(value)
+
+    def _copy_of(self, name: str, value: Any) -> Any:
+        # A loss that is kept for a report still has its graph, which cannot be copied.
+        return super()._copy_of(name, _replace(value, Tensor, _without_graph))
+
+
+def _without_graph(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_leaf else tensor.detach()

@@ -1,0 +1,126 @@
+"""TensorFlow and Keras through failures, against one process that trains on the same batches."""
+
+import sys
+
+import horovod.keras as hvd
+import numpy as np
+from faults import die, grow, report, stumble
+
+from hpcdl.keras.library import BACKEND, keras
+
+RANDOM = np.random.default_rng(0)
+INPUTS, TARGETS = (RANDOM.normal(size=(3, 4, width)).astype("float32") for width in (5, 2))
+STEPS = 4
+
+
+def build(optimizer=None, seed=0):
+    keras.utils.set_random_seed(seed)
+    layers = [keras.Input((5,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(2)]
+    model = keras.Sequential(layers)
+    model.compile(optimizer or make_optimizer(), "mse", jit_compile=False)
+    return model
+
+
+def make_optimizer():
+    return keras.optimizers.SGD(0.05, momentum=0.9)
+
+
+def check(model, sizes, passes=1):
+    """Each rank has one batch, which it repeats."""
+    expected = build()
+    for start in range(0, len(sizes), passes):
+        # Weighted so that the loss is the sum of the passes' means.
+        weights = sum((np.arange(3) < size) * 3 / size for size in sizes[start : start + passes])
+        batch = INPUTS.reshape(12, 5), TARGETS.reshape(12, 2)
+        expected.train_on_batch(*batch, sample_weight=np.repeat(weights, 4))
+    for ours, theirs in zip(model.get_weights(), expected.get_weights()):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def fit(name, fault, passes=1, epochs=3):
+    optimizer = hvd.DistributedOptimizer(make_optimizer(), backward_passes_per_step=passes)
+    model = build(optimizer, seed=hvd.rank())
+    state = hvd.elastic.KerasState(model, batch=0, epoch=0, sizes=[])
+
+    class Faults(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            fault(len(state.sizes), "batch")
+
+        def on_train_batch_end(self, batch, logs=None):
+            if logs:  # which an epoch with no batch left lacks
+                state.sizes.append(hvd.size())
+
+        def on_epoch_end(self, epoch, logs=None):
+            fault(len(state.sizes), "epoch")
+
+    callbacks = [
+        Faults(),
+        hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+        hvd.elastic.CommitStateCallback(state),
+        hvd.elastic.UpdateBatchStateCallback(state),
+        hvd.elastic.UpdateEpochStateCallback(state),
+    ]
+
+    @hvd.elastic.run
+    def train(state):
+        data = (np.tile(each[hvd.rank()], (STEPS, 1)) for each in (INPUTS, TARGETS))
+        model.fit(*data, 4, epochs - state.epoch, 0, callbacks, shuffle=False)
+
+    train(state)
+    assert (state.epoch, state.batch, len(state.sizes)) == (epochs, 0, epochs * STEPS), state.sizes
+    check(model, state.sizes, passes)
+    report(name, state.sizes)
+
+
+def tape():
+    """Traced in a world of one, in which a graph would have no need to communicate."""
+    import horovod.tensorflow as hvd
+    import tensorflow as tf
+
+    model, optimizer = build(), make_optimizer()
+    optimizer.build(model.trainable_weights)
+    state = hvd.elastic.TensorFlowState(
+        model.weights, optimizer=optimizer, sizes=[], steps=tf.Variable(0)
+    )
+
+    @tf.function
+    def step(inputs, targets):
+        state.steps.assign_add(1)
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            loss = tf.reduce_mean(tf.square(model(inputs) - targets))
+        gradients = tape.gradient(loss, model.trainable_weights)
+        optimizer.apply_gradients(zip(gradients, model.trainable_weights))
+        rows = hvd.allreduce(tf.IndexedSlices(tf.ones([1]), tf.constant([0])))
+        return tf.reduce_sum(rows.values), hvd.size_op()
+
+    @hvd.elastic.run
+    def train(state):
+        while len(state.sizes) < 6:
+            while len(state.sizes) == 2 and hvd.size() < 3:  # the two may arrive one by one
+                state.commit()
+            if len(state.sizes) == 4:
+                die("tape", 0)
+            mean, size = step(INPUTS[hvd.rank()], TARGETS[hvd.rank()])
+            assert abs(mean - 1) < 1e-6
+            state.sizes.append(int(size))
+            if len(state.sizes) == 2:
+                grow(3, 3)
+            state.commit()
+
+    train(state)
+    assert step.experimental_get_tracing_count() == 1 and int(state.steps) == 6
+    check(model, state.sizes)
+    report("tape", state.sizes)
+
+
+def stumbles(batches, place):
+    if (batches, place) in ((2, "batch"), (STEPS, "epoch"), (7, "batch")):
+        stumble(f"{batches}", batches % 2)
+
+
+hvd.init()
+if sys.argv[1:] == ["tape"]:
+    assert BACKEND == "tensorflow"
+    tape()
+fit("accumulating", stumbles, passes=3)
+fit("fit", lambda batches, place: (batches, place) == (6, "batch") and die("fit", 0))
