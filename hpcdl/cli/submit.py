@@ -47,6 +47,8 @@ class _Submit(click.Command):
 @click.option("-d", "--dependency", metavar="LIST", help="Start later, as in afterok:123.")
 @click.option("--sbatch", multiple=True, metavar="OPTION", help="Any other long sbatch option.")
 @launch_options
+@click.option("--elastic", is_flag=True, help="Carry on when a node or a rank is lost.")
+@click.option("--min-nodes", default=1, help="With --elastic: the fewest (default 1).", **_COUNT)
 @click.option("--requeue", is_flag=True, help="Start again after hpcdl.preempted() was true.")
 @click.option(
     "--warn-before",
@@ -79,9 +81,10 @@ def command(
     """
     if dry_run + test_only + wait > 1:
         raise click.UsageError("give only one of --dry-run, --test-only and --wait")
-    sources = map(click.get_current_context().get_parameter_source, ("warn_before", "max_restarts"))
-    if ParameterSource.COMMANDLINE in sources and not fields["requeue"]:
+    if (_was_given("warn_before") or _was_given("max_restarts")) and not fields["requeue"]:
         raise click.UsageError("--warn-before and --max-restarts need --requeue")
+    if _was_given("min_nodes") and not fields["elastic"]:
+        raise click.UsageError("--min-nodes needs --elastic")
     with refusals():
         request = JobRequest(directory=Path.cwd(), variables=parse_variables(env), **fields)
         job = resolve(request, os.environ)
@@ -90,6 +93,10 @@ def command(
             click.echo(batch_script(job), nl=False)
         else:
             _give_to_slurm(job, test_only, parsable, wait)
+
+
+def _was_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
 
 
 def _give_to_slurm(job: Job, test_only: bool, parsable: bool, wait: bool) -> None:
@@ -118,6 +125,8 @@ def announce(job: Job) -> None:
     if job.shape.ranks:
         parts.append(f"{counted(job.shape.ranks, 'rank')} per node")
     parts.append(f"started by {job.launcher.name}")
+    if job.request.elastic:
+        parts.append(f"elastic down to {counted(job.request.min_nodes, 'node')}")
     if job.mpi:
         parts.append(f"{job.mpi.title} in {job.mpi.home}")
     if job.request.time:

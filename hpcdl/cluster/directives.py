@@ -80,6 +80,10 @@ def directives_for(
         reserved |= dict.fromkeys(("signal", "open-mode", "no-requeue"), "--requeue sets it")
         own |= {"signal": f"B:USR1@{request.warn_before}", "open-mode": "append"}
         extra["requeue"] = None
+    if request.elastic:
+        if extra.get("no-kill"):
+            raise ClusterError("--sbatch cannot pass --no-kill: --elastic sets it")
+        extra["no-kill"] = None
     for name in extra:
         _refuse_reserved(name, reserved)
     own |= _gpu_options(request, site, tasks)

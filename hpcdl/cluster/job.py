@@ -13,6 +13,7 @@ from pathlib import Path
 from hpcdl.cluster import limits, lmod, time_limit
 from hpcdl.cluster.containers import check_container, container_words
 from hpcdl.cluster.directives import Directives, Shape, check_site_rules, directives_for, shape_of
+from hpcdl.cluster.elastic import elastic_launcher
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.job_record import jobs_folder
 from hpcdl.cluster.launchers import Launcher, launcher_for, with_srun_options
@@ -53,10 +54,11 @@ class Job:
     def warnings(self) -> list[str]:
         warnings = list(self.ranks.warnings)
         request = self.request
-        if request.nodes > 1 and not (self.mpi or self.launcher.torchrun or request.container):
+        wants_mpi = not (self.launcher.has_one_task_per_node or request.container)
+        if request.nodes > 1 and wants_mpi and not self.mpi:
             warnings.append(
-                "no MPI was found, and hpcdl.init() needs one between nodes: give --mpi-home DIR "
-                "or load the MPI's module. A program that does not import hpcdl is not affected."
+                "no MPI was found, so between nodes hpcdl.init() uses torch's Gloo, over TCP. For "
+                "the cluster's fast network, give --mpi-home DIR or load the MPI's module."
             )
         if Path(request.command[0]).name == "torchrun" and (self.shape.ranks or 1) > 1:
             warnings.append(
@@ -82,9 +84,12 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
     )
     on_ranks = {**with_modules, "PATH": search_path, **request.variables}
     request = with_module_defaults(request, site, on_ranks, shape.gpus > 0)
-    mpi = _mpi_for(request, site, with_modules, on_ranks)
-    launcher = launcher_for(request.launcher, site, mpi, in_container)
-    directives = directives_for(request, site, shape, task_per_node=bool(launcher.torchrun))
+    if request.elastic:
+        mpi, launcher = None, elastic_launcher(request, site, shape)
+    else:
+        mpi = _mpi_for(request, site, with_modules, on_ranks)
+        launcher = launcher_for(request.launcher, site, mpi, in_container)
+    directives = directives_for(request, site, shape, launcher.has_one_task_per_node)
     folder = jobs_folder(request.directory, site.jobs_folder, launcher.needs_plain_paths)
 
     if request.run_number is None:

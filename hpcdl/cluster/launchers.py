@@ -44,12 +44,17 @@ class Launcher:
 
     name: str
     kind: str
-    """srun, mpiexec, mpirun_rsh or site: which of the templates' precautions it needs."""
+    """srun, mpiexec, mpirun_rsh, site or elastic: which of the templates' precautions it needs."""
     command: Sequence[str]
     place: Place
     torchrun: str = ""
     """If set, each task is this program, which starts the ranks of its node."""
     srun_plugin: str = ""
+
+    @property
+    def has_one_task_per_node(self) -> bool:
+        """Slurm starts one task on each node, and that starts the ranks."""
+        return bool(self.torchrun) or self.kind == "elastic"
 
     @property
     def needs_plain_paths(self) -> bool:

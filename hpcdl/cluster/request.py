@@ -53,6 +53,8 @@ class JobRequest:
     variables: Mapping[str, str] = field(default_factory=dict)
     run_number: int | None = None
     """Tells apart the runs within an allocation that exists already. None for a batch job."""
+    elastic: bool = False
+    min_nodes: int = 1
 
 
 def with_site_defaults(request: JobRequest, site: Site) -> JobRequest:
