@@ -33,6 +33,11 @@ class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
         description="Frameworks to install beside hpcdl",
     )
     variant("mpi", default=True, description="Check an MPI's header and load that MPI by default")
+    variant(
+        "gloo",
+        default=False,
+        description="Add PyTorch, whose Gloo connects nodes without MPI and in elastic jobs",
+    )
     variant("nccl", default=False, description="Use NCCL, or RCCL with +rocm")
     variant("gdrcopy", default=False, description="Give the MPI GDRCopy for small GPU messages")
 
@@ -81,6 +86,8 @@ class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
 
     with default_args(type="run"):
         depends_on("py-torch@2.1:", when="frameworks=pytorch")
+        # Whatever the framework. Only its CPU code is used, so no GPU variant is passed on.
+        depends_on("py-torch@2.1:+distributed+gloo", when="+gloo")
         depends_on("py-tensorflow", when="frameworks=tensorflow")
         depends_on("mxnet@1.9:1+python", when="frameworks=mxnet")
         # MXNet uses aliases that NumPy 1.24 removed.
