@@ -67,10 +67,15 @@ add_library(engine STATIC
   csrc/engine/message_lane.cpp
   csrc/engine/nccl_watch.cpp
   csrc/engine/operation.cpp
+  csrc/engine/recent_operations.cpp
   csrc/engine/set_lane.cpp
   csrc/engine/side_channel.cpp
   csrc/engine/signature.cpp
+  csrc/engine/stall_report.cpp
   csrc/engine/stall_watch.cpp
+  csrc/engine/timeline.cpp
+  csrc/engine/timeline_writer.cpp
+  csrc/engine/trace_file.cpp
   csrc/transport/mpi/library.cpp
   csrc/transport/mpi/mpi_transport.cpp
   csrc/transport/nccl/library.cpp
@@ -102,9 +107,12 @@ if(SKBUILD)
   Python_add_library(_core MODULE WITH_SOABI
     csrc/python/engine.cpp
     csrc/python/gpu.cpp
+    csrc/python/last_words.cpp
     csrc/python/module.cpp
     csrc/python/process_exit.cpp
+    csrc/python/python_stack.cpp
     csrc/python/transports.cpp
+    csrc/python/watching.cpp
   )
   set_target_properties(_core PROPERTIES UNITY_BUILD ON)
   target_link_libraries(_core PRIVATE engine pybind11::headers)

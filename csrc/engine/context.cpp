@@ -38,7 +38,10 @@ Context::Context(EngineOptions engine_options)
       router(seats_of(options), rings, options.network.get()),
       membership(std::make_shared<Membership>(options.rank, options.hosts, options.links,
                                               ringer(memory, seat))),
-      stall_watch(*membership, options.rank, options.hosts, options.stall_limits) {
+      recent_operations(std::make_shared<RecentOperations>(options.rank)),
+      stall_watch(*membership, options.rank, options.hosts, options.stall_limits,
+                  *recent_operations, options.locate_program),
+      timeline(*membership, options.rank, options.hosts) {
   if (options.network) options.network->wake_with(ringer(memory, seat));
 }
 

@@ -4,6 +4,7 @@
 #include "engine/gpu_context.h"
 #include "engine/membership.h"
 #include "engine/stall_watch.h"
+#include "engine/timeline.h"
 #include "transport/router.h"
 #include "transport/shm/ring_transport.h"
 #include "transport/waiter.h"
@@ -19,6 +20,7 @@ struct EngineOptions {
   std::vector<SideChannel::Link> links;
   std::shared_ptr<Observer> observer;
   StallLimits stall_limits;
+  std::function<Whereabouts()> locate_program;  // for stall reports; may be null
 
   // Equal on all ranks.
   size_t chunk_bytes = 0;
@@ -70,7 +72,9 @@ struct Context {
   Router router;
   Counters counters;
   const std::shared_ptr<Membership> membership;
+  const std::shared_ptr<RecentOperations> recent_operations;
   StallWatch stall_watch;
+  Timeline timeline;
 
  private:
   Transport* gpu_aware_network() const {

@@ -8,6 +8,8 @@
 namespace hpcdl {
 namespace {
 
+constexpr std::chrono::milliseconds kSettledTime{250};
+
 class CheckedWaiter final : public Waiter {
  public:
   CheckedWaiter(Doorbell& doorbell, Transport& transport, std::function<void()> check)
@@ -58,23 +60,38 @@ std::unique_ptr<Board> open_board(Context& context, Waiter& waiter, const Layout
 Engine::Engine(EngineOptions options)
     : context_(std::make_shared<Context>(std::move(options))),
       messages_(std::make_shared<MessageLane>(context_)) {
-  context_->stall_watch.answer_with([this](uint64_t set_key, const std::string& match_key) {
-    return answer_roll_call(set_key, match_key);
-  });
+  context_->stall_watch.answer_with(
+      [this](const StallWatch::Question& question) { return answer_roll_call(question); });
 }
 
-StallWatch::Answer Engine::answer_roll_call(uint64_t set_key, const std::string& match_key) {
-  StallWatch::Answer answer;
-  OperationPtr oldest = messages_->oldest_pending();
+std::optional<RollCallAnswer> Engine::answer_roll_call(const StallWatch::Question& question) {
+  const bool is_message = question.match_key.empty();
+  if (is_message && question.peer != context_->options.rank) return std::nullopt;
+  RollCallAnswer answer;
   // Under the lock throughout: the side channel's thread must never be a lane's last owner.
   const std::lock_guard lock(sets_mutex_);
+  std::vector<Lane*> lanes{messages_.get()};
+  bool is_needed = is_message;
   for (const ProcessSet& set : sets_) {
-    if (set->key() == set_key && !match_key.empty())
-      answer.has_submitted = set->has_pending(match_key);
-    const OperationPtr candidate = set->oldest_pending();
-    if (candidate && (!oldest || candidate->submitted < oldest->submitted)) oldest = candidate;
+    lanes.push_back(set.get());
+    if (is_message || set->key() != question.set_key) continue;
+    is_needed = true;
+    if (set->has_pending(question.match_key)) answer.verdict = Verdict::Arrived;
   }
-  if (oldest) answer.waits_for = oldest->label();
+  if (!is_needed) return std::nullopt;
+  if (answer.verdict == Verdict::Arrived) return answer;
+
+  for (Lane* const lane : lanes) {
+    const OperationPtr other = lane->oldest_pending();
+    if (!other) continue;
+    answer.waits_for = other->label();
+    // A rank that is working through operations of its own is merely slow.
+    if (!lane->is_awaited() || Clock::now() - other->submitted < kSettledTime) continue;
+    const std::vector<int> needed = lane->ranks_needed(*other);
+    const bool needs_asker = std::binary_search(needed.begin(), needed.end(), question.asker);
+    answer.verdict = needs_asker ? Verdict::Diverged : Verdict::HeldUp;
+    break;
+  }
   return answer;
 }
 
@@ -193,7 +210,10 @@ bool Engine::is_driven_by_this_thread() {
 void Engine::stop(const std::string& event, bool everyone) {
   // Leaving in good order vouches for this rank's kernels.
   if (!everyone && context_->gpu()) context_->gpu()->nccl_watch.drain();
+  // An abort is urgent, so its timeline goes without the others' last records.
+  if (!everyone) context_->timeline.close();
   context_->stop(context_->membership->caused_here(event), everyone);
+  context_->timeline.close();
   context_->stall_watch.answer_with(nullptr);
   // Each driver fails its own lane in any case. One must not wait for itself, or for another.
   if (is_driven_by_this_thread()) return;

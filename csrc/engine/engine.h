@@ -55,7 +55,7 @@ class Engine {
  private:
   void stop(const std::string& event, bool everyone);
   std::vector<ProcessSet> sets();
-  StallWatch::Answer answer_roll_call(uint64_t set_key, const std::string& match_key);
+  std::optional<RollCallAnswer> answer_roll_call(const StallWatch::Question& question);
 
   const std::shared_ptr<Context> context_;
   const std::shared_ptr<MessageLane> messages_;

@@ -49,6 +49,7 @@ void Lane::submit(const OperationPtr& operation, Urgency urgency) {
   }
   admit(*operation);
   operation->submitted = Clock::now();
+  context_->recent_operations->submitted(*operation);
   pending_.insert(operation);
   wanted_ = true;
   if (context_->options.observer) {
@@ -120,6 +121,7 @@ void Lane::wait(const OperationPtr& operation, const Interrupt& interrupt) {
   };
 
   if (!operation->done) refuse_reentry();
+  context_->timeline.note_blocked_on(*operation);
   std::unique_lock lock(mutex_);
   ++blocked_callers_;
   while (!operation->done) {
@@ -140,6 +142,7 @@ void Lane::wait(const OperationPtr& operation, const Interrupt& interrupt) {
 bool Lane::wait_for(Operation& operation, Clock::duration longest) {
   std::unique_lock lock(mutex_);
   if (operation.done) return true;
+  context_->timeline.note_blocked_on(operation);
   ++blocked_callers_;
   hurry();
   if (!is_driven()) call_worker();
@@ -208,13 +211,20 @@ bool Lane::has_pending(const std::string& key) {
   });
 }
 
+bool Lane::is_awaited() {
+  const std::lock_guard lock(mutex_);
+  return blocked_callers_ > 0 ||
+         std::any_of(pending_.begin(), pending_.end(),
+                     [](const OperationPtr& operation) { return bool(operation->on_done); });
+}
+
 void Lane::watch_for_stall() {
   if (Clock::now() - last_watched_ < kWatchPeriod) return;
   last_watched_ = Clock::now();
   const OperationPtr oldest = oldest_pending();
   if (!oldest) return;
-  if (const auto event = context_->stall_watch.watch(inquiry_, *oldest, ranks_needed(*oldest))) {
-    throw context_->stop(context_->membership->caused_here(*event), true);
+  if (const auto cause = context_->stall_watch.watch(inquiry_, *oldest, ranks_needed(*oldest))) {
+    throw context_->stop(*cause, true);
   }
 }
 
@@ -282,6 +292,8 @@ void Lane::finish(const std::vector<OperationPtr>& operations) {
   taken_.clear();
   if (operations.empty()) return;
   for (const OperationPtr& operation : operations) {
+    context_->recent_operations->finished(*operation);
+    context_->stall_watch.finished(inquiry_, *operation);
     context_->observe(Observer::Phase::Finished, *operation);
   }
   {

@@ -47,6 +47,12 @@ class Lane {
   // Whether an operation with this match key is pending, or a join, which stands for any.
   bool has_pending(const std::string& key);
 
+  // The sorted ranks without which the operation cannot end.
+  virtual std::vector<int> ranks_needed(const Operation& operation) const = 0;
+
+  // Whether the program waits for something here, in a call or for a completion callback.
+  bool is_awaited();
+
   // True inside a completion callback or a signal handler.
   bool is_driven_by_this_thread();
 
@@ -62,9 +68,6 @@ class Lane {
   // never will.
   virtual void advance(Waiter& waiter) = 0;
   virtual void check() = 0;
-
-  // The sorted ranks without which the operation cannot end.
-  virtual std::vector<int> ranks_needed(const Operation& operation) const = 0;
 
   // Whether the driver should call take_submissions(), and whether it has to poll for that.
   bool has_submissions();

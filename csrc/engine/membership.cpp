@@ -12,7 +12,7 @@ Membership::Membership(int rank, std::vector<std::string> hosts,
       hosts_(std::move(hosts)),
       wake_(std::move(wake)),
       side_channel_(
-          links, [this](std::string_view message) { hear(message); },
+          rank, links, [this](std::string_view message) { hear(message); },
           [this](int peer) { link_closed(peer); }) {}
 
 Membership::Steps& Membership::steps_of(uint64_t key) {
@@ -60,6 +60,7 @@ std::string Membership::announcement(int rank, const Failure& cause, bool everyo
   put(message, Topic::Departure);
   put(message, rank);
   put(message, cause.culprit);
+  put(message, cause.type);
   put(message, everyone);
   put_text(message, cause.what());
   return message;
@@ -79,32 +80,45 @@ void Membership::leave(const Failure& cause, bool everyone) {
   }
   departures_.emplace(rank_, std::move(own));
   if (everyone && !stop_for_everyone_) stop_for_everyone_ = cause;
-  side_channel_.broadcast(message);
+  side_channel_.send(message);
   side_channel_.retire();
   wake_();
   wake_ = [] {};
 }
 
-void Membership::send_inquiry(std::string_view message) {
-  side_channel_.broadcast(static_cast<char>(Topic::Inquiry) + std::string(message));
+bool Membership::has_left(int rank) {
+  const std::lock_guard lock(mutex_);
+  return departures_.count(rank) > 0;
 }
 
-void Membership::pass_inquiries_to(std::function<void(std::string_view)> handler) {
-  const std::lock_guard lock(inquiry_mutex_);
-  on_inquiry_ = std::move(handler);
+std::vector<int> Membership::neighbours() {
+  std::vector<int> ranks = side_channel_.neighbours();
+  ranks.erase(std::remove_if(ranks.begin(), ranks.end(), [&](int rank) { return has_left(rank); }),
+              ranks.end());
+  return ranks;
+}
+
+void Membership::send(Topic topic, std::string_view message, int receiver) {
+  side_channel_.send(static_cast<char>(topic) + std::string(message), receiver);
+}
+
+void Membership::listen(Topic topic, std::function<void(std::string_view)> handler) {
+  const std::lock_guard lock(listeners_mutex_);
+  listeners_[topic] = std::move(handler);
 }
 
 void Membership::hear(std::string_view message) {
   Reader reader(message);
-  if (reader.get<Topic>() == Topic::Inquiry) {
-    const std::lock_guard lock(inquiry_mutex_);
-    if (on_inquiry_) on_inquiry_(message.substr(sizeof(Topic)));
+  if (const auto topic = reader.get<Topic>(); topic != Topic::Departure) {
+    const std::lock_guard lock(listeners_mutex_);
+    if (const auto& handler = listeners_[topic]) handler(message.substr(sizeof topic));
     return;
   }
   const int rank = reader.get<int>();
   const int culprit = reader.get<int>();
+  const auto type = reader.get<Failure::Type>();
   const bool everyone = reader.get<bool>();
-  Departure departure{{Failure::Type::Stopped, std::string(reader.get_text()), culprit}, {}};
+  Departure departure{{type, std::string(reader.get_text()), culprit}, {}};
   while (!reader.at_end()) {
     const auto key = reader.get<uint64_t>();
     departure.steps[key] = reader.get<uint64_t>();
@@ -125,7 +139,7 @@ void Membership::link_closed(int rank) {
   const std::string message =
       announcement(rank, caused_by(rank, "died (it crashed, was killed, or lost its link)"), true);
   hear(message);
-  side_channel_.broadcast(message);
+  side_channel_.send(message);
 }
 
 std::optional<Failure> Membership::await_news(std::chrono::milliseconds longest) {

@@ -13,6 +13,8 @@
 
 namespace hpcdl {
 
+enum class Topic : char { Departure, Stall, Timeline };
+
 class Membership {
  public:
   using Steps = std::atomic<uint64_t>;
@@ -46,15 +48,18 @@ class Membership {
   // The same, but ranks that left in good order do not count.
   std::optional<Failure> await_loss(std::chrono::milliseconds longest);
 
-  // The stall watch shares the side channel. A handler is not called after it has been replaced.
-  void send_inquiry(std::string_view message);
-  void pass_inquiries_to(std::function<void(std::string_view)> handler);
+  bool has_left(int rank);
+
+  // The ranks at the other ends of this one's links, less those that have left.
+  std::vector<int> neighbours();
+
+  // Others share the side channel. A handler is not called after it has been replaced.
+  void send(Topic topic, std::string_view message, int receiver = SideChannel::kEveryone);
+  void listen(Topic topic, std::function<void(std::string_view)> handler);
 
   SideChannel& side_channel() { return side_channel_; }
 
  private:
-  enum class Topic : char { Departure, Inquiry };
-
   struct Departure {
     Failure cause;
     std::map<uint64_t, uint64_t> steps;
@@ -78,8 +83,8 @@ class Membership {
   std::optional<Failure> stop_for_everyone_;
   std::optional<Failure> own_failure_;
 
-  std::mutex inquiry_mutex_;
-  std::function<void(std::string_view)> on_inquiry_;
+  std::mutex listeners_mutex_;
+  std::map<Topic, std::function<void(std::string_view)>> listeners_;
 
   SideChannel side_channel_;  // last, since its thread uses all of the above
 };

@@ -104,6 +104,7 @@ MessageLane::Message& MessageLane::match(Peer& peer, std::map<Channel, Messages>
   if (queue.empty()) waiting.erase(theirs.channel());
   Message& message = peer.moving.back();
   Operation& operation = *message.operation;
+  message.matched = context_->timeline.now();
   context_->observe(Observer::Phase::Matched, operation);
 
   const Envelope& mine = message.envelope;
@@ -156,6 +157,8 @@ bool MessageLane::progress(int rank, Peer& peer) {
     if (!message.envelope_sent->done()) return false;
     if (message.data_moved && !message.data_moved->done()) return false;
     ++context_->membership->steps_of(pair_key(rank));
+    context_->timeline.record(*message.operation, context_->router.local_index(rank) >= 0,
+                              message.matched);
     finished_.push_back(message.operation);
     return moved = true;
   });

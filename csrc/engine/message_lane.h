@@ -33,6 +33,7 @@ class MessageLane final : public Lane {
     OperationPtr operation;
     Envelope envelope;
     TransferPtr envelope_sent{}, data_moved{};
+    int64_t matched = kNoTime;
   };
   using Messages = std::list<Message>;  // transports hold addresses in it
 

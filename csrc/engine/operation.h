@@ -83,6 +83,7 @@ struct Failure : std::runtime_error {
   enum class Type {
     Mismatch,  // the ranks disagreed; the engine goes on
     Stopped,   // the engine has stopped
+    Stalled,   // it has, because an operation waited for too long
   };
   Failure(Type type, const std::string& message, int culprit = -1)
       : std::runtime_error(message), type(type), culprit(culprit) {}
@@ -122,6 +123,8 @@ struct Operation {
   bool holds_name = false;
   bool reported_stuck = false;
   std::atomic<bool> matched{false};
+  uint64_t serial = 0;                    // among all of this rank's
+  std::atomic<int64_t> blocked_since{0};  // for the timeline
 
   bool tensors_are_ready() const {
     for (const Tensor& tensor : tensors) {
@@ -142,7 +145,7 @@ using OperationPtr = std::shared_ptr<Operation>;
 // Fills in the even splits of an alltoall that has none.
 void validate(Operation& operation, const std::vector<int>& set_ranks, int my_rank);
 
-// The hook for timelines. It is called from several threads, without any lock.
+// Follows each operation through its phases. It is called from several threads, without any lock.
 struct Observer {
   enum class Phase { Submitted, Matched, Started, Finished };
   virtual ~Observer() = default;

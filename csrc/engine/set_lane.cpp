@@ -101,6 +101,7 @@ void SetLane::run_round(Waiter& waiter) {
   counters.ballot_bytes.fetch_add(ballot_.size(), std::memory_order_relaxed);
   communicator_.merge_messages(waiter, ballot_, merge_ballots);
   matcher_.count(ballot_, matches_);
+  const int64_t matched = context_->timeline.now();
 
   for (const Matcher::Match& match : matches_) {
     if (match.own) {
@@ -124,6 +125,10 @@ void SetLane::run_round(Waiter& waiter) {
   size_t passes = execute({communicator_, communicator_}, waiter, batch_);
   if (!gpu_batch_.empty()) passes += gpu_runner_->run(waiter, gpu_batch_, steps_);
   counters.passes.fetch_add(passes, std::memory_order_relaxed);
+  if (context_->timeline.is_recording()) {
+    context_->timeline.record({key_, steps_}, communicator_.layout(), gpu_route_ == GpuRoute::Nccl,
+                              matched, matches_);
+  }
 
   // Before anything is seen as done: the program may shut down at once, and report this count.
   ++steps_;

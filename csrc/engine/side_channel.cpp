@@ -12,10 +12,11 @@
 
 namespace hpcdl {
 
-SideChannel::SideChannel(const std::vector<Link>& links,
+SideChannel::SideChannel(int rank, const std::vector<Link>& links,
                          std::function<void(std::string_view)> on_message,
                          std::function<void(int)> on_link_closed)
-    : on_message_(std::move(on_message)),
+    : rank_(rank),
+      on_message_(std::move(on_message)),
       on_link_closed_(std::move(on_link_closed)),
       wake_descriptor_(eventfd(0, EFD_CLOEXEC)) {
   if (wake_descriptor_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
@@ -40,25 +41,38 @@ void SideChannel::close_inherited_sockets() const {
 
 void SideChannel::wake_thread() const { eventfd_write(wake_descriptor_, 1); }
 
-void SideChannel::broadcast(std::string_view message) {
-  forward(message, nullptr);
+std::vector<int> SideChannel::neighbours() const {
+  std::vector<int> ranks;
+  for (const Connection& connection : connections_) ranks.push_back(connection.link.rank);
+  return ranks;
+}
+
+void SideChannel::send(std::string_view message, int receiver) {
+  std::string letter;
+  put(letter, Address{rank_, receiver});
+  forward(letter.append(message), nullptr);
   const std::lock_guard lock(mutex_);
   // At once, since the process may be about to end.
   for (Connection& connection : connections_) flush(connection);
   wake_thread();
 }
 
-void SideChannel::forward(std::string_view message, const Connection* origin) {
+void SideChannel::forward(std::string_view letter, const Connection* origin) {
+  const auto address = Reader(letter).get<Address>();
   const std::lock_guard lock(mutex_);
+  if (origin && address.receiver == kEveryone) paths_[address.sender] = origin;
+  const auto path = paths_.find(address.receiver);
   for (Connection& connection : connections_) {
-    if (connection.open && &connection != origin) put_text(connection.unsent, message);
+    const bool leads_there = path == paths_.end() || path->second == &connection;
+    if (connection.open && &connection != origin && leads_there)
+      put_text(connection.unsent, letter);
   }
 }
 
 void SideChannel::flush(Connection& connection) {
   if (connection.unsent.empty()) return;
-  const ssize_t sent = send(connection.link.socket, connection.unsent.data(),
-                            connection.unsent.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  const ssize_t sent = ::send(connection.link.socket, connection.unsent.data(),
+                              connection.unsent.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
   // A broken link shows when it is read, after the peer's last words.
   if (sent >= 0 || errno != EAGAIN) connection.unsent.erase(0, sent < 0 ? SIZE_MAX : sent);
 }
@@ -114,7 +128,7 @@ void SideChannel::run() {
 }
 
 void SideChannel::read_from(Connection& connection) {
-  char bytes[16 << 10];
+  char bytes[64 << 10];
   const ssize_t count = recv(connection.link.socket, bytes, sizeof bytes, MSG_DONTWAIT);
   if (count < 0 && errno == EAGAIN) return;
   if (count <= 0) {
@@ -127,10 +141,11 @@ void SideChannel::read_from(Connection& connection) {
   std::string_view rest = connection.received;
   while (rest.size() >= sizeof(uint32_t) &&
          rest.size() - sizeof(uint32_t) >= Reader(rest).get<uint32_t>()) {
-    const std::string_view message = Reader(rest).get_text();
-    forward(message, &connection);
-    on_message_(message);
-    rest.remove_prefix(sizeof(uint32_t) + message.size());
+    const std::string_view letter = Reader(rest).get_text();
+    const int receiver = Reader(letter).get<Address>().receiver;
+    if (receiver != rank_) forward(letter, &connection);
+    if (receiver == rank_ || receiver == kEveryone) on_message_(letter.substr(sizeof(Address)));
+    rest.remove_prefix(sizeof(uint32_t) + letter.size());
   }
   connection.received.erase(0, connection.received.size() - rest.size());
 }

@@ -5,6 +5,7 @@
 
 #include <condition_variable>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -20,12 +21,17 @@ class SideChannel {
     int rank;
   };
 
-  // The handlers run on the channel's thread, and may broadcast.
-  SideChannel(const std::vector<Link>& links, std::function<void(std::string_view)> on_message,
+  // The handlers run on the channel's thread, and may send.
+  SideChannel(int rank, const std::vector<Link>& links,
+              std::function<void(std::string_view)> on_message,
               std::function<void(int rank)> on_link_closed);
   ~SideChannel();
 
-  void broadcast(std::string_view message);
+  static constexpr int kEveryone = -1;
+  // A reply takes only the path by which its receiver was last heard.
+  void send(std::string_view message, int receiver = kEveryone);
+
+  std::vector<int> neighbours() const;
 
   // This rank is done, but goes on relaying while two or more neighbours depend on it.
   void retire();
@@ -43,19 +49,26 @@ class SideChannel {
     std::string unsent{};
   };
 
+  struct Address {
+    int sender;
+    int receiver;
+  };
+
   void run();
   void read_from(Connection& connection);
-  void forward(std::string_view message, const Connection* origin);
+  void forward(std::string_view letter, const Connection* origin);
   static void flush(Connection& connection);
   bool is_needed_locked() const;
   void wake_thread() const;
 
+  const int rank_;
   const std::function<void(std::string_view)> on_message_;
   const std::function<void(int)> on_link_closed_;
   const int wake_descriptor_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Connection> connections_;
+  std::map<int, const Connection*> paths_;  // by rank
   bool retired_ = false;
   bool destroying_ = false;
   std::thread thread_;

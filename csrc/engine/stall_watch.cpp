@@ -1,27 +1,32 @@
 #include "engine/stall_watch.h"
 
+#include <cmath>
 #include <cstdio>
 #include <utility>
 
 #include "common/wire.h"
 #include "engine/signature.h"
-#include "engine/text.h"
 
 namespace hpcdl {
 namespace {
 
-constexpr std::chrono::seconds kAnswerTime{1};
+constexpr std::chrono::seconds kAnswerTime{2};
 // Ranks that have waited equally long take turns, so that usually only the first one asks.
 constexpr std::chrono::milliseconds kTurnTime{500};
-constexpr size_t kLongestTurn = 20;
-constexpr size_t kHostsNamed = 4;
+// Every rank may be waiting for something else.
+constexpr int kSubjectsAtATime = 4;
 
 enum class Line : uint8_t { Question, Answer };
+
+bool is_message(const Operation& operation) {
+  return operation.kind == Kind::Send || operation.kind == Kind::Receive;
+}
 
 std::string subject_of(const Operation& operation) {
   std::string subject;
   put(subject, operation.set_key);
-  put_text(subject, match_key(operation, operation.ticket));
+  put_text(subject,
+           is_message(operation) ? operation.label() : match_key(operation, operation.ticket));
   return subject;
 }
 
@@ -29,131 +34,190 @@ std::string whole_seconds(Clock::duration time) {
   return std::to_string(std::chrono::duration_cast<std::chrono::seconds>(time).count()) + " s";
 }
 
+// Names come from the program.
+std::string as_one_line(std::string_view text) {
+  FixedText line;
+  return std::string((line << text).view());
+}
+
 }  // namespace
 
 StallWatch::StallWatch(Membership& membership, int rank, const std::vector<std::string>& hosts,
-                       StallLimits limits)
-    : membership_(membership), rank_(rank), hosts_(hosts), limits_(limits) {
-  membership_.pass_inquiries_to([this](std::string_view message) { hear(message); });
+                       StallLimits limits, const RecentOperations& recent,
+                       std::function<Whereabouts()> locate)
+    : membership_(membership),
+      rank_(rank),
+      hosts_(hosts),
+      limits_(limits),
+      recent_(recent),
+      locate_(std::move(locate)) {
+  membership_.listen(Topic::Stall, [this](std::string_view message) { hear(message); });
 }
 
-StallWatch::~StallWatch() { membership_.pass_inquiries_to(nullptr); }
+StallWatch::~StallWatch() { membership_.listen(Topic::Stall, nullptr); }
 
 void StallWatch::answer_with(Responder respond) {
   const std::lock_guard lock(responder_mutex_);
   respond_ = std::move(respond);
 }
 
-std::optional<std::string> StallWatch::watch(Inquiry& inquiry, const Operation& oldest,
-                                             const std::vector<int>& ranks) {
-  const auto now = Clock::now();
-  const auto waited = now - oldest.submitted;
-  const size_t position = std::lower_bound(ranks.begin(), ranks.end(), rank_) - ranks.begin();
-  const auto turn = kTurnTime * std::min(position, kLongestTurn);
+std::optional<Failure> StallWatch::watch(Inquiry& inquiry, const Operation& oldest,
+                                         const std::vector<int>& ranks) {
+  const auto waited = Clock::now() - oldest.submitted;
+  const auto position = is_message(oldest)
+                            ? rank_
+                            : std::lower_bound(ranks.begin(), ranks.end(), rank_) - ranks.begin();
+  const auto turn =
+      std::chrono::duration_cast<Clock::duration>(kTurnTime * std::log2(1 + position));
   const auto has_passed = [&](Clock::duration limit) {
     return limit != Clock::duration::zero() && waited >= limit + turn;
   };
   const bool is_fatal = has_passed(limits_.shutdown);
   if (!is_fatal && !has_passed(limits_.warning)) return std::nullopt;
 
-  const bool is_message = oldest.kind == Kind::Send || oldest.kind == Kind::Receive;
-  const std::string subject = is_message ? oldest.label() : subject_of(oldest);
-  if (inquiry.number == 0 || inquiry.subject != subject) {
-    {
-      const std::lock_guard lock(mutex_);
-      const auto asked = last_asked_.find(subject);
-      if (!is_fatal && asked != last_asked_.end() && now - asked->second < limits_.warning + turn) {
-        return std::nullopt;
-      }
-      answers_.erase(inquiry.number);
-      inquiry = {++inquiries_, subject, now};
-      answers_[inquiry.number];
-      last_asked_[subject] = now;
+  const std::string subject = subject_of(oldest);
+  if (inquiry.number == 0 || inquiry.operation != oldest.serial) {
+    // Each warning comes after twice the wait of the one before.
+    if (!may_ask(subject, is_fatal, std::max(limits_.warning, waited / 2) + turn)) {
+      return std::nullopt;
     }
-    ask(inquiry, oldest);
+    ask(inquiry, oldest, is_fatal);
   }
-  if (now - inquiry.asked < kAnswerTime) return std::nullopt;
 
-  const std::string event = "waited " + whole_seconds(waited) + " for " + oldest.label() + ": " +
-                            findings(inquiry, ranks);
-  if (is_fatal) return event;
-  const std::string ending = limits_.shutdown == Clock::duration::zero()
-                                 ? "Set HPCDL_STALL_SHUTDOWN_SECONDS to end such a job."
-                                 : "The job ends after " + whole_seconds(limits_.shutdown) + ".";
-  std::fprintf(stderr, "hpcdl: rank %d has %s. %s\n", rank_, event.c_str(), ending.c_str());
-  return std::nullopt;
+  std::unique_lock lock(mutex_);
+  const auto& so_far = answers_.at(inquiry.number);
+  const auto is_heard = [&](int rank) { return rank == rank_ || so_far.count(rank); };
+  if (Clock::now() - inquiry.asked < kAnswerTime &&
+      !std::all_of(ranks.begin(), ranks.end(), is_heard)) {
+    return std::nullopt;
+  }
+  auto answers = std::move(answers_.extract(std::exchange(inquiry.number, 0)).mapped());
+  if (!is_fatal && roll_calls_[subject].asker < rank_) return std::nullopt;  // both asked at once
+  lock.unlock();
+
+  answers[rank_].neighbours = membership_.neighbours();
+  add_details(answers[rank_]);
+  const StallReport report = report_stall(rank_, ranks, std::move(answers), hosts_);
+  const std::string event = as_one_line("waited " + whole_seconds(waited) + " for " +
+                                        oldest.label() + ": " + report.findings);
+  if (!report.is_left_to_others) {
+    const std::string block = "hpcdl: rank " + std::to_string(rank_) + " has " + event + ". " +
+                              ending(is_fatal) + "\n" + report.details;
+    std::fwrite(block.data(), 1, block.size(), stderr);
+    inquiry.warned_of = oldest.serial;
+  }
+  if (!is_fatal) return std::nullopt;
+  return Failure(Failure::Type::Stalled, membership_.caused_here(event).what(), report.culprit);
 }
 
-void StallWatch::ask(Inquiry& inquiry, const Operation& operation) {
+void StallWatch::say_it_passed(const Operation& operation) const {
+  std::fprintf(stderr, "hpcdl: rank %d goes on: %s has finished after %s.\n", rank_,
+               as_one_line(operation.label()).c_str(),
+               whole_seconds(Clock::now() - operation.submitted).c_str());
+}
+
+std::string StallWatch::ending(bool is_fatal) const {
+  if (limits_.shutdown == Clock::duration::zero()) {
+    return "Set HPCDL_STALL_SHUTDOWN_SECONDS to end such a job.";
+  }
+  return "The job ends " + (is_fatal ? "now" : "after " + whole_seconds(limits_.shutdown)) +
+         "; HPCDL_STALL_SHUTDOWN_SECONDS changes that (0 for never).";
+}
+
+bool StallWatch::may_ask(const std::string& subject, bool is_fatal, Clock::duration interval) {
+  const std::lock_guard lock(mutex_);
+  const auto now = Clock::now();
+  if (is_fatal) return last_fatal_roll_call_ < now - 2 * kAnswerTime;
+  int current = 0;
+  for (const auto& [about, call] : roll_calls_) {
+    if (now - call.time < interval && (about == subject || ++current == kSubjectsAtATime)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// With the lock held.
+void StallWatch::note_roll_call(const std::string& subject, bool is_fatal, int asker) {
+  const auto now = Clock::now();
+  if (is_fatal) last_fatal_roll_call_ = now;
+  RollCall& call = roll_calls_.try_emplace(subject, RollCall{now, asker}).first->second;
+  const bool is_simultaneous = now - call.time < kTurnTime;
+  call = {now, is_simultaneous ? std::min(call.asker, asker) : asker};
+}
+
+void StallWatch::ask(Inquiry& inquiry, const Operation& operation, bool is_fatal) {
+  const std::string subject = subject_of(operation);
+  {
+    const std::lock_guard lock(mutex_);
+    answers_.erase(inquiry.number);
+    inquiry = {++inquiries_, operation.serial, Clock::now(), inquiry.warned_of};
+    answers_[inquiry.number];
+    note_roll_call(subject, is_fatal, rank_);
+  }
   std::string message;
   put(message, Line::Question);
   put(message, rank_);
   put(message, inquiry.number);
-  put_text(message, inquiry.subject);
+  put_text(message, subject);
+  put(message, is_fatal);
   put(message, operation.set_key);
-  const bool is_message = operation.kind == Kind::Send || operation.kind == Kind::Receive;
-  put_text(message, is_message ? "" : match_key(operation, operation.ticket));
-  membership_.send_inquiry(message);
+  put_text(message, is_message(operation) ? "" : match_key(operation, operation.ticket));
+  put(message, operation.peer);
+  membership_.send(Topic::Stall, message);
 }
 
 void StallWatch::hear(std::string_view message) {
   Reader reader(message);
   const auto line = reader.get<Line>();
-  const int asker = reader.get<int>();
+  const int sender = reader.get<int>();
   const auto number = reader.get<uint64_t>();
-  if (line == Line::Answer) {
-    const std::lock_guard lock(mutex_);
-    if (asker != rank_ || !answers_.count(number)) return;
-    Answer& answer = answers_[number][reader.get<int>()];
-    answer.has_submitted = reader.get<bool>();
-    answer.waits_for = reader.get_text();
-    return;
+  std::unique_lock lock(mutex_);
+  if (line == Line::Question) {
+    const std::string subject(reader.get_text());
+    note_roll_call(subject, reader.get<bool>(), sender);
+    lock.unlock();
+    return answer(number, {sender, reader.get<uint64_t>(), std::string(reader.get_text()),
+                           reader.get<int>()});
   }
-
-  {
-    const std::lock_guard lock(mutex_);
-    last_asked_[std::string(reader.get_text())] = Clock::now();
-  }
-  const auto set_key = reader.get<uint64_t>();
-  const std::lock_guard lock(responder_mutex_);
-  const Answer answer = respond_ ? respond_(set_key, std::string(reader.get_text())) : Answer{};
-  std::string reply;
-  put(reply, Line::Answer);
-  put(reply, asker);
-  put(reply, number);
-  put(reply, rank_);
-  put(reply, answer.has_submitted);
-  put_text(reply, answer.waits_for);
-  membership_.send_inquiry(reply);
+  if (!answers_.count(number)) return;
+  RollCallAnswer& answer = answers_[number][sender];
+  answer.verdict = reader.get<Verdict>();
+  answer.waits_for = reader.get_text();
+  answer.whereabouts.activity = reader.get_text();
+  answer.whereabouts.stack = reader.get_text();
+  answer.recent_operations = reader.get_text();
+  while (!reader.at_end()) answer.neighbours.push_back(reader.get<int>());
 }
 
-std::string StallWatch::findings(Inquiry& inquiry, const std::vector<int>& ranks) {
-  const std::lock_guard lock(mutex_);
-  const auto answers = std::move(answers_.extract(std::exchange(inquiry.number, 0)).mapped());
-  std::map<std::string, std::vector<int>> ranks_by_state;
-  for (const int rank : ranks) {
-    const auto found = answers.find(rank);
-    if (rank == rank_ || (found != answers.end() && found->second.has_submitted)) continue;
-    const std::string state = found == answers.end() ? "did not answer (stopped, or cut off)"
-                              : found->second.waits_for.empty()
-                                  ? "did not call it"
-                                  : "did not call it, but " + found->second.waits_for;
-    ranks_by_state[state].push_back(rank);
-  }
-
-  std::string text;
-  for (const auto& [state, members] : ranks_by_state) {
-    std::vector<std::string> hosts;
-    for (const int rank : members) {
-      if (std::count(hosts.begin(), hosts.end(), hosts_[rank]) == 0) hosts.push_back(hosts_[rank]);
-      if (hosts.size() > kHostsNamed) break;
+// Ranks that are not needed answer too, to show how far the question came.
+void StallWatch::answer(uint64_t number, const Question& question) {
+  RollCallAnswer answer;
+  {
+    const std::lock_guard lock(responder_mutex_);
+    if (const auto needed = respond_ ? respond_(question) : std::nullopt) {
+      answer = *needed;
+      if (answer.verdict != Verdict::Arrived) add_details(answer);
     }
-    if (hosts.size() > kHostsNamed) hosts.back() = "...";
-    text += (text.empty() ? "" : "; ") + ranks_text(members) + " on ";
-    for (const std::string& host : hosts) text += host + (&host == &hosts.back() ? " " : ", ");
-    text += state;
   }
-  return text.empty() ? "all ranks have called it, but its data has not all arrived" : text;
+  std::string reply;
+  put(reply, Line::Answer);
+  put(reply, rank_);
+  put(reply, number);
+  put(reply, answer.verdict);
+  put_text(reply, answer.waits_for);
+  put_text(reply, answer.whereabouts.activity);
+  put_text(reply, answer.whereabouts.stack);
+  put_text(reply, answer.recent_operations);
+  for (const int neighbour : membership_.neighbours()) put(reply, neighbour);
+  membership_.send(Topic::Stall, reply, question.asker);
+}
+
+void StallWatch::add_details(RollCallAnswer& answer) const {
+  if (locate_) answer.whereabouts = locate_();
+  FixedText recent;
+  recent_.describe(recent);
+  answer.recent_operations = recent.view();
 }
 
 }  // namespace hpcdl

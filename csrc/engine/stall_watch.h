@@ -6,6 +6,8 @@
 #include <mutex>
 
 #include "engine/membership.h"
+#include "engine/recent_operations.h"
+#include "engine/stall_report.h"
 #include "transport/waiter.h"
 
 namespace hpcdl {
@@ -17,48 +19,72 @@ struct StallLimits {
 
 class StallWatch {
  public:
-  struct Answer {
-    bool has_submitted = false;
-    std::string waits_for;  // the label of the rank's oldest pending operation, if any
+  struct Question {
+    int asker;
+    uint64_t set_key;
+    std::string match_key;  // empty for a send or receive
+    int peer;               // only for those
   };
-  using Responder = std::function<Answer(uint64_t set_key, const std::string& match_key)>;
+  // Gives the verdict on this rank and what it waits for, or nothing if it is not needed.
+  using Responder = std::function<std::optional<RollCallAnswer>(const Question&)>;
 
   // One lane's questioning, kept from one call of watch() to the next.
   struct Inquiry {
     uint64_t number = 0;  // zero while none is open
-    std::string subject;
+    uint64_t operation = 0;
     Clock::time_point asked{};
+    std::optional<uint64_t> warned_of;
   };
 
+  // `locate` may be null. Any thread calls it, whatever the program is doing.
   StallWatch(Membership& membership, int rank, const std::vector<std::string>& hosts,
-             StallLimits limits);
+             StallLimits limits, const RecentOperations& recent,
+             std::function<Whereabouts()> locate);
   ~StallWatch();
 
   // `respond` runs on the side channel's thread. It is not called after it has been replaced.
   void answer_with(Responder respond);
 
   // Called now and then with a lane's oldest operation and the sorted ranks that it needs. Prints
-  // warnings, and returns the event that should end the job once the shutdown limit has passed.
-  std::optional<std::string> watch(Inquiry& inquiry, const Operation& oldest,
-                                   const std::vector<int>& ranks);
+  // warnings, and returns the cause that should end the job once the shutdown limit has passed.
+  std::optional<Failure> watch(Inquiry& inquiry, const Operation& oldest,
+                               const std::vector<int>& ranks);
+
+  // Takes a warning back, so that a log does not blame a stall that passed.
+  void finished(const Inquiry& inquiry, const Operation& operation) const {
+    if (inquiry.warned_of == operation.serial && !operation.failure) say_it_passed(operation);
+  }
 
  private:
+  struct RollCall {
+    Clock::time_point time;
+    int asker;
+  };
+
+  bool may_ask(const std::string& subject, bool is_fatal, Clock::duration interval);
+  void note_roll_call(const std::string& subject, bool is_fatal, int asker);
+  void ask(Inquiry& inquiry, const Operation& operation, bool is_fatal);
   void hear(std::string_view message);
-  void ask(Inquiry& inquiry, const Operation& operation);
-  std::string findings(Inquiry& inquiry, const std::vector<int>& ranks);
+  void answer(uint64_t number, const Question& question);
+  void add_details(RollCallAnswer& answer) const;
+  void say_it_passed(const Operation& operation) const;
+  std::string ending(bool is_fatal) const;
 
   Membership& membership_;
   const int rank_;
   const std::vector<std::string>& hosts_;
   const StallLimits limits_;
+  const RecentOperations& recent_;
+  const std::function<Whereabouts()> locate_;
 
   std::mutex responder_mutex_;
   Responder respond_;
 
   std::mutex mutex_;
   uint64_t inquiries_ = 0;
-  std::map<uint64_t, std::map<int, Answer>> answers_;    // by inquiry and rank
-  std::map<std::string, Clock::time_point> last_asked_;  // by anybody, about each subject
+  std::map<uint64_t, std::map<int, RollCallAnswer>> answers_;  // by inquiry and rank
+  std::map<std::string, RollCall> roll_calls_;  // the last by anybody, about each subject
+  Clock::time_point last_fatal_roll_call_ = Clock::time_point::min();
 };
 
 }  // namespace hpcdl

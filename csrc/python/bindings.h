@@ -14,7 +14,12 @@ namespace py = pybind11;
 
 void bind_engine(py::module_& module);
 void bind_gpu(py::module_& module);
+void bind_last_words(py::module_& module);
+void bind_timeline(py::module_& module);
 void bind_transports(py::module_& module);
+
+// Tells any other thread where the calling one is, without disturbing it.
+std::function<Whereabouts()> locator_of_this_thread();
 
 // What has to be left until the exit status is known. See process_exit.cpp.
 void finish_at_exit(std::shared_ptr<mpi::Library> library);

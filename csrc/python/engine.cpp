@@ -94,6 +94,7 @@ EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::
   options.cache_capacity = cache_capacity;
   options.stall_limits = {std::chrono::seconds(stall_warning_seconds),
                           std::chrono::seconds(stall_shutdown_seconds)};
+  options.locate_program = locator_of_this_thread();
   return EnginePtr(new Engine(std::move(options)));
 }
 

@@ -22,7 +22,8 @@ void translate(std::exception_ptr thrown) {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Failure& failure) {
     if (failure.type == Failure::Type::Mismatch) return raise("MismatchError", text_of(failure));
-    raise("stopped_error", text_of(failure), failure.culprit);
+    raise("stopped_error", text_of(failure), failure.culprit,
+          failure.type == Failure::Type::Stalled);
   } catch (const TransportError& error) {
     raise("InitError", text_of(error));
   } catch (const std::system_error& error) {
@@ -48,6 +49,8 @@ PYBIND11_MODULE(_core, module) {
   bind_transports(module);
   bind_gpu(module);
   bind_engine(module);
+  bind_last_words(module);
+  bind_timeline(module);
   module.def("address_of", address_of);
 
   py::list dtypes, kinds;

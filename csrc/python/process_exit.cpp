@@ -1,6 +1,6 @@
 // MPI_Finalize and relaying for other ranks both wait for those ranks. That is right after a
 // success, but would keep a failed rank, and so the job, alive. Python's atexit cannot tell the two
-// apart; on_exit can. This list belongs to the process, and is the only global state.
+// apart; on_exit can. This list belongs to the process, so it is global.
 #include <stdlib.h>
 #include <unistd.h>
 

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from hpcdl.keras.library import BACKEND, backend, framework, keras, value_of
 from hpcdl.keras.optimizer import DistributedOptimizer, distribution_of
+from hpcdl.runtime import consistency
 from hpcdl.runtime.collectives import reduce_op
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.errors import MismatchError
 from hpcdl.runtime.gradients import is_variable, name_of
-from hpcdl.runtime.objects import allgather_object
 from hpcdl.runtime.operations import Average
 from hpcdl.runtime.process_sets import global_process_set
 
@@ -92,23 +88,11 @@ def load_model(
 
 
 def check_consistency(model: Any) -> None:
-    """Raises `MismatchError` on all ranks if trainable weights or optimizer state differ."""
+    """Raises `DriftError` on all ranks if trainable weights or optimizer state differ."""
     distribution = distribution_of(getattr(model, "optimizer", None))
     process_set = distribution.reducer.process_set if distribution else global_process_set
     variables = shared_variables(model, model.trainable_weights)
-    own = [hashlib.sha256(np.asarray(value_of(each)).tobytes()).digest() for each in variables]
-    first, *others = allgather_object(own, "consistency", process_set)
-    ranks = process_set.ranks
-    for rank, digests in zip(ranks[1:], others):
-        if len(digests) != len(first):
-            raise MismatchError(
-                f"rank {rank} has {len(digests)} variables, and rank {ranks[0]} has {len(first)}"
-            )
-    for at, variable in enumerate(variables):
-        if odd := [rank for rank, digests in zip(ranks[1:], others) if digests[at] != first[at]]:
-            raise MismatchError(
-                f"{name_of(variable)} on ranks {odd} differs from rank {ranks[0]}'s"
-            )
+    consistency.check([(name_of(each), each) for each in variables], value_of, process_set)
 
 
 def shared_variables(model: Any, weights: list[Any], local: Iterable[Any] = ()) -> list[Any]:

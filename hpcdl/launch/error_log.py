@@ -16,6 +16,12 @@ _TORCH_PREFIX = re.compile(rb"^\[rank\d+\]: ?")
 _HEADER = b"Traceback (most recent call last):"
 _CHAIN_LINKS = (b"During handling of the above exception", b"The above exception was the direct")
 
+# What the runtime says as a rank ends.
+_CRASH = re.compile(rb"hpcdl: rank \d+ on \S+ (crashed with .*?)\.(?: Python stack.*)?$")
+_CRASH_FRAME = re.compile(rb"hpcdl: rank \d+: (  .*)")
+_RAISED = re.compile(rb"hpcdl: rank \d+ on \S+ raised ")
+_RECENT_OPERATIONS = re.compile(rb"hpcdl: rank \d+ recent operations ")
+
 
 @dataclass
 class Traceback:
@@ -28,6 +34,8 @@ class ErrorLog:
     def __init__(self) -> None:
         self._lines: deque[tuple[float, str]] = deque(maxlen=_SHOWN_LINES)
         self._traceback: Traceback | None = None
+        self._crash: Traceback | None = None
+        self._has_raised = False
 
     def add(self, text: bytes) -> None:
         """Takes whole lines."""
@@ -40,6 +48,10 @@ class ErrorLog:
         line = _TORCH_PREFIX.sub(b"", line).rstrip()
         if not line:
             return self._traceback is not None
+        if _RECENT_OPERATIONS.match(line):
+            return True
+        if self._add_last_words(line, now):
+            return False
         shown = line[:_SHOWN_LINE_BYTES].decode(errors="replace")
         self._lines.append((now, shown))
         if line.endswith(_HEADER):
@@ -52,6 +64,19 @@ class ErrorLog:
             return line.startswith(_CHAIN_LINKS)
         return True
 
+    def _add_last_words(self, line: bytes, now: float) -> bool:
+        if _RAISED.match(line):
+            self._has_raised = True
+        elif crash := _CRASH.search(line):
+            self._crash = Traceback(now, exception=crash[1].decode(errors="replace"))
+            if not self._has_raised:  # A crash on the way out is an after-effect.
+                self._traceback = self._crash
+        elif self._crash and (frame := _CRASH_FRAME.match(line)):
+            self._crash.last_lines.append(frame[1][:_SHOWN_LINE_BYTES].decode(errors="replace"))
+        else:
+            return False
+        return True
+
     def traceback_before(self, moment: float) -> Traceback | None:
         """The last traceback, if it is recent enough to explain a failure at that moment."""
         found = self._traceback
@@ -59,7 +84,8 @@ class ErrorLog:
 
     def last_lines_before(self, moment: float) -> list[str]:
         if traceback := self.traceback_before(moment):
-            return list(traceback.last_lines)
+            ending = [str(traceback.exception)] if traceback is self._crash else []
+            return [*traceback.last_lines, *ending]
         return [line for at, line in self._lines if at > moment - _RECENT_SECONDS]
 
 

@@ -2,7 +2,14 @@
 
 from hpcdl.runtime import victim  # noqa: F401 (it acts at exit)
 from hpcdl.runtime.collectives import barrier, join
-from hpcdl.runtime.errors import CollectiveError, InitError, MismatchError, StoppedError
+from hpcdl.runtime.errors import (
+    CollectiveError,
+    DriftError,
+    InitError,
+    MismatchError,
+    StalledError,
+    StoppedError,
+)
 from hpcdl.runtime.gpu import gpu_route
 from hpcdl.runtime.gpu_choice import gpu_index
 from hpcdl.runtime.handles import poll, synchronize
@@ -36,6 +43,7 @@ from hpcdl.runtime.probes import (
 )
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.set_registry import add_process_set, remove_process_set
+from hpcdl.runtime.timeline import start_timeline, stop_timeline
 
 HorovodInternalError = CollectiveError
 
@@ -43,6 +51,7 @@ __all__ = [
     "Adasum",
     "Average",
     "CollectiveError",
+    "DriftError",
     "HorovodInternalError",
     "InitError",
     "Max",
@@ -50,6 +59,7 @@ __all__ = [
     "MismatchError",
     "ProcessSet",
     "Product",
+    "StalledError",
     "StoppedError",
     "Sum",
     "abort",
@@ -84,5 +94,7 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "synchronize",
 ]

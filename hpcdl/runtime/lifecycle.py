@@ -9,7 +9,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from hpcdl.runtime import handles, mpi, set_registry, startup, state
+from hpcdl import _core
+from hpcdl.runtime import errors, handles, last_words, mpi, set_registry, startup, state, timeline
 from hpcdl.runtime.discovery import Launch
 from hpcdl.runtime.errors import InitError, StoppedError
 from hpcdl.runtime.process_sets import ProcessSet
@@ -40,10 +41,13 @@ def init(
         if state.place is not None:
             return
         handles.forget_all()
+        errors.job_stalled = False
         state.job = job = startup.start(comm, transport, launch)
         state.place = state.Place.of(job.rank, job.hosts)
+        _core.prepare_last_words(job.engine)
         try:
             set_registry.register_at_init(wanted)
+            timeline.start_at_init()
         except BaseException as error:
             _stop(f"failed in init(): {_summary(error)}", everyone=False)
             if isinstance(error, StoppedError):
@@ -83,9 +87,12 @@ def _stop_at_exit() -> None:
     if error is None or hasattr(sys, "ps1"):
         _stop("has exited", everyone=False)
         return
-    if state.job is not None:
+    event = f"raised {_summary(error)}"
+    if (job := state.job) is not None:
         mpi.abort_instead_of_finalize()
-    _stop(f"raised {_summary(error)}", everyone=False)
+        if len(job.hosts) > 1 and isinstance(error, Exception):
+            last_words.say(f"rank {job.rank} on {job.hosts[job.rank]}", event, error)
+    _stop(event, everyone=False)
 
 
 def _disown_in_child() -> None:

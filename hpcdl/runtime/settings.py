@@ -41,6 +41,13 @@ class Setting(Generic[T]):
             raise InitError(f"{variable} is {given!r}, but takes: {self.unit}") from None
 
 
+class _StallShutdown(Setting[int]):
+    def get(self) -> int:
+        if self.source() is None and os.environ.get("SLURM_JOB_ID"):
+            return max(1800, 2 * STALL_WARNING_SECONDS.get())
+        return super().get()
+
+
 def _whole_number(least: int, most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not least <= int(text) <= most:
@@ -189,12 +196,13 @@ STALL_WARNING_SECONDS = Setting(
     "How long an operation waits before a warning names it and the ranks that have not called it.",
     horovod_name="STALL_CHECK_TIME_SECONDS",
 )
-STALL_SHUTDOWN_SECONDS = Setting(
+STALL_SHUTDOWN_SECONDS = _StallShutdown(
     "STALL_SHUTDOWN_SECONDS",
     0,
     _whole_number(0, 1 << 30),
     "seconds, 0 for never",
-    "How long an operation waits for missing ranks before the job fails.",
+    "How long an operation waits for missing ranks before the job fails. Under Slurm the "
+    "default is 1800, or twice the warning time if that is more.",
     horovod_name="STALL_SHUTDOWN_TIME_SECONDS",
 )
 STALL_CHECK_DISABLE = Setting(
@@ -204,6 +212,22 @@ STALL_CHECK_DISABLE = Setting(
     "0 or 1",
     "1 turns off both the stall warning and the stall shutdown.",
     horovod_name="STALL_CHECK_DISABLE",
+)
+TIMELINE = Setting(
+    "TIMELINE",
+    "",
+    str,
+    "a file, or DYNAMIC",
+    "Where rank 0 writes the [timeline](timeline.md). `DYNAMIC` waits for `start_timeline()`.",
+    horovod_name="TIMELINE",
+)
+TIMELINE_MARK_CYCLES = Setting(
+    "TIMELINE_MARK_CYCLES",
+    0,
+    parse_switch,
+    "0 or 1",
+    "1 marks in the timeline where each batch of fused operations starts.",
+    horovod_name="TIMELINE_MARK_CYCLES",
 )
 
 ALL: list[Setting[str] | Setting[int]] = [
@@ -230,6 +254,8 @@ ALL: list[Setting[str] | Setting[int]] = [
     STALL_WARNING_SECONDS,
     STALL_SHUTDOWN_SECONDS,
     STALL_CHECK_DISABLE,
+    TIMELINE,
+    TIMELINE_MARK_CYCLES,
 ]
 
 
