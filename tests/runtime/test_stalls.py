@@ -1,7 +1,10 @@
 """An operation that some rank never calls is explained, and can end the job."""
 
+import re
+
 import pytest
 
+from hpcdl.runtime import settings
 from support.ranks import run_ranks
 
 WARN = {"HPCDL_STALL_WARNING_SECONDS": "1"}
@@ -22,7 +25,7 @@ def test_r14_a_skipped_collective_ends_the_job_and_is_named(launcher, nodes):
     """
     job = run_ranks(4, program, launcher=launcher, nodes=nodes, env=END)
     for result in job.results:
-        assert result.startswith("StoppedError") and " s for " in result
+        assert result.startswith("StalledError") and " s for " in result
         assert "rank 2 on " in result and "did not call it" in result
 
 
@@ -43,23 +46,108 @@ def test_the_warning_says_what_the_others_do_and_the_job_goes_on():
     """
     warning = run_ranks(3, program, nodes="aaa", env=WARN).results[0]
     assert "rank 0 has waited" in warning and "for allreduce 'loss'" in warning
-    assert "rank 2 on a did not call it" in warning
-    assert "rank 1 on a did not call it, but allgather 'other'" in warning
+    assert "rank 2 on a did not call it (slow)" in warning
+    assert "Set HPCDL_STALL_SHUTDOWN_SECONDS" in warning and "in wait_until" in warning
+    assert "rank 0 goes on: allreduce 'loss' has finished after" in warning
+    assert "rank 1 on a did not call it, but allgather 'other' (slow)" in warning
 
 
-def test_a_stopped_rank_is_told_from_a_busy_one():
+def test_a_stopped_rank_is_told_from_a_busy_one_and_from_those_behind_it():
     program = """
         init()
         processes = hpcdl.allgather_object(os.getpid())
+        announce(RANK)
         if RANK == 0:
-            os.kill(processes[1], signal.SIGSTOP)
-            report(outcome(hpcdl.barrier))
-            os.kill(processes[1], signal.SIGCONT)
+            wait_for(2)
+            os.kill(processes[2], signal.SIGSTOP)
+            try:
+                hpcdl.barrier()
+            except hpcdl.StalledError as error:
+                report([str(error), error.rank])
+            os.kill(processes[2], signal.SIGCONT)
             announce("over")
         wait_for("over")
     """
-    result = run_ranks(2, program, nodes="aa", env=END).results[0]
-    assert "for barrier: rank 1 on a did not answer" in result
+    message, culprit = run_ranks(4, program, launcher="sockets", nodes="aabb", env=END).results[0]
+    assert culprit == 2 and message.endswith(
+        "for barrier: rank 2 on b did not answer (stopped, or cut off); "
+        "rank 1 on a did not call it (slow); rank 3 on b cannot be asked (behind a silent rank)"
+    )
+
+
+@pytest.mark.parametrize(
+    "launcher", ["hpcdl", *(pytest.param(n, marks=pytest.mark.slow) for n in ("mpich", "torchrun"))]
+)
+def test_ranks_that_hold_the_gil_show_their_stack_once_and_notice_nothing(launcher):
+    program = """
+        import ctypes
+        init()
+        noticed = []
+        for number in signal.valid_signals() - {4, 6, 7, 8, 9, 11, 19}:
+            signal.signal(number, lambda number, _: noticed.append(number))
+        def load_batch():
+            with open(f"pipe{RANK}", "rb") as pipe:
+                return ctypes.PyDLL(None).read(pipe.fileno(), ctypes.create_string_buffer(1), 1)
+        if RANK == 0:
+            os.dup2(os.open("warnings", os.O_WRONLY | os.O_CREAT), 2)
+            list(map(os.mkfifo, ["pipe1", "pipe2"]))
+        hpcdl.barrier()
+        if RANK == 0:
+            pipes = [open(f"pipe{rank}", "wb", 0) for rank in (1, 2)]
+            handle = hpcdl.allreduce_async(np.ones(1), name="loss")
+            wait_until(lambda: "'loss'" in open("warnings").read())
+            for pipe in pipes:
+                pipe.write(b"!")
+            hpcdl.synchronize(handle)
+            report(open("warnings").read())
+        else:
+            report([load_batch(), noticed, outcome(os.wait)[:17]])
+            hpcdl.allreduce(np.ones(1), name="loss")
+    """
+    env = {**WARN, "SLURM_JOB_ID": "1"}
+    warning, *others = run_ranks(3, program, launcher=launcher, nodes="aaa", env=env).results
+    assert others == [[1, [], "ChildProcessError"]] * 2
+    assert re.search(
+        r"for allreduce 'loss': ranks 1-2 on a did not call it \(slow\). The job ends after "
+        r"1800 s; HPCDL_STALL_SHUTDOWN_SECONDS changes that \(0 for never\).\n"
+        r"hpcdl:   ranks 1-2 on a are here \(asleep\), most recent call last:\n"
+        r'hpcdl:     File ".*snippet.py", line 27, in <module>\n'
+        r'hpcdl:     File ".*snippet.py", line 13, in load_batch\n'
+        r"hpcdl:   rank 1 recent operations \(last 1 of 1\): barrier\n",
+        warning,
+    ), warning
+
+
+def test_the_smaller_side_of_a_divergence_is_blamed_and_both_stacks_show():
+    program = """
+        init()
+        def evaluate():
+            hpcdl.allreduce(np.ones(1), name="accuracy")
+        def train():
+            hpcdl.allreduce(np.ones(1), name="loss")
+        evaluate() if RANK == 0 else train()
+    """
+    env = {"HPCDL_STALL_SHUTDOWN_SECONDS": "2"}
+    job = run_ranks(3, program, nodes="aaa", env=env, check=False)
+    assert job.returncodes == [1] and job.output.count("The job ends now") == 1
+    assert " did not call it, but allreduce '" in job.output and "(diverged)" in job.output
+    for function in ("train", "evaluate"):
+        assert re.search(rf"hpcdl:     File .*, in {function}\n", job.output)
+    assert "rank 0 failed first" in job.output
+
+
+@pytest.mark.parametrize(
+    ("variables", "seconds"),
+    [
+        ({}, 0),
+        ({"SLURM_JOB_ID": "7"}, 1800),
+        ({"SLURM_JOB_ID": "7", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "0"}, 0),
+        ({"SLURM_JOB_ID": "7", "HOROVOD_STALL_CHECK_TIME_SECONDS": "3600"}, 7200),
+    ],
+)
+def test_only_under_slurm_does_a_stall_end_the_job_by_default(monkeypatch, variables, seconds):
+    monkeypatch.setattr("os.environ", variables)
+    assert settings.STALL_SHUTDOWN_SECONDS.get() == seconds
 
 
 def test_a_rank_may_wait_in_join_for_any_time():

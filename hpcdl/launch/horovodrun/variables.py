@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Callable
 
 from hpcdl.runtime import settings
@@ -117,6 +117,14 @@ GROUPS: dict[str, list[Variable]] = {
             "stall_check.enabled",
             settings.STALL_CHECK_DISABLE,
         ),
+        replace(
+            _valued("TIMELINE", FILE, "timeline.filename", "--timeline-filename"),
+            setting=settings.TIMELINE,
+        ),
+        replace(
+            _switch("TIMELINE_MARK_CYCLES", "timeline.mark_cycles"),
+            setting=settings.TIMELINE_MARK_CYCLES,
+        ),
     ],
     "Not needed: tensors of any size are fused as they pass through fixed chunks.": [
         _valued(
@@ -140,10 +148,6 @@ GROUPS: dict[str, list[Variable]] = {
         _autotune("STEPS_PER_SAMPLE", COUNT),
         _autotune("BAYES_OPT_MAX_SAMPLES", COUNT),
         _autotune("GAUSSIAN_PROCESS_NOISE", FRACTION),
-    ],
-    "Not available: hpcdl writes no timeline. Each rank warns once and goes on.": [
-        _valued("TIMELINE", FILE, "timeline.filename", "--timeline-filename"),
-        _switch("TIMELINE_MARK_CYCLES", "timeline.mark_cycles"),
     ],
     "Not needed: hpcdl works with whichever thread level the MPI grants.": [
         _switch("MPI_THREADS_DISABLE", "library_options.mpi_threads_disable"),
