@@ -9,7 +9,19 @@ import click
 
 from hpcdl import __version__
 
-SUBCOMMANDS = ("run", "submit", "status", "logs", "cancel", "site", "modules", "info", "bench")
+SUBCOMMANDS = (
+    "run",
+    "submit",
+    "status",
+    "logs",
+    "cancel",
+    "doctor",
+    "report",
+    "site",
+    "modules",
+    "info",
+    "bench",
+)
 
 
 class _LazyGroup(click.Group):

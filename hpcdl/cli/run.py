@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
+from hpcdl.cli.host_options import ELASTIC_ONLY, host_options, take_host_options
 from hpcdl.cli.job_options import launch_options, refusals
 from hpcdl.launch.command import LaunchError
 from hpcdl.launch.local import run_local
@@ -23,38 +27,90 @@ from hpcdl.launch.local import run_local
 )
 @click.option(
     "--transport",
-    type=click.Choice(["auto", "shm"]),
-    help="How ranks exchange data; sets HPCDL_TRANSPORT.",
+    type=click.Choice(["auto", "shm", "gloo"]),
+    help="How ranks exchange data; sets HPCDL_TRANSPORT. gloo does without MPI in an allocation.",
 )
+@host_options
 @launch_options
 @click.argument("words", metavar="COMMAND...", nargs=-1, type=click.UNPROCESSED)
 def command(
     ranks: int | None, transport: str | None, words: tuple[str, ...], **launch: Any
 ) -> None:
-    """Run N ranks of COMMAND on this host, or in the Slurm allocation of this shell.
+    """Run N ranks of COMMAND on this host, on others, or in the Slurm allocation of this shell.
 
-    On this host it needs no MPI. Each line of output starts with its rank. When a rank fails, the
-    job ends with that rank's error and exit code.
+    It needs no MPI. Each line of output starts with its rank. When a rank fails, the
+    job ends with that rank's error and exit code, unless it is elastic.
 
     Inside salloc it launches as hpcdl submit would, and takes the options from --site on.
 
     \b
-    Example:
+    Examples:
       hpcdl run -np 4 python train.py --epochs 3
+      hpcdl run -H node1:4,node2:4 --min-np 4 python train.py
     """
     if not words:
         raise click.UsageError("no command to run. Example: hpcdl run -np 2 python train.py")
     variables = {"HPCDL_TRANSPORT": transport} if transport else {}
+    placement = take_host_options(launch)
     has_launch_options = any(launch.values())
-    if _holds_allocation() and (has_launch_options or not (ranks and _is_its_only_node())):
+    uses_allocation = _holds_allocation() and not (ranks and _is_its_only_node())
+    if placement or (transport == "gloo" and uses_allocation and not has_launch_options):
+        if has_launch_options:
+            raise click.UsageError("the options from --site on do not go with hosts or --min-np")
+        sys.exit(_run_on_hosts(words, ranks, variables, placement))
+    if uses_allocation or (_holds_allocation() and has_launch_options):
+        if transport == "gloo":
+            launch["launcher"] = launch["launcher"] or "srun"
         _run_in_allocation(words, ranks, variables, **launch)
     if has_launch_options:
-        raise click.UsageError("only -np and --transport apply outside a Slurm allocation")
-    try:
+        raise click.UsageError("the options from --site on do not apply outside a Slurm allocation")
+    with _start_failures():
         sys.exit(run_local(words, ranks or 1, env=variables))
+
+
+@contextlib.contextmanager
+def _start_failures() -> Iterator[None]:
+    try:
+        yield
     except LaunchError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(error.exit_code)
+
+
+def _run_on_hosts(
+    words: tuple[str, ...], ranks: int | None, variables: dict[str, str], placement: dict[str, Any]
+) -> int:
+    from hpcdl.launch.driver import Plan
+    from hpcdl.launch.request import Request
+
+    is_elastic = placement.keys() & {"min_np", "host_discovery_script"}
+    if not is_elastic and placement.keys() & ELASTIC_ONLY:
+        raise click.UsageError("an elastic job needs --min-np or --host-discovery-script")
+    with _start_failures():
+        names_hosts = placement.keys() & {"hosts", "hostfile", "host_discovery_script"}
+        if _holds_allocation() and not names_hosts:
+            most = placement.get("max_np") or ranks
+            placement["default_slots"] = _allocated_slots(most, placement.get("slots_per_host"))
+        try:
+            return Request(ranks, **placement).run(Plan(words, variables)).exit_code
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+
+
+def _allocated_slots(ranks: int | None, per_host: int | None) -> dict[str, int]:
+    from hpcdl.cluster.allocation import request_in_allocation
+    from hpcdl.launch.reach import allocated_nodes
+
+    nodes = allocated_nodes()
+    if ranks and not per_host:
+        return {node: len(range(index, ranks, len(nodes))) for index, node in enumerate(nodes)}
+    with refusals():
+        per_host = per_host or request_in_allocation(None, os.environ, command=()).ntasks_per_node
+    if per_host:
+        return dict.fromkeys(nodes, per_host)
+    # Slurm writes 2,2,1 as 2(x2),1.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_TASKS_PER_NODE"])
+    return dict(zip(nodes, (int(tasks) for tasks, times in runs for _ in range(int(times or 1)))))
 
 
 def _holds_allocation() -> bool:

@@ -10,18 +10,25 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _ENTRY = re.compile(
-    r"(?P<name>\w[\w.-]*)(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>[0-9]+)"
+    r"(?P<name>\w[\w.-]*)(?:(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>[0-9]+))?"
     r"(?:\s+max[-_]slots\s*=\s*[0-9]+)?",  # Open MPI's limit on oversubscription
     re.IGNORECASE,
 )
 
 
-def parse_host_list(text: str) -> dict[str, int]:
+def parse_host_list(text: str, default_slots: int | None = None) -> dict[str, int]:
     """The slots of each host in `a:4,b:4`. Those of a repeated host add up."""
-    return _add_up([("the host list", entry) for entry in text.split(",")], "the host list")
+    entries = [("the host list", entry) for entry in text.split(",")]
+    return _not_empty(_add_up(entries, default_slots), "the host list")
 
 
-def read_hostfile(path: Path) -> dict[str, int]:
+def parse_discovered(output: str, default_slots: int) -> dict[str, int]:
+    """A line that is repeated counts once."""
+    lines = dict.fromkeys(line.partition("#")[0].strip() for line in output.splitlines())
+    return _add_up([("the discovery script", line) for line in lines], default_slots)
+
+
+def read_hostfile(path: Path, default_slots: int | None = None) -> dict[str, int]:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except OSError as error:
@@ -29,22 +36,27 @@ def read_hostfile(path: Path) -> dict[str, int]:
     except UnicodeDecodeError:
         raise ValueError(f"the hostfile {path} is not UTF-8 text; save it as UTF-8") from None
     entries = [(f"{path}, line {n}", line.partition("#")[0]) for n, line in enumerate(lines, 1)]
-    return _add_up(entries, f"the hostfile {path}")
+    return _not_empty(_add_up(entries, default_slots), f"the hostfile {path}")
 
 
-def _add_up(entries: list[tuple[str, str]], source: str) -> dict[str, int]:
+def _add_up(entries: list[tuple[str, str]], default_slots: int | None) -> dict[str, int]:
     slots: Counter[str] = Counter()
     for where, entry in entries:
-        if match := _ENTRY.fullmatch(entry.strip()):
-            slots[match["name"]] += int(match["slots"])
+        match = _ENTRY.fullmatch(entry.strip())
+        if match and (count := match["slots"] or default_slots):
+            slots[match["name"]] += int(count)
         elif entry.strip():
             raise ValueError(
                 f"{where}: {entry.strip()!r} is not a host with its slots, "
                 "such as 'node1:4' or 'node1 slots=4'"
             )
+    return dict(slots)
+
+
+def _not_empty(slots: dict[str, int], source: str) -> dict[str, int]:
     if not any(slots.values()):
         raise ValueError(f"{source} has no host with a slot")
-    return dict(slots)
+    return slots
 
 
 def place_ranks(slots: Mapping[str, int], ranks: int | None) -> list[str]:

@@ -62,8 +62,8 @@ class JobProcesses:
     descendants. The second mark finds daemons; the first finds what cleared its environment.
     """
 
-    def __init__(self, folder: Path, rank_pids: Collection[int]) -> None:
-        self._mark = os.fsencode(f"{job_folder.VARIABLE}={folder}")
+    def __init__(self, folder: Path | None, rank_pids: Collection[int]) -> None:
+        self._mark = os.fsencode(f"{job_folder.VARIABLE}={folder}") if folder else None
         self._sessions = set(rank_pids)
 
     def end(self, grace_seconds: float = TERMINATE_GRACE_SECONDS) -> None:
@@ -94,7 +94,7 @@ class JobProcesses:
     def _is_marked(self, process: Process) -> bool:
         if process.session in self._sessions:
             return True
-        return self._mark in _read_proc(process.pid, "environ").split(b"\0")
+        return bool(self._mark) and self._mark in _read_proc(process.pid, "environ").split(b"\0")
 
     def _workers(self) -> set[int]:
         return {pid for pid in self._members() if not _is_janitor(pid)}

@@ -26,8 +26,11 @@ class Exit:
     at: float
     code: int  # As a shell gives it: 128 plus the number of a fatal signal.
     signal: int | None = None
+    fate: str | None = None  # What became of one that was given up on.
 
     def __str__(self) -> str:
+        if self.fate:
+            return self.fate
         if self.signal:
             return f"was killed by {signal_name(self.signal)}"
         return f"exited with code {self.code}"

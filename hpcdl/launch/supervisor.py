@@ -7,7 +7,7 @@ import math
 import queue
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hpcdl.launch import signals, summary
 from hpcdl.launch.cause import Outcome, first_cause, follow_blame
@@ -32,14 +32,14 @@ _POLL_SECONDS = 0.1
 
 
 class Supervisor:
-    """Runs one job. Exits and signals arrive as events on one queue."""
+    """Runs one job on this host. Exits, signals and calls to make arrive on one queue."""
 
     def __init__(self, folder: JobFolder, style: OutputStyle) -> None:
         self.last_words: list[str] = []
         """Why the job failed or stopped, as printed."""
         self._style = style
         self._folder = folder
-        self._events: queue.SimpleQueue[Exit | int] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Exit | int | Callable[[], None]] = queue.SimpleQueue()
         self._console = Console(on_closed_pipe=lambda: self._events.put(signal.SIGPIPE))
         self._ranks: list[RankProcess] = []
         self._errors: dict[int, ErrorStream] = {}
@@ -69,30 +69,44 @@ class Supervisor:
         return self._report(outcome)
 
     def _start(self, spec: RankSpec, size: int, relay: Relay) -> RankProcess:
-        rank = spec.rank
-        output = Stream(self._console, STDOUT, self._style, rank, size)
-        errors = ErrorStream(
-            self._console, self._style, rank, size, lambda: self._folder.blamed_by(rank) is not None
-        )
+        output, errors = self._streams_for(spec.rank, size)
         process = RankProcess(spec, on_exit=self._events.put)
         self._ranks.append(process)
-        self._errors[rank] = errors
         relay.add(process.stdout, output)
         relay.add(process.stderr, errors)
         return process
 
+    def _streams_for(self, rank: int, size: int) -> tuple[Stream, ErrorStream]:
+        output = Stream(self._console, STDOUT, self._style, rank, size)
+        errors = ErrorStream(
+            self._console, self._style, rank, size, lambda: self._folder.blamed_by(rank) is not None
+        )
+        self._errors[rank] = errors
+        return output, errors
+
     def _wait(self) -> Outcome:
+        self._review()
         while not self._is_over():
-            try:
+            with contextlib.suppress(queue.Empty):
                 event = self._events.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                continue
-            if isinstance(event, Exit):
-                self._on_exit(event)
-            else:
-                self._on_signal(event)
+                if isinstance(event, Exit):
+                    self._on_exit(event)
+                elif isinstance(event, int):
+                    self._on_signal(event)
+                else:
+                    event()
+            self._review()
         logs = {rank: stream.log for rank, stream in self._errors.items()}
         return Outcome(time.monotonic(), self._exits, self._blames(), logs)
+
+    def _review(self) -> None:
+        """Called after each event, and at least ten times a second."""
+
+    def _forward(self, number: int) -> list[int]:
+        return signals.forward(number, [process.pid for process in self._ranks])
+
+    def _suspend(self) -> None:
+        signals.suspend([process.pid for process in self._ranks])
 
     def _on_exit(self, end: Exit) -> None:
         self._exits[end.rank] = end
@@ -102,15 +116,14 @@ class Supervisor:
             self._failed_at = min(self._failed_at, end.at)
 
     def _on_signal(self, number: int) -> None:
-        rank_pids = [process.pid for process in self._ranks]
         if number == signal.SIGTSTP:
-            signals.suspend(rank_pids)
+            self._suspend()
         elif number == signal.SIGPIPE:
             # A job that is already ending keeps its grace and its exit code.
             if not self._stop_signal and self._failed_at == math.inf:
                 self._stop_signal, self._must_end_now = number, True
         elif number not in signals.STOP_SIGNALS:
-            signals.forward(number, rank_pids)
+            self._forward(number)
         elif self._stop_signal:
             if time.monotonic() > self._stop_requested_at + _SAME_REQUEST_SECONDS:
                 self._must_end_now = True
@@ -118,7 +131,7 @@ class Supervisor:
             self._must_end_now = True
         else:
             self._stop_signal, self._stop_requested_at = number, time.monotonic()
-            self._stopping_programs = signals.forward(number, rank_pids)
+            self._stopping_programs = self._forward(number)
 
     def _is_over(self) -> bool:
         now = time.monotonic()
@@ -146,8 +159,11 @@ class Supervisor:
         all_exited = len(self._exits) == len(self._ranks)
         if all_exited:
             processes.wait(_LINGER_SECONDS)
+        processes.end(self._terminate_grace(all_exited))
+
+    def _terminate_grace(self, all_exited: bool) -> float:
         had_their_grace = not all_exited and self._stop_requested_at < math.inf
-        processes.end(0 if had_their_grace else TERMINATE_GRACE_SECONDS)
+        return 0 if had_their_grace else TERMINATE_GRACE_SECONDS
 
     def _report(self, outcome: Outcome) -> int:
         cause = first_cause(outcome)

@@ -13,16 +13,16 @@ from pathlib import Path
 
 from hpcdl.launch.processes import JobProcesses
 
-_PACKAGE_PARENT = Path(__file__).resolve().parents[2]
+PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 
 
 @contextlib.contextmanager
 def watchdog(folder: Path) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the process id of each new rank."""
+    """Yields a function that takes the process id of each new rank, or negated, of a reaped one."""
     process = subprocess.Popen(
         [sys.executable, "-m", "hpcdl.launch.watchdog", str(folder)],
         # From there it imports this very hpcdl, and none of the user's files.
-        cwd=_PACKAGE_PARENT,
+        cwd=PACKAGE_PARENT,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -46,7 +46,9 @@ def _clean_up_after_launcher(folder: Path) -> None:
     # A scheduler may signal every process of the allocation.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    rank_pids = [int(line) for line in sys.stdin]  # The pipe closes when the launcher dies.
+    rank_pids: set[int] = set()
+    for pid in map(int, sys.stdin):  # The pipe closes when the launcher dies.
+        rank_pids.add(pid) if pid > 0 else rank_pids.discard(-pid)
     JobProcesses(folder, rank_pids).end()
     shutil.rmtree(folder, ignore_errors=True)
 

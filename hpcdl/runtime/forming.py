@@ -40,7 +40,7 @@ def through_driver(orders: dict[str, bool], tuning: dict[str, int]) -> Formed:
         _load_gloo()  # before a running job is interrupted for this rank
     driver = control.link()
     errors.report_culprit = lambda rank: driver.tell("blame", rank=rank)
-    errors.report_stall = lambda: driver.tell("stalled")  # type: ignore[attr-defined]
+    errors.report_stall = lambda: driver.tell("stalled")
     failures = 0
     while True:
         world, bulletin = driver.next_world()

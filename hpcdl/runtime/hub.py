@@ -110,12 +110,12 @@ def _admit_all(port: int, size: int, secret: bytes) -> dict[int, socket.socket]:
     timeout = settings.START_TIMEOUT.get()
     deadline = time.monotonic() + timeout
     links: dict[int, socket.socket] = {}
-    with contextlib.closing(handshake.Listener(server, secret)) as listener:
-        with contextlib.suppress(queue.Empty):
-            while len(links) < size - 1:
-                rank, link = listener.arrivals.get(timeout=max(0, deadline - time.monotonic()))
-                link.settimeout(None)
-                links[rank] = link
+    listener = handshake.Listener(server, secret)
+    with contextlib.closing(listener), contextlib.suppress(queue.Empty):
+        while len(links) < size - 1:
+            rank, link = listener.arrivals.get(timeout=max(0, deadline - time.monotonic()))
+            link.settimeout(None)
+            links[rank] = link
     if missing := sorted(set(range(1, size)) - links.keys()):
         for link in links.values():
             link.close()

@@ -25,7 +25,9 @@ class JobFolder:
 
     def write_orders(self, orders: dict[str, bool]) -> None:
         """Says that a driver places the ranks, and what they must know before they ask it."""
-        (self.path / "orders").write_text(json.dumps(orders))
+        draft = self.path / "draft.orders"
+        draft.write_text(json.dumps(orders))
+        draft.replace(self.path / "orders")
 
     def orders(self) -> dict[str, bool] | None:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Callable, Generic, TypeVar
 
@@ -27,17 +28,17 @@ class Setting(Generic[T]):
         alias = [f"HOROVOD_{self.horovod_name}"] if self.horovod_name else []
         return [f"HPCDL_{self.name}", *alias]
 
-    def source(self) -> str | None:
-        return next((name for name in self.variables if os.environ.get(name, "").strip()), None)
+    def source(self, environment: Mapping[str, str] = os.environ) -> str | None:
+        return next((name for name in self.variables if environment.get(name, "").strip()), None)
 
-    def get(self) -> T:
-        variable = self.source()
+    def get(self, environment: Mapping[str, str] = os.environ) -> T:
+        variable = self.source(environment)
         if variable is None:
             return self.default
         try:
-            return self.parse(os.environ[variable].strip())
+            return self.parse(environment[variable].strip())
         except ValueError:
-            given = os.environ[variable]
+            given = environment[variable]
             raise InitError(f"{variable} is {given!r}, but takes: {self.unit}") from None
 
 
@@ -83,7 +84,8 @@ START_TIMEOUT = Setting(
     300,
     _whole_number(1, 86400),
     "seconds, 1 to 86400",
-    "How long `init()` waits for the other ranks, and a launcher for a host. It does not limit `MPI_Init`.",
+    "How long `init()` waits for the other ranks, and a launcher for a host. It does not limit "
+    "`MPI_Init`.",
     horovod_name="START_TIMEOUT",
 )
 HOSTNAME = Setting(

@@ -41,28 +41,26 @@ def build_parser() -> argparse.ArgumentParser:
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what each rank runs")
 
     add = parser.add_mutually_exclusive_group().add_argument
-    add("-H", "--hosts", metavar="HOST:SLOTS,...", help="other machines need an MPI")
+    add("-H", "--hosts", metavar="HOST:SLOTS,...", help="where the ranks run")
     add("-hostfile", "--hostfile", metavar="FILE", help="a `HOST slots=N` on each line")
 
     add = parser.add_mutually_exclusive_group().add_argument
     for name, meaning in (
-        ("gloo", "start the ranks without MPI, on this machine"),
+        ("gloo", "start the ranks without MPI, through ssh or srun"),
         ("mpi", "start the ranks through mpiexec"),
         ("jsrun", "refused: run the command under jsrun itself"),
     ):
         add(f"--{name}", dest="controller", action="store_const", const=name, help=meaning)
 
-    add = parser.add_argument_group(
-        "ssh and interfaces", "Not needed: the MPI connects hosts."
-    ).add_argument
+    add = parser.add_argument_group("ssh and interfaces", "Not passed to mpiexec.").add_argument
     add("-p", "--ssh-port", type=int, metavar="PORT")
     add("-i", "--ssh-identity-file", metavar="FILE")
-    add("--network-interfaces", dest="interfaces", metavar="A,B")
-    add("--network-interface", dest="interfaces", metavar="A")
-    add("--disable-cache", action="store_true")
+    add("--network-interfaces", dest="interfaces", action="append", metavar="A,B")
+    add("--network-interface", dest="interfaces", action="append", metavar="A")
+    add("--disable-cache", action="store_true", help="not needed: nothing is cached")
 
     add = parser.add_argument_group(
-        "elastic mode", "Not available: the first two are refused."
+        "elastic mode", "Either of the first two turns it on."
     ).add_argument
     add("--host-discovery-script", metavar="FILE")
     add("--min-np", "--min-num-proc", type=int, metavar="N")

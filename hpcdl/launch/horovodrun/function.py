@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, Callable
 
 from hpcdl.launch.command import LaunchError
-from hpcdl.launch.horovodrun.job import NO_ELASTIC_MODE, Job, hosts_of_ranks
+from hpcdl.launch.horovodrun.job import Job
 from hpcdl.launch.horovodrun.parcel import Parcel
 from hpcdl.launch.horovodrun.variables import START_TIMEOUT
+from hpcdl.launch.request import Request
 
 
 def run(
@@ -48,7 +49,7 @@ def run(
     """Calls `func(*args, **kwargs)` on `num_proc` ranks, and returns the results by rank.
 
     `func` calls `init()` itself. The options are horovodrun's. Bad ones raise `ValueError`, and a
-    rank that fails `RuntimeError`.
+    rank that fails `RuntimeError`. An elastic job gives the results of its first `min_num_proc`.
     """
     for old, new, given in (
         ("np", "num_proc", np),
@@ -60,24 +61,38 @@ def run(
             warnings.warn(f"{old} is deprecated; use {new}", DeprecationWarning, stacklevel=2)
     if use_gloo and use_mpi:
         raise ValueError("give either use_gloo or use_mpi, not both")
-    if (host_discovery_script, min_num_proc, min_np) != (None, None, None):
-        raise NotImplementedError(NO_ELASTIC_MODE)
     variables = {}
     if start_timeout is not None:
         seconds = START_TIMEOUT.kind.read(start_timeout, "start_timeout")
         variables = dict.fromkeys(START_TIMEOUT.names_to_set, seconds)
+    interfaces = network_interfaces or network_interface or ""
+    least = min_num_proc if min_np is None else min_np
+    ranks = num_proc if np is None else np
+    request = Request(
+        ranks=max(ranks, least) if least and ranks == 1 else ranks,
+        hosts=hosts,
+        hostfile=hostfile,
+        host_discovery_script=host_discovery_script,
+        slots_per_host=slots,
+        min_np=least,
+        max_np=max_num_proc if max_np is None else max_np,
+        reset_limit=reset_limit,
+        blacklist_cooldown_range=cooldown_range,
+        ssh_port=ssh_port,
+        ssh_identity_file=ssh_identity_file,
+        network_interfaces=interfaces if isinstance(interfaces, str) else ",".join(interfaces),
+    )
     job = Job(
-        hosts=hosts_of_ranks(num_proc if np is None else np, hosts, hostfile),
+        request=request,
         controller="mpi" if use_mpi else "gloo" if use_gloo else None,
         variables=variables,
         mpi_arguments=shlex.split(mpi_args or ""),
         output_folder=None if output_filename is None else str(output_filename),
         verbose=bool(verbose),
     )
-    job.note_unused(ssh_port, ssh_identity_file, network_interface, network_interfaces)
 
     # Other machines share the working folder, but not /tmp.
-    parent = Path.cwd() if job.other_machines else None
+    parent = Path.cwd() if job.may_use_other_machines else None
     with tempfile.TemporaryDirectory(prefix="hpcdl-function-", dir=parent) as folder:
         parcel = Parcel(Path(folder))
         parcel.pack(func, args, kwargs or {})
@@ -87,4 +102,4 @@ def run(
             raise RuntimeError(str(error)) from None
         if ending.exit_code:
             raise RuntimeError("\n".join(ending.last_words))
-        return [parcel.result(rank) for rank in range(len(job.hosts))]
+        return [parcel.result(rank) for rank in range(request.least_ranks)]

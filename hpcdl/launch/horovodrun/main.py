@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import shlex
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ from hpcdl.launch.command import LaunchError
 from hpcdl.launch.horovodrun.arguments import build_parser, flag_values
 from hpcdl.launch.horovodrun.build_report import build_report
 from hpcdl.launch.horovodrun.config import Config, read_config
-from hpcdl.launch.horovodrun.job import NO_ELASTIC_MODE, PROGRAM, Job, hosts_of_ranks, say
+from hpcdl.launch.horovodrun.job import PROGRAM, Job, say
+from hpcdl.launch.request import Request
 
 
 def run_commandline() -> None:
@@ -35,8 +37,6 @@ def run_commandline() -> None:
 
 
 def _job(arguments: argparse.Namespace) -> Job:
-    if arguments.host_discovery_script is not None or arguments.min_np is not None:
-        raise ValueError(NO_ELASTIC_MODE)
     if arguments.controller == "jsrun":
         raise ValueError("hpcdl does not start jsrun; run the command under jsrun itself")
     config = read_config(Path(arguments.config_file)) if arguments.config_file else Config()
@@ -46,8 +46,13 @@ def _job(arguments: argparse.Namespace) -> Job:
     variables = {name: text for each, text in values.items() for name in each.names_to_set}
     if arguments.tcp:
         variables["NCCL_IB_DISABLE"] = "1"
-    job = Job(
-        hosts=hosts_of_ranks(arguments.num_proc, arguments.hosts, arguments.hostfile),
+    same_names = (each.name for each in dataclasses.fields(Request) if each.name in arguments)
+    return Job(
+        request=Request(
+            ranks=arguments.num_proc,
+            network_interfaces=",".join(arguments.interfaces or ()),
+            **{name: getattr(arguments, name) for name in same_names},
+        ),
         controller=arguments.controller or config.controller,
         variables=variables,
         mpi_arguments=shlex.split(arguments.binding_args) + shlex.split(arguments.mpi_args),
@@ -55,5 +60,3 @@ def _job(arguments: argparse.Namespace) -> Job:
         timestamps=arguments.timestamps,
         verbose=arguments.verbose,
     )
-    job.note_unused(arguments.ssh_port, arguments.ssh_identity_file, arguments.interfaces)
-    return job

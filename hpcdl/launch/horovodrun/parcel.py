@@ -40,8 +40,8 @@ class Parcel:
 
 def call(folder: str) -> None:
     """Runs on each rank."""
-    result_file = Path(folder, f"result.{os.environ[RANK_VARIABLE]}").absolute()
-    with Path(folder, "call").open("rb") as file:
+    home = Path(folder).absolute()
+    with (home / "call").open("rb") as file:
         # The function may refer to modules beside the caller's script.
         prefix, path = pickle.load(file)
         if prefix == sys.prefix:
@@ -49,4 +49,6 @@ def call(folder: str) -> None:
         else:
             sys.path += [entry for entry in path if entry not in sys.path]
         function, args, kwargs = pickle.load(file)
-    result_file.write_bytes(cloudpickle.dumps(function(*args, **kwargs)))
+    result = cloudpickle.dumps(function(*args, **kwargs))
+    # Read last, since ranks change in an elastic job.
+    (home / f"result.{os.environ[RANK_VARIABLE]}").write_bytes(result)
