@@ -142,7 +142,7 @@ class DriverLink:
     def _stop_after_loss(self) -> None:
         engine = self._engine() if self._engine else None
         if engine and self._loss:
-            engine.stop(f"was told that {self._loss}", True)
+            engine.stop(f"heard from the launcher that {self._loss}", True)
 
 
 _link: DriverLink | None = None

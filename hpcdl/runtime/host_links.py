@@ -43,6 +43,7 @@ class HostLinks:
         self._rank = bulletin.rank
         self._called: _Links = {}
         self._answered: _Links = {}
+        self._closing = threading.RLock()
         self._watcher: tuple[threading.Thread, socket.socket] | None = None
 
     def choose_address(self, on_one_machine: bool) -> str:
@@ -84,14 +85,15 @@ class HostLinks:
             thread.start()
 
     def close(self) -> None:
-        if self._watcher:
-            (thread, bell), self._watcher = self._watcher, None
-            with bell:
-                bell.shutdown(socket.SHUT_RDWR)
-            if thread is not threading.current_thread():
-                thread.join()
-        for links in (self._called, self._answered):
-            _keep(links, lambda *_: False)
+        with self._closing:
+            if self._watcher:
+                (thread, bell), self._watcher = self._watcher, None
+                with bell:
+                    bell.shutdown(socket.SHUT_RDWR)
+                if thread is not threading.current_thread():
+                    thread.join()
+            for links in (self._called, self._answered):
+                _keep(links, lambda *_: False)
 
     def _call_each_other(self, on_one_machine: bool) -> tuple[list[Any], list[Any]]:
         own = {"lo": interfaces.LOOPBACK} if on_one_machine else interfaces.candidates()

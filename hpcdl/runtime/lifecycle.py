@@ -10,7 +10,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from hpcdl import _core
-from hpcdl.runtime import errors, handles, last_words, mpi, set_registry, startup, state, timeline
+from hpcdl.runtime import (
+    control,
+    errors,
+    handles,
+    last_words,
+    mpi,
+    set_registry,
+    startup,
+    state,
+    timeline,
+)
 from hpcdl.runtime.discovery import Launch
 from hpcdl.runtime.errors import InitError, StoppedError
 from hpcdl.runtime.process_sets import ProcessSet
@@ -50,6 +60,8 @@ def init(
             timeline.start_at_init()
         except BaseException as error:
             _stop(f"failed in init(): {_summary(error)}", everyone=False)
+            if isinstance(error, StoppedError) and control.is_elastic() and not errors.job_stalled:
+                return init(comm, wanted, transport=transport, launch=launch)
             if isinstance(error, StoppedError):
                 raise InitError(f"init() failed because {error}") from None
             raise
