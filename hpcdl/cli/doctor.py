@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import click
 from click.core import ParameterSource
@@ -14,16 +14,24 @@ from click.core import ParameterSource
 from hpcdl.cli.job_options import json_option, refusals, report
 from hpcdl.cluster.wording import counted
 from hpcdl.doctor import findings
+from hpcdl.doctor.bundle import Bundle
 from hpcdl.doctor.findings import Finding
 from hpcdl.doctor.logs import rulebook
 from hpcdl.doctor.logs.diagnosis import Diagnosis
 from hpcdl.doctor.logs.job import Job
 
-if TYPE_CHECKING:
-    from hpcdl.doctor.bundle import Bundle
-
 _CHECK_OPTIONS = ("timeout", "no_collective", "accelerator")
-_EXIT_REFUSED = 2
+
+
+class _Refusal(click.ClickException):
+    exit_code = 2  # 1 says that errors were found
+
+
+class _Answer(NamedTuple):
+    found: list[Finding]
+    text: str
+    details: dict[str, object]
+    """More keys for the JSON."""
 
 
 @click.command("doctor")
@@ -80,31 +88,28 @@ def command(
     try:
         with refusals():
             bundle = None if bundle_name is None else _new_bundle(bundle_name)
+            answer: _Answer | None
             if reads_logs:
-                found, text = _after_a_run(list(dict.fromkeys(logs)), job, bundle)
-            elif answer := _before_a_run(timeout, not no_collective, accelerator):
-                found, text = answer
+                answer = _after_a_run(list(dict.fromkeys(logs)), job, bundle)
             else:
+                answer = _before_a_run(timeout, not no_collective, accelerator)
+            if answer is None:
                 return
-            click.echo(findings.as_json(found) if as_json else _printable(text))
+            text = findings.as_json(answer.found, **answer.details) if as_json else answer.text
+            click.echo(_printable(text))
             if bundle:
-                bundle.write(found)
+                bundle.write(answer.found, answer.text)
                 report(f"wrote {bundle.path}; look through it before you pass it on")
-    except click.ClickException as refusal:
-        refusal.exit_code = _EXIT_REFUSED
-        raise
-    sys.exit(findings.exit_code(found))
+    except click.ClickException as error:
+        raise _Refusal(error.message) from None
+    sys.exit(findings.exit_code(answer.found))
 
 
 def _new_bundle(name: str) -> Bundle:
-    from hpcdl.doctor.bundle import Bundle
-
     return Bundle(Path(name or time.strftime("hpcdl-bundle-%Y%m%d-%H%M%S.tar.gz")), os.environ)
 
 
-def _after_a_run(
-    logs: list[Path], job_id: str | None, bundle: Bundle | None
-) -> tuple[list[Finding], str]:
+def _after_a_run(logs: list[Path], job_id: str | None, bundle: Bundle | None) -> _Answer:
     rules = rulebook.load_rules(rulebook.site_files(os.environ))
     tap = bundle.tap if bundle else None
     if job_id is not None:
@@ -112,25 +117,24 @@ def _after_a_run(
         found = job.findings(lambda: Diagnosis(rules, tap), logs)
         if bundle:
             bundle.add_job(job)
-        return found, findings.as_text(found, f"No problem found in {job}.")
+        return _Answer(found, findings.as_text(found, f"No problem found in {job}."), {})
     diagnosis = Diagnosis(rules, tap)
     for path in logs:
         diagnosis.read_file(path)
     found, lines = diagnosis.findings(), counted(diagnosis.lines_read, "line")
-    return found, findings.as_text(found, f"No problem found in {lines}.")
+    return _Answer(found, findings.as_text(found, f"No problem found in {lines}."), {})
 
 
-def _before_a_run(
-    timeout: float, collective: bool, accelerator: str | None
-) -> tuple[list[Finding], str] | None:
+def _before_a_run(timeout: float, collective: bool, accelerator: str | None) -> _Answer | None:
     """None on the ranks of a launcher for which another one speaks."""
     from hpcdl.doctor.checks import Options, examine
 
     result = examine(Options(timeout, collective, accelerator))
     if not result.nodes:
         return None
-    passed = "".join(f"\nok: {line}" for line in result.passed)
-    return result.findings, findings.as_text(result.findings) + ("\n" + passed if passed else "")
+    checked = [f"Checked on {counted(len(result.nodes), 'node')}:", *result.passed]
+    text = findings.as_text(result.findings) + "\n\n" + "\n  ".join(checked)
+    return _Answer(result.findings, text, {"passed": result.passed, "nodes": result.nodes})
 
 
 def _printable(text: str) -> str:

@@ -20,7 +20,6 @@ from hpcdl.doctor import findings
 from hpcdl.doctor.findings import Finding
 from hpcdl.doctor.logs.job import Job
 from hpcdl.doctor.redaction import REMOVED, Redactor, has_secret_name
-from hpcdl.runtime import info
 
 FORMAT_VERSION = 1
 _HEAD_BYTES, _TAIL_BYTES = 1 << 20, 2 << 20
@@ -85,11 +84,11 @@ class Bundle:
                 # As it is, and as the script and the record quote it.
                 self._secrets += [value, value.replace("'", "'\"'\"'"), json.dumps(value)[1:-1]]
 
-    def write(self, found: list[Finding]) -> None:
+    def write(self, found: list[Finding], report: str) -> None:
         redact = Redactor(self._environment, self._secrets)
         about = {"format": FORMAT_VERSION, "system": platform.platform(), "logs": self._logs}
         texts = {
-            "findings.txt": findings.as_text(found) + "\n",
+            "findings.txt": report + "\n",
             "environment.txt": _variables(self._environment),
             "packages.txt": _packages(),
             **self._files,
@@ -97,7 +96,7 @@ class Bundle:
         documents = {
             "bundle.json": about,
             "findings.json": json.loads(findings.as_json(found)),
-            "info.json": info.collect(),
+            "info.json": _info(),
         }
         texts = {name: redact(text) for name, text in texts.items()}
         for name, document in documents.items():
@@ -118,6 +117,14 @@ def _redacted(value: Any, redact: Redactor) -> Any:
     if isinstance(value, list):
         return [_redacted(entry, redact) for entry in value]
     return redact(value) if isinstance(value, str) else value
+
+
+def _info() -> object:
+    try:
+        from hpcdl.runtime import info
+    except ImportError as error:  # a core that does not load is worth a report too
+        return {"problem": str(error)}
+    return info.collect()
 
 
 def _variables(environment: Mapping[str, str]) -> str:

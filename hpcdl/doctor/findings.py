@@ -62,9 +62,9 @@ def as_text(findings: Iterable[Finding], if_none: str = "No problem found.") -> 
     return _UNPRINTABLE.sub("\ufffd", "\n\n".join(blocks) or if_none)
 
 
-def as_json(findings: Iterable[Finding]) -> str:
+def as_json(findings: Iterable[Finding], **details: object) -> str:
     entries = [dataclasses.asdict(finding) for finding in most_severe_first(findings)]
-    return json.dumps({"format": JSON_FORMAT, "findings": entries}, indent=2)
+    return json.dumps({"format": JSON_FORMAT, "findings": entries, **details}, indent=2)
 
 
 def _lines(finding: Finding) -> Iterator[str]:

@@ -10,7 +10,7 @@ _SHORTEST_SECRET = 6
 _WORDS = (
     r"(?:token(?!s|iz|_?(?:id|count|type|len))|secret|passw(?:or)?d|passphrase|credential|cookie"
     r"|authorization|signature|(?:api|access|private|secret|auth|account|licen[cs]e)[-_]?key"
-    r"|(?<=[-_])(?:key|pass|pwd|pat|jwt|auth|dsn|webhook)(?![a-z])|\b(?:sig|pwd)(?==))"
+    r"|(?<=[-_])(?:key|(?-i:PASS)|pwd|pat|jwt|auth|dsn|webhook)(?![a-z])|\b(?:sig|pwd)(?==))"
 )
 _SECRET_NAME = re.compile(_WORDS, re.IGNORECASE)
 _IS = r"""\\?["']?[ \t]?(?:=|:(?!:))[ \t]*"""

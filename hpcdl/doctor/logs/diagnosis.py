@@ -152,7 +152,9 @@ def _survived(events: list[Event]) -> Iterator[Finding]:
     stalls = [event for event in events if event.kind is Kind.STALL]
     # The last stall is the one that a running job may still be in.
     for event in stalls[::-1][:_MOST_OTHERS]:
-        yield _finding(event, Severity.WARNING)
+        finding = _finding(event, Severity.WARNING)
+        sequel = "; then the job went on" if "over" in event.fields else ""
+        yield dataclasses.replace(finding, title=finding.title + sequel)
     for event in [event for event in events if event.kind is not Kind.STALL][:_MOST_OTHERS]:
         finding = _finding(event, Severity.WARNING)
         lines = counted(event.lines_after, "line")
@@ -194,6 +196,8 @@ def _folded(effects: list[Event]) -> Iterator[str]:
 
 def _title(event: Event) -> str:
     template, who = event.matcher.rule.title, _who(event)
+    if len(event.ranks) > 1:
+        template = template.replace("{who} was", "{who} were")
     values = {**event.fields, "who": who or "a process", "text": event.text}
     title = FIELD.sub(lambda field: _shortened(values.get(field[1], "?"), 200), template)
     is_about_the_job = event.kind in (Kind.ENDING, Kind.RECOVERY, Kind.HINT)

@@ -10,7 +10,7 @@ from hpcdl.doctor.logs import labels, tracebacks
 from hpcdl.doctor.logs.events import Event, EventStore, Log, signal_in
 from hpcdl.doctor.logs.rulebook import Kind, Matcher, joined
 
-_DIGITS = b"0123456789"
+_DIGITS = b"0123456789abcdef"
 _BYTES_BEFORE_CUE, _BYTES_AFTER_CUE = 1000, 3000
 _LOOKAHEAD_BYTES = 16384
 _STACK_LINES = 100
@@ -30,7 +30,9 @@ class Scanner:
         self.for_exceptions = next((m for m in self.matchers if m.kind is Kind.EXCEPTION), None)
         cues = {cue.encode() for matcher in self.matchers for cue in matcher.cues}
         cues.update(cue.encode() for cue in _STRUCTURE)
-        self._shapes = {cue: cue.translate(None, _DIGITS) for cue in cues}
+        self._words = {
+            cue: sorted(cue.translate(None, _DIGITS).split(), key=len, reverse=True) for cue in cues
+        }
 
     def scan(self, name: str, blocks: Iterable[bytes]) -> Log:
         log = Log(name, len(self.logs))
@@ -41,9 +43,14 @@ class Scanner:
         return log
 
     def _cues_in(self, block: bytes) -> list[bytes]:
-        """Without their digits, a block's thousands of lines are a few different ones."""
-        shapes = b"\n".join(set(block.translate(None, _DIGITS).splitlines()))
-        return [cue for cue, shape in self._shapes.items() if shape in shapes and cue in block]
+        """Without their digits, a block's thousands of lines have few different words."""
+        lines = b" ".join(set(block.translate(None, _DIGITS).splitlines()))
+        vocabulary = b" ".join(set(lines.split()))
+        return [
+            cue
+            for cue, words in self._words.items()
+            if all(word in vocabulary for word in words) and cue in block
+        ]
 
 
 class _LogReader:

@@ -1,0 +1,48 @@
+"""Prints the part of docs/troubleshooting.md that lists the shipped rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hpcdl.cluster.toml_files import read_toml
+from hpcdl.doctor.logs.rulebook import FIELD, SHIPPED_FOLDER, Kind, Rule, load_rules
+
+_HEADINGS = {
+    "hpcdl": "Messages of hpcdl",
+    "processes": "Messages of Python and the shell",
+    "slurm": "Messages of Slurm",
+    "lmod": "Messages of Lmod",
+    "mpi": "Messages of MPI",
+    "nccl": "Messages of NCCL and GPUs",
+    "pytorch": "Messages of PyTorch and torchrun",
+    "horovod": "Messages of Horovod",
+}
+
+
+def reference() -> str:
+    matchers = load_rules([])
+    blocks = []
+    for file, heading in _HEADINGS.items():
+        blocks.append(f"## {heading}")
+        for name in read_toml(SHIPPED_FOLDER / f"{file}.toml")["rules"]:
+            blocks += _section(matchers[name].rule)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _section(rule: Rule) -> Iterator[str]:
+    if not (rule.fix or rule.worth_trying):
+        return
+    yield f"### `{rule.message}`"
+    title = FIELD.sub(lambda field: "a rank" if field[1] == "who" else field[1].upper(), rule.title)
+    if rule.kind is Kind.EXIT and "log does not say why" in title:
+        meaning = "A process has failed. Its own error is usually further up. "
+    else:
+        meaning = "" if "{what}" in rule.title else f"Meaning: {title}. "
+    if paragraph := (meaning + rule.fix).strip():
+        yield paragraph
+    if rule.worth_trying:
+        yield "\n".join(f"- Worth trying: {guess}" for guess in rule.worth_trying)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

@@ -1,0 +1,181 @@
+"""Logs in every shape and size, and the command that reads them."""
+
+import bz2
+import gzip
+import json
+import lzma
+import os
+import random
+import subprocess
+import tarfile
+import tracemalloc
+
+import pytest
+
+from hpcdl.doctor.logs import reading
+from hpcdl.doctor.redaction import Redactor
+
+from support import HPCDL
+from support.logs import TIME_LIMIT, diagnose, shipped_rules, steps, traceback
+
+FAILURE = traceback("ValueError: empty batch", "[2] ") + "srun: error: n2: task 0: Terminated\n"
+LOG = (steps(3000) + FAILURE).encode()
+BAR = " 50%|█████     | 5/10 [00:01<00:01,  4.20it/s, loss=0.3]".encode()
+FORMS = {
+    "crlf": LOG.replace(b"\n", b"\r\n"),
+    "crlf through two terminals": LOG.replace(b"\n", b"\r\r\n"),
+    "colour": LOG.replace(b"ValueError", b"\x1b[1;35mValueError\x1b[0m").replace(
+        b"[2]", b"\x1b[K[2]"
+    ),
+    "bars between": LOG.replace(b"\n[2]", b"\n" + (b"\r" + BAR) * 9 + b"\r[2]"),
+    "bars in front": LOG.replace(b"\n[2]", b"\n\r" + BAR + b"[2]"),
+    "stray bytes": LOG.replace(b"Trace", b"\xff\x00\x00Tr\xc3ace").replace(b"Value", b"\x9bValue"),
+    "no last newline": LOG[:-1],
+    "utf-16": LOG.decode().encode("utf-16"),
+    "gzip": gzip.compress(LOG[:999]) + gzip.compress(LOG[999:]),
+    "bzip2": bz2.compress(LOG),
+    "xz": lzma.compress(LOG, preset=0),
+}
+
+
+def said(findings):
+    """Without the temporary folder's name."""
+    return [
+        (each.title, [line.split("0.log")[-1] for line in (*each.evidence, *each.after_effects)])
+        for each in findings
+    ]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_form_of_a_log_changes_nothing(form):
+    assert said(diagnose(LOG))[0][1][0] == ":3006: ValueError: empty batch"
+    assert said(diagnose(FORMS[form])) == said(diagnose(LOG))
+
+
+def test_where_a_block_ends_changes_nothing(monkeypatch):
+    module = shipped_rules()["module-hidden"].rule.example.splitlines(True)[:2]
+    monkeypatch.setattr(reading, "BLOCK_BYTES", 8192)
+    for message in (FAILURE, "".join(module)):
+        message = message.replace("\n", "\r\n")
+        expected = said(diagnose("\n" + message))
+        for padding in range(8192 - len(message), 8192, 3):
+            assert said(diagnose("x" * padding + "\n" + message)) == expected, padding
+
+
+@pytest.mark.parametrize("offset", [0, reading.BLOCK_BYTES - 70, 2 * reading.BLOCK_BYTES - 70])
+def test_a_message_inside_an_endless_line_is_found(offset):
+    [finding] = diagnose("x" * offset + TIME_LIMIT.strip() + "y" * (3 << 20))
+    assert finding.id == "time-limit" and ":1: " in finding.evidence[0]
+    assert "DUE TO TIME LIMIT" in finding.evidence[0] and len(finding.evidence[0]) < 1000
+
+
+@pytest.mark.parametrize("filler", ["step 1 loss 0.25 " * 8 + "\n", "no line break "])
+def test_memory_does_not_grow_with_the_log(filler):
+    megabyte = gzip.compress(filler.encode() * ((1 << 20) // len(filler)))
+    log = megabyte * 64 + gzip.compress(b"\n" + FAILURE.encode())
+    shipped_rules()
+    tracemalloc.start()
+    [finding] = diagnose(log)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert finding.ranks == [2] and peak < 32 << 20
+
+
+def test_endless_different_errors_are_not_all_kept():
+    names = ["".join(random.Random(seed).choices("ghijklmnop", k=12)) for seed in range(3000)]
+    found = diagnose("".join(traceback(f"KeyError: {name}") for name in names))
+    assert names[0] in found[0].title and len(found[0].after_effects) < 10
+
+
+def test_a_cut_off_archive_gives_what_it_has():
+    whole = gzip.compress(FAILURE.encode() + steps(9000).encode())
+    assert [each.id for each in diagnose(whole[:-900])] == ["exception", "log-damaged"]
+
+
+def doctor(*arguments, folder, stdin=b"", **variables):
+    result = subprocess.run(
+        [*HPCDL, "doctor", *arguments],
+        cwd=folder,
+        env={**os.environ, "XDG_CONFIG_HOME": str(folder), **variables},
+        input=stdin,
+        capture_output=True,
+        timeout=120,
+    )
+    return result.returncode, (result.stdout + result.stderr).decode()
+
+
+def test_the_command_s_output_and_exit_codes(tmp_path):
+    (tmp_path / "good.log").write_text(steps(3))
+    assert doctor("good.log", folder=tmp_path) == (0, "No problem found in 3 lines.\n")
+
+    code, text = doctor("--json", "good.log", "-", folder=tmp_path, stdin=FORMS["gzip"])
+    [finding] = json.loads(text)["findings"]
+    assert (code, finding["severity"], finding["ranks"]) == (1, "error", [2])
+
+    odd = traceback("KeyError: '猫\x9b2J'").encode()
+    code, text = doctor("-", folder=tmp_path, stdin=odd, PYTHONIOENCODING="latin-1")
+    assert text.startswith("error: a process raised KeyError: '??2J'")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["missing.log"], "does not exist"),
+        (["a.zst"], "a.zst is a zstd file"),
+        (["--bundle", "a.zst"], "a.zst exists"),
+        (["--job", "last"], "is not a job id"),
+        (["--no-collective", "a.zst"], "--no-collective is for checking the environment"),
+    ],
+)
+def test_a_request_that_cannot_be_met(tmp_path, arguments, complaint):
+    (tmp_path / "a.zst").write_bytes(b"\x28\xb5\x2f\xfd...")
+    code, text = doctor(*arguments, folder=tmp_path)
+    assert code == 2 and complaint in text
+    assert (tmp_path / "a.zst").stat().st_size == 7
+
+
+SECRET = "s3cr3tV4lue" * 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "export WANDB_API_KEY={}",
+        "+ HF_TOKEN='a {}'",
+        'Namespace(lr=0.1, db_password="{}")',
+        '{{"aws_secret_access_key": "{}"}}',
+        "  hub_token: {}",
+        "python train.py --hub-token {} --lr 1",
+        '["train.py",\n  "--password",\n  "{}"]',
+        "Authorization: Bearer {}",
+        "cloning https://me:{}@example.org/x.git",
+        "GET /blob?sv=1&sig={}",
+        "using hf_{}",
+        "wandb login {}",
+        "-----BEGIN OPENSSH PRIVATE KEY-----\n{}\n-----END OPENSSH PRIVATE KEY-----",
+    ],
+)
+def test_secrets_are_removed(text):
+    assert SECRET[:8] not in Redactor({}, [])(text.format(SECRET))
+
+
+def test_ordinary_output_is_not_taken_for_a_secret():
+    text = "tokens=512 tokenizer: gpt2 pad_token_id=0 --max-tokens 9 forward_pass: 3 ms\n"
+    text += FAILURE + TIME_LIMIT
+    assert Redactor({"PWD": "train.py", "TOKENIZERS_PARALLELISM": "empty batch"}, [])(text) == text
+
+
+def test_a_bundle_has_what_a_maintainer_needs_and_no_secret(tmp_path):
+    log = f"first line\n{steps(300_000)}" + traceback(f"OSError: {SECRET} was refused", "[2] ")
+    variables = {"MY_TOKEN": SECRET, "INNOCENT": "hidden too", "NCCL_DEBUG": "INFO"}
+    code, text = doctor("-", "--bundle", folder=tmp_path, stdin=log.encode(), **variables)
+    [path] = tmp_path.glob("hpcdl-bundle-*.tar.gz")
+    assert code == 1 and path.name in text and path.stat().st_mode & 0o077 == 0
+    with tarfile.open(path) as archive:
+        files = {entry.name[13:]: archive.extractfile(entry).read().decode() for entry in archive}
+    assert not any(SECRET in text or "hidden too" in text for text in files.values())
+    assert "NCCL_DEBUG=INFO\n" in files["environment.txt"] and "numpy " in files["packages.txt"]
+    assert json.loads(files["info.json"])["hpcdl"]["version"]
+    assert "[removed] was refused" in json.loads(files["findings.json"])["findings"][0]["title"]
+    kept = files["logs/1-stdin.txt"]
+    assert kept.startswith("first line") and "left out" in kept and kept.endswith("refused\n")
