@@ -56,7 +56,7 @@ def own_cpu_mask() -> Iterator[Finding]:
 def plain_srun_cpu_masks(allocation: Allocation, python: str) -> Iterator[Finding]:
     if _requested_cpus() > 1:
         step = children.run(
-            [*_SRUN, python, "-Sc", _MASK], allocation.environment, allocation.seconds
+            [*_SRUN, python, "-c", _MASK], allocation.environment, allocation.seconds
         )
         found = re.findall(r"mask (\S+) (\d+) (\d+)$", "\n".join(step.lines), re.MULTILINE)
         masks = [(host, int(cpus), int(total)) for host, cpus, total in found]

@@ -26,8 +26,8 @@ def render(summary: Summary, verdict: Verdict, timeline_name: str) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        seconds=format_seconds,
-        size=format_size,
+        seconds=lambda seconds: format_seconds(seconds) if seconds else "0",
+        size=lambda size: format_size(size) if size else "-",
         rate=format_rate,
         counted=counted,
         place=lambda percent: f"{percent:.2f}%",

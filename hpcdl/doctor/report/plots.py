@@ -64,9 +64,10 @@ def bandwidth(sizes: Sequence[MessageSize]) -> Bandwidth:
     xs = [math.log2(size.bytes / size.messages) for size in sizes]
     ys = [math.log10(size.bytes_per_second) for size in sizes]
     x_axis, y_axis = _axis(xs), _axis(ys)
-    series: dict[str, list[Point]] = {}
+    costliest_first = sorted(sizes, key=lambda size: -size.seconds)
+    series: dict[str, list[Point]] = {size.kind: [] for size in costliest_first}
     for size, x, y in zip(sizes, xs, ys):
-        series.setdefault(size.kind, []).append(Point(_at(x, x_axis), 100 - _at(y, y_axis), size))
+        series[size.kind].append(Point(_at(x, x_axis), 100 - _at(y, y_axis), size))
     return Bandwidth(
         series,
         [Tick(_at(power, x_axis), format_size(1 << power)) for power in x_axis],

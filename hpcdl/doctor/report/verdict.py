@@ -10,7 +10,7 @@ from hpcdl.doctor.units import format_rate, format_seconds, format_size
 
 # Shares of the whole time.
 _COSTLY_DELAY = 0.1
-_COSTLY_SHARE = 0.2
+_COSTLY_SHARE = 0.25
 # Ranks are late together if their delays are this near to the worst.
 _AS_LATE = 0.7
 _SMALL_MESSAGE_BYTES = 64 << 10
@@ -33,9 +33,9 @@ def judge(summary: Summary) -> Verdict:
     late = _late_ranks(summary)
     if late and 2 * late[0].delay_seconds > spent.transferring:
         return _straggler(summary, late)
-    if spent.transferring >= max(spent.waiting, _COSTLY_SHARE * total):
-        return _transfers(summary, spent.transferring / total)
-    if spent.waiting >= _COSTLY_SHARE * total:
+    if spent.waiting + spent.transferring >= _COSTLY_SHARE * total:
+        if spent.transferring >= spent.waiting:
+            return _transfers(summary, spent.transferring / total)
         return _waiting(summary, spent.waiting / total)
     ranks = ", and no rank holds the others up" if summary.has_arrivals else ""
     return Verdict(
@@ -68,12 +68,12 @@ def _straggler(summary: Summary, late: list[Rank]) -> Verdict:
         rest = f" and {len(late) - 6} more" if late[6:] else ""
         who = f"Ranks {', '.join(map(str, numbers[:6]))}{rest}"
     who += f" on {worst.host}" if worst.host and len(hosts) == 1 else ""
-    total = summary.seconds.total
-    if 2 * worst.longest_delay_seconds > worst.delay_seconds:
+    total, longest = summary.seconds.total, worst.longest_delay_seconds
+    if 2 * longest > worst.delay_seconds:
         return Verdict(
             "late-once",
-            f"{who} once kept the others waiting for {format_seconds(worst.longest_delay_seconds)}"
-            f", {worst.longest_delay_seconds / total:.0%} of the time, at {worst.longest_delay_at}.",
+            f"{who} once kept the others waiting for {format_seconds(longest)}, "
+            f"{longest / total:.0%} of the time, at {worst.longest_delay_at}.",
             "Look at what comes before that operation there: loading, a checkpoint, an evaluation. "
             "If it is the job's start, a longer timeline will show the rest.",
             numbers,
@@ -99,13 +99,12 @@ def _transfers(summary: Summary, share: float) -> Verdict:
             f"{format_size(_SMALL_MESSAGE_BYTES)}.",
             "Send small tensors together, with grouped_allreduce or asynchronous calls.",
         )
-    rate = f", at {format_rate(sum(size.bytes for size in sizes) / seconds)}" if seconds else ""
-    return Verdict(
-        "transfer-bound",
-        f"Transfers take {share:.0%} of the time{rate}.",
+    advice = (
         "Compute more for each exchange, with larger batches or backward_passes_per_step, or send "
-        "less, with Compression.fp16. If the network should be faster, run `hpcdl doctor`.",
+        "less, with Compression.fp16. If the network should be faster, run `hpcdl doctor`."
     )
+    rate = f", at {format_rate(sum(size.bytes for size in sizes) / seconds)}" if seconds else ""
+    return Verdict("transfer-bound", f"Transfers take {share:.0%} of the time{rate}.", advice)
 
 
 def _waiting(summary: Summary, share: float) -> Verdict:
@@ -122,6 +121,7 @@ def _waiting(summary: Summary, share: float) -> Verdict:
         )
     return Verdict(
         "waiting",
-        f"{waits}, mostly after the typical rank has arrived.",
-        "If there are many small blocking calls, group them. Check that ranks do not share cores.",
+        f"{waits}, though no rank comes much later than most.",
+        "Rank 0 may have less work than the others. If not, group small blocking calls, and check "
+        "that ranks do not share cores.",
     )
