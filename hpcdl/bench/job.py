@@ -1,14 +1,15 @@
-"""Starts the ranks of one benchmark on this host, and collects their records."""
+"""Starts the ranks of one benchmark, and collects their records."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import subprocess
 import tempfile
 import time
 import zipapp
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,15 +39,15 @@ class Launcher:
     name: str
     words: Sequence[str]  # Up to and including the interpreter.
     environment: Mapping[str, str]
+    spans_hosts: bool = False
 
     def probe(self, source: str) -> None:
         """Raises `BenchError` unless the code succeeds on every rank."""
-        with tempfile.TemporaryDirectory(prefix="hpcdl-bench-") as path:
-            self._run(["-c", source], Path(path), lambda: 0, _PROBE_SECONDS)
+        with job_folder(self.spans_hosts) as folder:
+            self._run(["-c", source], folder, lambda: 0, _PROBE_SECONDS)
 
     def measure(self, plan: Plan, on_progress: Callable[[str], None]) -> list[Record]:
-        with tempfile.TemporaryDirectory(prefix="hpcdl-bench-") as path:
-            folder = Path(path).absolute()
+        with job_folder(self.spans_hosts) as folder:
             plan.save(folder)
             zipapp.create_archive(
                 Path(__file__).parent,
@@ -97,15 +98,28 @@ class Launcher:
         raise BenchError(f"failed under {self.name}: {cause.strip()}", "\n".join(lines))
 
 
-def rank_environment() -> dict[str, str]:
-    """One thread a rank, and no sign of an allocation that mpiexec would spread ranks over."""
+@contextlib.contextmanager
+def job_folder(shared: bool) -> Iterator[Path]:
+    """Hosts share the current folder more often than their temporary ones."""
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="hpcdl-bench-", dir="." if shared else None)
+    except OSError as error:
+        raise BenchError(f"cannot make the folder {error.filename}: {error.strerror}") from error
+    with folder as path:
+        yield Path(path).absolute()
+
+
+def rank_environment(spans_hosts: bool = False) -> dict[str, str]:
+    """One thread a rank. On this host, no sign of an allocation that mpiexec would spread over."""
+    one_thread = {f"{pool}_NUM_THREADS": "1" for pool in ("OMP", "MKL", "OPENBLAS")}
+    if spans_hosts:
+        return {**os.environ, **one_thread}
     inherited = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("SLURM_", "PBS_", "LSB_"))
     }
-    one_thread = {f"{pool}_NUM_THREADS": "1" for pool in ("OMP", "MKL", "OPENBLAS")}
-    return {"GLOO_SOCKET_IFNAME": "lo", **inherited, **one_thread}
+    return {"GLOO_SOCKET_IFNAME": "lo", "HYDRA_IFACE": "lo", **inherited, **one_thread}
 
 
 def _wait_while_progressing(

@@ -6,14 +6,15 @@ import importlib.util
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from hpcdl.bench.job import BenchError, Launcher, rank_environment
+from hpcdl.bench.request import Request
 from hpcdl.runtime.mpi_library import library_in
 
 # Every launcher then places ranks as `hpcdl run` does: unbound, however many, whoever asks.
 _MPIEXEC_DEFAULTS = {
-    "HYDRA_IFACE": "lo",
     "MV2_ENABLE_AFFINITY": "0",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -22,6 +23,9 @@ _MPIEXEC_DEFAULTS = {
     "PRTE_MCA_hwloc_default_binding_policy": "none",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
+
+# What ranks on other hosts need. Open MPI passes on only its own variables.
+_PASSED_ON = ("HPCDL_", "HOROVOD_", "MPI4PY_", "GLOO_", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 _MPI4PY_PROBE = """
 from mpi4py import MPI
@@ -42,17 +46,34 @@ def hpcdl_run(ranks: int) -> Launcher:
     return Launcher("hpcdl run", words, rank_environment())
 
 
-def mpi4py_mpiexec(ranks: int, mpi_home: Path | None, links_folder: Path) -> Launcher:
-    """`links_folder` must last as long as the launcher is used."""
+def for_hpcdl(request: Request, links_folder: Path) -> Launcher:
+    if not request.hosts:
+        return hpcdl_run(request.ranks)
+    return _python_on_mpi(request.ranks, request.mpi_home, links_folder, request.hosts)
+
+
+def mpi4py_mpiexec(
+    ranks: int, mpi_home: Path | None, links_folder: Path, hosts: Sequence[str] = ()
+) -> Launcher:
     if not importlib.util.find_spec("mpi4py"):
         raise BenchError("mpi4py is not installed")
+    launcher = _python_on_mpi(ranks, mpi_home, links_folder, hosts)
+    launcher.probe(_MPI4PY_PROBE.format(ranks=ranks))
+    return launcher
+
+
+def _python_on_mpi(
+    ranks: int, mpi_home: Path | None, links_folder: Path, hosts: Sequence[str]
+) -> Launcher:
+    """`links_folder` must last as long as the launcher is used."""
     mpiexec = _find_mpiexec(_bin(mpi_home), os.environ.get("PATH"), Path(sys.executable).parent)
-    environment = _MPIEXEC_DEFAULTS | rank_environment()
+    environment = _MPIEXEC_DEFAULTS | rank_environment(bool(hosts))
     home = mpi_home or mpiexec.resolve().parents[1]
     if library := library_in(home):
         # mpi4py's wheels ask for these names, and MVAPICH 4 has neither. Links, unlike the whole
         # of lib/, cannot replace the C++ or OpenMP runtime under torch.
         name = "libmpi.so.40" if (home / "bin/ompi_info").exists() else "libmpi.so.12"
+        (links_folder / name).unlink(missing_ok=True)
         (links_folder / name).symlink_to(library)
         search_path = filter(None, [str(links_folder), environment.get("LD_LIBRARY_PATH")])
         environment |= {
@@ -60,21 +81,33 @@ def mpi4py_mpiexec(ranks: int, mpi_home: Path | None, links_folder: Path) -> Lau
             "LD_LIBRARY_PATH": os.pathsep.join(search_path),
             "MPI4PY_LIBMPI": str(library),
         }
-    words = [str(mpiexec), "-n", str(ranks), sys.executable]
-    launcher = Launcher(str(mpiexec), words, environment)
-    launcher.probe(_MPI4PY_PROBE.format(ranks=ranks))
-    return launcher
+    return _mpiexec(mpiexec, ranks, hosts, Path(sys.executable), environment)
 
 
-def horovod_mpiexec(ranks: int, python: Path | None, mpi_home: Path | None) -> Launcher:
-    environment = _MPIEXEC_DEFAULTS | rank_environment()
+def horovod_mpiexec(
+    ranks: int, python: Path | None, mpi_home: Path | None, hosts: Sequence[str] = ()
+) -> Launcher:
+    environment = _MPIEXEC_DEFAULTS | rank_environment(bool(hosts))
     if python:  # These describe hpcdl's environment, not Horovod's.
         for name in ("PYTHONPATH", "PYTHONHOME"):
             environment.pop(name, None)
     python = python or Path(sys.executable)
     Launcher(str(python), [str(python)], environment).probe(_HOROVOD_PROBE)
     mpiexec = _find_mpiexec(python.parent, _bin(mpi_home), os.environ.get("PATH"))
-    return Launcher(str(mpiexec), [str(mpiexec), "-n", str(ranks), str(python)], environment)
+    return _mpiexec(mpiexec, ranks, hosts, python, environment)
+
+
+def _mpiexec(
+    mpiexec: Path, ranks: int, hosts: Sequence[str], python: Path, environment: dict[str, str]
+) -> Launcher:
+    words = [str(mpiexec), "-n", str(ranks)]
+    if hosts:
+        words += ["-host", ",".join(f"{host}:{ranks // len(hosts)}" for host in hosts)]
+    if hosts and mpiexec.resolve().with_name("ompi_info").exists():
+        for name in environment:
+            if name.startswith(_PASSED_ON) or name.endswith("_NUM_THREADS"):
+                words += ["-x", name]
+    return Launcher(str(mpiexec), [*words, str(python)], environment, bool(hosts))
 
 
 def _bin(home: Path | None) -> Path | None:

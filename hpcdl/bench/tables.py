@@ -1,15 +1,15 @@
-"""Shows benchmark results to people."""
+"""Shows benchmark results to people: first the times beside the peers', then the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from rich import box
 from rich.console import RenderableType
 from rich.table import Table
-from rich.text import Text
 
-from hpcdl.bench.suite import Results
+from hpcdl.bench.grid import grid
+from hpcdl.bench.part_tables import render_parts
+from hpcdl.bench.results import Results
 from hpcdl.bench.units import format_estimate, format_number, format_seconds, format_size
 from hpcdl.bench.worker.plan import (
     ADASUM,
@@ -44,9 +44,10 @@ _STEP_COLUMNS = {
 
 def render(results: Results) -> Iterator[RenderableType]:
     host = results["host"]
-    yield f"{results['ranks']} ranks of one thread on {host['cpus']} CPUs ({host['cpu']})."
+    place = ", ".join(results["hosts"]) or f"{host['cpus']} CPUs ({host['cpu']})"
+    yield f"{results['ranks']} ranks of one thread on {place}."
     yield f"Medians of up to {results['trials']} trials; a ratio is the peer's time over hpcdl's."
-    if results["ranks"] > host["cpus"]:
+    if not results["hosts"] and results["ranks"] > host["cpus"]:
         yield "There are more ranks than CPUs, which is hardest on libraries that spin."
     if rows := results["allreduce"]:
         yield "\nAllreduce: float32 sum in place"
@@ -59,11 +60,12 @@ def render(results: Results) -> Iterator[RenderableType]:
     if rows := results["collectives"]:
         yield "\nOther collectives: float32, by the size of a rank's input"
         labels = [f"{row['collective']} {format_size(row['bytes'])}" for row in rows]
-        yield _table("", labels, rows, _ALLREDUCE_COLUMNS)
+        yield _table("Collective", labels, rows, _ALLREDUCE_COLUMNS)
     if rows := results["reductions"]:
         yield "\nOther reductions; a ratio is the time over a float32 sum's of as many bytes"
         columns = {**{name: name for name in SUMS}, ADASUM: "Adasum"}
         yield _table("Size", [format_size(row["bytes"]) for row in rows], rows, columns, "cost")
+    yield from render_parts(results)
     yield ""
     if gpu := results["gpu"]:
         yield f"On {gpu['name']}, by the route {gpu['route']}."
@@ -88,7 +90,7 @@ def render(results: Results) -> Iterator[RenderableType]:
 def _overheads(rows: Sequence[Results]) -> Iterator[RenderableType]:
     if not rows:
         return
-    yield "\nTime beyond a step with only a barrier; the ratio is hpcdl's over DDP's (90% interval)"
+    yield "\nTime beyond a step with only a barrier, and hpcdl's over DDP's (90% interval)"
     names = list(rows[0]["overhead"]["seconds"])
     headings = [{**_STEP_COLUMNS, BACKEND: "DDP on hpcdl"}[name] for name in names]
     yield grid(
@@ -112,7 +114,7 @@ def _backend(results: Results) -> Iterator[RenderableType]:
     if rows:
         yield "\nThe backends of torch.distributed"
         columns = {BACKEND: "hpcdl", "gloo": "Gloo"}
-        yield _table("", list(rows), list(rows.values()), columns, "backend_speedup")
+        yield _table("Case", list(rows), list(rows.values()), columns, "backend_speedup")
 
 
 def _table(
@@ -132,15 +134,6 @@ def _table(
         for name in present:
             yield format_seconds(row["timings"][name]["seconds"])
             if name in row[ratios]:
-                yield f"[bold]{format_number(row[ratios][name])}x"
+                yield f"{format_number(row[ratios][name])}x"
 
     return grid(headings, map(cells, labels, rows))
-
-
-def grid(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(heading, justify="right", overflow="fold")
-    for cells in rows:
-        table.add_row(*map(Text.from_markup, cells))
-    return table

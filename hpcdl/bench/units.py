@@ -43,6 +43,11 @@ def format_estimate(estimate: Mapping[str, Any] | None, style: str = ".2f") -> s
     return f"{estimate['value']:{style}} ({low:{style}} to {high:{style}})"
 
 
+def format_change(ratio: Mapping[str, Any]) -> str:
+    interval = [end - 1 for end in ratio["interval"]]
+    return format_estimate({"value": ratio["value"] - 1, "interval": interval}, "+.1%")
+
+
 def format_number(value: float) -> str:
     """About three digits, and never an exponent."""
     decimals = 0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2

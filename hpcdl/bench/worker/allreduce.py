@@ -26,10 +26,10 @@ def time_allreduce(
     }
     copy = {Contender(COPY, "Tensor.copy_"): partial(torch.empty_like(tensor).copy_, tensor)}
 
-    _verify(sums, tensor, team)
+    verify_sums(sums, tensor, team)
     tensor.zero_()  # Any other value would overflow under repeated sums.
     seconds = race({**sums, **copy}, team, plan.pace)
-    _verify(sums, tensor, team)  # Again, now that the libraries' caches are warm.
+    verify_sums(sums, tensor, team)  # Again, now that the libraries' caches are warm.
     return seconds
 
 
@@ -37,7 +37,7 @@ def pattern(elements: int, period: int = _PATTERN_PERIOD) -> torch.Tensor:
     return torch.arange(1.0, period + 1).repeat(elements // period + 1)[:elements]
 
 
-def _verify(sums: Mapping[Contender, Call], tensor: torch.Tensor, team: Team) -> None:
+def verify_sums(sums: Mapping[Contender, Call], tensor: torch.Tensor, team: Team) -> None:
     first = pattern(tensor.numel()).to(tensor.device)
     expected = (first * team.size).add_(sum(range(team.size)))
     for who, call in sums.items():

@@ -36,8 +36,8 @@ class _Block(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         states = states + self.attention(states)
-        states = states + self.perceptron(states)
-        return states
+        change: Tensor = self.perceptron(states)
+        return states + change
 
 
 class DistilGpt2(nn.Module):

@@ -64,6 +64,7 @@ class HorovodStyle(Library):
         self.hvd.init()
         self.rank: int = self.hvd.rank()
         self.size: int = self.hvd.size()
+        self.nodes: int = self.size // self.hvd.local_size()
 
     def barrier(self) -> None:
         self.hvd.barrier()

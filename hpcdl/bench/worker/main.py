@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from pathlib import Path
 
@@ -17,5 +18,6 @@ def main() -> None:
         # Also before hpcdl, so that MPI's memory is not taken for hpcdl's.
         importlib.import_module("mpi4py.MPI")
 
-    module = ".tensorflow_rank" if plan.framework == "tensorflow" else ".rank"
-    importlib.import_module(module, __package__).run_plan(plan, folder)
+    if "timeline" in plan.parts:
+        os.environ["HPCDL_TIMELINE"] = "DYNAMIC"
+    importlib.import_module(f".{plan.program}", __package__).run_plan(plan, folder)

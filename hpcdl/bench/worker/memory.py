@@ -19,7 +19,7 @@ def init_and_measure_memory(library: HorovodStyle, size_bytes: int) -> dict[str,
     tensor = torch.ones(size_bytes // FLOAT32_BYTES, dtype=torch.float32)
     with contextlib.suppress(OSError):  # Without the reset, the result is an upper bound.
         Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
-    resident_before, mapped_before = _status_bytes("VmRSS"), _shared_mapped_bytes()
+    resident_before, mapped_before = resident_bytes(), _shared_mapped_bytes()
 
     library.init()
     for call in library.allreduce_forms(tensor).values():
@@ -33,6 +33,10 @@ def init_and_measure_memory(library: HorovodStyle, size_bytes: int) -> dict[str,
         "extra_peak_bytes": int(peak),  # Resident pages, private and shared alike.
         "shared_mapped_bytes": int(mapped),  # Whether touched or not.
     }
+
+
+def resident_bytes() -> int:
+    return _status_bytes("VmRSS")
 
 
 def _status_bytes(name: str) -> int:

@@ -20,6 +20,11 @@ BARRIER = "barrier"  # It only waits for the other ranks, once a step.
 COLLECTIVES = ("allgather", "broadcast", "alltoall", "reducescatter")
 SUMS = ("float32", "bfloat16", "float16")
 ADASUM = "adasum"
+TIMELINE = "timeline"
+CHUNK_BYTES, FUSION_BYTES = "HPCDL_CHUNK_BYTES", "HPCDL_FUSION_BYTES"
+
+# A step of the simulated worlds, and a rank's part of a fused batch there.
+GRADIENTS, BURSTS, SHARD_BYTES = 200, 4, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -51,11 +56,15 @@ class Plan:
     trials: int
     trial_seconds: float
     libraries: list[str]  # These share the ranks' processes. The first also coordinates them.
-    framework: str = "pytorch"
+    program: str = "rank"  # The module whose `run_plan` the ranks call
     device: str = "cpu"
+    nodes: int = 0  # 0 unless hosts were named
+    quick: bool = False
     race_seconds: float | None = None
     parts: list[str] = field(default_factory=list)
     part_sizes_bytes: list[int] = field(default_factory=list)
+    worlds: list[int] = field(default_factory=list)
+    candidates: dict[str, list[int]] = field(default_factory=dict)  # Each begins with its default.
 
     @property
     def pace(self) -> Pace:
@@ -65,9 +74,15 @@ class Plan:
     def cases(self) -> int:
         """How many records with a `case` the ranks will write."""
         sizes = len(self.part_sizes_bytes)
-        of_part = {"collectives": len(COLLECTIVES) * sizes, "reductions": sizes}
+        of_part = {"collectives": len(COLLECTIVES) * sizes, "reductions": sizes, "growth": 4}
         extra = sum(of_part.get(part, 1) for part in self.parts)
-        return len(self.sizes_bytes) + len(self.models) + extra
+        return len(self.sizes_bytes) + len(self.models) + len(self.worlds) + extra
+
+    def check_world(self, ranks: int, nodes: int = 0) -> None:
+        if ranks != self.ranks:
+            raise RuntimeError(f"{self.ranks} ranks were started, but each sees {ranks}")
+        if self.nodes and nodes != self.nodes:
+            raise RuntimeError(f"{self.nodes} hosts were named, but the ranks are on {nodes}")
 
     def save(self, folder: Path) -> None:
         (folder / "plan.json").write_text(json.dumps(asdict(self)))

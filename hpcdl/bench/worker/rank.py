@@ -1,8 +1,10 @@
-"""One rank's part in a benchmark."""
+"""One rank's part in the PyTorch benchmarks."""
 
 from __future__ import annotations
 
 import gc
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,67 +12,98 @@ import torch
 from . import timing
 from .allreduce import time_allreduce
 from .collectives import time_collective
-from .libraries import Gloo, Horovod, Hpcdl, HpcdlBackend, Library, Nccl
+from .growth import memory_over_names, time_growth
+from .libraries import Gloo, Horovod, HorovodStyle, Hpcdl, HpcdlBackend, Library, Nccl
 from .memory import init_and_measure_memory
 from .mpi_library import Mpi4py
 from .packing import time_packing
 from .plan import COLLECTIVES, Plan
 from .records import append_record
 from .reductions import time_reductions
+from .timeline import time_timeline
+from .timing import fastest_forms
 from .training import time_training
+from .waiting import core_shares, time_start
+
+Recorder = Callable[..., None]
 
 
 def run_plan(plan: Plan, folder: Path) -> None:
     torch.set_num_threads(1)
     if plan.device == "cuda" and not torch.cuda.is_available():
         raise RuntimeError(f"torch {torch.__version__} sees no GPU")
-
-    peers: list[Library] = [Mpi4py()] if Mpi4py.name in plan.libraries else []
     team = Hpcdl() if plan.libraries[0] == Hpcdl.name else Horovod()
 
     def record(kind: str, **fields: object) -> None:
         if team.rank == 0:
             append_record(folder, kind, **fields)
 
-    if plan.sizes_bytes and plan.device == "cpu":
-        record("memory", usage=init_and_measure_memory(team, max(plan.sizes_bytes)))
-    else:
-        team.init()
-    if team.size != plan.ranks:
-        raise RuntimeError(f"{plan.ranks} ranks were started, but {team.name} sees {team.size}")
-
-    if plan.device == "cuda":
-        torch.cuda.set_device(team.rank % torch.cuda.device_count())
-        timing.wait_for_device = torch.cuda.synchronize
-
-    for backend in (each for each in (Gloo, Nccl) if each.name in plan.libraries):
-        if reason := backend.why_absent(team.size):
-            record("absent", peer=backend.name, reason=reason)
-        else:
-            peers.append(backend(team.rank, team.size, folder))
-    libraries = [team, *peers]
-    for library in libraries:
-        record("version", library=library.name, version=library.version)
-    if HpcdlBackend.name in plan.libraries:
-        libraries.append(HpcdlBackend(team.rank, team.size, folder))
-
+    libraries = _start_libraries(team, plan, folder, record)
     for size_bytes in plan.sizes_bytes:
         seconds = time_allreduce(size_bytes, libraries, team, plan)
-        record("allreduce", case=size_bytes, timings=timing.fastest_forms(seconds))
-    for size_bytes in plan.part_sizes_bytes:
-        for kind in COLLECTIVES if "collectives" in plan.parts else ():
-            seconds = time_collective(kind, size_bytes, libraries, team, plan)
-            record(kind, case=size_bytes, timings=timing.fastest_forms(seconds))
-        if "reductions" in plan.parts and isinstance(team, Hpcdl):
-            seconds = time_reductions(size_bytes, team, plan)
-            record("reductions", case=size_bytes, timings=timing.fastest_forms(seconds))
+        record("allreduce", case=size_bytes, timings=fastest_forms(seconds))
+    if "waiting" in plan.parts:
+        wait = 0.1 if plan.quick else 1.0
+        record("waiting", case=wait, core_share=core_shares(libraries, team, wait))
+    if isinstance(team, Hpcdl):
+        _measure_parts(libraries, team, plan, folder, record)
     for name in plan.models:
         gc.collect()  # Hooks keep the previous models alive in cycles.
         seconds = time_training(name, libraries, team, plan)
-        record("step", case=name, timings=timing.fastest_forms(seconds))
+        record("step", case=name, timings=fastest_forms(seconds))
     if plan.device == "cuda":
         record("gpu", facts=time_packing(torch.device("cuda"), plan.trials))
 
     team.barrier()
     for library in reversed(libraries):
         library.close()
+
+
+def _start_libraries(
+    team: HorovodStyle, plan: Plan, folder: Path, record: Recorder
+) -> list[Library]:
+    libraries: list[Library] = [team, Mpi4py()] if Mpi4py.name in plan.libraries else [team]
+    start_seconds = {}
+    if plan.sizes_bytes and plan.device == "cpu":
+        record("memory", usage=init_and_measure_memory(team, max(plan.sizes_bytes)))
+    else:
+        _, start_seconds[team.name] = time_start(team.init, team)
+    plan.check_world(team.size, team.nodes)
+
+    if plan.device == "cuda":
+        torch.cuda.set_device(team.hvd.local_rank() % torch.cuda.device_count())
+        timing.wait_for_device = torch.cuda.synchronize
+
+    for backend in (each for each in (Gloo, Nccl) if each.name in plan.libraries):
+        if reason := backend.why_absent(team.hvd.local_size()):
+            record("absent", peer=backend.name, reason=reason)
+            continue
+        start = partial(backend, team.rank, team.size, folder)
+        peer, start_seconds[backend.name] = time_start(start, team)
+        libraries.append(peer)
+    for library in libraries:
+        record("version", library=library.name, version=library.version)
+    if "startup" in plan.parts:
+        record("startup", case="init", seconds=start_seconds)
+    if HpcdlBackend.name in plan.libraries:
+        libraries.append(HpcdlBackend(team.rank, team.size, folder))
+    return libraries
+
+
+def _measure_parts(
+    libraries: Sequence[Library], team: Hpcdl, plan: Plan, folder: Path, record: Recorder
+) -> None:
+    for size_bytes in plan.part_sizes_bytes:
+        for kind in COLLECTIVES if "collectives" in plan.parts else ():
+            seconds = time_collective(kind, size_bytes, libraries, team, plan)
+            record(kind, case=size_bytes, timings=fastest_forms(seconds))
+        if "reductions" in plan.parts:
+            seconds = time_reductions(size_bytes, team, plan)
+            record("reductions", case=size_bytes, timings=fastest_forms(seconds))
+    if "timeline" in plan.parts:
+        record("timeline", case="deep", timings=fastest_forms(time_timeline(team, plan, folder)))
+    if "growth" in plan.parts:
+        # First, since memory that the others have freed could hide a leak.
+        record("names", case="memory", samples=memory_over_names(team, plan))
+        for name, figures in time_growth(libraries, team, plan):
+            record("growth", case=name, figures=figures)

@@ -23,8 +23,7 @@ def run_plan(plan: Plan, folder: Path) -> None:
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
     team = Hpcdl()
-    if team.size != plan.ranks:
-        raise RuntimeError(f"{plan.ranks} ranks were started, but {team.name} sees {team.size}")
+    plan.check_world(team.size)
     libraries: list[Hpcdl | MultiWorker] = [team]
     if MultiWorker.name in plan.libraries:
         libraries.append(MultiWorker(team.rank))

@@ -65,9 +65,10 @@ def race(
         for who, elapsed in zip(order, team.maximum([trial(who, counts[who]) for who in order])):
             seconds[who].append(elapsed / counts[who])
             spent += elapsed
-        if number == _HEAT_TRIALS:
+        is_slow = pace.race_seconds is not None and spent > pace.race_seconds
+        if number == _HEAT_TRIALS or (is_slow and _HEAT_TRIALS // 2 <= number < _HEAT_TRIALS):
             seconds = {who: own for who, own in seconds.items() if not _is_beaten(who, seconds)}
-        if number >= _FEWEST_TRIALS and pace.race_seconds and spent > pace.race_seconds:
+        if is_slow and number >= _FEWEST_TRIALS:
             break
     return seconds
 

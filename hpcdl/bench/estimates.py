@@ -1,4 +1,4 @@
-"""What a step spends beyond the same ranks stepping with only a barrier, from paired trials."""
+"""Ratios and differences from paired trials, with how sure they are."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ Estimate = dict[str, Any]
 
 
 def step_overheads(timings: Mapping[str, Any]) -> dict[str, Any]:
-    """`ratio` is hpcdl's overhead over DDP's. It is None where DDP's is lost in the noise."""
+    """What each step takes beyond one with only a barrier.
+
+    `ratio` is hpcdl's overhead over DDP's, or None where that is lost in the noise.
+    """
     base = timings[BARRIER]["trials"]
     extra = {
         name: [own - bare for own, bare in zip(timings[name]["trials"], base)]

@@ -1,0 +1,115 @@
+"""Joins the ranks' records into the results, and works out the ratios."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hpcdl.bench.estimates import paired_ratio, step_overheads
+from hpcdl.bench.projection import project
+from hpcdl.bench.request import GPU_PEERS, PEERS
+from hpcdl.bench.worker.plan import (
+    BACKEND,
+    BARRIER,
+    COLLECTIVES,
+    COPY,
+    NO_COMMUNICATION,
+    SUMS,
+    TIMELINE,
+)
+from hpcdl.bench.worker.records import Record
+
+Results = dict[str, Any]
+
+
+def join_records(own: list[Record], horovod: list[Record], absent: dict[str, str]) -> Results:
+    """A part that was not measured is empty or None."""
+
+    def first(kind: str, field: str) -> Any:
+        return next((record[field] for record in _of_kind(kind, own)), None)
+
+    return {
+        "versions": {r["library"]: r["version"] for r in _of_kind("version", own + horovod)},
+        "absent": absent | {r["peer"]: r["reason"] for r in _of_kind("absent", own)},
+        "allreduce": _rows("bytes", _of_kind("allreduce", own), _of_kind("allreduce", horovod)),
+        "steps": _rows("model", _of_kind("step", own), _of_kind("step", horovod)),
+        "collectives": [
+            {"collective": kind, **row}
+            for kind in COLLECTIVES
+            for row in _rows("bytes", _of_kind(kind, own), [])
+        ],
+        "reductions": list(map(_reduction, _of_kind("reductions", own))),
+        "link": _link(_of_kind("link", own)),
+        "timeline": next(map(_timeline, _of_kind("timeline", own)), None),
+        "waiting": _waiting(_of_kind("waiting", own + horovod)),
+        "startup": first("startup", "seconds"),
+        "growth": list(map(_growth, _of_kind("growth", own))),
+        "memory_over_names": first("names", "samples"),
+        "scale": _scale(_of_kind("scale", own)),
+        "gpu": first("gpu", "facts"),
+        "memory": first("memory", "usage"),
+    }
+
+
+def _rows(case_name: str, own: list[Record], horovod: list[Record]) -> list[Results]:
+    horovod_timings = {record["case"]: record["timings"] for record in horovod}
+    rows = []
+    for record in own:
+        timings = dict(record["timings"])
+        for name, timing in horovod_timings.get(record["case"], {}).items():
+            # Horovod has another torch and ran at another time, so its baselines stay apart.
+            timings[f"horovod_{name}" if name in (COPY, NO_COMMUNICATION) else name] = timing
+        peers = [peer for each in (*PEERS.values(), GPU_PEERS) for peer in each]
+        row = {case_name: record["case"], "timings": timings}
+        row["speedup"] = _ratios(timings, peers, "hpcdl")
+        if BACKEND in timings:
+            row["backend_speedup"] = _ratios(timings, ["gloo"], BACKEND)
+        if BARRIER in timings:
+            row["overhead"] = step_overheads(timings)
+        rows.append(row)
+    return rows
+
+
+def _ratios(timings: Results, names: list[str], base: str) -> dict[str, float]:
+    present = (name for name in names if name in timings and name != base)
+    return {name: timings[name]["seconds"] / timings[base]["seconds"] for name in present}
+
+
+def _reduction(record: Record) -> Results:
+    timings = record["timings"]
+    cost = _ratios(timings, list(timings), SUMS[0])
+    return {"bytes": record["case"], "timings": timings, "cost": cost}
+
+
+def _link(records: list[Record]) -> list[Results]:
+    sent: dict[int, dict[str, int]] = {}
+    for record in records:
+        sent.setdefault(record["case"], {})[str(record["ranks_per_node"])] = record["sent_bytes"]
+    return [{"bytes": size, "sent_by_a_node": counts} for size, counts in sent.items()]
+
+
+def _timeline(record: Record) -> Results:
+    timings = record["timings"]
+    cost = paired_ratio(timings[TIMELINE]["trials"], timings["hpcdl"]["trials"])
+    return {"model": record["case"], "timings": timings, "cost": cost}
+
+
+def _waiting(records: list[Record]) -> Results | None:
+    shares = {name: share for record in records for name, share in record["core_share"].items()}
+    return {"seconds": records[0]["case"], "core_share": shares} if records else None
+
+
+def _growth(record: Record) -> Results:
+    figures = record["figures"]
+    factor = {
+        name: paired_ratio(large, small) for name, (small, large) in figures["trials"].items()
+    }
+    return {"work": record["case"], **figures, "factor": factor}
+
+
+def _scale(records: list[Record]) -> Results | None:
+    worlds = [{"ranks": record["case"], **record["counts"]} for record in records]
+    return {"worlds": worlds, "projection": project(worlds[-1])} if worlds else None
+
+
+def _of_kind(kind: str, records: list[Record]) -> list[Record]:
+    return [record for record in records if record["kind"] == kind]

@@ -1,0 +1,110 @@
+"""Counts what a rank sends in one step as the world grows.
+
+Where the tensors are empty, all that is sent is coordination.
+"""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+
+from hpcdl.runtime.operations import BATCHED, BLOCKING, PROMPT
+
+from .plan import BURSTS, FLOAT32_BYTES, GRADIENTS, SHARD_BYTES, Plan
+from .records import append_record
+from .thread_world import ThreadRank, run_world
+from .timing import WrongResultError
+
+Counts = dict[str, int]
+
+_NAMES = [f"layers.{number}.weight" for number in range(GRADIENTS)]
+_EMPTY = np.empty(0, np.float32)
+_STEPS = 3
+_LATE_SECONDS = 0.04  # Several times what the engine waits to fuse, or to call itself stuck
+
+
+def run_plan(plan: Plan, folder: Path) -> None:
+    for size in plan.worlds:
+        append_record(folder, "scale", case=size, counts=count_world(size))
+
+
+def count_world(size: int) -> dict[str, Counts]:
+    """For each kind of step, the worst rank's counts in the median step."""
+    ranks = run_world(size, _count_steps)
+    return {
+        kind: {
+            what: statistics.median_high(
+                max(rank[kind][step][what] for rank in ranks) for step in range(len(steps))
+            )
+            for what in steps[0]
+        }
+        for kind, steps in ranks[0].items()
+    }
+
+
+def _count_steps(me: ThreadRank) -> dict[str, list[Counts]]:
+    _verify_gradients(me)
+    found: dict[str, list[Counts]] = {}
+    for kind, step in _KINDS.items():
+        for _ in range(1 + _STEPS):
+            me.meet()
+            before = me.counts()
+            me.meet()
+            step(me)
+            me.meet()
+            rise = {what: count - before[what] for what, count in me.counts().items()}
+            found.setdefault(kind, []).append(rise)
+        del found[kind][0]  # It may have filled the cache.
+    return found
+
+
+def _verify_gradients(me: ThreadRank) -> None:
+    own = np.arange(GRADIENTS, dtype=np.float32).reshape(-1, 1) + me.rank
+    expected = (own - me.rank) * me.size + sum(range(me.size))
+    for handle in [me.allreduce(name, row, BATCHED) for name, row in zip(_NAMES, own)]:
+        handle.wait()
+    if not np.array_equal(own, expected):
+        raise WrongResultError(f"{me.size} ranks summed their gradients wrongly")
+
+
+def _together(me: ThreadRank) -> None:
+    for handle in [me.allreduce(name, _EMPTY, BATCHED) for name in _NAMES]:
+        me.wait_as_backward_does(handle)
+
+
+def _stragglers(me: ThreadRank) -> None:
+    """Each rank has an order of its own, and pauses of its own between bursts of gradients."""
+    dice, handles = random.Random(me.rank), []
+    names = dice.sample(_NAMES, GRADIENTS)
+    for burst in range(BURSTS):
+        time.sleep(dice.uniform(0, _LATE_SECONDS))
+        handles += [me.allreduce(name, _EMPTY, BATCHED) for name in names[burst::BURSTS]]
+    for handle in handles:
+        me.wait_as_backward_does(handle)
+
+
+def _blocked(me: ThreadRank) -> None:
+    """All ranks but one are blocked in a call, through rounds that the late one takes part in."""
+    is_late = me.rank == me.size - 1
+    if is_late:
+        time.sleep(_LATE_SECONDS)
+    earlier = me.allreduce("accuracy", _EMPTY, PROMPT)
+    if is_late:
+        earlier.wait()
+        time.sleep(_LATE_SECONDS)
+    me.allreduce("loss", _EMPTY, BLOCKING)
+    earlier.wait()
+
+
+def _data(me: ThreadRank) -> None:
+    shard = np.full(SHARD_BYTES // FLOAT32_BYTES, me.rank, np.float32)
+    me.allreduce("shard", shard, BLOCKING)
+    if not (shard == sum(range(me.size))).all():
+        raise WrongResultError(f"{me.size} ranks summed {SHARD_BYTES} B wrongly")
+
+
+_KINDS = {"together": _together, "stragglers": _stragglers, "blocked": _blocked, "data": _data}

@@ -1,0 +1,82 @@
+"""Times the candidates for a setting. They take turns, each after an `init()` of its own."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from .allreduce import verify_sums
+from .libraries import Hpcdl
+from .models import model_and_batches
+from .plan import CHUNK_BYTES, FLOAT32_BYTES, FUSION_BYTES, Plan
+from .records import append_record
+from .timing import Call, Contender, race
+from .training import checked_trainers, step, verify_replicas
+
+Workload = tuple[Call, Call]  # What is timed, and a check for afterwards
+
+
+def run_plan(plan: Plan, folder: Path) -> None:
+    torch.set_num_threads(1)
+    team = Hpcdl()
+    team.init()
+    plan.check_world(team.size, team.nodes)
+    cases: list[tuple[str, int | str, Callable[[], Workload]]] = [
+        *((CHUNK_BYTES, size, partial(_allreduce, size, team)) for size in plan.sizes_bytes),
+        *((FUSION_BYTES, name, partial(_training, name, team)) for name in plan.models),
+    ]
+    for variable, case, make in cases:
+        gc.collect()  # Hooks keep the previous models alive in cycles.
+        seconds = _time_candidates(plan.candidates, variable, make, team, plan)
+        if team.rank == 0:
+            append_record(folder, "tuning", case=case, variable=variable, trials=seconds)
+    team.barrier()
+
+
+def _time_candidates(
+    candidates: Mapping[str, list[int]],
+    variable: str,
+    make: Callable[[], Workload],
+    team: Hpcdl,
+    plan: Plan,
+) -> dict[str, list[float]]:
+    def restart(value: int) -> None:
+        defaults = {name: str(values[0]) for name, values in candidates.items()}
+        os.environ.update({**defaults, variable: str(value)})
+        team.barrier()
+        team.close()
+        team.init()
+
+    def prepare(value: int) -> None:
+        restart(value)
+        call()  # Touches the new shared memory, and fills the cache of operations.
+
+    for value in candidates[variable]:
+        restart(value)
+        call, verify = make()
+    calls = {Contender(str(value), ""): call for value in candidates[variable]}
+    before = {str(value): partial(prepare, value) for value in candidates[variable]}
+    seconds = race(calls, team, plan.pace, before)
+    verify()
+    return {who.library: trials for who, trials in seconds.items()}
+
+
+def _allreduce(size_bytes: int, team: Hpcdl) -> Workload:
+    tensor = torch.empty(size_bytes // FLOAT32_BYTES)
+    ((form, call),) = team.allreduce_forms(tensor).items()
+    verify = partial(verify_sums, {Contender(team.name, form): call}, tensor, team)
+    verify()
+    tensor.zero_()
+    return call, verify
+
+
+def _training(name: str, team: Hpcdl) -> Workload:
+    model, batches = model_and_batches(name, team.size, "cpu")
+    trainers = checked_trainers(model, batches, [team], team)
+    (trainer,) = trainers.values()
+    return partial(step, trainer, batches[team.rank]), partial(verify_replicas, trainers, team)
