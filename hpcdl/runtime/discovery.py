@@ -17,6 +17,8 @@ class Launch:
     on_one_node: bool = True
     job_name: str | None = None
     """Tells this job from others on the node. Without it, the ranks can meet only through MPI."""
+    first_host: str | None = None
+    """Where rank 0 is, if no launcher says so."""
 
 
 ALONE = Launch("no launcher")

@@ -42,7 +42,7 @@ def meeting(launch: Launch) -> Iterator[tuple[Bulletin, bytes]]:
     if launch.rank == 0:
         links = _admit_all(port, launch.size, secret)
     else:
-        links = {0: _call(_first_host(launch), port, launch.rank, secret)}
+        links = {0: _call(launch.first_host or _first_host(launch), port, launch.rank, secret)}
     channels = {rank: Channel(notice_silence(link)) for rank, link in links.items()}
     in_order = threading.Lock()
 

@@ -43,10 +43,10 @@ class Setting(Generic[T]):
 
 
 class _StallShutdown(Setting[int]):
-    def get(self) -> int:
-        if self.source() is None and os.environ.get("SLURM_JOB_ID"):
-            return max(1800, 2 * STALL_WARNING_SECONDS.get())
-        return super().get()
+    def get(self, environment: Mapping[str, str] = os.environ) -> int:
+        if self.source(environment) is None and environment.get("SLURM_JOB_ID"):
+            return max(1800, 2 * STALL_WARNING_SECONDS.get(environment))
+        return super().get(environment)
 
 
 def _whole_number(least: int, most: int) -> Callable[[str], int]:

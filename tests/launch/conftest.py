@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import HPCDL
+from support.training import Training
 
 TIMEOUT_SECONDS = 60
 
@@ -91,3 +92,10 @@ def jobs(tmp_path):
     for launcher in jobs.launchers:
         with launcher:
             launcher.send_signal(signal.SIGKILL)
+
+
+@pytest.fixture
+def training(tmp_path):
+    training = Training(tmp_path)
+    yield training
+    training.close()

@@ -39,23 +39,22 @@ def join_launched_job(size: int | None) -> bool:
     return True
 
 
-def join_by_name(rank: int, size: int, job_name: str) -> None:
+def join_by_name(rank: int, size: int, job_name: str, first_host: str | None = None) -> None:
+    """`first_host` is given if the ranks are on several."""
     global _own_job
     if not 0 <= rank < size:
         raise InitError(f"with world_size={size}, rank must be from 0 to {size - 1}, not {rank}")
-    lifecycle.init(launch=discovery.Launch("init_process_group", rank, size, True, job_name))
+    launch = discovery.Launch(
+        "init_process_group", rank, size, not first_host, job_name, first_host
+    )
+    lifecycle.init(launch=launch)
     _own_job = state.job
 
 
 def join_through_store(store: Any, rank: int, size: int) -> None:
     entries = exchange(store, rank, size, f"{socket.gethostname()} {secrets.token_hex(32)}")
-    hosts = sorted({entry.split()[0] for entry in entries})
-    if len(hosts) > 1:
-        raise InitError(
-            f"the ranks are on {', '.join(hosts)}, and hpcdl needs MPI between nodes. "
-            "Start every rank with `hpcdl submit`, srun or mpiexec"
-        )
-    join_by_name(rank, size, entries[0])
+    hosts = [entry.split()[0] for entry in entries]
+    join_by_name(rank, size, entries[0], hosts[0] if len(set(hosts)) > 1 else None)
 
 
 def exchange(store: Any, rank: int, size: int, mine: str) -> list[str]:
