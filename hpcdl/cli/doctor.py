@@ -12,6 +12,7 @@ import click
 from click.core import ParameterSource
 
 from hpcdl.cli.job_options import json_option, refusals, report
+from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.wording import counted
 from hpcdl.doctor import findings
 from hpcdl.doctor.bundle import Bundle
@@ -121,6 +122,8 @@ def _after_a_run(logs: list[Path], job_id: str | None, bundle: Bundle | None) ->
     diagnosis = Diagnosis(rules, tap)
     for path in logs:
         diagnosis.read_file(path)
+    if not diagnosis.lines_read and not diagnosis.findings():
+        raise ClusterError(f"nothing to read in {', '.join(map(str, logs))}; --job asks Slurm")
     found, lines = diagnosis.findings(), counted(diagnosis.lines_read, "line")
     return _Answer(found, findings.as_text(found, f"No problem found in {lines}."), {})
 

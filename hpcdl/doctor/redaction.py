@@ -48,6 +48,8 @@ class Redactor:
     def __call__(self, text: str) -> str:
         for value in self._known:
             text = text.replace(value, REMOVED)
+            # A finding shortens long lines, maybe in the middle of it.
+            text = re.sub(rf"{re.escape(value[:_SHORTEST_SECRET])}\S{{0,200}}\.\.\.", REMOVED, text)
         for pattern in _PATTERNS:
             text = pattern.sub(lambda match: match[1] + REMOVED, text)
         return _KNOWN_FORMS.sub(REMOVED, text)

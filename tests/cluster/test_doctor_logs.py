@@ -73,7 +73,7 @@ def is_stopped(shell):
 
 def skips_a_collective(shell):
     job = submit(shell, "skips", *STALL_LIMITS)
-    expect(shell, job, r"error: the ranks diverged: rank 1 on node2 skipped allreduce 'loss', .*")
+    expect(shell, job, r"error: the ranks diverged: rank 1 on node2 did not call allreduce .*")
 
 
 def is_slow(shell):

@@ -1,9 +1,14 @@
 """Which of a log's many errors comes first."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 
 from hpcdl.doctor.findings import Severity, as_text, exit_code
 
+from support import HPCDL
 from support.logs import TIME_LIMIT, diagnose, interleaved, steps, traceback
 
 SHUT_DOWN = "horovod.common.exceptions.HorovodInternalError: Horovod has been shut down."
@@ -236,7 +241,7 @@ def test_only_the_last_run_of_a_requeued_job_counts():
     assert exit_code(diagnose(steps(50) + preempted)) == 1
     for first_run in (preempted, requeued):
         log = steps(50) + first_run + steps(50)
-        assert [finding.severity for finding in diagnose(log)] == [Severity.NOTE]
+        assert exit_code(diagnose(log)) == 0
         assert diagnose(log + traceback("ValueError: empty batch", "[2] "))[0].title == RAISED
 
 
@@ -283,3 +288,46 @@ def test_a_key_error_in_horovod_s_state_broadcast_gets_its_hint():
     frame = '/horovod/torch/functions.py", line 131, in broadcast_optimizer_state'
     log = traceback("KeyError: 7").replace('/torch/nn/module.py", line 1750, in _call', frame)
     assert "frozen parameters" in as_text(diagnose(log))
+
+
+def test_of_two_sides_that_wait_for_each_other_the_smaller_is_named():
+    report = "hpcdl: rank {} has waited 60 s for {}: {} on n1 did not call it, but {} (diverged). "
+    report += "The job ends after 1800 s.\n"
+    log = report.format(1, "barrier", "rank 0", "join") + report.format(
+        0, "join", "ranks 1-7", "barrier"
+    )
+    assert diagnose(log)[0].ranks == diagnose(log + TIME_LIMIT)[0].ranks == [0]
+
+
+ELASTIC = """
+import os, sys, numpy, hpcdl, hpcdl.elastic
+
+@hpcdl.elastic.run
+def train(state):
+    while state.step < 4:
+        if state.step == 2 and hpcdl.rank() == 2:
+            raise ValueError("empty batch")
+        if state.step == 3 and hpcdl.rank() == 1:
+            os.kill(os.getpid(), 9)
+        hpcdl.allreduce(numpy.ones(1))
+        state.step += 1
+        state.commit()
+
+hpcdl.init()
+train(hpcdl.elastic.ObjectState(step=0))
+"""
+
+
+@pytest.mark.parametrize(
+    ("fewest", "first_line"),
+    [
+        (1, "note: the job recovered and went on with 1 rank; before that, rank 2 .* ValueError"),
+        (2, "error: rank 1 on .* was killed by SIGKILL"),
+    ],
+)
+def test_a_real_elastic_job_has_failed_only_if_it_gave_up(fewest, first_line):
+    command = [*HPCDL, "run", "-np", "3", "--min-np", str(fewest), sys.executable, "-c", ELASTIC]
+    job = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=120)
+    found = diagnose(job.stdout)
+    assert re.match(first_line, as_text(found)), job.stdout.decode()
+    assert bool(exit_code(found)) == bool(job.returncode) == (fewest == 2)

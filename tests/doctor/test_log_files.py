@@ -69,7 +69,9 @@ def test_a_message_inside_an_endless_line_is_found(offset):
     assert "DUE TO TIME LIMIT" in finding.evidence[0] and len(finding.evidence[0]) < 1000
 
 
-@pytest.mark.parametrize("filler", ["step 1 loss 0.25 " * 8 + "\n", "no line break "])
+@pytest.mark.parametrize(
+    "filler", ["step 1 loss 0.25 " * 60 + "\n", "x"], ids=["lines", "one line"]
+)
 def test_memory_does_not_grow_with_the_log(filler):
     megabyte = gzip.compress(filler.encode() * ((1 << 20) // len(filler)))
     log = megabyte * 64 + gzip.compress(b"\n" + FAILURE.encode())
@@ -121,6 +123,7 @@ def test_the_command_s_output_and_exit_codes(tmp_path):
     ("arguments", "complaint"),
     [
         (["missing.log"], "does not exist"),
+        (["-"], "nothing to read"),
         (["a.zst"], "a.zst is a zstd file"),
         (["--bundle", "a.zst"], "a.zst exists"),
         (["--job", "last"], "is not a job id"),
@@ -159,6 +162,10 @@ def test_secrets_are_removed(text):
     assert SECRET[:8] not in Redactor({}, [])(text.format(SECRET))
 
 
+def test_a_known_secret_is_removed_even_if_cut_short():
+    assert Redactor({"DB_PASS": SECRET}, [])(f"tried {SECRET[:15]}...") == "tried [removed]"
+
+
 def test_ordinary_output_is_not_taken_for_a_secret():
     text = "tokens=512 tokenizer: gpt2 pad_token_id=0 --max-tokens 9 forward_pass: 3 ms\n"
     text += FAILURE + TIME_LIMIT
@@ -166,7 +173,11 @@ def test_ordinary_output_is_not_taken_for_a_secret():
 
 
 def test_a_bundle_has_what_a_maintainer_needs_and_no_secret(tmp_path):
-    log = f"first line\n{steps(300_000)}" + traceback(f"OSError: {SECRET} was refused", "[2] ")
+    log = (
+        "first line\n"
+        + ("." * 999 + "\n") * 5000
+        + traceback(f"OSError: {SECRET} was refused", "[2] ")
+    )
     variables = {"MY_TOKEN": SECRET, "INNOCENT": "hidden too", "NCCL_DEBUG": "INFO"}
     code, text = doctor("-", "--bundle", folder=tmp_path, stdin=log.encode(), **variables)
     [path] = tmp_path.glob("hpcdl-bundle-*.tar.gz")

@@ -14,7 +14,7 @@ from support.logs import TIME_LIMIT, diagnose, shipped_rules, steps, traceback
 
 PAGE = (ROOT / "docs" / "troubleshooting.md").read_text()
 SITE_RULES = re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1]
-SILENT_ALONE = (Kind.ROUTINE, Kind.SUCCESS, Kind.HINT, Kind.NOTE)
+SILENT_ALONE = (Kind.ROUTINE, Kind.SUCCESS, Kind.RECOVERY, Kind.HINT, Kind.NOTE)
 
 
 @pytest.mark.parametrize("name", sorted(shipped_rules()))

@@ -49,13 +49,13 @@ def split_at_recovery(events: list[Event]) -> tuple[list[Event], Event | None, l
 
     def is_over(event: Event) -> bool:
         cut = cuts[event.log]
-        is_straggler = event.kind is Kind.EFFECT or (
+        if event.line <= cut.line or (succeeded and event.kind in _PROOF_OF_FAILURE):
+            return True
+        # News of the old failure may come late. News of a new one is the end of the log.
+        is_old_news = event.kind is Kind.EFFECT or (
             event.kind in _PROOF_OF_FAILURE and bool(event.ranks) and event.ranks <= lost
         )
-        # Whoever gives up says so last, and nothing follows.
-        went_on = event.lines_after > 0 or cut.matcher.rule.restarts or succeeded
-        is_close = cut.lines_until(event) <= CLOSE_LINES
-        return event.line <= cut.line or (is_straggler and is_close and went_on)
+        return is_old_news and cut.lines_until(event) <= CLOSE_LINES and event.lines_after > 0
 
     rest = [event for event in events if event.log in cuts and not is_over(event)]
     failed_again = any(event.kind in _PROOF_OF_FAILURE for event in rest)
@@ -154,6 +154,10 @@ def _first_cause(
     )
     if lead.kind is Kind.ENDING:
         lead = next((stall for stall in reversed(stalls) if _lasted_until(stall, lead)), lead)
+    if lead.kind is Kind.STALL:
+        # Both sides of a split report the other, and the smaller one has gone astray.
+        sides = (s for s in stalls if s.matcher is lead.matcher and "over" not in s.fields)
+        lead = min((lead, *sides), key=lambda side: len(side.ranks))
     explanations = (e for e in (*errors, *proofs) if lead.matcher.name in e.matcher.rule.explains)
     return next(explanations, lead)
 

@@ -64,8 +64,8 @@ class Diagnosis:
         findings += [_finding(event, Severity.ERROR) for event in verdict.others[:_MOST_OTHERS]]
         findings += _survived(verdict.survived)
         findings += _facts(facts, has_failed=verdict.lead is not None)
-        if recovery:
-            findings.append(_recovered(recovery, earlier))
+        if recovery and (note := _recovered(recovery, earlier)):
+            findings.append(note)
         for log in self._scanner.logs:
             if log.damage:
                 title = (
@@ -150,8 +150,8 @@ def _finding(event: Event, severity: Severity) -> Finding:
 
 def _survived(events: list[Event]) -> Iterator[Finding]:
     stalls = [event for event in events if event.kind is Kind.STALL]
-    # The last stall is the one that a running job may still be in.
-    for event in stalls[::-1][:_MOST_OTHERS]:
+    # The few who keep the many waiting come first, and of those the latest.
+    for event in sorted(stalls, key=lambda stall: (len(stall.ranks), -stall.line))[:_MOST_OTHERS]:
         finding = _finding(event, Severity.WARNING)
         sequel = "; then the job went on" if "over" in event.fields else ""
         yield dataclasses.replace(finding, title=finding.title + sequel)
@@ -169,14 +169,14 @@ def _facts(facts: list[Event], has_failed: bool) -> Iterator[Finding]:
             yield _finding(event, Severity.NOTE)
 
 
-def _recovered(recovery: Event, earlier: list[Event]) -> Finding:
+def _recovered(recovery: Event, earlier: list[Event]) -> Finding | None:
     finding = _finding(recovery, Severity.NOTE)
     if recovery.kind is not Kind.RECOVERY:
         title = f"{finding.title}, and then started again"
         return dataclasses.replace(finding, title=title, fix="", worth_trying=())
     verdict = blame.judge(earlier)
     if verdict.lead is None or verdict.lead.kind is Kind.EFFECT:
-        return finding
+        return None  # a planned change of size, or a requeue
     cause = _failure(verdict, verdict.lead, [])
     title = f"{finding.title}; before that, {cause.title}"
     evidence = [*cause.evidence, *finding.evidence]
