@@ -28,9 +28,8 @@ if(HPCDL_SANITIZER)
 endif()
 
 add_library(kernels STATIC
-  csrc/kernels/adasum.cpp
-  csrc/kernels/reduce.cpp
-  csrc/kernels/reduce_portable.cpp
+  csrc/kernels/dispatch.cpp
+  csrc/kernels/portable.cpp
 )
 target_include_directories(kernels PUBLIC csrc)
 # Without fused multiply-add, every CPU computes the same bits.
@@ -39,13 +38,14 @@ if(HPCDL_SANITIZER MATCHES undefined)
   target_compile_options(kernels PRIVATE -O0)  # optimizing the checks would take minutes
 endif()
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  target_sources(kernels PRIVATE csrc/kernels/reduce_avx2.cpp)
-  set_source_files_properties(csrc/kernels/reduce_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  target_sources(kernels PRIVATE csrc/kernels/avx2.cpp)
+  set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
 endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
   csrc/collectives/adasum.cpp
+  csrc/collectives/adasum_pair.cpp
   csrc/collectives/communicator.cpp
   csrc/collectives/direct_route.cpp
   csrc/collectives/gpu_memory.cpp
@@ -68,6 +68,7 @@ add_library(engine STATIC
   csrc/engine/nccl_watch.cpp
   csrc/engine/operation.cpp
   csrc/engine/recent_operations.cpp
+  csrc/engine/rider.cpp
   csrc/engine/set_lane.cpp
   csrc/engine/side_channel.cpp
   csrc/engine/signature.cpp
@@ -111,6 +112,7 @@ if(SKBUILD)
     csrc/python/module.cpp
     csrc/python/process_exit.cpp
     csrc/python/python_stack.cpp
+    csrc/python/submit.cpp
     csrc/python/transports.cpp
     csrc/python/watching.cpp
   )

@@ -24,11 +24,6 @@ struct Shards {
   }
 };
 
-double adasum_weight(double dot, double squared_norm) {
-  constexpr double kSmallestNorm = 0x1p-511;  // the root of the smallest normal double
-  return squared_norm < kSmallestNorm ? 1 : 1 - dot / (2 * squared_norm);
-}
-
 // Leaves each node's average in the row of its first member, and returns those members.
 std::vector<size_t> average_each_node(const Layout& layout, Memory& memory, const Shards& shards) {
   for (size_t seat = 1; seat < layout.largest_node; ++seat) {
@@ -113,6 +108,11 @@ void adasum_fused(Communicator& host, Route& route, Waiter& waiter, const Reduct
 
 void adasum(Communicator& host, Route& route, Waiter& waiter, const Reduction& reduction,
             const std::vector<AdasumTensor>& tensors, bool average_nodes) {
+  Board* const board = &route == &host ? host.board_of_pair() : nullptr;
+  if (board && !average_nodes && info(reduction.dtype).partial == reduction.dtype &&
+      reduction.prescale == 1 && reduction.postscale == 1) {
+    return adasum_of_pair(host, *board, waiter, reduction.dtype, tensors);
+  }
   const size_t most_bytes = kAdasumWindows * route.memory().window_bytes();
   for (auto first = tensors.begin(), end = first; first != tensors.end(); first = end) {
     size_t bytes = (end++)->input.size();

@@ -4,6 +4,7 @@ namespace hpcdl {
 
 // Up to here an extra sync or message costs more than the work that sharding would save.
 constexpr size_t kUnshardedBytes = 4 << 10;
+constexpr size_t kUnshardedPairBytes = 32 << 10;
 
 Communicator::Communicator(Layout layout, std::unique_ptr<Board> board, Transport& transport,
                            int tag)
@@ -54,7 +55,8 @@ bool Communicator::peer_is_waiting() {
 
 void Communicator::allreduce(Waiter& waiter, const Reduction& reduction, Region input,
                              Region output) {
-  if (on_one_node() && (node_.size() <= 2 || input.size() <= kUnshardedBytes)) {
+  const size_t unsharded = node_.size() == 2 ? kUnshardedPairBytes : kUnshardedBytes;
+  if (on_one_node() && (node_.size() == 1 || input.size() <= unsharded)) {
     return node_.allreduce(waiter, reduction, input, output);
   }
   const size_t window = on_one_node() ? node_.chunk_bytes() * node_.size()

@@ -25,6 +25,9 @@ class Communicator final : public Route {
   // Everybody's `mine`, which have one length, one after the other.
   std::vector<int64_t> allgather_numbers(Waiter& waiter, const std::vector<int64_t>& mine);
 
+  // Null unless the set is two members on one node.
+  Board* board_of_pair() { return on_one_node() && node_.size() == 2 ? &node_.board() : nullptr; }
+
   Memory& memory() override { return memory_; }
   void allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output) override;
   void reducescatter(Waiter& waiter, const Reduction& reduction, const std::vector<Region>& blocks,
@@ -34,7 +37,8 @@ class Communicator final : public Route {
 
   void alltoall(Waiter& waiter, const std::vector<Region>& sends,
                 const std::vector<Region>& receives) override {
-    everyone_.alltoall(waiter, sends, receives);
+    on_one_node() ? node_.alltoall(waiter, sends, receives)
+                  : everyone_.alltoall(waiter, sends, receives);
   }
 
  private:

@@ -27,17 +27,12 @@ void HostMemory::combine(const Reduction& reduction, const char* lower, const ch
 std::vector<Products> HostMemory::dot_products(Waiter&, DType dtype,
                                                const std::vector<VectorPair>& pairs) {
   std::vector<Products> products;
-  for (const VectorPair& pair : pairs) {
-    products.push_back(dtype == DType::Float64 ? hpcdl::dot_products<double>(pair)
-                                               : hpcdl::dot_products<float>(pair));
-  }
+  for (const VectorPair& pair : pairs) products.push_back(hpcdl::dot_products(dtype, pair));
   return products;
 }
 
 void HostMemory::blend(DType dtype, const std::vector<VectorPair>& pairs) {
-  for (const VectorPair& pair : pairs) {
-    dtype == DType::Float64 ? hpcdl::blend<double>(pair) : hpcdl::blend<float>(pair);
-  }
+  for (const VectorPair& pair : pairs) hpcdl::blend(dtype, pair);
 }
 
 }  // namespace hpcdl

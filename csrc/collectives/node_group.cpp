@@ -4,64 +4,84 @@
 
 namespace hpcdl {
 
-// Reduces `own`, read where it lies, with what the peers have at `slot_offset` of their slots,
-// or with the one peer's `tray`.
-void NodeGroup::reduce_chunk(const Reduction& reduction, Region own, size_t slot_offset,
-                             Region output, Form output_form, const char* tray) {
+// Reduces `own`, read where it lies, with what the peers have put into their trays or slots.
+void NodeGroup::reduce_chunk(const Reduction& reduction, Region own, Via via, Region output,
+                             Form output_form) {
   const size_t in_unit = element_bytes(reduction.dtype, Form::Tensor);
   const size_t out_unit = element_bytes(reduction.dtype, output_form);
-  own.for_each([&](const char* input, size_t input_at, size_t input_bytes) {
-    const Region targets =
-        output.slice(input_at / in_unit * out_unit, input_bytes / in_unit * out_unit);
-    targets.for_each([&](char* target, size_t target_at, size_t target_bytes) {
-      const size_t skip = target_at / out_unit * in_unit;
-      for (size_t member = 0; member < size(); ++member) {
-        const char* const theirs = tray ? tray : board_->slot_of(member) + slot_offset;
-        sources_[member] = skip + (member == me() ? input : theirs + input_at);
-      }
-      reduce({reduction, Form::Tensor, output_form, sources_.data(), size(), target,
-              target_bytes / out_unit});
-    });
+  size_t done = 0;
+  for_each_pair(own, in_unit, output, out_unit, [&](const char* input, char* target, size_t count) {
+    for (size_t member = 0; member < size(); ++member) {
+      sources_[member] = member == me()      ? input
+                         : via == Via::Trays ? board_->tray(member) + done
+                                             : board_->slot_of(member) + done;
+    }
+    reduce({reduction, Form::Tensor, output_form, sources_.data(), size(), target, count});
+    done += count * in_unit;
   });
 }
 
 void NodeGroup::allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output) {
-  if (size() == 1) return reduce_chunk(reduction, input, 0, output, Form::Tensor);
+  if (size() == 1) return reduce_chunk(reduction, input, Via::Slots, output, Form::Tensor);
+  const Via via = size() == 2 ? Via::Trays : Via::Slots;
   for (size_t at = 0; at < input.size(); at += chunk_bytes()) {
     const Region chunk = input.slice(at, chunk_bytes());
-    const bool is_pair = size() == 2;
-    chunk.copy_to(is_pair ? board_->tray() : board_->next_slot());
-    is_pair ? board_->swap_trays(waiter) : board_->sync(waiter, Awaited::Data);
-    reduce_chunk(reduction, chunk, 0, output.slice(at, chunk_bytes()), Form::Tensor,
-                 is_pair ? board_->tray() : nullptr);
+    chunk.copy_to(via == Via::Trays ? board_->tray(1 - me()) : board_->next_slot());
+    via == Via::Trays ? board_->swap_trays(waiter) : board_->sync(waiter, Awaited::Data);
+    reduce_chunk(reduction, chunk, via, output.slice(at, chunk_bytes()), Form::Tensor);
   }
 }
 
 void NodeGroup::reduce_scatter(Waiter& waiter, const Reduction& reduction,
                                const std::vector<Region>& inputs, Region output, Form output_form) {
-  if (size() == 1) return reduce_chunk(reduction, inputs[0], 0, output, output_form);
+  if (size() == 1) return reduce_chunk(reduction, inputs[0], Via::Trays, output, output_form);
   const size_t in_unit = element_bytes(reduction.dtype, Form::Tensor);
   const size_t out_unit = element_bytes(reduction.dtype, output_form);
-  const size_t piece = chunk_bytes() / inputs.size() / kCacheLine * kCacheLine;
+  const size_t piece = board_->tray_bytes();
   for (size_t at = 0, end = longest(inputs); at < end; at += piece) {
     for (size_t owner = 0; owner < inputs.size(); ++owner) {
-      if (owner == me()) continue;
-      inputs[owner].slice(at, piece).copy_to(board_->next_slot() + owner * piece);
+      if (owner != me()) inputs[owner].slice(at, piece).copy_to(board_->tray(owner));
     }
-    board_->sync(waiter, Awaited::Data);
+    board_->swap_trays(waiter);
     if (me() >= inputs.size()) continue;
-    reduce_chunk(reduction, inputs[me()].slice(at, piece), me() * piece,
+    reduce_chunk(reduction, inputs[me()].slice(at, piece), Via::Trays,
                  output.slice(at / in_unit * out_unit, piece / in_unit * out_unit), output_form);
   }
 }
 
 void NodeGroup::share(Waiter& waiter, const std::vector<Region>& parts) {
   if (size() == 1) return;
+  const bool by_tray = size() == 2;
   for (size_t at = 0, end = longest(parts); at < end; at += chunk_bytes()) {
-    if (me() < parts.size()) parts[me()].slice(at, chunk_bytes()).copy_to(board_->next_slot());
-    board_->sync(waiter, Awaited::Data);
+    if (me() < parts.size()) {
+      char* const room = by_tray ? board_->tray(1 - me()) : board_->next_slot();
+      parts[me()].slice(at, chunk_bytes()).copy_to(room);
+    }
+    by_tray ? board_->swap_trays(waiter) : board_->sync(waiter, Awaited::Data);
     for (size_t owner = 0; owner < parts.size(); ++owner) {
-      if (owner != me()) parts[owner].slice(at, chunk_bytes()).copy_from(board_->slot_of(owner));
+      if (owner == me()) continue;
+      const char* const theirs = by_tray ? board_->tray(owner) : board_->slot_of(owner);
+      parts[owner].slice(at, chunk_bytes()).copy_from(theirs);
+    }
+  }
+}
+
+void NodeGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,
+                         const std::vector<Region>& receives) {
+  const auto length_in = [](const char* slot) { return *reinterpret_cast<const size_t*>(slot); };
+  const size_t piece = board_->tray_bytes();
+  // All go on until the longest block of any pair has passed, which the first step tells them.
+  *reinterpret_cast<size_t*>(board_->next_slot()) = longest(sends);
+  for (size_t at = 0, end = 1; at < end; at += piece) {
+    for (size_t peer = 0; peer < size(); ++peer) {
+      const Region block = sends[peer].slice(at, piece);
+      block.copy_to(peer == me() ? receives[peer].slice(at, piece).contiguous()
+                                 : board_->tray(peer));
+    }
+    board_->swap_trays(waiter);
+    for (size_t peer = 0; peer < size(); ++peer) {
+      if (at == 0) end = std::max(end, length_in(board_->slot_of(peer)));
+      if (peer != me()) receives[peer].slice(at, piece).copy_from(board_->tray(peer));
     }
   }
 }

@@ -19,6 +19,7 @@ class NodeGroup {
   size_t size() const { return board_->size(); }
   size_t me() const { return board_->me(); }
   size_t chunk_bytes() const { return board_->slot_bytes(); }
+  Board& board() { return *board_; }
   bool peer_is_waiting() const { return board_->peer_is_waiting(); }
 
   // Every member reduces everything: one sync a chunk, but size() times the reading.
@@ -31,13 +32,19 @@ class NodeGroup {
   // Member i has parts[i] filled in. Afterwards everybody has all parts.
   void share(Waiter& waiter, const std::vector<Region>& parts);
 
+  // Each region is contiguous.
+  void alltoall(Waiter& waiter, const std::vector<Region>& sends,
+                const std::vector<Region>& receives);
+
   // Calls `visit` with each member's message in turn. Sizes may differ.
   void exchange_messages(Waiter& waiter, std::string_view mine,
                          const std::function<void(std::string_view)>& visit);
 
  private:
-  void reduce_chunk(const Reduction& reduction, Region own, size_t slot_offset, Region output,
-                    Form output_form, const char* tray = nullptr);
+  enum class Via { Slots, Trays };
+
+  void reduce_chunk(const Reduction& reduction, Region own, Via via, Region output,
+                    Form output_form);
 
   std::unique_ptr<Board> board_;
   std::vector<const char*> sources_;

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <sys/mman.h>
+
+#include <cstdint>
 #include <cstdlib>
 #include <memory>
 #include <new>
@@ -9,6 +12,14 @@ namespace hpcdl {
 inline constexpr size_t kCacheLine = 64;
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+
+// For a result that is about to be written: its page faults would take longer than the collective.
+inline void prefer_huge_pages(char* data, size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  madvise(data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
 
 // Uninitialised memory, aligned as TensorFlow demands of a buffer that it imports.
 class Buffer {

@@ -9,9 +9,12 @@
 
 namespace hpcdl {
 
-template <class T>
-void put(std::string& message, T value) {
-  message.append(reinterpret_cast<const char*>(&value), sizeof value);
+template <class... T>
+void put(std::string& message, T... values) {
+  char bytes[(sizeof values + ...)];
+  size_t at = 0;
+  ((std::memcpy(bytes + at, &values, sizeof values), at += sizeof values), ...);
+  message.append(bytes, at);
 }
 
 inline void put_text(std::string& message, std::string_view text) {

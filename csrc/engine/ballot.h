@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "common/wire.h"
+#include "engine/rider.h"
 
 namespace hpcdl {
 
@@ -20,19 +21,23 @@ struct Vote {
   uint32_t ranks = 1;
   uint32_t joined_ranks = 0;  // those of `ranks` that vote only because they have joined
 
-  // If set, this is no vote but a notice: that rank is blocked until the operation runs.
-  int stuck_rank = -1;
+  // If set, this is no vote but a notice: `ranks` members from this one on are blocked until the
+  // operation runs.
+  int first_stuck = -1;
 
   // Votes stand in this order.
-  auto subject() const { return std::tie(cache_id, signature, ticket, stuck_rank); }
+  auto subject() const { return std::tie(cache_id, signature, ticket, first_stuck); }
+
+  bool is_continued_by(const Vote& next) const {
+    return first_stuck >= 0 &&
+           next.subject() ==
+               std::make_tuple(cache_id, signature, ticket, first_stuck + static_cast<int>(ranks));
+  }
 
   void write(std::string& ballot) const {
     put(ballot, cache_id);
     if (cache_id == kUncached) put_text(ballot, signature);
-    put(ballot, ticket);
-    put(ballot, ranks);
-    put(ballot, joined_ranks);
-    put(ballot, stuck_rank);
+    put(ballot, ticket, ranks, joined_ranks, first_stuck);
   }
 
   // Returns false at the end of the ballot.
@@ -43,12 +48,13 @@ struct Vote {
     ticket = reader.get<uint64_t>();
     ranks = reader.get<uint32_t>();
     joined_ranks = reader.get<uint32_t>();
-    stuck_rank = reader.get<int>();
+    first_stuck = reader.get<int>();
     return true;
   }
 };
 
-// Opens every ballot. The clock only orders ranks whose joins fall into the same round.
+// Opens every ballot, before the rider and the votes. The clock only orders ranks whose joins fall
+// into the same round.
 struct LatestJoin {
   int64_t time = 0;
   int64_t rank = -1;
@@ -61,8 +67,15 @@ inline void merge_ballots(std::string_view lower, std::string_view higher, std::
   merged.clear();
   put(merged, left_join.time > right_join.time ? left_join : right_join);
 
+  const std::string_view left_rider = left.get_text(), right_rider = right.get_text();
   Vote a, b;
   bool has_a = a.read(left), has_b = b.read(right);
+  // A ballot with a rider has one vote.
+  const bool rides = !left_rider.empty() && !right_rider.empty() && a.subject() == b.subject();
+  put(merged, static_cast<uint32_t>(rides ? left_rider.size() : 0));
+  if (rides) merge_riders(left_rider, right_rider, merged);
+
+  std::optional<Vote> latest;
   while (has_a || has_b) {
     const bool take_a = has_a && (!has_b || a.subject() <= b.subject());
     const bool take_b = has_b && (!has_a || b.subject() <= a.subject());
@@ -70,10 +83,17 @@ inline void merge_ballots(std::string_view lower, std::string_view higher, std::
       a.ranks += b.ranks;
       a.joined_ranks += b.joined_ranks;
     }
-    (take_a ? a : b).write(merged);
+    const Vote& next = take_a ? a : b;
+    if (latest && latest->is_continued_by(next)) {
+      latest->ranks += next.ranks;
+    } else {
+      if (latest) latest->write(merged);
+      latest = next;
+    }
     if (take_a) has_a = a.read(left);
     if (take_b) has_b = b.read(right);
   }
+  if (latest) latest->write(merged);
 }
 
 }  // namespace hpcdl

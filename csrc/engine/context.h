@@ -21,6 +21,8 @@ struct EngineOptions {
   std::shared_ptr<Observer> observer;
   StallLimits stall_limits;
   std::function<Whereabouts()> locate_program;  // for stall reports; may be null
+  // Waking the worker for every small gradient would cost more than overlapping it saves.
+  size_t fusion_bytes = 4 << 20;
 
   // Equal on all ranks.
   size_t chunk_bytes = 0;

@@ -17,12 +17,6 @@ struct Fused {
   }
 };
 
-Reduction reduction_of(const Operation& operation, const Tensor& tensor, size_t members) {
-  const bool average = operation.op == ReduceOp::Average;
-  return {tensor.dtype, average ? ReduceOp::Sum : operation.op, operation.prescale,
-          operation.postscale, average ? static_cast<int>(members) : 1};
-}
-
 // Where consecutive blocks of rows start and end, in bytes.
 std::vector<size_t> row_bounds(const std::vector<int64_t>& rows, size_t row_bytes) {
   std::vector<size_t> bounds{0};
@@ -35,9 +29,13 @@ std::vector<Region> allocate_result(Operation& operation, size_t index,
   Tensor& tensor = operation.tensors[index];
   const std::vector<size_t> bounds = row_bounds(rows, tensor.row_bytes());
   for (const int64_t count : rows) tensor.result_rows += count;
-  if (!tensor.is_on_gpu()) tensor.result = Buffer(bounds.back());
-  char* const data =
-      tensor.is_on_gpu() ? operation.gpu->allocate(index, bounds.back()) : tensor.result.data();
+  if (tensor.is_on_gpu()) {
+    return split(Region(operation.gpu->allocate(index, bounds.back()), bounds.back()), bounds);
+  }
+  const bool is_expected = tensor.expected_rows == tensor.result_rows;
+  if (!is_expected) tensor.result = Buffer(bounds.back());
+  char* const data = is_expected ? tensor.output : tensor.result.data();
+  prefer_huge_pages(data, bounds.back());
   return split(Region(data, bounds.back()), bounds);
 }
 
@@ -86,11 +84,18 @@ void reducescatter(const Side& side, Waiter& waiter, const Reduction& reduction,
   const std::vector<Region> blocks =
       split(Region(tensor.input, tensor.bytes()),
             even_bounds(tensor.shape[0], layout.size(), tensor.row_bytes()));
+  if (!side.on_gpu) prefer_huge_pages(tensor.output, blocks[layout.me].size());
   side.route.reducescatter(waiter, reduction, blocks,
                            Region(tensor.output, blocks[layout.me].size()));
 }
 
 }  // namespace
+
+Reduction reduction_of(const Operation& operation, const Tensor& tensor, size_t members) {
+  const bool average = operation.op == ReduceOp::Average;
+  return {tensor.dtype, average ? ReduceOp::Sum : operation.op, operation.prescale,
+          operation.postscale, average ? static_cast<int>(members) : 1};
+}
 
 size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>& batch) {
   const Layout& layout = side.host.layout();
@@ -105,6 +110,10 @@ size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>
       if (!side.takes(tensor)) continue;
       const Region input(tensor.input, tensor.bytes()), output(tensor.output, tensor.bytes());
       const Reduction reduction = reduction_of(*operation, tensor, layout.size());
+      if ((kind == Kind::Allreduce || kind == Kind::Broadcast) && !side.on_gpu &&
+          tensor.output != tensor.input) {
+        prefer_huge_pages(tensor.output, tensor.bytes());
+      }
       if (operation->op == ReduceOp::Adasum) {
         adasums[reduction].push_back({input, output});
       } else if (kind == Kind::Allreduce) {

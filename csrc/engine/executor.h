@@ -16,6 +16,8 @@ struct Side {
   bool takes(const Tensor& tensor) const { return tensor.is_on_gpu() == on_gpu; }
 };
 
+Reduction reduction_of(const Operation& operation, const Tensor& tensor, size_t members);
+
 // Every member passes the same operations in the same order. Returns the number of passes made.
 size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>& batch);
 

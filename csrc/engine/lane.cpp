@@ -8,8 +8,6 @@
 namespace hpcdl {
 namespace {
 
-// Waking the worker for every small gradient would cost more than overlapping it saves.
-constexpr size_t kBatchBytes = 4 << 20;
 constexpr std::chrono::milliseconds kBatchTime{10};
 
 constexpr std::chrono::milliseconds kStuckTime{10};
@@ -62,7 +60,7 @@ void Lane::submit(const OperationPtr& operation, Urgency urgency) {
 
   if (urgency == Urgency::Batched) {
     for (const Tensor& tensor : operation->tensors) batched_bytes_ += tensor.bytes();
-    if (batched_bytes_ < kBatchBytes) {
+    if (batched_bytes_ < context_->options.fusion_bytes) {
       if (inbox_due_.load() != kNever) return;
       inbox_due_ = Clock::now() + kBatchTime;
       return call_worker();

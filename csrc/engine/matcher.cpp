@@ -11,19 +11,20 @@ void Matcher::propose(const OperationPtr& operation) {
   if (operation->kind == Kind::Join) {
     join_key_ = key;
     held_up_.clear();
-    my_join_ = {operation->joined_at, my_rank_};
+    my_join_ = {operation->joined_at, ranks_[me_]};
   }
   if (!held_up_.empty()) held_up_.erase(key);
   Match& match = open_[std::move(key)];
   match.own = operation;
   match.voted = true;
+  if (votes_.empty() && ranks_.size() > 1) write_rider(*operation, rider_);
   write_signature(*operation, signature_);
   vote(signature_, operation->ticket);
 }
 
 void Matcher::report_stuck(const Operation& operation) {
   write_signature(operation, signature_);
-  vote(signature_, operation.ticket).stuck_rank = my_rank_;
+  vote(signature_, operation.ticket).first_stuck = static_cast<int>(me_);
 }
 
 std::vector<int> Matcher::ranks_held_up() const {
@@ -48,8 +49,10 @@ void Matcher::write_ballot(std::string& ballot) {
             [](const Vote& a, const Vote& b) { return a.subject() < b.subject(); });
   ballot.clear();
   put(ballot, my_join_);
+  put_text(ballot, votes_.size() == 1 ? rider_ : std::string_view());
   for (const Vote& vote : votes_) vote.write(ballot);
   votes_.clear();
+  rider_.clear();
   uncached_.clear();
   my_join_ = {};
 }
@@ -65,19 +68,21 @@ std::shared_ptr<const Matcher::Variant> Matcher::variant_of(const Vote& vote) {
   return cache_.back();
 }
 
-void Matcher::count(std::string_view merged_ballot, std::vector<Match>& matches) {
+std::string_view Matcher::count(std::string_view merged_ballot, std::vector<Match>& matches) {
   Reader reader(merged_ballot);
   const auto latest_join = reader.get<LatestJoin>();
   if (latest_join.rank >= 0) last_joined_ = static_cast<int>(latest_join.rank);
+  const std::string_view rider = reader.get_text();
 
   for (Vote vote; vote.read(reader);) {
     const auto variant = variant_of(vote);
     std::string key = match_key(*variant->example, vote.ticket);
-    if (vote.stuck_rank >= 0) {
+    if (vote.first_stuck >= 0) {
       // The operation cannot have run without this rank, but may just have with it.
       const auto open = open_.find(key);
       if (open != open_.end() && !open->second.voted && join_key_.empty()) {
-        held_up_[key].push_back(vote.stuck_rank);
+        const auto first = ranks_.begin() + vote.first_stuck;
+        std::copy(first, first + vote.ranks, std::back_inserter(held_up_[key]));
       }
       continue;
     }
@@ -90,7 +95,7 @@ void Matcher::count(std::string_view merged_ballot, std::vector<Match>& matches)
     match.ticket = vote.ticket;
     match.ranks += vote.ranks;
     match.joined_ranks += vote.joined_ranks;
-    if (match.ranks == members_ && variant->example->kind != Kind::Join) {
+    if (match.ranks == ranks_.size() && variant->example->kind != Kind::Join) {
       matches.push_back(std::move(match));
       open_.erase(entry);
     }
@@ -103,16 +108,17 @@ void Matcher::count(std::string_view merged_ballot, std::vector<Match>& matches)
   }
 
   // A joined rank votes for whatever the others do, and the join ends after all of that.
-  if (join_key_.empty()) return;
+  if (join_key_.empty()) return rider;
   for (auto& [key, match] : open_) {
     if (!match.voted) vote(match.variants[0]->signature, match.ticket).joined_ranks = 1;
     match.voted = true;
   }
-  if (open_.size() == 1 && open_.at(join_key_).ranks == members_) {
+  if (open_.size() == 1 && open_.at(join_key_).ranks == ranks_.size()) {
     matches.push_back(std::move(open_.at(join_key_)));
     open_.clear();
     join_key_.clear();
   }
+  return rider;
 }
 
 }  // namespace hpcdl

@@ -26,8 +26,9 @@ class Matcher {
     bool voted = false;
   };
 
-  Matcher(size_t members, int my_rank, size_t cache_capacity)
-      : members_(members), my_rank_(my_rank), cache_capacity_(cache_capacity) {}
+  // `ranks` outlives the matcher, and `me` indexes it.
+  Matcher(const std::vector<int>& ranks, size_t me, size_t cache_capacity)
+      : ranks_(ranks), me_(me), cache_capacity_(cache_capacity) {}
 
   void propose(const OperationPtr& operation);
   // Tells the others that this rank is blocked on an operation that it has proposed.
@@ -39,8 +40,8 @@ class Matcher {
   bool has_votes() const { return !votes_.empty(); }
   void write_ballot(std::string& ballot);
 
-  // Appends what is now complete to `matches`.
-  void count(std::string_view merged_ballot, std::vector<Match>& matches);
+  // Appends what is now complete to `matches`. Returns the rider, if the only match has one.
+  std::string_view count(std::string_view merged_ballot, std::vector<Match>& matches);
 
   int last_joined() const { return last_joined_; }
 
@@ -48,8 +49,8 @@ class Matcher {
   Vote& vote(std::string_view signature, uint64_t ticket);
   std::shared_ptr<const Variant> variant_of(const Vote& vote);
 
-  const size_t members_;
-  const int my_rank_;
+  const std::vector<int>& ranks_;
+  const size_t me_;
   const size_t cache_capacity_;
 
   std::vector<std::shared_ptr<const Variant>> cache_;
@@ -60,6 +61,7 @@ class Matcher {
   std::vector<Vote> votes_;
   std::deque<std::string> uncached_;  // what votes_ point into
   std::string signature_;
+  std::string rider_;  // of the first vote
 
   LatestJoin my_join_;
   std::string join_key_;  // empty unless this rank has joined

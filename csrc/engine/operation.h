@@ -35,6 +35,10 @@ inline const char* name_of(Kind kind) {
   return kNames[static_cast<size_t>(kind)];
 }
 
+inline bool has_varying_rows(Kind kind) {
+  return kind == Kind::Allgather || kind == Kind::Alltoall;
+}
+
 enum class DeviceType : uint8_t { Cpu, Cuda, Rocm };
 
 struct Device {
@@ -53,7 +57,9 @@ struct Tensor {
   Device device;
   std::shared_ptr<ReadyEvent> ready;
 
-  // Allgather and alltoall learn the result's size from the peers, so the engine allocates it.
+  // Allgather and alltoall learn the result's size from the peers. It goes to `output` if it has
+  // the expected rows, and otherwise the engine allocates it.
+  std::optional<int64_t> expected_rows;
   Buffer result;
   int64_t result_rows = 0;
 

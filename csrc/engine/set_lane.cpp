@@ -32,7 +32,7 @@ SetLane::SetLane(std::shared_ptr<Context> context, uint64_t key, Layout layout,
       tag_(tag),
       steps_(context_->membership->steps_of(key)),
       communicator_(std::move(layout), std::move(board), context_->router, tag),
-      matcher_(ranks().size(), context_->options.rank, context_->options.cache_capacity) {}
+      matcher_(ranks(), communicator_.layout().me, context_->options.cache_capacity) {}
 
 void SetLane::admit(Operation& operation) {
   if (joining_) {
@@ -74,7 +74,8 @@ void SetLane::show_held_up(std::vector<int> ranks) {
 
 void SetLane::check() {
   // A lane that only listens does not need the other members.
-  context_->require(key_, in_round_ || !is_idle() ? ranks() : std::vector<int>());
+  const std::vector<int> nobody;
+  context_->require(key_, in_round_ || !is_idle() ? ranks() : nobody);
 }
 
 void SetLane::advance(Waiter& waiter) {
@@ -100,7 +101,7 @@ void SetLane::run_round(Waiter& waiter) {
   counters.rounds.fetch_add(1, std::memory_order_relaxed);
   counters.ballot_bytes.fetch_add(ballot_.size(), std::memory_order_relaxed);
   communicator_.merge_messages(waiter, ballot_, merge_ballots);
-  matcher_.count(ballot_, matches_);
+  const std::string_view rider = matcher_.count(ballot_, matches_);
   const int64_t matched = context_->timeline.now();
 
   for (const Matcher::Match& match : matches_) {
@@ -122,7 +123,12 @@ void SetLane::run_round(Waiter& waiter) {
     if (operation->kind == Kind::Join) end_join(*operation);
     if (operation->gpu) gpu_batch_.push_back(operation);
   }
-  size_t passes = execute({communicator_, communicator_}, waiter, batch_);
+  size_t passes = 0;
+  if (rider.empty()) {
+    passes = execute({communicator_, communicator_}, waiter, batch_);
+  } else {
+    deliver_rider(rider, ranks().size(), *batch_.at(0));
+  }
   if (!gpu_batch_.empty()) passes += gpu_runner_->run(waiter, gpu_batch_, steps_);
   counters.passes.fetch_add(passes, std::memory_order_relaxed);
   if (context_->timeline.is_recording()) {

@@ -44,19 +44,13 @@ std::vector<Trait> traits_of(const Operation& operation) {
 }  // namespace
 
 void write_signature(const Operation& operation, std::string& signature) {
-  const bool rows_vary = operation.kind == Kind::Allgather || operation.kind == Kind::Alltoall;
+  const bool rows_vary = has_varying_rows(operation.kind);
   signature.clear();
-  put(signature, operation.kind);
-  put(signature, operation.name.has_value());
+  put(signature, operation.kind, operation.name.has_value());
   if (operation.name) put_text(signature, *operation.name);
-  put(signature, operation.op);
-  put(signature, operation.prescale);
-  put(signature, operation.postscale);
-  put(signature, operation.peer);
+  put(signature, operation.op, operation.prescale, operation.postscale, operation.peer);
   for (const Tensor& tensor : operation.tensors) {
-    put(signature, tensor.dtype);
-    put(signature, tensor.device.type);
-    put(signature, static_cast<uint32_t>(tensor.shape.size()));
+    put(signature, tensor.dtype, tensor.device.type, static_cast<uint32_t>(tensor.shape.size()));
     for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
       put<int64_t>(signature, axis == 0 && rows_vary ? -1 : tensor.shape[axis]);
     }
@@ -90,8 +84,11 @@ std::string match_key(const Operation& operation, uint64_t ticket) {
     put(key, operation.kind);
     return key += *operation.name;
   }
-  key += operation.kind == Kind::Barrier ? 'b' : operation.kind == Kind::Join ? 'j' : '#';
-  put(key, ticket);
+  put(key,
+      operation.kind == Kind::Barrier ? 'b'
+      : operation.kind == Kind::Join  ? 'j'
+                                      : '#',
+      ticket);
   return key;
 }
 

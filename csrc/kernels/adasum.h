@@ -3,6 +3,8 @@
 
 #include <cstddef>
 
+#include "common/dtype.h"
+
 namespace hpcdl {
 
 struct Products {
@@ -17,11 +19,15 @@ struct VectorPair {
   double a_weight = 1, b_weight = 1;
 };
 
-template <class T>
-Products dot_products(const VectorPair& pair);
+Products dot_products(DType dtype, const VectorPair& pair);
 
 // a = a_weight * a + b_weight * b
-template <class T>
-void blend(const VectorPair& pair);
+void blend(DType dtype, const VectorPair& pair);
+
+// The weight of one of two vectors in their Adasum.
+inline double adasum_weight(double dot, double squared_norm) {
+  constexpr double kSmallestNorm = 0x1p-511;  // the root of the smallest normal double
+  return squared_norm < kSmallestNorm ? 1 : 1 - dot / (2 * squared_norm);
+}
 
 }  // namespace hpcdl

@@ -27,7 +27,4 @@ struct ReduceJob {
 void reduce(const ReduceJob& job);
 const char* simd_name();
 
-void reduce_portable(const ReduceJob& job);
-void reduce_avx2(const ReduceJob& job);
-
 }  // namespace hpcdl

@@ -97,7 +97,7 @@ void combine_and_scale(T* to, const T* a, const T* b, size_t count, T factor) {
 }
 
 template <class Op, class In, class Partial, class Out>
-void reduce_blocks(const ReduceJob& job) {
+void reduce_blocks(const ReduceJob& job, size_t first = 0) {
   const Reduction& reduction = job.reduction;
   const Scale before = job.from == Form::Tensor ? Scale{reduction.prescale, 1} : Scale{};
   const Scale after =
@@ -106,7 +106,7 @@ void reduce_blocks(const ReduceJob& job) {
   alignas(64) Partial running[kBlock];
   alignas(64) Partial spare[kBlock];
 
-  for (size_t start = 0; start < job.elements; start += kBlock) {
+  for (size_t start = first; start < job.elements; start += kBlock) {
     const size_t count = job.elements - start < kBlock ? job.elements - start : kBlock;
     Out* const target = reinterpret_cast<Out*>(job.target) + start;
     const auto source = [&](size_t index, Partial* room) {

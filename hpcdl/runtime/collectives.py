@@ -63,16 +63,11 @@ class Collectives(Generic[T]):
 
         `op` is Average unless given. `average` is its older spelling.
         """
-        return self.grouped_allreduce(
-            [tensor],
-            None,
-            name,
-            compression,
-            reduce_op(average, op),
-            prescale_factor,
-            postscale_factor,
-            process_set,
-        )[0]
+        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
+        if compression is not NoneCompressor or self._has_gradient(tensor):
+            return self._reduce_copies(self._allreduce, [tensor], compression, *how)[0]
+        result: T = self.operations.allreduce([tensor], *how, BLOCKING, False, True)
+        return result
 
     def allreduce_(
         self,
@@ -85,16 +80,10 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`allreduce` in place."""
-        result: T = self.operations.allreduce(
-            [tensor],
-            name,
-            reduce_op(average, op),
-            prescale_factor,
-            postscale_factor,
-            process_set,
-            BLOCKING,
-            in_place=True,
-            single=True,
+        if op is None or average is not None:
+            op = reduce_op(average, op)
+        result: T = self.operations.allreduce_in_place(
+            tensor, name, op, prescale_factor, postscale_factor, process_set, BLOCKING
         )
         return result
 
@@ -134,19 +123,8 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """`allreduce` in place, returning a handle."""
-        return hand_out(
-            self.operations.allreduce(
-                [tensor],
-                name,
-                reduce_op(average, op),
-                prescale_factor,
-                postscale_factor,
-                process_set,
-                PROMPT,
-                in_place=True,
-                single=True,
-            )
-        )
+        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
+        return hand_out(self.operations.allreduce_in_place(tensor, *how, PROMPT))
 
     def grouped_allreduce(
         self,
@@ -250,7 +228,10 @@ class Collectives(Generic[T]):
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
         """Concatenates all ranks' tensors along the first dimension, which may differ."""
-        return self._allgather([tensor], name, process_set)[0]
+        if self._has_gradient(tensor):
+            return self._allgather([tensor], name, process_set)[0]
+        result: T = self.operations.allgather([tensor], name, process_set, BLOCKING, True)
+        return result
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -340,6 +321,8 @@ class Collectives(Generic[T]):
 
         Without `splits` the rows are dealt evenly. With them, the received splits come back too.
         """
+        if splits is None and not self._has_gradient(tensor):
+            return self.operations.alltoall(tensor, None, name, process_set, BLOCKING, None, False)
         output, received = self._alltoall(tensor, splits, name, process_set)
         return output if splits is None else (output, received)
 
@@ -364,9 +347,11 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> T:
         """Reduces, and returns this rank's share of the rows. The first ranks get any spare."""
-        return self.grouped_reducescatter(
-            [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
-        )[0]
+        how = name, op, prescale_factor, postscale_factor, process_set
+        if compression is not NoneCompressor or self._has_gradient(tensor):
+            return self._reduce_copies(self._reducescatter, [tensor], compression, *how)[0]
+        result: T = self.operations.reducescatter([tensor], *how, BLOCKING, True)
+        return result
 
     def grouped_reducescatter(
         self,
@@ -475,6 +460,9 @@ class Collectives(Generic[T]):
         return [compression.decompress(tensor, ctx) for tensor, (_, ctx) in zip(reduced, packed)]
 
     # The blocking forms that return new tensors. A front end overrides them to add gradients.
+
+    def _has_gradient(self, tensor: T) -> bool:
+        return False
 
     def _allreduce(
         self,

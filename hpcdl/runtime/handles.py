@@ -9,13 +9,16 @@ from hpcdl import _core
 
 
 class Pending:
-    """An operation in flight. `finish` turns it into its result, once."""
+    """An operation in flight. Its result is given, or else made by `finish`, once."""
 
     __slots__ = ("_finish", "_result", "handle")
 
-    def __init__(self, handle: _core.Handle, finish: Callable[[_core.Handle], Any]) -> None:
+    def __init__(
+        self, handle: _core.Handle, finish: Callable[[_core.Handle], Any] | None, result: Any = None
+    ) -> None:
         self.handle = handle
-        self._finish: Callable[[_core.Handle], Any] | None = finish
+        self._finish = finish
+        self._result = result
 
     def wait(self) -> Any:
         self.handle.wait()  # each time, since another GPU stream may be current

@@ -21,7 +21,6 @@ Description = tuple[int, int, int, tuple[int, ...], object, int]
 Callback = Callable[[], object]
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
-_OPS = dict(enumerate(["Average", "Sum", "Adasum", "Min", "Max", "Product"]))
 
 BLOCKING, PROMPT, BATCHED = _core.BLOCKING, _core.PROMPT, _core.BATCHED
 DTYPE_CODES = {name: code for code, name in enumerate(_core.DTYPES)}
@@ -37,8 +36,8 @@ def submit(
     urgency: int,
     name: str | None,
     tensors: list[Description],
-    keep_alive: object,
-    finish: Callable[[_core.Handle], Any],
+    keep_alive: Any,
+    finish: Callable[[_core.Handle], Any] | None,
     on_done: Callback | None,
     op: int = Sum,
     prescale: float = 1.0,
@@ -47,18 +46,23 @@ def submit(
     tag: int = 0,
     splits: list[int] | None = None,
 ) -> Any:
+    """`finish` makes the result. Without it, the first of `keep_alive` is the result."""
     job, lane = state.job, getattr(process_set, "_lane", None)
     if job is None or lane is None:
         explain_unusable(process_set)
-    if op not in _OPS:
-        raise ValueError(f"op must be one of hpcdl's {', '.join(_OPS.values())}, not {op!r}")
-    if name is not None and not isinstance(name, str):
-        raise ValueError(f"name must be a string, not {name!r}")
     handle = job.engine.submit(
-        lane, kind, urgency, name or None, tensors, keep_alive,
-        op, float(prescale), float(postscale), peer, tag, splits, on_done,
+        lane, kind, urgency, name, tensors, keep_alive,
+        op, prescale, postscale, peer, tag, splits, on_done,
     )  # fmt: skip
+    if finish is None:
+        return keep_alive[0] if urgency == BLOCKING else Pending(handle, None, keep_alive[0])
     return finish(handle) if urgency == BLOCKING else Pending(handle, finish)
+
+
+def _members_of(process_set: ProcessSet) -> list[int]:
+    if state.job is None or getattr(process_set, "_lane", None) is None:
+        explain_unusable(process_set)
+    return process_set.ranks
 
 
 def barrier(process_set: ProcessSet, urgency: int, on_done: Callback | None = None) -> Any:
@@ -111,23 +115,38 @@ class Operations(ABC, Generic[T]):
     @abstractmethod
     def shape(self, tensor: T) -> tuple[int, ...]: ...
 
+    def describe_plain(self, tensor: Any) -> Description | None:
+        """A shortcut for `writable` and `describe`, where it applies and a microsecond counts."""
+        return None
+
+    def empty_like(self, tensor: T) -> T:
+        return self.empty(tensor, self.shape(tensor))
+
+    def room_for(self, source: T, times: int) -> T:
+        """Takes a result with `times` the rows of `source`. Returns `source` to make no room.
+
+        For a front end that allocates faster than it adopts a buffer.
+        """
+        return source
+
     def beside(self, result: T, given: Any) -> T:
         """Moves a new result to the device of `given`, if `readable` took that off it."""
         return result
 
     def _same_shape(
         self, tensors: Sequence[T], in_place: bool, single: bool
-    ) -> tuple[list[Description], object, Callable[[_core.Handle], Any]]:
-        if in_place and single:  # the hot path
+    ) -> tuple[list[Description], object, Callable[[_core.Handle], Any] | None]:
+        if single:  # the hot path
             tensor = tensors[0]
-            if self.writable(tensor) is tensor:
-                return [self.describe(tensor, tensor)], tensor, lambda _: tensor
-        tensors = list(tensors)
-        if in_place:
-            sources = targets = [self.writable(tensor) for tensor in tensors]
+            source = self.writable(tensor) if in_place else self.readable(tensor)
+            if source is tensor:
+                target = tensor if in_place else self.empty_like(tensor)
+                return [self.describe(tensor, target)], (target, tensor), None
+            sources = [source]
         else:
-            sources = [self.readable(tensor) for tensor in tensors]
-            targets = [self.empty(source, self.shape(source)) for source in sources]
+            sources = list(map(self.writable if in_place else self.readable, tensors))
+        tensors = list(tensors)
+        targets = sources if in_place else list(map(self.empty_like, sources))
 
         def finish(_: _core.Handle) -> Any:
             if not in_place:
@@ -144,8 +163,11 @@ class Operations(ABC, Generic[T]):
             return self.beside(results[0], given[0])
         return tuple(map(self.beside, results, given))
 
-    def _gathered(self, handle: _core.Handle, index: int, source: T) -> T:
-        buffer, rows = handle.take_result(index)
+    def _gathered(self, handle: _core.Handle | None, index: int, source: T, room: T) -> T:
+        unexpected = None if handle is None else handle.take_result(index)
+        if unexpected is None:
+            return room
+        buffer, rows = unexpected
         return self.from_buffer(buffer, source, (rows, *self.shape(source)[1:]))
 
     def allreduce(
@@ -166,6 +188,26 @@ class Operations(ABC, Generic[T]):
             _ALLREDUCE, process_set, urgency, name, described, alive, finish, on_done,
             op, prescale, postscale,
         )  # fmt: skip
+
+    def allreduce_in_place(
+        self,
+        tensor: T,
+        name: str | None,
+        op: int,
+        prescale: float,
+        postscale: float,
+        process_set: ProcessSet,
+        urgency: int,
+    ) -> Any:
+        job, lane = state.job, getattr(process_set, "_lane", None)
+        if job is None or lane is None or (description := self.describe_plain(tensor)) is None:
+            how = name, op, prescale, postscale, process_set, urgency
+            return self.allreduce([tensor], *how, True, True)
+        handle = job.engine.submit(
+            lane, _ALLREDUCE, urgency, name, [description], tensor,
+            op, prescale, postscale, 0, 0, None, None,
+        )  # fmt: skip
+        return tensor if urgency == BLOCKING else Pending(handle, None, tensor)
 
     def broadcast(
         self,
@@ -193,14 +235,23 @@ class Operations(ABC, Generic[T]):
         single: bool,
         on_done: Callback | None = None,
     ) -> Any:
-        sources = [self.readable(tensor) for tensor in tensors]
+        members = len(_members_of(process_set))
+        sources, rooms, described = [], [], []
+        for tensor in tensors:
+            sources.append(source := self.readable(tensor))
+            rooms.append(room := self.room_for(source, members))
+            described.append(self.describe(source, room))
 
         def finish(handle: _core.Handle) -> Any:
-            results = [self._gathered(handle, *entry) for entry in enumerate(sources)]
+            if single:
+                return self.beside(self._gathered(handle, 0, source, room), tensor)
+            results = [
+                self._gathered(handle, n, *each) for n, each in enumerate(zip(sources, rooms))
+            ]
             return self._new_results(results, tensors, single)
 
-        described = list(map(self.describe, sources, sources))
-        return submit(_ALLGATHER, process_set, urgency, name, described, sources, finish, on_done)
+        alive = sources, rooms
+        return submit(_ALLGATHER, process_set, urgency, name, described, alive, finish, on_done)
 
     def alltoall(
         self,
@@ -210,23 +261,27 @@ class Operations(ABC, Generic[T]):
         process_set: ProcessSet,
         urgency: int,
         on_done: Callback | None = None,
+        with_splits: bool = True,
     ) -> Any:
-        """The result is the output and the received splits."""
+        """The result is the output and, unless turned down, the received splits."""
         source = self.readable(tensor)
+        room = source if with_splits else self.room_for(source, 1)
         counts = splits.tolist() if hasattr(splits, "tolist") else splits
         if counts is not None:
             if not isinstance(counts, Sequence) or not counts:
                 raise ValueError(f"splits must hold a number for each of the ranks, not {splits!r}")
             counts = [_whole_number("each split", count, 64) for count in counts]
 
-        def finish(handle: _core.Handle) -> tuple[T, T]:
-            received = self.from_splits(handle.received_splits(), splits)
-            return self.beside(self._gathered(handle, 0, source), tensor), received
+        def finish(handle: _core.Handle) -> Any:
+            output = self.beside(self._gathered(handle, 0, source, room), tensor)
+            if not with_splits:
+                return output
+            return output, self.from_splits(handle.received_splits(), splits)
 
-        described = [self.describe(source, source)]
         return submit(
-            _ALLTOALL, process_set, urgency, name, described, source, finish, on_done, splits=counts
-        )
+            _ALLTOALL, process_set, urgency, name, [self.describe(source, room)], (source, room),
+            finish, on_done, splits=counts,
+        )  # fmt: skip
 
     def reducescatter(
         self,
@@ -240,16 +295,16 @@ class Operations(ABC, Generic[T]):
         single: bool,
         on_done: Callback | None = None,
     ) -> Any:
-        if state.job is None or getattr(process_set, "_lane", None) is None:
-            explain_unusable(process_set)
-        members, place = len(process_set.ranks), process_set.ranks.index(state.job.rank)
-        sources = [self.readable(tensor) for tensor in tensors]
-        targets = []
-        for source in sources:
+        ranks = _members_of(process_set)
+        members, place = len(ranks), ranks.index(state.current_job().rank)
+        sources, targets, described = [], [], []
+        for tensor in tensors:
+            sources.append(source := self.readable(tensor))
             rows, *rest = self.shape(source) or (0,)  # the core refuses a 0-d tensor
             targets.append(self.empty(source, (rows // members + (place < rows % members), *rest)))
+            described.append(self.describe(source, targets[-1]))
         return submit(
-            _REDUCESCATTER, process_set, urgency, name, list(map(self.describe, sources, targets)),
+            _REDUCESCATTER, process_set, urgency, name, described,
             (sources, targets), lambda _: self._new_results(targets, tensors, single), on_done,
             op, prescale, postscale,
         )  # fmt: skip

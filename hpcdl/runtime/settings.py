@@ -156,6 +156,14 @@ CHUNK_BYTES = Setting(
     "How much passes through shared memory at a time. Two chunks and the data around them should "
     "fit a core's L2 cache. Rank 0's value applies.",
 )
+FUSION_BYTES = Setting(
+    "FUSION_BYTES",
+    4 << 20,
+    _whole_number(0, 1 << 40),
+    "bytes, 0 to 1099511627776",
+    "How many bytes of gradients gather before a background thread starts on them. It also starts "
+    "after 10 ms. Rank 0's value applies.",
+)
 CACHE_CAPACITY = Setting(
     "CACHE_CAPACITY",
     32768,
@@ -247,6 +255,7 @@ ALL: list[Setting[str] | Setting[int]] = [
     ELASTIC_CHECKPOINT,
     ELASTIC_CHECKPOINT_SECONDS,
     CHUNK_BYTES,
+    FUSION_BYTES,
     CACHE_CAPACITY,
     GPU_ROUTE,
     GPU_WINDOW_BYTES,

@@ -107,6 +107,7 @@ def _tuning() -> dict[str, int]:
     watches = not settings.STALL_CHECK_DISABLE.get()
     return {
         "chunk_bytes": settings.CHUNK_BYTES.get(),
+        "fusion_bytes": settings.FUSION_BYTES.get(),
         "cache_capacity": settings.CACHE_CAPACITY.get(),
         "stall_warning_seconds": settings.STALL_WARNING_SECONDS.get() if watches else 0,
         "stall_shutdown_seconds": settings.STALL_SHUTDOWN_SECONDS.get() if watches else 0,

@@ -40,6 +40,9 @@ def _apply(forward: Rule, backward: Rule, tensors: list[Tensor]) -> tuple[Tensor
 class DifferentiableCollectives(Collectives[Tensor]):
     """Each backward pass is a collective too, so all members have to run it."""
 
+    def _has_gradient(self, tensor: Tensor) -> bool:
+        return getattr(tensor, "requires_grad", False)
+
     def _allreduce(
         self,
         tensors: list[Tensor],

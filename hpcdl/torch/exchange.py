@@ -134,8 +134,8 @@ class Exchanger(ABC):
         self._run(may_give_way=True)
 
     def pool_tensor(self, tensor: Tensor, what: str, op: int = Max) -> Pending:
-        pending: Pending = operations.allreduce(
-            [tensor], f"{self.name} {what}", op, 1, 1, self.process_set, BATCHED, True, True
+        pending: Pending = operations.allreduce_in_place(
+            tensor, f"{self.name} {what}", op, 1.0, 1.0, self.process_set, BATCHED
         )
         return pending
 

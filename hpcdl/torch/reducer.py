@@ -46,7 +46,7 @@ class GradientReducer(Exchanger):
         super().__init__(process_set, passes_per_step, wait)
         self.op = op
         self._compression = compression
-        self._scales = (1 / predivide_factor, predivide_factor)
+        self._prescale, self._postscale = 1 / predivide_factor, predivide_factor
         self._sparse_as_dense = sparse_as_dense
         self._latest: dict[Slot, None] = {}
         self._latest_elements = 0
@@ -296,8 +296,8 @@ class GradientReducer(Exchanger):
             slot.pending = yield from sparse_allreduce_under_join(*how)
 
     def _allreduce(self, tensor: Tensor, name: str) -> Pending:
-        pending: Pending = operations.allreduce(
-            [tensor], name, self.op, *self._scales, self.process_set, BATCHED, True, True
+        pending: Pending = operations.allreduce_in_place(
+            tensor, name, self.op, self._prescale, self._postscale, self.process_set, BATCHED
         )
         return pending
 

@@ -13,7 +13,9 @@ from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
 from hpcdl.torch.gpu import cuda, is_native, note_use
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if hasattr(torch, name)}
+_REAL_CODES = {dtype: code for dtype, code in _CODES.items() if not dtype.is_complex}
 _STRIDED = torch.strided
+_LARGEST_GUESS_BYTES = 16 << 20
 
 
 class TensorOperations(Operations[Tensor]):
@@ -42,8 +44,30 @@ class TensorOperations(Operations[Tensor]):
         gpu.use(index)
         return address, output, code, source.shape, cuda, index
 
+    def describe_plain(self, tensor: Any) -> Description | None:
+        if (
+            isinstance(tensor, Tensor)
+            and tensor.is_cpu
+            and tensor.layout is _STRIDED
+            and (code := _REAL_CODES.get(tensor.dtype)) is not None
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+        ):
+            address = tensor.data_ptr()
+            return address, address, code, tensor.shape, 0, 0
+        return None
+
     def empty(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return like.new_empty(shape)
+
+    def empty_like(self, tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor)  # with its strides, so contiguous too
+
+    def room_for(self, source: Tensor, times: int) -> Tensor:
+        shape = source.shape
+        if not shape or not source.is_cpu or source.nbytes * times > _LARGEST_GUESS_BYTES:
+            return source
+        return source.new_empty((shape[0] * times, *shape[1:]))
 
     def from_buffer(
         self, buffer: _core.Buffer | Tensor, like: Tensor, shape: tuple[int, ...]

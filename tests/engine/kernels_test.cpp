@@ -1,11 +1,13 @@
 // The reduction kernels and the 16-bit casts, reached through the kernels' own interface.
+#include "kernels/kernels.h"
+
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <vector>
 
 #include "harness.h"
-#include "kernels/reduce.h"
 
 namespace hpcdl::testing {
 
@@ -48,7 +50,7 @@ TEST(every_16_bit_float_widens_exactly) {
   std::vector<uint16_t> all(1 << 16);
   for (size_t bits = 0; bits < all.size(); ++bits) all[bits] = bits;
   for (const Format& format : kFormats) {
-    for (const Kernel kernel : {reduce, reduce_portable}) {
+    for (const Kernel kernel : {reduce, kPortableKernels.reduce}) {
       const std::vector<float> wide = cast_with<float>(kernel, format.dtype, all);
       for (const uint16_t bits : all) {
         const int unsigned_bits = bits & 0x7fff;
@@ -84,7 +86,7 @@ TEST(floats_round_to_nearest_even_at_every_boundary) {
     expect(INFINITY, format.infinity());
 
     const std::vector<uint32_t> nans{0x7f800001, 0x7fc00000, 0x7fffffff, 0xff800001, 0xffffffff};
-    for (const Kernel kernel : {reduce, reduce_portable}) {
+    for (const Kernel kernel : {reduce, kPortableKernels.reduce}) {
       CHECK(cast_with<uint16_t>(kernel, format.dtype, wide) == expected);
       for (const uint16_t bits : cast_with<uint16_t>(kernel, format.dtype, nans)) {
         CHECK((bits & 0x7fff) > format.infinity());
@@ -114,7 +116,8 @@ void check_kernels_agree(const Reduction& reduction, Form from, Form to, std::mt
     sources.push_back(arrays.emplace_back(random_array(source_type, kCount, random)).data());
     std::vector<char> best(kCount * element_bytes(reduction.dtype, to)), portable(best.size());
     reduce({reduction, from, to, sources.data(), sources.size(), best.data(), kCount});
-    reduce_portable({reduction, from, to, sources.data(), sources.size(), portable.data(), kCount});
+    kPortableKernels.reduce(
+        {reduction, from, to, sources.data(), sources.size(), portable.data(), kCount});
     CHECK(best == portable);
   }
 }
@@ -132,9 +135,46 @@ TEST(the_simd_kernels_give_the_portable_bits) {
         for (const Form to : {Form::Tensor, Form::Partial}) {
           check_kernels_agree({dtype, op}, from, to, random);
           if (dtype != DType::Bool) check_kernels_agree({dtype, op, 0.3, 1.7, 3}, from, to, random);
+          if (dtype != DType::Bool) check_kernels_agree({dtype, op, 1, 1.7, 3}, from, to, random);
         }
       }
     }
+  }
+}
+
+TEST(sums_of_16_bit_floats_keep_nans_and_infinities) {
+  std::vector<uint16_t> all(1 << 16), best(all.size()), portable(all.size());
+  std::iota(all.begin(), all.end(), 0);
+  for (const Format& format : kFormats) {
+    for (const int bits : {0, 1, format.infinity() - 1, format.infinity(), 0xffff}) {
+      const std::vector<uint16_t> other(all.size(), bits);
+      const char* const sources[] = {reinterpret_cast<const char*>(all.data()),
+                                     reinterpret_cast<const char*>(other.data())};
+      ReduceJob job{{format.dtype, ReduceOp::Sum},        Form::Tensor, Form::Tensor, sources, 2,
+                    reinterpret_cast<char*>(best.data()), all.size()};
+      reduce(job);
+      job.target = reinterpret_cast<char*>(portable.data());
+      kPortableKernels.reduce(job);
+      const auto is_nan = [&](uint16_t value) { return (value & 0x7fff) > format.infinity(); };
+      CHECK(std::equal(best.begin(), best.end(), portable.begin(),
+                       [&](uint16_t a, uint16_t b) { return a == b || (is_nan(a) && is_nan(b)); }));
+    }
+  }
+}
+
+TEST(adasums_kernels_give_the_portable_bits) {
+  constexpr size_t kCount = 541;
+  std::mt19937 random(2);
+  for (const DType dtype : {DType::Float32, DType::Float64}) {
+    std::vector<char> best = random_array(dtype, kCount, random), portable = best;
+    const std::vector<char> other = random_array(dtype, kCount, random);
+    const VectorPair a{best.data(), other.data(), kCount, 0.3, 1.7};
+    const VectorPair b{portable.data(), other.data(), kCount, 0.3, 1.7};
+    const Products x = dot_products(dtype, a), y = kPortableKernels.dot_products(dtype, b);
+    CHECK(x.aa == y.aa && x.ab == y.ab && x.bb == y.bb);
+    blend(dtype, a);
+    kPortableKernels.blend(dtype, b);
+    CHECK(best == portable);
   }
 }
 

@@ -181,6 +181,44 @@ TEST(a_wait_gives_way_to_a_peer_that_is_blocked_elsewhere) {
   });
 }
 
+TEST(a_rider_is_dropped_unless_all_propose_the_same_in_one_round) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    for (int turn = 0; turn < 40; ++turn) {
+      std::vector<Call> calls;
+      for (int step = 0; step < 3; ++step) {
+        const int index = (step + (me.rank == turn % 4)) % 3;
+        calls.push_back(
+            me.start({Kind::Allreduce, values_of(me.rank, 2, index), std::to_string(index)}));
+        std::this_thread::sleep_for(std::chrono::microseconds(turn * 20));
+      }
+      for (const Call& call : calls) {
+        CHECK(call.result() == sum_of({0, 1, 2, 3}, 2, std::stoi(*call.operation->name)));
+      }
+    }
+  });
+}
+
+TEST(notices_of_neighbouring_members_merge_into_one) {
+  const auto ballot_of = [](std::vector<int> stuck) {
+    std::string merged, next, both;
+    for (const int member : stuck) {
+      next.clear();
+      put(next, LatestJoin{});
+      put_text(next, "");
+      Vote{7, {}, 0, 1, 0, member}.write(next);
+      if (!merged.empty()) merge_ballots(merged, next, both);
+      merged = merged.empty() ? next : both;
+    }
+    Reader reader(merged);
+    reader.get<LatestJoin>();
+    reader.get_text();
+    std::vector<std::pair<int, int>> runs;
+    for (Vote vote; vote.read(reader);) runs.emplace_back(vote.first_stuck, vote.ranks);
+    return runs;
+  };
+  CHECK((ballot_of({0, 2, 5, 1, 6, 3}) == std::vector<std::pair<int, int>>{{0, 4}, {5, 2}}));
+}
+
 TEST(a_wait_does_not_give_way_to_a_peer_that_is_merely_slow) {
   run_on(four_rank_topologies(), [](Rank& me) {
     for (int slow = 0; slow < me.size; ++slow) {

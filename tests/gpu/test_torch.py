@@ -40,14 +40,14 @@ def test_a_gradient_is_sent_on_the_stream_that_made_it_and_a_device_id_is_accept
             weight.register_hook(lambda _, stream=stream: simulated_gpu.set_stream(stream))
         optimizer = torch.optim.SGD(model.parameters(), 1)
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-        allreduce = operations.allreduce
+        allreduce = operations.allreduce_in_place
 
-        def spy(tensors, name, *rest):
+        def spy(tensor, name, *rest):
             if name.endswith("weight"):
                 sent_on[name[-8:]] = simulated_gpu.current_stream()
-            return allreduce(tensors, name, *rest)
+            return allreduce(tensor, name, *rest)
 
-        operations.allreduce = spy
+        operations.allreduce_in_place = spy
         for _ in range(2):
             optimizer.zero_grad()
             model(torch.ones(2)).sum().backward()

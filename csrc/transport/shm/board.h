@@ -13,7 +13,7 @@ namespace hpcdl {
 class Board {
  public:
   static size_t bytes_for(size_t members, size_t slot_bytes) {
-    return sizeof(Header) + (2 * members + (members == 2 ? 2 : 0)) * slot_bytes;
+    return sizeof(Header) + 3 * members * slot_bytes;
   }
 
   // `members` are ranks within the node, and `me` indexes them.
@@ -23,6 +23,7 @@ class Board {
         slot_bytes_(slot_bytes),
         members_(std::move(members)),
         me_(me),
+        tray_bytes_(slot_bytes / std::max<size_t>(1, size() - 1) / kCacheLine * kCacheLine),
         base_(memory.file().map(offset, bytes_for(size(), slot_bytes))) {}
   Board(const Board&) = delete;
 
@@ -39,10 +40,14 @@ class Board {
   char* next_slot() const { return slot(me_, step_ + 1); }
   const char* slot_of(size_t member) const { return slot(member, step_); }
 
-  // Two members also have a tray each, which they swap: a member fills its tray, calls
-  // swap_trays(), and reads the one it then holds. Refilling cache lines that it has just read is
-  // several times faster than taking them back from the other core.
-  char* tray() const { return slot(2, me_ + swaps_); }
+  // What only one peer reads goes by tray. Each pair has two, which they swap: a member fills its
+  // trays, calls swap_trays(), and reads those that it then holds. Refilling cache lines that it
+  // has just read is several times faster than taking them back from the other core.
+  size_t tray_bytes() const { return tray_bytes_; }
+  char* tray(size_t peer) const {
+    const size_t owner = swaps_ % 2 ? peer : me_, other = peer + me_ - owner;
+    return slot(size(), 0) + owner * slot_bytes_ + (other - (other > owner)) * tray_bytes_;
+  }
   void swap_trays(Waiter& waiter) {
     sync(waiter, Awaited::Data);
     ++swaps_;
@@ -80,6 +85,7 @@ class Board {
   const size_t slot_bytes_;
   const std::vector<int> members_;
   const size_t me_;
+  const size_t tray_bytes_;
   const std::shared_ptr<char> base_;
   uint64_t step_ = 0;
   uint64_t swaps_ = 0;

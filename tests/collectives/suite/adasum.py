@@ -57,6 +57,16 @@ def each_tensor_of_a_group_has_its_own_coefficients(world):
         world.check(world.api.allreduce(tensor, **options), world.front.values(result))
 
 
+@case
+def fusing_changes_no_bit_of_a_result(world):
+    shapes = [(3,), (world.chunk_bytes + 5,), (1,), (world.chunk_bytes // 3,), (64,)]
+    tensors, parts = zip(*(related_inputs(world, shape, seed=shape[0]) for shape in shapes))
+    results = world.api.grouped_allreduce(tensors, op=world.api.Adasum)
+    for result, tensor, values in zip(results, tensors, parts):
+        check_adasum(world, result, world.adasum(values))
+        world.check(world.api.allreduce(tensor, op=world.api.Adasum), world.front.values(result))
+
+
 @case(ranks=2)
 def on_a_process_set_and_under_join(world):
     api = world.api

@@ -26,6 +26,21 @@ def a_repeated_operation_costs_an_id(world):
     assert sent[0] > len(name) > 10 * sent[1], sent
 
 
+@case(ranks=2, when=on_cpu)
+def a_tiny_allreduce_takes_no_pass_and_gives_the_bits_of_one(world):
+    api, on_one_node = world.api, len(set(node_of_each_rank(world))) == 1
+    for dtype in ("float32", "float16", "int32"):
+        mine = world.tensor(np.random.default_rng(world.rank).normal(0, 99, 7), dtype)
+        for options in ({"op": api.Max}, {"prescale_factor": 0.3, "postscale_factor": 1.7}):
+            api.barrier()
+            with world.counting() as rise:
+                alone = world.front.values(api.allreduce(mine, **options))
+            assert rise["passes"] == 0, rise
+            world.check_same_everywhere(alone)
+            fused = api.grouped_allreduce([mine, world.tensor([1], dtype)], **options)[0]
+            world.check(fused, alone, dtype, rounded=not on_one_node)
+
+
 @case
 def small_operations_are_fused(world):
     tensors = [world.tensor([index], "int32" if index % 2 else "float32") for index in range(50)]

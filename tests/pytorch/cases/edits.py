@@ -150,11 +150,11 @@ def case_clipping_sends_no_gradient_again():
     model, names = make_model(), []
     optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), model.named_parameters())
 
-    def allreduce(tensors, name, *rest):
+    def allreduce(tensor, name, *rest):
         names.append(name)
-        return Operations.allreduce(operations, tensors, name, *rest)
+        return Operations.allreduce_in_place(operations, tensor, name, *rest)
 
-    operations.allreduce = allreduce
+    operations.allreduce_in_place = allreduce
     try:
         for step in range(3):
             optimizer.zero_grad()
@@ -162,7 +162,7 @@ def case_clipping_sends_no_gradient_again():
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             optimizer.step()
     finally:
-        del operations.allreduce
+        del operations.allreduce_in_place
     assert sum(name.endswith("2.weight") for name in names) == 3
 
 

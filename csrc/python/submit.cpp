@@ -1,0 +1,165 @@
+// Engine.submit, on CPython's own interface: pybind11's dispatch and conversions would cost as much
+// as a small collective. Numbers stand for the enums.
+#include "python/handle.h"
+
+namespace hpcdl::python {
+namespace {
+
+int64_t integer_from(py::handle number) {
+  const int64_t value = PyLong_AsLongLong(number.ptr());
+  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
+double real_from(py::handle number) {
+  return PyFloat_CheckExact(number.ptr())
+             ? PyFloat_AS_DOUBLE(number.ptr())
+             : static_cast<double>(py::float_(py::reinterpret_borrow<py::object>(number)));
+}
+
+ReduceOp op_from(py::handle op) {
+  constexpr int kLast = static_cast<int>(ReduceOp::Product);
+  const py::ssize_t code = PyIndex_Check(op.ptr()) ? PyNumber_AsSsize_t(op.ptr(), nullptr) : -1;
+  if (code >= 0 && code <= kLast) return static_cast<ReduceOp>(code);
+  PyErr_Clear();
+  std::string names;
+  for (int each = 0; each <= kLast; ++each)
+    names += name_of(static_cast<ReduceOp>(each)) + std::string(", ");
+  throw py::value_error("op must be one of hpcdl's " + names + "not " + std::string(py::repr(op)));
+}
+
+std::optional<std::string> name_from(py::handle name) {
+  if (name.is_none()) return std::nullopt;
+  if (!PyUnicode_Check(name.ptr())) {
+    throw py::value_error("name must be a string, not " + std::string(py::repr(name)));
+  }
+  py::ssize_t bytes = 0;
+  const char* const text = PyUnicode_AsUTF8AndSize(name.ptr(), &bytes);
+  if (!text) throw py::error_already_set();
+  return bytes > 0 ? std::optional(std::string(text, bytes)) : std::nullopt;
+}
+
+// From (input address, output address, dtype code, shape, GPU framework or 0, GPU index).
+void read_tensor(py::handle description, const Context& context, Tensor& tensor,
+                 std::optional<GpuTensors>& on_gpu) {
+  const auto field = [&](int index) { return PyTuple_GET_ITEM(description.ptr(), index); };
+  if (!PyTuple_Check(description.ptr()) || PyTuple_GET_SIZE(description.ptr()) != 6 ||
+      !PyTuple_Check(field(3))) {
+    throw py::type_error("not a tensor description");
+  }
+  const auto address = [&](int index) {
+    void* const pointer = PyLong_AsVoidPtr(field(index));
+    if (!pointer && PyErr_Occurred()) throw py::error_already_set();
+    return static_cast<char*>(pointer);
+  };
+  tensor.input = address(0);
+  tensor.output = address(1);
+  tensor.dtype = static_cast<DType>(integer_from(field(2)));
+  tensor.shape.resize(PyTuple_GET_SIZE(field(3)));
+  for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+    tensor.shape[axis] = integer_from(PyTuple_GET_ITEM(field(3), axis));
+  }
+  if (PyLong_Check(field(4))) return;
+  if (!context.gpu()) throw py::value_error("the engine has been given no GPU");
+  tensor.device = {context.gpu()->options.type, static_cast<int>(integer_from(field(5)))};
+  if (!on_gpu) on_gpu.emplace(field(4), tensor.device.index);
+}
+
+std::function<void(Operation&)> callback_from(py::handle on_done) {
+  return [callback = share(py::reinterpret_borrow<py::object>(on_done))](Operation&) {
+    const py::gil_scoped_acquire gil;
+    try {
+      (*callback)();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("an hpcdl completion callback");
+    }
+  };
+}
+
+// An allgather or alltoall whose output is not its input has room there for an even result.
+void expect_even_rows(Operation& operation, int64_t members) {
+  if (!has_varying_rows(operation.kind)) return;
+  for (Tensor& tensor : operation.tensors) {
+    if (tensor.output == tensor.input || tensor.shape.empty()) continue;
+    tensor.expected_rows = tensor.shape[0] * (operation.kind == Kind::Allgather ? members : 1);
+  }
+}
+
+// Whether a finished operation is worth a Python object.
+bool has_more_to_tell(const Operation& operation) {
+  if (!has_varying_rows(operation.kind)) return operation.kind == Kind::Join;
+  return std::any_of(operation.tensors.begin(), operation.tensors.end(),
+                     [](const Tensor& each) { return each.expected_rows != each.result_rows; });
+}
+
+// The arguments, as _core.pyi names them.
+struct Request {
+  py::handle lane, kind, urgency, name, tensors, keep_alive, op, prescale, postscale, peer, tag,
+      splits, on_done;
+};
+
+py::object submit(Engine& engine, const Request& request) {
+  if (!PyList_Check(request.tensors.ptr())) throw py::type_error("not a list of descriptions");
+  const auto set = request.lane.cast<ProcessSet>();
+  const auto urgency = static_cast<Urgency>(integer_from(request.urgency));
+  auto operation = std::make_shared<Operation>();
+  operation->kind = static_cast<Kind>(integer_from(request.kind));
+  operation->op = op_from(request.op);
+  operation->name = name_from(request.name);
+  operation->prescale = real_from(request.prescale);
+  operation->postscale = real_from(request.postscale);
+  operation->peer = static_cast<int>(integer_from(request.peer));
+  operation->tag = integer_from(request.tag);
+  if (!request.splits.is_none()) operation->splits = request.splits.cast<std::vector<int64_t>>();
+  if (!request.on_done.is_none()) operation->on_done = callback_from(request.on_done);
+
+  std::optional<GpuTensors> on_gpu;
+  operation->tensors.resize(PyList_GET_SIZE(request.tensors.ptr()));
+  for (size_t index = 0; index < operation->tensors.size(); ++index) {
+    read_tensor(PyList_GET_ITEM(request.tensors.ptr(), index), *engine.context(),
+                operation->tensors[index], on_gpu);
+  }
+  if (on_gpu) operation->gpu = on_gpu->work();
+  expect_even_rows(*operation, set->ranks().size());
+
+  PythonHandle handle(engine.submit(set, std::move(operation), urgency), engine.context(),
+                      py::reinterpret_borrow<py::object>(request.keep_alive), std::move(on_gpu));
+  if (urgency == Urgency::Blocking) {
+    handle.wait();
+    if (!has_more_to_tell(*handle.handle.operation)) return py::none();
+  }
+  return py::cast(std::move(handle));
+}
+
+// Sets the Python error that a function bound by pybind11 would.
+void translate_current_exception() {
+  try {
+    py::cpp_function([thrown = std::current_exception()] { std::rethrow_exception(thrown); })();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  }
+}
+
+PyObject* call_submit(PyObject* self, PyObject* const* given, py::ssize_t count) {
+  try {
+    if (count != sizeof(Request) / sizeof(py::handle)) throw py::type_error("not a request");
+    const Request request{given[0], given[1], given[2], given[3],  given[4],  given[5], given[6],
+                          given[7], given[8], given[9], given[10], given[11], given[12]};
+    return submit(py::handle(self).cast<Engine&>(), request).release().ptr();
+  } catch (const std::exception&) {  // not the unwinding that ends a daemon thread at exit
+    translate_current_exception();
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+void bind_submit(const py::object& engine_type) {
+  static PyMethodDef method{
+      "submit", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_submit)),
+      METH_FASTCALL, nullptr};
+  engine_type.attr("submit") = py::reinterpret_steal<py::object>(
+      PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(engine_type.ptr()), &method));
+}
+
+}  // namespace hpcdl::python
