@@ -243,6 +243,7 @@ def test_nccls_files_are_read_and_its_library_has_the_last_word(check, tmp_path)
     assert check(variables, LD_LIBRARY_PATH=tmp_path / "lib") == {}
 
 
+@pytest.mark.slow
 def test_the_lists_agree_with_nccl_and_torch():
     knowledge = variables._knowledge()
     library = (conda_prefix("cuda") / "lib/libnccl.so.2").read_bytes()
@@ -354,6 +355,9 @@ def test_limits_count_only_where_they_hurt(check, tmp_path, monkeypatch):
     assert list(check(resources, OMP_NUM_THREADS=9999)) == ["threads-exceed-cpus"]
     write(tmp_path / "sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n")
     assert "ulimit -l is 64" in check(resources)["limit-locked-memory"]
+    limits |= {resource.RLIMIT_CPU: 900, resource.RLIMIT_AS: 1 << 35, resource.RLIMIT_NPROC: 300}
+    inherited = {"limit-cpu-time", "limit-address-space", "limit-processes"}
+    assert inherited < set(check(resources, "cuda"))
 
 
 def test_a_cpu_mask_that_is_smaller_than_requested(check):
