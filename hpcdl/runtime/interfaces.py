@@ -23,7 +23,7 @@ def candidates() -> dict[str, str]:
     if named:
         chosen = [name for name in named if name in found]
     else:
-        outward = (name for name in found if not found[name].startswith("127."))
+        outward = (name for name in found if not _is_loopback(found[name]))
         chosen = sorted(outward, key=_speed, reverse=True)
     if not chosen:
         lack = f"interface named {' or '.join(named)}" if named else "interface to other hosts"
@@ -45,6 +45,10 @@ def _addresses() -> dict[str, str]:
                 answer = fcntl.ioctl(probe, _SIOCGIFADDR, _REQUEST.pack(name.encode(), b""))
                 found[name] = socket.inet_ntoa(_REQUEST.unpack(answer)[1])
     return found
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.")
 
 
 def _speed(name: str) -> int:

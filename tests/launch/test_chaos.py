@@ -1,5 +1,6 @@
 """Kills, freezes and adds ranks at random. TEST_FAULTS and TEST_SEED choose a longer run."""
 
+import contextlib
 import os
 import random
 import signal
@@ -13,10 +14,13 @@ SIZE = 4
 
 
 def resources(pid):
-    files = [os.path.realpath(path) for path in Path(f"/proc/{pid}/fd").iterdir()]
+    files = []
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            files.append(os.readlink(path))
     maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
     return {
-        "descriptors": sum("/socket:" in f or "/pipe:" in f or "anon_inode" in f for f in files),
+        "descriptors": len(files),
         "segments": len({line.split()[4] for line in maps if "/memfd:" in line}),
         "segment descriptors": sum("memfd:" in file for file in files),
         "threads": len(os.listdir(f"/proc/{pid}/task")),
@@ -72,12 +76,13 @@ def test_training_outlasts_random_faults(training, between_ranks, faults):
 
     def nothing_has_leaked():
         pairs = zip(in_use(), at_start)
-        # Gloo's transfers get threads as they need them.
-        spare = {"threads": 2 * SIZE if between_ranks == "gloo" else 0}
+        # The last world's side channel stays until the next shutdown, and Gloo's transfers get
+        # threads as they need them.
+        spare = {"descriptors": SIZE + 1, "threads": 2 * SIZE if between_ranks == "gloo" else 0}
         return all(now[k] <= then[k] + spare.get(k, 0) for now, then in pairs for k in now)
 
     try:
-        training.wait_until(nothing_has_leaked)
+        training.wait_until(nothing_has_leaked, seconds=30)
     finally:
         print(f"{done} faults; at the start {at_start}, at the end {in_use()}")
     training.finish(SIZE)

@@ -51,7 +51,7 @@ class Finished:
 def run_ranks(size, program, *, launcher="hpcdl", nodes="", env=(), check=True, timeout=120):
     """Runs `program`, which is a script's Path or a snippet that follows PRELUDE.
 
-    `launcher` is "hpcdl", "torchrun", one of MPIS, "own mpiexec" for that on the PATH,
+    `launcher` is "hpcdl", "gloo", "torchrun", one of MPIS, "own mpiexec" for that on the PATH,
     or one of three that supervise nothing: "plain"
     sets no variable, "by hand" sets RANK and WORLD_SIZE, and under "sockets" the harness's `init()`
     uses a transport written in Python. `nodes` has a letter for each rank's node, as in "aab".
@@ -89,6 +89,8 @@ def _commands(launcher, size, script, folder):
     python = [sys.executable, str(script)]
     if launcher == "hpcdl":
         return [([*HPCDL, "run", "-np", str(size), *python], {})]
+    if launcher == "gloo":  # two names for this machine, so that a driver starts the ranks
+        return [([*HPCDL, "run", "-H", f"localhost:1,127.0.0.1:{size - 1}", *python], {})]
     if launcher == "torchrun":
         options = [f"--nproc-per-node={size}", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
         options += ["--rdzv-endpoint=127.0.0.1:0", f"--rdzv-id={folder.name}"]

@@ -57,8 +57,8 @@ class Training:
         paths = self.folder.glob(f"{name}.*")
         return {int(path.suffix[1:]): json.loads(path.read_text()) for path in paths}
 
-    def wait_until(self, condition, while_running=True):
-        deadline = time.monotonic() + TIMEOUT_SECONDS
+    def wait_until(self, condition, while_running=True, seconds=TIMEOUT_SECONDS):
+        deadline = time.monotonic() + seconds
         while not (result := condition()):
             assert time.monotonic() < deadline, f"timed out:\n{self.log}"
             assert not while_running or self.launcher.poll() is None, self.log

@@ -1,0 +1,74 @@
+"""A job of fixed size under the driver, with two names for this machine as its hosts."""
+
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+from support import HPCDL
+from support.ranks import run_ranks
+
+HOSTS = "-H localhost:2,127.0.0.1:1"
+
+
+def test_one_machine_needs_no_torch_and_can_init_again():
+    source = """
+        for _ in range(2):
+            init()
+            report([hpcdl.local_size(), hpcdl.allgather(np.array([RANK])), "torch" in sys.modules])
+            hpcdl.shutdown()
+    """
+    job = run_ranks(3, source, launcher="gloo")
+    assert job.reports == [[[size, [0, 1, 2], False]] * 2 for size in (1, 2, 2)]
+
+
+def test_without_torch_the_error_names_the_extra():
+    source = "sys.modules['torch'] = None; report(outcome(init))"
+    for error in run_ranks(2, source, launcher="gloo", nodes="ab").results:
+        assert "hpcdl[gloo]" in error and "torch's CPU build" in error
+
+
+def test_the_first_cause_is_named_and_its_code_returned():
+    source = "init(); sys.exit(5) if RANK == 2 else hpcdl.barrier()"
+    job = run_ranks(3, source, launcher="gloo", check=False)
+    assert job.returncodes == [5]
+    assert "rank 2 failed first: it exited with code 5" in job.output
+    assert "then failed because of rank 2" in job.output
+
+
+def test_a_rank_that_never_calls_init_is_named():
+    job = run_ranks(2, "RANK or report(outcome(init))", launcher="gloo")
+    assert job.results[0] == "InitError: rank 1 exited without calling init()"
+    source = "wait_for('told') if RANK else (report(outcome(init)), announce('told'))"
+    job = run_ranks(2, source, launcher="gloo", env={"HPCDL_START_TIMEOUT": "1"})
+    assert "rank 1 did not call init() within 1 s" in job.results[0]
+
+
+def test_a_missing_command_is_reported_once(training):
+    training.start(HOSTS, command=["no-such-program"])
+    training.ends_with(127)
+    assert training.log.count("command not found: 'no-such-program'") == 1
+
+
+@pytest.mark.slow
+def test_a_frozen_host_fails_the_job(training):
+    training.start(HOSTS)
+    training.world(3)
+    for name in ("agent", "pid"):
+        os.kill(training.published()[2][name], signal.SIGSTOP)
+    training.ends_with(1, "rank 2 failed first: it was lost with 127.0.0.1 (it sent no heartbeat")
+
+
+@pytest.mark.slow
+def test_a_stalled_reader_loses_no_output_and_no_host():
+    command = [*HPCDL, "run", *HOSTS.split(), "sh", "-c", r"printf '\377\n'; seq 100000"]
+    variables = {**os.environ, "HPCDL_HEARTBEAT_TIMEOUT_SECONDS": "2"}
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as launcher:
+        time.sleep(4)
+        lines = launcher.communicate(timeout=120)[0].splitlines()
+    assert launcher.returncode == 0
+    expected = [b"\xff", *(b"%d" % number for number in range(1, 100001))]
+    for label in (b"[0] ", b"[1] ", b"[2] "):
+        assert [line[4:] for line in lines if line.startswith(label)] == expected
