@@ -19,7 +19,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 forget_unfinished_step: list[Callable[[], None]] = []
 """A front end adds what clears its optimizers of the old world."""
 
-_MOST_FUTILE_FAILURES = 3
+# What a failure that loses no rank weighs, by the commits since the one before. A single commit
+# proves little, since a function may begin with one.
+_FUTILITY, _MOST_FUTILITY = {0: 10, 1: 1}, 30
 _PROCESS = secrets.token_hex(8)
 
 
@@ -59,7 +61,7 @@ class _Standing:
     commits: int
     needs_sync: bool
     came_late: bool
-    futile_failures: int
+    futility: int
 
 
 class _Attempts:
@@ -70,7 +72,7 @@ class _Attempts:
         self._needs_sync = True
         self._members: set[str] = set()
         self._commits_at_start = 0
-        self._futile_failures = 0
+        self._futility = 0
 
     def run(self, train: Callable[[], Any]) -> Any:
         state = self._state
@@ -99,8 +101,8 @@ class _Attempts:
             is_first = False
 
     def _is_worth_retrying(self, error: CollectiveError) -> bool:
-        is_a_bug = isinstance(error, MismatchError) or getattr(errors, "job_stalled", False)
-        is_futile = self._futile_failures >= _MOST_FUTILE_FAILURES
+        is_a_bug = isinstance(error, MismatchError) or errors.job_stalled
+        is_futile = self._futility >= _MOST_FUTILITY
         return control.is_elastic() and not is_a_bug and not is_futile
 
     def _enter_next_world(self) -> None:
@@ -155,16 +157,14 @@ class _Attempts:
     def _meet(self) -> list[_Standing]:
         """Also gives up on a failure that repeats though no rank is lost."""
         commits, world = self._state._commits, control.world()
-        # One commit is no progress: a function may begin with one.
-        futile = 0 if commits > self._commits_at_start + 1 else self._futile_failures
-        own = _Standing(
-            _PROCESS, self._function, commits, self._needs_sync, bool(world and world.started_late),
-            futile + (self._failure is not None),
-        )  # fmt: skip
+        weight = _FUTILITY.get(commits - self._commits_at_start)
+        futility = self._futility + weight if weight and self._failure else 0
+        came_late = world is not None and world.started_late
+        own = _Standing(_PROCESS, self._function, commits, self._needs_sync, came_late, futility)
         ranks: list[_Standing] = allgather_object(own, "hpcdl.elastic.standing")
         members = {each.process for each in ranks}
         nobody_was_lost = self._members <= members
-        self._futile_failures = max(e.futile_failures for e in ranks) if nobody_was_lost else 0
+        self._futility = max(e.futility for e in ranks) if nobody_was_lost else 0
         self._members = members
         return ranks
 
@@ -173,4 +173,4 @@ class _Attempts:
             self._state._file.write(self._state)
         if control.is_elastic() or self._state._file is not None:
             # So that the others are still here to take over if rank 0 is lost in its last lines.
-            votes.on_any_rank([True], "end")
+            votes.wait_for_the_others()

@@ -7,7 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from hpcdl.runtime import arrays, state
-from hpcdl.runtime.operations import Sum
+from hpcdl.runtime.handles import Pending
+from hpcdl.runtime.operations import BATCHED, Sum
+from hpcdl.runtime.process_sets import global_process_set
+
+_given_up: Pending | None = None
 
 
 def on_any_rank(flags: Sequence[bool], name: str) -> list[bool]:
@@ -16,3 +20,19 @@ def on_any_rank(flags: Sequence[bool], name: str) -> list[bool]:
     # A sum, because a rank that has joined contributes zeros.
     counts = arrays.allreduce_(np.array(flags, np.int32), name=f"hpcdl.elastic.{name}", op=Sum)
     return list(map(bool, counts))
+
+
+def wait_for_the_others() -> None:
+    """A barrier, unless a rank with more batches is in a collective that this one will not call."""
+    global _given_up
+    if _given_up is not None:
+        _given_up.handle.poll()  # frees the name
+    lane, zero = global_process_set._lane, np.zeros(1, np.int32)
+    pending = arrays.operations.allreduce(
+        [zero], "hpcdl.elastic.end", Sum, 1, 1, global_process_set, BATCHED, True, True
+    )
+    assert lane is not None
+    if state.current_job().engine.wait_or_give_way(lane, pending.handle):
+        pending.wait()
+    else:
+        _given_up = pending

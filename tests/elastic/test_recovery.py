@@ -85,3 +85,13 @@ def test_process_sets_come_back_and_meet_a_newcomers(jobs):
     jobs.run("-np 3 --min-np 2 --slots", "counting.py", "process_sets")
     assert counted(jobs, 4)[-1] == 4
     assert sorted(jobs.results("totals")) == [[], [], [2], [2]]
+
+
+def test_a_rank_that_finishes_early_does_not_hold_up_the_others(jobs):
+    jobs.run("-np 2 --min-np 1", "counting.py", "uneven")
+    assert sorted(jobs.results("steps")) == [2, 4]
+
+
+def test_another_rank_takes_over_rank_0s_last_lines(jobs):
+    jobs.run("-np 2 --min-np 1", "counting.py", "rank_0_dies_in_its_last_lines")
+    assert jobs.results("saved") == [1]

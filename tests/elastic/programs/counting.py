@@ -133,6 +133,28 @@ def fails_every_time():
     count(at_step)
 
 
+def uneven():
+    @elastic.run
+    def train(state):
+        while state.steps < (2 if first == 0 else 4):
+            state.steps += 1
+            state.commit()
+
+    first, state = hpcdl.rank(), elastic.ObjectState(steps=0)
+    train(state)
+    report("steps", state.steps)
+
+
+def rank_0_dies_in_its_last_lines():
+    @elastic.run
+    def train(state):
+        die("lost", 0)
+        if hpcdl.rank() == 0:
+            report("saved", hpcdl.size())
+
+    train(elastic.ObjectState())
+
+
 def process_sets():
     pair = hpcdl.add_process_set([0, 1])
     totals = []

@@ -83,6 +83,8 @@ def tape():
         model.weights, optimizer=optimizer, sizes=[], steps=tf.Variable(0)
     )
 
+    traces = set()
+
     @tf.function
     def step(inputs, targets):
         state.steps.assign_add(1)
@@ -101,6 +103,7 @@ def tape():
             if len(state.sizes) == 4:
                 die("tape", 0)
             mean, size = step(INPUTS[hvd.rank()], TARGETS[hvd.rank()])
+            traces.add(step.experimental_get_tracing_count())
             assert abs(mean - 1) < 1e-6
             state.sizes.append(int(size))
             if len(state.sizes) == 2:
@@ -108,7 +111,7 @@ def tape():
             state.commit()
 
     train(state)
-    assert step.experimental_get_tracing_count() == 1 and int(state.steps) == 6
+    assert len(traces) == 1 and int(state.steps) == 6
     check(model, state.sizes)
     report("tape", state.sizes)
 

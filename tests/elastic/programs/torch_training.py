@@ -69,9 +69,11 @@ def one_process(log, kind, op, passes, norm, clips):
 def adasum_step(model, optimizer, batches):
     parameters = list(model.parameters())
     starts, updates = [each.detach().clone() for each in parameters], []
-    for shares in zip(*batches):
+    size = len(batches[-1])
+    for rank in range(size):
         optimizer.zero_grad()
-        sum(loss_on(model, share) for share in shares).backward()
+        for shares in batches:  # a pass from an earlier world has become the ranks' average
+            loss_on(model, shares[rank] if len(shares) == size else np.ravel(shares)).backward()
         optimizer.step()
         updates.append([(each.detach() - start).numpy() for each, start in zip(parameters, starts)])
         for each, start in zip(parameters, starts):
@@ -102,7 +104,7 @@ def scenario(name, fault, kind="momentum", op=hvd.Average, passes=1, batches=8, 
             if len(state.log) == batches:
                 return
             shares = hvd.allgather_object(indices)
-            hvd.allreduce_async(torch.ones(1), name=f"never awaited {len(state.log)}")
+            hvd.allreduce_async(torch.ones(1), name=f"{name} never awaited {len(state.log)}")
             state.loss = loss_on(model, indices)
             scaler.scale(state.loss).backward()
             if (len(state.log) + 1) % passes == 0:
