@@ -194,6 +194,7 @@ def test_variables_that_this_mvapich_ignores(check, gdr):
     assert "start with MVP_" in unread(version_4, "MV2_SUPPORT_DL")
     assert "Did you mean MVP_ENABLE_GPU?" in unread(version_4, "MVP_ENABLE_GPUS")
     assert "Did you mean MV2_USE_CUDA?" in unread(gdr, "MV2_USE_CUDAA")
+    assert "Use MV2_USE_CUDA." in unread(gdr, "MVP_USE_CUDA")
     assert "MPICH" in unread(conda_prefix("mpich"), "MV2_USE_CUDA")
     assert not any(unread(gdr, name) for name in ("MV2_USE_CUDA", "MV2_PATH", "MV2_NODE_ID"))
     advice = "\n".join(variables._knowledge().mvapich4.values()).splitlines()

@@ -201,3 +201,11 @@ def test_a_collective_that_hangs_is_ended_and_says_where(doctor, lab):
     assert status == 1
     assert "did not finish within 10 s" in problems(answer)["hpcdl-collective"]
     assert "no rank started on node2" in problems(answer)["hpcdl-collective"]
+
+
+@pytest.mark.slow
+def test_an_allocation_that_has_ended(doctor, lab):
+    stale = ["env", "SLURM_JOB_ID=9999", "SLURM_JOB_NODELIST=node[1-2]", *DOCTOR]
+    status, answer = doctor(*stale, **lab)
+    assert (status, list(problems(answer))) == (1, ["srun-failed"])
+    assert "invalid job 9999" in problems(answer)["srun-failed"]

@@ -14,6 +14,8 @@ from hpcdl.doctor.checks.allocation import Allocation
 from hpcdl.doctor.checks.comparison import Survey, host_list
 from hpcdl.doctor.checks.slow_nodes import slow_nodes
 from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.doctor.logs.diagnosis import Diagnosis
+from hpcdl.doctor.logs.rulebook import load_rules
 from hpcdl.doctor.units import format_rate, format_seconds
 
 _STAGES = {
@@ -23,6 +25,7 @@ _STAGES = {
     "finished": "done",
 }
 _ERROR_LINE = re.compile(r"error\b|fatal|abort|fault|refused|unreachable", re.IGNORECASE)
+_INDENTED = re.compile(r"(\[\w+\]:? )* ")
 # Two ranks on this host, wherever and by whomever doctor is run.
 _MPIEXEC_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -65,10 +68,10 @@ def trials(surveys: Sequence[Survey], allocation: Allocation | None) -> Iterator
         run += [f"--accelerator={accelerator}", "--framework=pytorch"]
     else:
         shell |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HYDRA_IFACE"), "lo")
-    has_mpi = all(each.traits["MPI"] not in ("none", "does not load") for each in surveys)
+    has_mpi = all(each.traits.get("MPI") not in (None, "none", "does not load") for each in surveys)
     # On one host, a setting that asks for MPI would be refused by `hpcdl run`.
     by_itself = shell if allocation else {**shell, "HPCDL_TRANSPORT": "auto"}
-    if has_mpi or len(hosts) == 1 or (traits["MPI"] == "none" and "torch" in traits):
+    if has_mpi or len(hosts) == 1 or (traits.get("MPI") == "none" and "torch" in traits):
         yield Trial("hpcdl", accelerator, ranks, hosts, "hpcdl run", run, by_itself)
     if has_mpi and first.mpiexec and not allocation:
         severity = Severity.NOTE if first.is_login else Severity.ERROR
@@ -130,15 +133,17 @@ def _failure(trial: Trial, outcome: children.Outcome, where: str) -> Finding:
         for stage, doing in _STAGES.items()
         if stage in stages
     ]
-    # Ranks repeat each other, under their own labels.
-    lines = list(dict.fromkeys(re.sub(r"^(\[\w+\]:? ?)+", "", line) for line in outcome.lines))
-    errors = [line for line in lines if _ERROR_LINE.search(line) and not line.startswith(" ")]
+    # Ranks and retries repeat each other, with other numbers.
+    lines = list({re.sub(r"\d+", "", line): line for line in outcome.lines}.values())
+    errors = [line for line in lines if _ERROR_LINE.search(line) and not _INDENTED.match(line)]
     is_unimportable = outcome.status is not None and set(stages) == {"started"}
     fix = _NEXT_STEPS[trial.library]
     if is_unimportable:
         fix = f"Importing {trial.library} fails. Install it again, for this Python and system."
     elif outcome.status is None:
         fix += " If the machine is only slow, raise --timeout."
+    elif known := _known_fix(outcome):
+        fix = known
     owner = "hpcdl" if trial.library == "hpcdl" else "torch's own library"
     return Finding(
         f"{trial.library}-collective",
@@ -148,3 +153,10 @@ def _failure(trial: Trial, outcome: children.Outcome, where: str) -> Finding:
         fix,
         hosts=silent,
     )
+
+
+def _known_fix(outcome: children.Outcome) -> str:
+    diagnosis = Diagnosis(load_rules([]))
+    diagnosis.read_text("the collective", "\n".join(outcome.lines))
+    causes = (each for each in diagnosis.findings() if each.severity is Severity.ERROR)
+    return next((cause.fix for cause in causes), "")

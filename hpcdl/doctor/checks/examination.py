@@ -98,6 +98,10 @@ def _survey(
     # srun labels a task's lines with its number.
     own = [line for line in outcome.lines if re.match(rf"\s*0*{silent[0]}: ", line)]
     hosts = [nodes[place] for place in silent]
+    if allocation and outcome.status is not None and not surveys and not own:
+        title = f"srun cannot start a step in job {os.environ['SLURM_JOB_ID']}"
+        fix = "If the job has ended, leave this shell. Otherwise, mend what srun names."
+        return [], [Finding("srun-failed", Severity.ERROR, title, outcome.lines[-4:], fix)]
     failure = Finding(
         "survey-failed",
         Severity.ERROR,
@@ -105,8 +109,7 @@ def _survey(
         [f"the Python is {sys.executable}", *(own or outcome.lines)[-4:]],
         "If the node is only slow, raise --timeout. Otherwise report it, and leave it out."
         if outcome.status is None
-        else "Install hpcdl again for this Python, on a file system that the nodes share. "
-        "If srun says that the job has ended, leave this shell.",
+        else "Install hpcdl again for this Python, on a file system that the nodes share.",
         hosts=hosts,
     )
     return surveys, [failure]

@@ -20,14 +20,19 @@ from hpcdl.doctor.checks import (
     variables,
 )
 from hpcdl.doctor.checks.node import Node
-from hpcdl.doctor.findings import Finding
+from hpcdl.doctor.findings import Finding, Severity
 
 _AREAS = (mpi_paths, mpi_probe, mvapich, packages, frameworks, resources, interfaces, variables)
 
 
 def findings_on(node: Node) -> Iterator[Finding]:
     for area in _AREAS:
-        yield from area.check(node)
+        try:
+            yield from area.check(node)
+        except (OSError, UnicodeError) as error:
+            title = f"the checks in {area.__name__} could not read a file, and stopped early"
+            fix = "Make it readable, or take its folder off the paths."
+            yield Finding("unreadable", Severity.WARNING, title, [str(error)], fix)
 
 
 def main(accelerator: str, node_count: str, probe_seconds: str) -> None:

@@ -123,16 +123,19 @@ def _unread_by_mpi(name: str, mpi: Optional[Mpi], evidence: list[str]) -> Option
     if mpi is None:
         return None
     known = _names_in_mpi(mpi.home, mpi.library)
-    twin = f"MVP_{name[4:]}"
+    is_old = name.startswith("MV2_")
+    twin = f"{'MVP' if is_old else 'MV2'}_{name[4:]}"
+    # mpirun_rsh went with the MV2_ names, in MVAPICH 4.
+    reads_old_names = "mpirun_rsh" in mpi.stack.launchers
     # MVAPICH 3 reads both spellings.
-    if name in known or (twin in known and "mpirun_rsh" in mpi.stack.launchers):
+    if name in known or (is_old and reads_old_names and twin in known):
         return None
     evidence = [*evidence, f"the name is nowhere in {mpi.library} or its launchers"]
     if "MVAPICH" not in mpi.stack.title:
         advice = "Unset it, or load MVAPICH if that was meant."
     elif twin in known:
         advice = f"Use {twin}."
-    elif "mpirun_rsh" not in mpi.stack.launchers and name.startswith("MV2_"):
+    elif is_old and not reads_old_names:
         advice = _knowledge().mvapich4.get(name, "Unset it: since 4.0, all names start with MVP_.")
     else:
         advice = _advice_from(_nearest(name, known)) or "Unset it."
