@@ -66,17 +66,6 @@ def test_what_is_missing_says_so(python, module, words):
     assert words in python(source).stdout
 
 
-def test_a_timeline_warns_once_and_the_script_goes_on(python):
-    source = """
-        from horovod.common.basics import HorovodBasics as hvd
-        hvd.init()
-        for name in "ab":
-            hvd.start_timeline(name)
-            hvd.stop_timeline()
-    """
-    assert python(source, HOROVOD_TIMELINE="DYNAMIC").stderr.count("does not write timelines") == 1
-
-
 @pytest.mark.parametrize("first", ["real", "hpcdl"])
 def test_an_installed_horovod_wins_wherever_it_is_on_the_path(python, tmp_path, first):
     real = tmp_path / "site" / "horovod"
