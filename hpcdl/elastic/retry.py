@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import secrets
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Callable, TypeVar, cast
 
@@ -23,6 +24,8 @@ forget_unfinished_step: list[Callable[[], None]] = []
 # proves little, since a function may begin with one.
 _FUTILITY, _MOST_FUTILITY = {0: 10, 1: 1}, 30
 _PROCESS = secrets.token_hex(8)
+_has_been_synced = False
+_files_from_setting: Counter[str] = Counter()
 
 
 def run(func: F) -> F:
@@ -78,7 +81,10 @@ class _Attempts:
         state = self._state
         lifecycle.size()  # raises before init()
         if state._file is None and (path := settings.ELASTIC_CHECKPOINT.get()):
-            state.keep_on_disk(path)
+            # A program that trains twice must not resume the second time from the first.
+            _files_from_setting[path] += 1
+            number = _files_from_setting[path]
+            state.keep_on_disk(path if number == 1 else f"{path}.{number}")
         state.save()  # the program may have changed it since it was made
         is_first = True
         while True:
@@ -129,6 +135,7 @@ class _Attempts:
         return 0
 
     def _start_alike(self, is_first: bool) -> None:
+        global _has_been_synced
         state = self._state
         ranks = self._meet()
         newest, source = max(each.commits for each in ranks), self._source_among(ranks)
@@ -153,13 +160,14 @@ class _Attempts:
                 state._source = 0
         state.save()  # with what the callbacks did, and whether or not a program's sync() saves
         state._commits = self._commits_at_start = newest + 1
+        _has_been_synced = True
 
     def _meet(self) -> list[_Standing]:
         """Also gives up on a failure that repeats though no rank is lost."""
         commits, world = self._state._commits, control.world()
         weight = _FUTILITY.get(commits - self._commits_at_start)
         futility = self._futility + weight if weight and self._failure else 0
-        came_late = world is not None and world.started_late
+        came_late = world is not None and world.started_late and not _has_been_synced
         own = _Standing(_PROCESS, self._function, commits, self._needs_sync, came_late, futility)
         ranks: list[_Standing] = allgather_object(own, "hpcdl.elastic.standing")
         members = {each.process for each in ranks}

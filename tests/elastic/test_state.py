@@ -154,6 +154,13 @@ def test_the_file_holds_the_last_commit_of_a_finished_run(tmp_path):
     assert second.epoch == 2
 
 
+def test_a_second_state_does_not_resume_from_the_firsts_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HPCDL_ELASTIC_CHECKPOINT", str(tmp_path / "state"))
+    for trial in (1, 2):
+        assert run(elastic.ObjectState(trial=trial), lambda state: state.trial) == trial
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["state", "state.2"]
+
+
 @pytest.mark.parametrize(
     ("saved", "words"),
     [
