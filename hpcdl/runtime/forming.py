@@ -80,12 +80,12 @@ def _form(
     bulletin: Bulletin, secret: bytes, names: list[str] | None, tuning: dict[str, int]
 ) -> Formed:
     rank, machine = bulletin.rank, socket.gethostname()
-    own = {"machine": machine, "node": settings.HOSTNAME.get() or machine}
+    own = {"machine": machine, "alias": settings.HOSTNAME.get()}
     decisions = {"salt": secrets.token_hex(8), "transport": settings.TRANSPORT.get(), **tuning}
     ranks = bulletin.gather({**own, **decisions} if rank == 0 else own)
     secret += ranks[0]["salt"].encode()
-    nodes = [each["node"] for each in ranks]
-    hosts = names or nodes
+    nodes = [each["alias"] or each["machine"] for each in ranks]
+    hosts = [each["alias"] or name for each, name in zip(ranks, names or nodes)]
     first_ranks = rendezvous.first_ranks(nodes, ranks[0]["transport"])
     with contextlib.ExitStack() as undo:
         network, links = None, {}

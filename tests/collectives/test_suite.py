@@ -25,6 +25,7 @@ CONFIGURATIONS = [
     ("numpy", "hpcdl", "aaaaa", {}),
     ("numpy", "sockets", "ab", {}),
     ("numpy", "sockets", "aaab", SMALL),
+    pytest.param("numpy", "gloo", "aba", {}, marks=pytest.mark.slow),
     ("numpy", "mvapich", "aaa", FLAT),
     ("numpy", "mvapich", "aabb", {}),
     ("numpy", "mpich", "a", FLAT),

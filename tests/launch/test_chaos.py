@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import framework_variables
+from support.training import IMPATIENT
 
 SIZE = 4
 
@@ -39,7 +40,7 @@ def test_training_outlasts_random_faults(training, between_ranks, faults):
         variables = {"TEST_NODE_EACH": 1, **framework_variables("torch")}
     slots = SIZE
     training.offer(f"localhost:{slots}")
-    training.start("--min-np 1 --host-discovery-script discover", **variables)
+    training.start("--min-np 1 --host-discovery-script discover", **IMPATIENT, **variables)
     members = training.world(SIZE)
 
     def in_use():

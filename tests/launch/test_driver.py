@@ -9,6 +9,7 @@ import pytest
 
 from support import HPCDL
 from support.ranks import run_ranks
+from support.training import IMPATIENT
 
 HOSTS = "-H localhost:2,127.0.0.1:1"
 
@@ -54,7 +55,7 @@ def test_a_missing_command_is_reported_once(training):
 
 @pytest.mark.slow
 def test_a_frozen_host_fails_the_job(training):
-    training.start(HOSTS)
+    training.start(HOSTS, **IMPATIENT)
     training.world(3)
     for name in ("agent", "pid"):
         os.kill(training.published()[2][name], signal.SIGSTOP)

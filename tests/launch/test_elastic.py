@@ -10,6 +10,8 @@ import pytest
 from hpcdl.cli import main
 from hpcdl.launch import blacklist
 
+from support.training import IMPATIENT
+
 DISCOVER = "--host-discovery-script discover"
 
 
@@ -36,7 +38,7 @@ def test_a_lost_rank_costs_only_itself_until_too_few_are_left(training):
 
 @pytest.mark.slow
 def test_a_frozen_rank_is_evicted_and_one_that_holds_the_gil_is_not(training):
-    training.start("-np 3 --min-np 1")
+    training.start("-np 3 --min-np 1", **IMPATIENT)
     training.world(3)
     training.order(1, phase="collective", busy=5)
     training.wait_until(lambda: not (training.folder / "fault.1").exists())

@@ -12,6 +12,7 @@ from support import HPCDL
 from support.ranks import ON_RANK
 
 TIMEOUT_SECONDS = 120
+IMPATIENT = {"HOROVOD_GLOO_TIMEOUT_SECONDS": 2}
 TRAINER = [sys.executable, str(ON_RANK / "elastic_trainer.py")]
 
 
@@ -29,7 +30,7 @@ class Training:
         (folder / "tmp").mkdir()
 
     def start(self, *flags, launcher=(*HPCDL, "run"), command=TRAINER, base=os.environ, **env):
-        variables = {"HOROVOD_GLOO_TIMEOUT_SECONDS": 2, "TMPDIR": self.folder / "tmp", **env}
+        variables = {"TMPDIR": self.folder / "tmp", **env}
         with open(self.folder / "log", "w") as log:
             self.launcher = subprocess.Popen(
                 [*launcher, *" ".join(flags).split(), *command],
