@@ -134,6 +134,15 @@ FIRST_LINES = {
         traceback(DIED) + exited(0) + exited(2, "Exited with exit code 139"),
         "rank 2 on n2 crashed with SIGSEGV",
     ),
+    "a crash is reported again, and a victim's frames follow the shell's word": (
+        "hpcdl: rank 2 on n2 crashed with SIGSEGV. Python stack, most recent call last:\n"
+        'hpcdl: rank 2:   File "ops.py", line 5, in fused\n'
+        "rank.sh: line 37: 21014 Segmentation fault      run_rank\n"
+        + traceback(DIED)
+        + steps(20)
+        + exited(2, "Exited with exit code 139"),
+        "rank 2 on n2 crashed with SIGSEGV (at ops.py:5)",
+    ),
     "the launcher kills the rest": (
         exited(2, "Exited with exit code 3") + exited(0, "Killed"),
         "rank 2 on n2 exited with code 3, and the log does not say why",
@@ -243,6 +252,7 @@ def test_only_the_last_run_of_a_requeued_job_counts():
         log = steps(50) + first_run + steps(50)
         assert exit_code(diagnose(log)) == 0
         assert diagnose(log + traceback("ValueError: empty batch", "[2] "))[0].title == RAISED
+        assert diagnose(log + preempted)[0].title == "the job was preempted"
 
 
 def test_a_segfault_in_nccl_s_set_up_is_a_crash_with_guesses_kept_apart():

@@ -15,6 +15,7 @@ CLOSE_LINES = 5
 _FIRST_KEPT, _LAST_KEPT = 50, 200
 _MOST_RANKS = 100_000
 _FACTS = (Kind.HINT, Kind.NOTE, Kind.WARNING)
+_SURVIVABLE = (Kind.CAUSE, Kind.EXCEPTION, Kind.ERROR)
 _NUMBERS = re.compile(r"0x[0-9a-f]+|\d+")
 _SIGNALS_BY_WORDS = {signal.strsignal(each): each for each in signal.Signals}
 
@@ -79,14 +80,14 @@ def signal_in(fields: dict[str, str]) -> str | None:
 class EventStore:
     def __init__(self) -> None:
         self._by_rule: dict[str, dict[object, Event]] = defaultdict(dict)
-        self._recoveries = 0
+        self._runs = 0
 
     def add(self, event: Event) -> None:
         for name in event.matcher.rule.ends:
             self._end(name, event)
         if event.kind is Kind.ROUTINE:
             return
-        self._recoveries += event.kind is Kind.RECOVERY
+        self._runs += event.kind is Kind.RECOVERY or event.matcher.rule.restarts
         events = self._by_rule[event.matcher.name]
         key = self._key(event)
         known = events.get(key)
@@ -113,7 +114,7 @@ class EventStore:
             return event.fields.get("name")
         is_unknown = event.kind in (Kind.EXCEPTION, Kind.ERROR)
         wording = _NUMBERS.sub("", event.text) if is_unknown else event.fields.get("signal")
-        return event.log, self._recoveries, event.fields.get("rank"), wording
+        return event.log, self._runs, event.fields.get("rank"), wording
 
     @staticmethod
     def _supersedes(event: Event, known: Event) -> bool:
@@ -122,7 +123,7 @@ class EventStore:
             return not known.is_fatal_stall
         if event.kind in _FACTS:
             return "over" in known.fields
-        return known.lines_until(event) > CLOSE_LINES
+        return event.kind in _SURVIVABLE and known.lines_until(event) > CLOSE_LINES
 
     def _end(self, name: str, by: Event) -> None:
         for event in self._by_rule[name].values():

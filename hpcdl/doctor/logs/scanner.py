@@ -30,6 +30,7 @@ class Scanner:
         self.for_exceptions = next((m for m in self.matchers if m.kind is Kind.EXCEPTION), None)
         cues = {cue.encode() for matcher in self.matchers for cue in matcher.cues}
         cues.update(cue.encode() for cue in _STRUCTURE)
+        self._alphabet = set(b"".join(cues))
         self._words = {
             cue: sorted(cue.translate(None, _DIGITS).split(), key=len, reverse=True) for cue in cues
         }
@@ -46,10 +47,12 @@ class Scanner:
         """Without their digits, a block's thousands of lines have few different words."""
         lines = b" ".join(set(block.translate(None, _DIGITS).splitlines()))
         vocabulary = b" ".join(set(lines.split()))
+        # A dump is one long word, but lacks most characters.
+        absent = {character for character in self._alphabet if character not in block}
         return [
             cue
             for cue, words in self._words.items()
-            if all(word in vocabulary for word in words) and cue in block
+            if absent.isdisjoint(cue) and all(word in vocabulary for word in words) and cue in block
         ]
 
 

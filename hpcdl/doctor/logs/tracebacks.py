@@ -128,7 +128,7 @@ def stack_after(lines: list[str]) -> list[str]:
     for at, line in enumerate(lines[current:]):
         if frame := _FRAME.search(line):
             frames.append(line[frame.start() :].rstrip())
-        elif frames or at > 2:
+        elif frames or at > 2 or HEADER in line:
             break
     is_reversed = any("most recent call first" in line for line in lines[current : current + 3])
     return frames[::-1] if is_reversed else frames
