@@ -104,6 +104,7 @@ def _mpiexec(
     if hosts:
         words += ["-host", ",".join(f"{host}:{ranks // len(hosts)}" for host in hosts)]
     if hosts and mpiexec.resolve().with_name("ompi_info").exists():
+        words += ["--map-by", f"ppr:{ranks // len(hosts)}:node"]  # Or it fills the first host.
         for name in environment:
             if name.startswith(_PASSED_ON) or name.endswith("_NUM_THREADS"):
                 words += ["-x", name]

@@ -6,13 +6,18 @@ import os
 import re
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
 from rich.console import Console
 
+from hpcdl.bench import suite
+from hpcdl.bench.request import Request
 from hpcdl.bench.tables import render
 from hpcdl.cli.bench import command
+from hpcdl.cluster.site import site_from
+from hpcdl.runtime import settings
 
 from support import HPCDL, conda_prefix, framework_variables, require
 
@@ -29,10 +34,16 @@ def bench(*words, **options):
     return result.stdout
 
 
-def test_every_peer_is_measured_in_one_run():
+def shown(results):
+    console = Console(record=True, width=100)
+    console.print(*render(results))
+    return console.export_text()
+
+
+def test_every_peer_is_measured_in_one_run(tmp_path):
     require(importlib.util.find_spec("mpi4py"), "needs mpi4py")
     output = bench(
-        *("--json", "--sizes", "4,1MiB", "--steps", "deep"),
+        *("--json", "--sizes", "4,1MiB", "--steps", "deep", "--plot", tmp_path / "plot.svg"),
         *("--mpi-home", conda_prefix("mpich")),
         *("--horovod-python", conda_prefix("horovod") / "bin/python"),
     )
@@ -49,6 +60,12 @@ def test_every_peer_is_measured_in_one_run():
     (step,) = results["steps"]
     assert set(step["speedup"]) == {"horovod", "gloo"}
     assert {"no_communication", "horovod_no_communication"} < set(step["timings"])
+    assert set(step["overhead"]["seconds"]) == {"hpcdl", "hpcdl_backend", "gloo"}
+    assert {len(timing["trials"]) for timing in step["timings"].values()} == {3}
+    assert step["backend_speedup"]["gloo"] > 0
+    assert "Barrier step" in shown(results)
+    words = set(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+    assert {"Horovod", "mpi4py", "1 MiB", "DDP on Gloo", "DDP on hpcdl"} < words
     assert results["memory"]["tensor_bytes"] == 1 << 20
     assert results["memory"]["extra_peak_bytes"] > 0
 
@@ -61,9 +78,54 @@ def test_tensorflow_steps_are_measured_beside_the_multi_worker_strategy():
     seconds = {name: timing["seconds"] for name, timing in step["timings"].items()}
     assert set(seconds) == {"hpcdl", "multiworker", "no_communication"}
     assert step["speedup"] == {"multiworker": seconds["multiworker"] / seconds["hpcdl"]}
-    console = Console(record=True, width=100)
-    console.print(*render(results))
-    assert re.search(r"MirroredStrategy.*deep .*x", console.export_text(), re.DOTALL)
+    assert re.search(r"MirroredStrategy.*deep .*x", shown(results), re.DOTALL)
+
+
+@pytest.mark.slow
+def test_the_other_parts_are_measured_and_shown():
+    require(importlib.util.find_spec("mpi4py"), "needs mpi4py")
+    output = bench(
+        *("--json", "--sizes", "64K", "--peers", "gloo,mpi4py"),
+        *("--parts", "collectives,reductions,timeline,waiting,startup,growth,scale"),
+        *("--mpi-home", conda_prefix("mpich")),
+    )
+    results = json.loads(output)
+    assert results["allreduce"] == results["steps"] == []
+    assert [(row["collective"], *row["speedup"]) for row in results["collectives"]] == [
+        (kind, "mpi4py") for kind in ("allgather", "broadcast", "alltoall", "reducescatter")
+    ]
+    assert set(results["reductions"][0]["cost"]) == {"bfloat16", "float16", "adasum"}
+    assert set(results["waiting"]["core_share"]) == {"hpcdl", "hpcdl_backend", "gloo", "mpi4py"}
+    assert set(results["startup"]) == {"hpcdl", "gloo"}
+    assert [row["work"] for row in results["growth"]] == ["optimizer", "async", "bytes"]
+    assert all(row["amounts"][1] == 10 * row["amounts"][0] for row in results["growth"])
+    assert results["scale"]["projection"]["steps"][-1]["gpus"] == 4096
+    text = " ".join(shown(results).split())
+    for words in (
+        "Adasum",
+        "The timeline changes",
+        "a new name",
+        "A projection, not a measurement",
+    ):
+        assert words in text
+
+
+def test_a_recovery_is_shown(monkeypatch):
+    figures = {"ranks": 4, "hpcdl_seconds": 0.5, "torchrun_seconds": 5, "ratio": 10}
+    monkeypatch.setattr(suite, "measure_recovery", lambda **_: figures)
+    results = suite.run_suite(Request(2, [], [], [], parts=["recovery"]), print)
+    assert "hpcdl 500 ms, a restart by torchrun 5.00 s (10.0x)" in " ".join(shown(results).split())
+
+
+@pytest.mark.slow
+def test_tuning_prints_a_profile_that_loads(tmp_path):
+    profile = tmp_path / "tuned.toml"
+    profile.write_text(bench("--tune", "--sizes", "1M", "--steps", "deep"))
+    # Three passes can prove no gain.
+    assert site_from([profile]).variables == {
+        each.variables[0]: each.default for each in (settings.CHUNK_BYTES, settings.FUSION_BYTES)
+    }
+    assert profile.read_text().count("of 3 passes") == 8
 
 
 def test_the_table_says_why_peers_are_absent(tmp_path):
@@ -88,6 +150,16 @@ def test_the_table_says_why_peers_are_absent(tmp_path):
         (["--framework", "tensorflow", "--peers", "gloo"], "'gloo' is not one of multiworker"),
         (["--framework", "tensorflow", "--sizes", "4"], "need --framework pytorch"),
         (["--sizes", "none", "--steps", "none"], "nothing to measure"),
+        (["--parts", "none"], "nothing to measure"),
+        (["--parts", "collectives", "--sizes", "none"], "nothing to measure"),
+        (["--parts", "speed"], "'speed' is not one of allreduce, steps"),
+        (["--parts", "growth", "--device", "cuda"], "for pytorch on the cpu"),
+        (["--hosts", "a:2,b:2"], "'a:2' is not a host's name"),
+        (["--hosts", "a,b", "-np", "3"], "does not divide evenly among 2 hosts"),
+        (["--tune", "--parts", "all"], "--tune goes without"),
+        (["--plot", "plot.png"], "does not end in .svg"),
+        (["--plot", "/no/such/plot.svg"], "no folder to write in"),
+        (["--plot", "plot.svg", "--parts", "scale"], "needs one of them"),
         (["--mpi-home", "/no/such/folder"], "does not exist"),
         (["--mpi-home", os.path.dirname(__file__)], "bin/mpiexec"),
         (["--horovod-python", "/no/such/python"], "no program /no/such/python"),

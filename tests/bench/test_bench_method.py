@@ -3,16 +3,21 @@
 import importlib.util
 import mmap
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hpcdl.bench import job, launchers
 from hpcdl.bench.units import format_seconds, format_size, parse_size
+from hpcdl.bench.worker import timing
 from hpcdl.bench.worker.allreduce import time_allreduce
-from hpcdl.bench.worker.libraries import Library, local_trainer
+from hpcdl.bench.worker.collectives import time_collective
+from hpcdl.bench.worker.gpt import DistilGpt2
+from hpcdl.bench.worker.libraries import Collective, Library, local_trainer
 from hpcdl.bench.worker.memory import init_and_measure_memory
-from hpcdl.bench.worker.plan import Pace, Plan
+from hpcdl.bench.worker.plan import COLLECTIVES, Pace, Plan
+from hpcdl.bench.worker.reductions import time_reductions
 from hpcdl.bench.worker.timing import Contender, WrongResultError, fastest_forms, race
 from hpcdl.bench.worker.training import time_training
 
@@ -35,6 +40,9 @@ class Idler(Library):
     def allreduce_forms(self, tensor):
         return {"nothing": lambda: None}
 
+    def collective_forms(self, kind, source):
+        return {"nothing": Collective(lambda: None, lambda: source + 1)}
+
     def training_forms(self, new_model):
         return {"nothing": local_trainer(new_model())}
 
@@ -42,6 +50,37 @@ class Idler(Library):
 def test_a_wrong_sum_is_not_timed():
     with pytest.raises(WrongResultError, match=r"idler .* summed 4 B wrongly"):
         time_allreduce(4, [Idler()], Idler(), PLAN)
+
+
+@pytest.mark.parametrize("kind", COLLECTIVES)
+def test_a_wrong_collective_is_not_timed(kind):
+    with pytest.raises(WrongResultError, match=f"idler .* wrong {kind}"):
+        time_collective(kind, 64, [Idler()], Idler(), PLAN)
+
+
+def test_a_wrong_reduction_is_not_timed():
+    team = Idler()
+    team.hvd = SimpleNamespace(allreduce_=lambda tensor, op: None, Sum=1, Adasum=2)
+    with pytest.raises(WrongResultError, match="float32 wrongly"):
+        time_reductions(64, team, PLAN)
+
+
+def test_distilgpt2_has_the_published_number_of_parameters():
+    with torch.device("meta"):
+        assert sum(each.numel() for each in DistilGpt2().parameters()) == 81_912_576
+
+
+def test_slow_cases_end_early_and_drop_only_a_librarys_own_slower_forms(monkeypatch):
+    monkeypatch.setattr(timing, "_trial", lambda call, count, team: call() * count)
+    calls = {
+        Contender("a", "fast"): lambda: 1.0,
+        Contender("a", "slow"): lambda: 2.0,
+        Contender("b", "slowest"): lambda: 3.0,
+    }
+    assert race(calls, Idler(), Pace(25, 0.025, race_seconds=20)) == {
+        Contender("a", "fast"): [1.0] * 7,
+        Contender("b", "slowest"): [3.0] * 7,
+    }
 
 
 def test_unaveraged_gradients_are_not_timed():

@@ -24,7 +24,7 @@ def time_collective(
     }
     _verify(kind, forms, source, team)
     source.zero_()  # A reduction in place would overflow.
-    seconds = race({who: form.call for who, form in forms.items()}, team, plan.pace)
+    seconds = race({who: form.call for who, form in forms.items()}, team, plan.pace.shortened(2))
     _verify(kind, forms, source, team)
     return seconds
 

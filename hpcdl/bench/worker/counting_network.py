@@ -41,6 +41,9 @@ class Endpoint:
         with self._lock:
             self._awaited.clear()
 
+    def messages_of_all(self) -> int:
+        return sum(each.messages for each in self._network)
+
     def _deliver(self, channel: _Channel) -> None:
         if self._arrived[channel] and self._awaited[channel]:
             target, done = self._awaited[channel].popleft()

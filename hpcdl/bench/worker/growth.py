@@ -32,7 +32,6 @@ def time_growth(
         "async": (_TENSORS, partial(_async_calls, team)),
         "bytes": (_BYTES, partial(_one_tensor, team)),
     }
-    pace = plan.pace._replace(race_seconds=plan.race_seconds and plan.race_seconds / 3)
     for name, (amount, make) in workloads.items():
         small = amount // _QUICK_DIVISOR // 4 * 4 if plan.quick else amount
         made = {each: make(each) for each in (small, 10 * small)}
@@ -43,7 +42,7 @@ def time_growth(
             for library, call in of_library.items()
         }
         trials: dict[str, list[list[float]]] = {}
-        for who, seconds in race(calls, team, pace).items():
+        for who, seconds in race(calls, team, plan.pace.shortened(3)).items():
             trials.setdefault(who.form, []).append(seconds)
         for _, verify in made.values():
             verify()

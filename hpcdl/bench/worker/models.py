@@ -16,7 +16,7 @@ def model_and_batches(name: str, ranks: int, device: str) -> tuple[torch.nn.Modu
     if name == RESNET:
         model, batches = resnet50(), torch.randn(ranks, 64 if on_gpu else 2, 3, 224, 224)
     elif name == GPT:
-        sequences, length = (8, 512) if on_gpu else (1, 64)
+        sequences, length = (8, 512) if on_gpu else (1, 32)
         model, batches = DistilGpt2(), torch.randint(VOCABULARY, (ranks, sequences, length))
     else:
         shape = MODELS[name]

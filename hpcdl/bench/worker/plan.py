@@ -47,6 +47,11 @@ class Pace(NamedTuple):
     trial_seconds: float
     race_seconds: float | None  # A case of slow calls has fewer trials, to end in about this time.
 
+    def shortened(self, factor: int) -> Pace:
+        """For a part with many cases."""
+        race_seconds = self.race_seconds and self.race_seconds / factor
+        return Pace(self.trials, self.trial_seconds / factor, race_seconds)
+
 
 @dataclass(frozen=True)
 class Plan:

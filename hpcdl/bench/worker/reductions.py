@@ -31,7 +31,7 @@ def time_reductions(size_bytes: int, team: Hpcdl, plan: Plan) -> dict[Contender,
     calls = {Contender(name, "allreduce_"): call for name, call in {**sums, ADASUM: adasum}.items()}
     # Zeros never overflow in a sum. Adasum, which could skip them, leaves equal inputs as they are.
     prepare = {name: partial(memory.fill_, float(name == ADASUM)) for name in (*SUMS, ADASUM)}
-    seconds = race(calls, team, plan.pace, prepare)
+    seconds = race(calls, team, plan.pace.shortened(2), prepare)
     verify()
     return seconds
 

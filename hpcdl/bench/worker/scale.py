@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import random
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -24,7 +25,8 @@ Counts = dict[str, int]
 _NAMES = [f"layers.{number}.weight" for number in range(GRADIENTS)]
 _EMPTY = np.empty(0, np.float32)
 _STEPS = 3
-_LATE_SECONDS = 0.04  # Several times what the engine waits to fuse, or to call itself stuck
+_SPACING_SECONDS = 0.02
+_MOST_ONE_BY_ONE = 32  # In larger worlds a round here would outlast the spacing.
 
 
 def run_plan(plan: Plan, folder: Path) -> None:
@@ -34,6 +36,7 @@ def run_plan(plan: Plan, folder: Path) -> None:
 
 def count_world(size: int) -> dict[str, Counts]:
     """For each kind of step, the worst rank's counts in the median step."""
+    sys.setswitchinterval(1)  # Or hundreds of threads keep waking to ask for the GIL.
     ranks = run_world(size, _count_steps)
     return {
         kind: {
@@ -50,6 +53,8 @@ def _count_steps(me: ThreadRank) -> dict[str, list[Counts]]:
     _verify_gradients(me)
     found: dict[str, list[Counts]] = {}
     for kind, step in _KINDS.items():
+        if step is _one_by_one and me.size > _MOST_ONE_BY_ONE:
+            continue
         for _ in range(1 + _STEPS):
             me.meet()
             before = me.counts()
@@ -77,27 +82,37 @@ def _together(me: ThreadRank) -> None:
 
 
 def _stragglers(me: ThreadRank) -> None:
-    """Each rank has an order of its own, and pauses of its own between bursts of gradients."""
+    """Gradients come in bursts, whose times and lengths differ from rank to rank."""
     dice, handles = random.Random(me.rank), []
-    names = dice.sample(_NAMES, GRADIENTS)
-    for burst in range(BURSTS):
-        time.sleep(dice.uniform(0, _LATE_SECONDS))
-        handles += [me.allreduce(name, _EMPTY, BATCHED) for name in names[burst::BURSTS]]
+    cuts = [0, *sorted(dice.sample(range(1, GRADIENTS), BURSTS - 1)), GRADIENTS]
+    for start, end in zip(cuts, cuts[1:]):
+        if me.rank == 0 and start:
+            me.await_quiet()
+        me.meet()
+        time.sleep(dice.uniform(0, _SPACING_SECONDS))
+        handles += [me.allreduce(name, _EMPTY, BATCHED) for name in _NAMES[start:end]]
     for handle in handles:
         me.wait_as_backward_does(handle)
 
 
 def _blocked(me: ThreadRank) -> None:
     """All ranks but one are blocked in a call, through rounds that the late one takes part in."""
-    is_late = me.rank == me.size - 1
-    if is_late:
-        time.sleep(_LATE_SECONDS)
-    earlier = me.allreduce("accuracy", _EMPTY, PROMPT)
-    if is_late:
-        earlier.wait()
-        time.sleep(_LATE_SECONDS)
+    if me.rank == 0:
+        pending = me.allreduce("accuracy", _EMPTY, PROMPT)
+        me.await_quiet()
     me.allreduce("loss", _EMPTY, BLOCKING)
-    earlier.wait()
+    if me.rank != 0:
+        pending = me.allreduce("accuracy", _EMPTY, PROMPT)
+    pending.wait()
+
+
+def _one_by_one(me: ThreadRank) -> None:
+    """The worst case: every rank has something pending, and each brings news at another time."""
+    first, second = ("accuracy", "loss")[:: 1 if me.rank % 2 else -1]
+    pending = me.allreduce(first, _EMPTY, PROMPT)
+    time.sleep((me.rank + 1) * _SPACING_SECONDS)
+    me.wait_as_backward_does(me.allreduce(second, _EMPTY, PROMPT))
+    me.wait_as_backward_does(pending)
 
 
 def _data(me: ThreadRank) -> None:
@@ -107,4 +122,10 @@ def _data(me: ThreadRank) -> None:
         raise WrongResultError(f"{me.size} ranks summed {SHARD_BYTES} B wrongly")
 
 
-_KINDS = {"together": _together, "stragglers": _stragglers, "blocked": _blocked, "data": _data}
+_KINDS = {
+    "together": _together,
+    "stragglers": _stragglers,
+    "blocked": _blocked,
+    "one_by_one": _one_by_one,
+    "data": _data,
+}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from .counting_network import Endpoint
 Result = TypeVar("Result")
 
 _ALLREDUCE, _FLOAT32 = _core.KINDS.index("allreduce"), _core.DTYPES.index("float32")
+_QUIET_SECONDS = 0.04  # Several times what the engine waits to fuse, or to call itself stuck
 
 
 class ThreadRank:
@@ -52,6 +54,12 @@ class ThreadRank:
     def wait_as_backward_does(self, handle: _core.Handle) -> None:
         self.engine.wait_or_give_way(self._lane, handle)
         handle.wait()
+
+    def await_quiet(self) -> None:
+        """Rounds are slow among hundreds of threads, so a pause must last until they are over."""
+        before = -1
+        while before != (before := self._endpoint.messages_of_all()):
+            time.sleep(_QUIET_SECONDS)
 
     def counts(self) -> dict[str, int]:
         return {

@@ -13,7 +13,7 @@ from .timing import Contender, WrongResultError, race
 from .training import checked_trainers, step, verify_replicas
 
 # A timeline is written in the background, so a trial runs from its start until its file is whole.
-_STEPS, _QUICK_STEPS = 20, 2
+_STEPS, _QUICK_STEPS = 30, 2
 
 
 def time_timeline(team: Hpcdl, plan: Plan, folder: Path) -> dict[Contender, list[float]]:
@@ -23,12 +23,12 @@ def time_timeline(team: Hpcdl, plan: Plan, folder: Path) -> dict[Contender, list
     steps, path = _QUICK_STEPS if plan.quick else _STEPS, folder / "timeline.json"
 
     def run(recorded: bool) -> None:
-        if recorded:
+        if recorded and team.rank == 0:
             team.hvd.start_timeline(path)
         team.barrier()
         for _ in range(steps):
             step(trainer, batches[team.rank])
-        if recorded:
+        if recorded and team.rank == 0:
             team.hvd.stop_timeline()
 
     calls = {who: partial(run, False), Contender(TIMELINE, who.form): partial(run, True)}
