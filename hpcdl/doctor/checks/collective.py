@@ -14,8 +14,6 @@ from hpcdl.doctor.checks.allocation import Allocation
 from hpcdl.doctor.checks.comparison import Survey, host_list
 from hpcdl.doctor.checks.slow_nodes import slow_nodes
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.doctor.logs.diagnosis import Diagnosis
-from hpcdl.doctor.logs.rulebook import load_rules
 from hpcdl.doctor.units import format_rate, format_seconds
 
 _STAGES = {
@@ -156,6 +154,10 @@ def _failure(trial: Trial, outcome: children.Outcome, where: str) -> Finding:
 
 
 def _known_fix(outcome: children.Outcome) -> str:
+    # Imported here, since every child of doctor imports this module.
+    from hpcdl.doctor.logs.diagnosis import Diagnosis
+    from hpcdl.doctor.logs.rulebook import load_rules
+
     diagnosis = Diagnosis(load_rules([]))
     diagnosis.read_text("the collective", "\n".join(outcome.lines))
     causes = (each for each in diagnosis.findings() if each.severity is Severity.ERROR)

@@ -92,8 +92,8 @@ class EventStream:
 
 def _read_window(file: Any) -> str:
     """In small parts, so that a gzip file that was cut off loses only the last of them."""
-    parts = []
+    parts: list[str] = []
     with contextlib.suppress(EOFError):
-        for _ in range(_WINDOW_CHARACTERS // 4096):
-            parts.append(file.read(4096))
+        while len(parts) < _WINDOW_CHARACTERS // 4096 and (part := file.read(4096)):
+            parts.append(part)
     return "".join(parts)
