@@ -145,7 +145,8 @@ def login_shell(shell):
 
 
 @pytest.fixture(scope="session")
-def lab():
+def lab(request):
+    """Two nodes, or as many as a test gives by indirect parametrization."""
     require(os.geteuid() == 0, "the Slurm test cluster needs root")
     require(Path("/usr/sbin/slurmctld").exists(), "needs Slurm: tests/slurm-lab install")
     # Not under pytest's folder, whose paths can be too long for Slurm's sockets.
@@ -153,7 +154,7 @@ def lab():
     folder.chmod(0o755)
     control = Shell(ROOT, {**os.environ, "SLURM_LAB_DIR": str(folder)})
     try:
-        started = control.run(SLURM_LAB, "up", status=None)
+        started = control.run(SLURM_LAB, "up", str(getattr(request, "param", 2)), status=None)
         require(started.returncode == 0, f"the Slurm test cluster is down: {started.stderr}")
         yield folder
     finally:
