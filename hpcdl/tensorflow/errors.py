@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -26,7 +27,9 @@ class MismatchError(FailedPreconditionError, errors.MismatchError):
 
 
 class StoppedError(errors.StoppedError, tf.errors.UnknownError):
-    def __init__(self, message: str, rank: int | None = None) -> None:
+    def __init__(self, message: str, rank: int | None = None, *as_op_error: Any) -> None:
+        if as_op_error:  # Keras remakes a layer's error from (node_def, op, message, code)
+            message, rank = as_op_error[0], None
         tf.errors.UnknownError.__init__(self, None, None, message)
         self.rank = rank
 
@@ -52,18 +55,10 @@ def as_tensorflow_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def unwrapping_stops() -> Iterator[None]:
-    """A graph, and Keras around a layer, raise an error of their own with the text of ours."""
+    """A graph raises an error of its own, with the text of ours."""
     try:
         yield
-    except errors.CollectiveError:
-        raise
-    except Exception as error:
-        in_graph = isinstance(error, tf.errors.UnknownError) and _STOP.search(error.message)
-        if in_graph:
-            raise StoppedError(in_graph[1]) from error
-        cause = error.__context__
-        while cause is not None and not isinstance(cause, errors.StoppedError):
-            cause = cause.__context__
-        if cause is not None and getattr(cause, "message", str(cause)) in str(error):
-            raise cause from None
+    except tf.errors.UnknownError as error:
+        if not isinstance(error, StoppedError) and (found := _STOP.search(error.message)):
+            raise StoppedError(found[1]) from error
         raise

@@ -136,7 +136,8 @@ def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
         return replacement(value)
     if isinstance(value, dict):
         result = copy.copy(value)
-        result.update({key: _replace(each, kind, replacement) for key, each in value.items()})
+        for key, each in value.items():  # not update(), with which a Counter adds
+            result[key] = _replace(each, kind, replacement)
         return result
     if type(value) in (list, tuple):
         return type(value)(_replace(each, kind, replacement) for each in value)

@@ -17,6 +17,7 @@ def test_graphs_and_fit_go_on_at_other_sizes(jobs):
     variables = framework_variables("tensorflow")
     jobs.run("-np 1 --min-np 1 --slots", "keras_training.py", "tape", **variables)
     assert jobs.results("tape") == [[1, 1, 3, 3, 2, 2]] * 2, jobs.output()
+    assert jobs.results("session") == [4 * 1.5] * 2 and jobs.results("layer") == [[6]] * 2
     check_fits(jobs)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -95,6 +96,16 @@ def test_a_commit_survives_restores_and_allocates_nothing_new():
     state.commit()
     again = state.commit_contents()["objects"]["model"][0]
     assert again["0.weight"].data_ptr() == copies["0.weight"].data_ptr()
+
+
+def test_plain_values_beside_a_model_come_back_as_they_were():
+    state = trained_state(seen=Counter("aab"), loss=None)
+    state.loss = state.model[0].weight.sum()
+    with torch.inference_mode():
+        state.commit()
+    state.commit()
+    state.restore()
+    assert state.seen == {"a": 2, "b": 1} and state.loss == state.model[0].weight.sum()
 
 
 def test_assigning_a_model_rebinds_and_saves_it():

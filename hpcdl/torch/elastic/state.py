@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -37,7 +38,8 @@ class _TensorsHandler(StateHandler):
         self.save()
 
     def save(self) -> None:
-        self._saved = snapshots.snapshot(self._read(), self._saved)
+        with torch.inference_mode(False):  # or the next commit could not write to the copies
+            self._saved = snapshots.snapshot(self._read(), self._saved)
 
     def restore(self) -> None:
         self._write(self._saved)
@@ -71,9 +73,8 @@ class ModelStateHandler(_TensorsHandler):
         return self.value.state_dict()
 
     def _write(self, contents: Any) -> None:
-        own = contents.copy()  # a module may keep the extra state that it is given
+        own = copy.copy(contents)  # a module may keep the extra state that it is given
         own.update({k: snapshots.snapshot(v) for k, v in own.items() if k.endswith("_extra_state")})
-        own._metadata = getattr(contents, "_metadata", None)
         self.value.load_state_dict(own)
 
     def _parameters(self) -> Iterable[Tensor]:

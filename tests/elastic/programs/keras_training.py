@@ -116,6 +116,47 @@ def tape():
     report("tape", state.sizes)
 
 
+def session():
+    import horovod.tensorflow as hvd
+    import tensorflow as tf
+
+    with tf.Graph().as_default(), tf.compat.v1.Session() as running:
+        weight = tf.compat.v1.get_variable("weight", initializer=float(hvd.rank()))
+        optimizer = hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(1))
+        step = optimizer.minimize(-weight * tf.cast(hvd.rank_op() + 1, tf.float32))
+        running.run(tf.compat.v1.global_variables_initializer())
+        running.graph.finalize()
+
+        @hvd.elastic.run
+        def train(state):
+            while state.steps < 4:
+                running.run(step)
+                if state.steps == 0:
+                    stumble("session", 1)
+                state.steps += 1
+                if state.steps % 2 == 0:
+                    state.commit()
+
+        train(hvd.elastic.TensorFlowState(steps=0))
+        report("session", running.run(weight))
+
+
+def inside_a_layer():
+    import horovod.tensorflow as hvd
+
+    norm = hvd.SyncBatchNormalization(momentum=0.5)
+    norm.build((None, 1))
+
+    @hvd.elastic.run
+    def train(state):
+        norm(np.full((2, 1), 8, "float32"), training=True)
+        stumble("layer", 1)
+        norm(np.full((2, 1), 8, "float32"), training=True)
+
+    train(hvd.elastic.TensorFlowState(norm=norm))
+    report("layer", norm.moving_mean.numpy())
+
+
 def stumbles(batches, place):
     if (batches, place) in ((2, "batch"), (STEPS, "epoch"), (7, "batch")):
         stumble(f"{batches}", batches % 2)
@@ -125,5 +166,7 @@ hvd.init()
 if sys.argv[1:] == ["tape"]:
     assert BACKEND == "tensorflow"
     tape()
+    session()
+    inside_a_layer()
 fit("accumulating", stumbles, passes=3)
 fit("fit", lambda batches, place: (batches, place) == (6, "batch") and die("fit", 0))
