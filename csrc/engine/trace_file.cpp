@@ -180,6 +180,7 @@ void TraceFile::add_operation(const Round& round, size_t index, Reader& descript
   Reader shape(description.get_text());
   const Kind kind = operation.kind;
   const std::string_view activity = kActivities[static_cast<size_t>(kind)];
+  const std::string_view title = operation.op == ReduceOp::Adasum ? "ADASUM" : activity;
   const Arrival& first_member = round.arrivals[0];
 
   // Negative for a rank that has joined.
@@ -198,7 +199,7 @@ void TraceFile::add_operation(const Round& round, size_t index, Reader& descript
   row.free_from = round.finished;
 
   std::string& text = unwritten_;
-  append(text, ",\n{\"ph\":\"B\",\"name\":\"NEGOTIATE_", activity, R"(","ts":)", begin, row.pid);
+  append(text, ",\n{\"ph\":\"B\",\"name\":\"NEGOTIATE_", title, R"(","ts":)", begin, row.pid);
   for (const Arrival& arrival : round.arrivals) {
     const int64_t ready = ready_time(arrival);
     if (ready < 0) continue;
@@ -206,8 +207,7 @@ void TraceFile::add_operation(const Round& round, size_t index, Reader& descript
            std::max(ready, begin), row.pid, R"(,"dur":0)");
   }
   append(text, "},\n{\"ph\":\"E\",", round.matched_text, row.pid, "},\n{\"ph\":\"B\",\"name\":\"",
-         operation.op == ReduceOp::Adasum ? "ADASUM" : activity, R"(",)", round.matched_text,
-         row.pid, "}");
+         title, R"(",)", round.matched_text, row.pid, "}");
   const bool has_data = kind != Kind::Barrier && kind != Kind::Join;
   if (has_data) {
     const std::string_view media[] = {"SHM", options_.network, "NCCL"};

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl import _core
-from hpcdl.runtime import settings, state
+from hpcdl.runtime import control, settings, state
 from hpcdl.runtime.errors import InitError
 
 _DYNAMIC = "DYNAMIC"
@@ -58,13 +59,30 @@ def start_at_init() -> None:
     if is_new:
         _request = None if setting in ("", _DYNAMIC) else _Request(_resolved(setting), mark_cycles)
     if _request is not None and state.current_job().rank == 0:
-        is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-        path = _request.path if is_new and not is_requeued else _unused(_request.path)
-        try:
-            _start(path, _request.mark_cycles)
-        except OSError as error:
-            raise InitError(error.strerror) from None
+        (_resume if _has_history(is_new) else _begin)(_request)
     _setting_at_init = setting
+
+
+def _has_history(setting_is_new: bool) -> bool:
+    """Whether the file may hold an earlier part of this very job."""
+    world = control.world()
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    return not setting_is_new or is_requeued or (world is not None and world.generation > 1)
+
+
+def _begin(request: _Request) -> None:
+    try:
+        _start(request.path, request.mark_cycles)
+    except OSError as error:
+        raise InitError(error.strerror) from None
+
+
+def _resume(request: _Request) -> None:
+    """A job that is recovering does not fail over its timeline."""
+    try:
+        _start(_unused(request.path), request.mark_cycles)
+    except OSError as error:
+        print(f"hpcdl: {error.strerror}", file=sys.stderr)
 
 
 def _resolved(path: str | os.PathLike[str]) -> Path:

@@ -4,6 +4,7 @@ from hpcdl.runtime import common
 from hpcdl.runtime.common import *  # noqa: F403
 from hpcdl.tensorflow import elastic, functions, mpi_ops, xla
 from hpcdl.tensorflow.compression import Compression
+from hpcdl.tensorflow.consistency import check_consistency
 from hpcdl.tensorflow.functions import *  # type: ignore[assignment]  # noqa: F403
 from hpcdl.tensorflow.mpi_ops import *  # type: ignore[assignment]  # noqa: F403
 from hpcdl.tensorflow.optimizer import DistributedOptimizer
@@ -16,6 +17,7 @@ __all__ = [
     "DistributedOptimizer",
     "PartialDistributedGradientTape",
     "SyncBatchNormalization",
+    "check_consistency",
     "elastic",
 ]
 __all__ += common.__all__

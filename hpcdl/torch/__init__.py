@@ -6,6 +6,7 @@ from hpcdl.runtime.common import *  # noqa: F403
 from hpcdl.torch import elastic, mpi_ops
 from hpcdl.torch.checkpoints import load_checkpoint, save_checkpoint
 from hpcdl.torch.compression import Compression
+from hpcdl.torch.consistency import check_consistency
 from hpcdl.torch.functions import broadcast_optimizer_state, broadcast_parameters
 from hpcdl.torch.mpi_ops import *  # noqa: F403
 from hpcdl.torch.optimizer import DistributedOptimizer
@@ -17,6 +18,7 @@ __all__ = [
     "SyncBatchNorm",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "check_consistency",
     "elastic",
     "load_checkpoint",
     "save_checkpoint",

@@ -18,6 +18,7 @@ add_executable(engine_tests
   matching_test.cpp
   messages_test.cpp
   stopping_test.cpp
+  watching_test.cpp
 )
 target_link_libraries(engine_tests PRIVATE engine simulated_gpu)
 target_compile_definitions(engine_tests PRIVATE SIMULATED_GPU="$<TARGET_FILE:simulated_gpu>")

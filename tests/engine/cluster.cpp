@@ -131,6 +131,7 @@ Cluster::Cluster(const Topology& topology, const Hook& hook)
     if (hook) options.observer = std::make_shared<HookObserver>(rank, hook);
     options.chunk_bytes = topology.chunk_bytes;
     options.cache_capacity = topology.cache_capacity;
+    options.stall_limits = topology.stall_limits;
     engines_.push_back(std::make_unique<Engine>(std::move(options)));
     ranks_.push_back({rank, size, *engines_.back(), nullptr});
   }

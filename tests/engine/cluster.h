@@ -45,6 +45,7 @@ struct Topology {
   NetworkStyle style = NetworkStyle::Callback;
   size_t chunk_bytes = 256;
   size_t cache_capacity = 8;
+  StallLimits stall_limits{};
 };
 
 // 1 to 9 ranks on even, uneven and interleaved nodes.

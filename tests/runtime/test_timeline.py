@@ -99,7 +99,7 @@ def test_every_kind_of_operation_is_recorded(tmp_path, launcher, nodes, medium):
         assert [each.args[key] for key in ("dtype", "shape", "bytes")] == ["float32", "[3, 4]", 48]
     assert [len(found[f"allreduce.noname.{row}"]) for row in (1, 2, 3)] == [1, 1, 1]
     assert found["allreduce.group"][0].args["bytes"] == 40
-    assert found["allreduce.sum"][0].activities[1] == "ADASUM"
+    assert found["allreduce.sum"][0].activities[:2] == ["NEGOTIATE_ADASUM", "ADASUM"]
     assert found['allgather.a "b"\\\n</script>é'][0].activities[1] == "ALLGATHER"
     assert found["broadcast.seed"][0].activities[2] == f"{medium}_BCAST"
     assert found["alltoall.x"] and found["reducescatter.x"] and found["join.noname.1"]

@@ -236,3 +236,14 @@ def case_errors_and_horovods_names():
     assert all(getattr(horovod.mxnet, name) is getattr(hvd, name) for name in hvd.__all__)
     assert horovod.mxnet.mpi_ops.allreduce is hvd.allreduce
     assert horovod.mxnet.compression.Compression is hvd.Compression
+
+
+def case_a_parameter_that_has_drifted_is_named():
+    net = make_net()
+    hvd.check_consistency(net)
+    net(nd.array(IMAGES[0]))
+    hvd.broadcast_parameters(net.collect_params())
+    hvd.check_consistency(net.collect_params())
+    net[1].bias.data()[0] += 1e-3 * RANK
+    with raises(hvd.DriftError, "1 of 4", "net_dense0_bias on ranks [1]"):
+        hvd.check_consistency(net)

@@ -290,3 +290,16 @@ def case_a_v1_optimizer_with_adasum_combines_updates():
             close([session.run(x)], [of_rank(0, SIZE) - 0.5 * np.eye(SIZE)[RANK]])
             session.run(train)
             close([session.run(x)], [of_rank(0, SIZE) - 1])
+
+
+def case_a_variable_that_has_drifted_is_named():
+    module = tf.Module()
+    module.weights = [tf.Variable(tf.ones(3, tf.bfloat16), name="scale"), *make_variables()]
+    optimizer = tf.keras.optimizers.Adam()
+    optimizer.build(module.weights[1:])
+    hvd.check_consistency(module, optimizer)
+    hvd.check_consistency([tf.Variable(["text"]), tf.constant(1)])
+    module.weights[0].assign_add(tf.cast([0, RANK, 0], tf.bfloat16))
+    optimizer.iterations.assign(RANK)
+    with raises(hvd.DriftError, "2 of ", "scale:0 on ranks [1]", "iteration on ranks [1]"):
+        hvd.check_consistency(module, optimizer)
