@@ -45,7 +45,9 @@ void Timeline::start(TraceOptions options) {
   replace_writer(std::make_unique<TraceFile>(std::move(options), hosts_));
 }
 
-void Timeline::stop() { replace_writer(nullptr); }
+void Timeline::stop() {
+  if (rank_ == kTimelineRank) replace_writer(nullptr);
+}
 
 void Timeline::replace_writer(std::unique_ptr<TraceFile> file) {
   const std::lock_guard lock(writer_mutex_);

@@ -18,6 +18,7 @@ class Timeline {
   // For rank 0. Once start() returns, all ranks that answer are recording. If it throws
   // std::system_error, because the file cannot be written, an earlier timeline goes on.
   void start(TraceOptions options);
+  // Does nothing on other ranks, whose records rank 0 has yet to collect.
   void stop();
 
   // Hands in or writes what is left, before this rank leaves.

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <charconv>
 #include <cstdio>
 #include <system_error>
 
@@ -21,18 +20,6 @@ constexpr size_t kMostRowsRemembered = 100'000;
 constexpr std::string_view kActivities[] = {"ALLREDUCE", "ALLGATHER",     "BROADCAST",
                                             "ALLTOALL",  "REDUCESCATTER", "BARRIER",
                                             "JOIN",      "SEND",          "RECV"};
-
-void append_part(std::string& text, std::string_view part) { text.append(part); }
-
-void append_part(std::string& text, int64_t number) {
-  char digits[24];
-  text.append(digits, std::to_chars(digits, digits + sizeof digits, number).ptr - digits);
-}
-
-template <class... Parts>
-void append(std::string& text, const Parts&... parts) {
-  (append_part(text, parts), ...);
-}
 
 std::string json_string(std::string_view text) {
   std::string json = "\"";
@@ -66,7 +53,7 @@ struct TraceFile::Round {
   TimelineBatch batch;
   int64_t matched, finished;
   // What all of its operations repeat.
-  std::string matched_text{}, finished_text{}, batch_text{};
+  TextBuffer matched_text{}, finished_text{}, batch_text{};
 };
 
 TraceFile::TraceFile(TraceOptions options, const std::vector<std::string>& hosts)
@@ -77,14 +64,14 @@ TraceFile::TraceFile(TraceOptions options, const std::vector<std::string>& hosts
           open(path().c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NONBLOCK, 0666)) {
   if (descriptor_ < 0) throw std::system_error(errno, std::generic_category());
   const auto now = std::chrono::system_clock::now().time_since_epoch();
-  std::string arguments;
-  append(arguments, R"("start_time_since_epoch_in_micros":)",
-         std::chrono::duration_cast<std::chrono::microseconds>(now).count(),
-         R"(,"hpcdl_timeline_version":)", kTraceVersion, R"(,"hosts":[)");
-  for (const std::string& host : hosts) append(arguments, json_string(host), ",");
-  arguments.back() = ']';
-  add_row(arguments);
-  unwritten_[0] = '[';
+  TextBuffer arguments;
+  arguments.add(R"("start_time_since_epoch_in_micros":)",
+                std::chrono::duration_cast<std::chrono::microseconds>(now).count(),
+                R"(,"hpcdl_timeline_version":)", kTraceVersion, R"(,"hosts":[)");
+  for (const std::string& host : hosts) {
+    arguments.add(json_string(host), &host == &hosts.back() ? "]" : ",");
+  }
+  add_row(arguments.view());
   try {
     flush();
   } catch (const std::system_error&) {
@@ -96,9 +83,9 @@ TraceFile::TraceFile(TraceOptions options, const std::vector<std::string>& hosts
 TraceFile::~TraceFile() { close(descriptor_); }
 
 void TraceFile::flush() {
-  if (unwritten_.empty()) return;
-  unwritten_ += kTraceEnd;
-  if (!write_at(descriptor_, unwritten_, end_)) {
+  if (unwritten_.view().empty()) return;
+  unwritten_.add(kTraceEnd);
+  if (!write_at(descriptor_, unwritten_.view(), end_)) {
     const int error = errno;
     // The old end fitted before, so what is there stays valid.
     if (end_ > 0 && ftruncate(descriptor_, end_ + kTraceEnd.size()) == 0) {
@@ -106,7 +93,7 @@ void TraceFile::flush() {
     }
     throw std::system_error(error, std::generic_category());
   }
-  end_ += unwritten_.size() - kTraceEnd.size();
+  end_ += unwritten_.view().size() - kTraceEnd.size();
   unwritten_.clear();
 }
 
@@ -116,9 +103,10 @@ int64_t TraceFile::microseconds(int64_t time, const Arrival& on) const {
 
 void TraceFile::add_row(std::string_view arguments) {
   const int64_t pid = next_pid_++;
-  append(unwritten_, ",\n", R"({"name":"process_name","ph":"M","pid":)", pid, R"(,"args":{)",
-         arguments, "}},\n", R"({"name":"process_sort_index","ph":"M","pid":)", pid,
-         R"(,"args":{"sort_index":)", pid, "}}");
+  unwritten_.add(pid == 0 ? "[\n" : ",\n", R"({"name":"process_name","ph":"M","pid":)", pid,
+                 R"(,"args":{)", arguments, "}},\n",
+                 R"({"name":"process_sort_index","ph":"M","pid":)", pid,
+                 R"(,"args":{"sort_index":)", pid, "}}");
 }
 
 TraceFile::Row& TraceFile::row_for(const Round& round, const TimelineOperation& operation,
@@ -126,13 +114,13 @@ TraceFile::Row& TraceFile::row_for(const Round& round, const TimelineOperation& 
   const bool is_message = operation.kind == Kind::Send || operation.kind == Kind::Receive;
   row_key_.clear();
   put(row_key_, round.set_key);
-  append(row_key_, name_of(operation.kind), ".");
+  row_key_.append(name_of(operation.kind)) += '.';
   if (is_message) {
     const int own = round.arrivals[0].rank, peer = operation.peer;
     const bool sends = operation.kind == Kind::Send;
-    append(row_key_, sends ? own : peer, "_to_", sends ? peer : own);
+    row_key_ += std::to_string(sends ? own : peer) + "_to_" + std::to_string(sends ? peer : own);
   } else {
-    append(row_key_, name.empty() ? "noname" : name);
+    row_key_ += name.empty() ? "noname" : name;
   }
   if (rows_.size() > kMostRowsRemembered) rows_.clear();
   std::vector<Row>& rows = rows_[row_key_];
@@ -143,12 +131,13 @@ TraceFile::Row& TraceFile::row_for(const Round& round, const TimelineOperation& 
   }
 
   std::string title = row_key_.substr(sizeof round.set_key);
-  if (!rows.empty() || (name.empty() && !is_message)) append(title, ".", rows.size() + 1);
+  if (!rows.empty() || (name.empty() && !is_message))
+    title += "." + std::to_string(rows.size() + 1);
   std::string arguments = R"("name":)" + json_string(title);
   if (round.batch.members < world_size_) {
     std::vector<int> ranks;
     for (const Arrival& arrival : round.arrivals) ranks.push_back(arrival.rank);
-    append(arguments, R"(,"ranks":)", json_string(ranks_text(ranks)));
+    arguments += R"(,"ranks":)" + json_string(ranks_text(ranks));
   }
   rows.push_back({R"(,"pid":)" + std::to_string(next_pid_), 0});
   add_row(arguments);
@@ -161,16 +150,16 @@ void TraceFile::add_round(uint64_t set_key, std::string_view description,
   const auto batch = reader.get<TimelineBatch>();
   Round round{set_key, arrivals, batch, microseconds(batch.matched, arrivals[0]),
               microseconds(batch.finished, arrivals[0])};
-  append(round.matched_text, R"("ts":)", round.matched);
-  append(round.finished_text, ",\n", R"({"ph":"E","ts":)", round.finished);
-  append(round.batch_text, R"(,"batch":)", ++batches_, R"(,"batch_bytes":)", batch.bytes);
+  round.matched_text.add(R"("ts":)", round.matched);
+  round.finished_text.add(",\n", R"({"ph":"E","ts":)", round.finished);
+  round.batch_text.add(R"(,"batch":)", ++batches_, R"(,"batch_bytes":)", batch.bytes);
   if (options_.mark_cycles) {
-    append(unwritten_, ",\n", R"({"ph":"i","name":"CYCLE_START",)", round.matched_text,
-           R"(,"pid":0,"s":"g"})");
+    unwritten_.add(",\n", R"({"ph":"i","name":"CYCLE_START",)", round.matched_text.view(),
+                   R"(,"pid":0,"s":"g"})");
   }
   for (size_t index = 0; !reader.at_end(); ++index) {
     add_operation(round, index, reader);
-    if (unwritten_.size() > kMostUnwritten) flush();
+    if (unwritten_.view().size() > kMostUnwritten) flush();
   }
 }
 
@@ -198,38 +187,39 @@ void TraceFile::add_operation(const Round& round, size_t index, Reader& descript
   begin = std::min(std::max(begin, row.free_from), round.matched);
   row.free_from = round.finished;
 
-  std::string& text = unwritten_;
-  append(text, ",\n{\"ph\":\"B\",\"name\":\"NEGOTIATE_", title, R"(","ts":)", begin, row.pid);
+  TextBuffer& text = unwritten_;
+  text.add(",\n{\"ph\":\"B\",\"name\":\"NEGOTIATE_", title, R"(","ts":)", begin, row.pid);
   for (const Arrival& arrival : round.arrivals) {
     const int64_t ready = ready_time(arrival);
     if (ready < 0) continue;
-    append(text, "},\n{\"ph\":\"X\",\"name\":\"", arrival.rank, R"(","ts":)",
-           std::max(ready, begin), row.pid, R"(,"dur":0)");
+    text.add("},\n{\"ph\":\"X\",\"name\":\"", arrival.rank, R"(","ts":)", std::max(ready, begin),
+             row.pid, R"(,"dur":0)");
   }
-  append(text, "},\n{\"ph\":\"E\",", round.matched_text, row.pid, "},\n{\"ph\":\"B\",\"name\":\"",
-         title, R"(",)", round.matched_text, row.pid, "}");
+  text.add("},\n{\"ph\":\"E\",", round.matched_text.view(), row.pid,
+           "},\n{\"ph\":\"B\",\"name\":\"", title, R"(",)", round.matched_text.view(), row.pid,
+           "}");
   const bool has_data = kind != Kind::Barrier && kind != Kind::Join;
   if (has_data) {
     const std::string_view media[] = {"SHM", options_.network, "NCCL"};
-    append(text, ",\n{\"ph\":\"B\",\"name\":\"", media[static_cast<size_t>(operation.medium)], "_",
-           kind == Kind::Broadcast ? "BCAST" : activity, R"(",)", round.matched_text, row.pid, "}",
-           round.finished_text, row.pid, "}");
+    text.add(",\n{\"ph\":\"B\",\"name\":\"", media[static_cast<size_t>(operation.medium)], "_",
+             kind == Kind::Broadcast ? "BCAST" : activity, R"(",)", round.matched_text.view(),
+             row.pid, "}", round.finished_text.view(), row.pid, "}");
   }
-  append(text, round.finished_text, row.pid, R"(,"args":{)");
+  text.add(round.finished_text.view(), row.pid, R"(,"args":{)");
   if (has_data) {
-    append(text, R"("dtype":")", info(operation.dtype).name, R"(","shape":"[)");
+    text.add(R"("dtype":")", info(operation.dtype).name, R"(","shape":"[)");
     while (!shape.at_end()) {
-      append(text, shape.get<int64_t>());
-      if (!shape.at_end()) append(text, ", ");
+      text.add(shape.get<int64_t>());
+      if (!shape.at_end()) text.add(", ");
     }
-    append(text, R"(]",)");
+    text.add(R"(]",)");
   }
-  append(text, R"("bytes":)", operation.bytes, round.batch_text);
+  text.add(R"("bytes":)", operation.bytes, round.batch_text.view());
   if (operation.blocked_since != kNoTime) {
-    append(text, R"(,"blocked_since":)",
-           std::min(microseconds(operation.blocked_since, first_member), round.finished));
+    text.add(R"(,"blocked_since":)",
+             std::min(microseconds(operation.blocked_since, first_member), round.finished));
   }
-  append(text, "}}");
+  text.add("}}");
 }
 
 }  // namespace hpcdl

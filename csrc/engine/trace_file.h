@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "common/wire.h"
+#include "engine/text_buffer.h"
 #include "engine/timeline_records.h"
 
 namespace hpcdl {
@@ -54,7 +55,7 @@ class TraceFile {
   const int64_t start_ = nanoseconds_of(Clock::now());
   const int descriptor_;
   off_t end_ = 0;  // of the last event in the file
-  std::string unwritten_;
+  TextBuffer unwritten_;
 
   std::unordered_map<std::string, std::vector<Row>> rows_;  // several for operations that overlap
   std::string row_key_;

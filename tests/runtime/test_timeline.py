@@ -137,7 +137,7 @@ def test_ready_times_are_real_although_the_hosts_clocks_differ(tmp_path):
             assert before - 0.05 < (start + operation.ready[rank]) / 1e6 < after + 0.05
 
 
-def test_rank_0_alone_starts_and_stops_it_and_it_is_readable_meanwhile(tmp_path):
+def test_only_rank_0s_starts_and_stops_count_and_it_is_readable_meanwhile(tmp_path):
     program = f"""
         import json
         os.chdir({str(tmp_path)!r})
@@ -159,7 +159,10 @@ def test_rank_0_alone_starts_and_stops_it_and_it_is_readable_meanwhile(tmp_path)
             hpcdl.start_timeline("b.json")
         step("b")
         if RANK == 0:
-            hpcdl.stop_timeline()
+            wait_for("stopped")
+        hpcdl.stop_timeline()
+        announce("stopped")
+        if RANK == 0:
             assert "allreduce.b" in open("b.json").read()
         step("after")
     """
