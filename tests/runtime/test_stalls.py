@@ -145,9 +145,8 @@ def test_the_smaller_side_of_a_divergence_is_blamed_and_both_stacks_show():
         ({"SLURM_JOB_ID": "7", "HOROVOD_STALL_CHECK_TIME_SECONDS": "3600"}, 7200),
     ],
 )
-def test_only_under_slurm_does_a_stall_end_the_job_by_default(monkeypatch, variables, seconds):
-    monkeypatch.setattr("os.environ", variables)
-    assert settings.STALL_SHUTDOWN_SECONDS.get() == seconds
+def test_only_under_slurm_does_a_stall_end_the_job_by_default(variables, seconds):
+    assert settings.STALL_SHUTDOWN_SECONDS.get(variables) == seconds
 
 
 def test_a_rank_may_wait_in_join_for_any_time():
