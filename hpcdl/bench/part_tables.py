@@ -39,7 +39,7 @@ _STEP_KINDS = {
     "together": f"{GRADIENTS} empty gradients, submitted together",
     "stragglers": f"{GRADIENTS} empty gradients, in bursts that differ from rank to rank",
     "blocked": "Two empty allreduces, with all ranks blocked on a late one",
-    "one_by_one": "Two empty allreduces in opposite orders, with each rank 20 ms after the last",
+    "one_by_one": "Two empty allreduces in opposite orders, with the ranks spread over 100 ms",
     "data": f"One allreduce of {format_size(SHARD_BYTES)}",
 }
 
@@ -115,8 +115,7 @@ def _scale(found: Results) -> Parts:
     headings = ["Ranks", "Rounds", "Messages", "Bytes", "Messages / log2", "Bytes / log2"]
     for kind, title in _STEP_KINDS.items():
         yield f"\n{title}"
-        worlds = (world for world in found["worlds"] if kind in world)
-        yield grid(headings, (cells(world["ranks"], world[kind]) for world in worlds))
+        yield grid(headings, (cells(world["ranks"], world[kind]) for world in found["worlds"]))
     yield from _projection(found["projection"])
 
 

@@ -35,7 +35,12 @@ def run_suite(request: Request, on_progress: OnProgress) -> Results:
     own += _measure_on_this_host(request, on_progress) + _count_at_scale(request, on_progress)
     recovery = None
     if "recovery" in request.parts:
-        recovery = measure_recovery(repeats=1 if request.quick else 3, on_progress=on_progress)
+        try:
+            recovery = measure_recovery(repeats=1 if request.quick else 3, on_progress=on_progress)
+        except BenchError as error:
+            if not own:
+                raise
+            absent["recovery"] = str(error)  # A restart that hangs must not cost the other results.
     return {
         "framework": request.framework,
         "device": request.device,

@@ -43,12 +43,8 @@ _STEP_COLUMNS = {
 
 
 def render(results: Results) -> Iterator[RenderableType]:
-    host = results["host"]
-    place = ", ".join(results["hosts"]) or f"{host['cpus']} CPUs ({host['cpu']})"
-    yield f"{results['ranks']} ranks of one thread on {place}."
-    yield f"Medians of up to {results['trials']} trials; a ratio is the peer's time over hpcdl's."
-    if not results["hosts"] and results["ranks"] > host["cpus"]:
-        yield "There are more ranks than CPUs, which is hardest on libraries that spin."
+    if results["versions"]:  # Scale and recovery have ranks of their own.
+        yield from _setting(results)
     if rows := results["allreduce"]:
         yield "\nAllreduce: float32 sum in place"
         yield _table("Size", [format_size(row["bytes"]) for row in rows], rows, _ALLREDUCE_COLUMNS)
@@ -85,6 +81,15 @@ def render(results: Results) -> Iterator[RenderableType]:
         yield f"{name}: {version}"
     for name, reason in results["absent"].items():
         yield f"{name} was not measured: {reason}"
+
+
+def _setting(results: Results) -> Iterator[str]:
+    host = results["host"]
+    place = ", ".join(results["hosts"]) or f"{host['cpus']} CPUs ({host['cpu']})"
+    yield f"{results['ranks']} ranks of one thread on {place}."
+    yield f"Medians of up to {results['trials']} trials; a ratio is the peer's time over hpcdl's."
+    if not results["hosts"] and results["ranks"] > host["cpus"]:
+        yield "There are more ranks than CPUs, which is hardest on libraries that spin."
 
 
 def _overheads(rows: Sequence[Results]) -> Iterator[RenderableType]:

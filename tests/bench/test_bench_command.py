@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from rich.console import Console
 
 from hpcdl.bench import suite
+from hpcdl.bench.job import BenchError
 from hpcdl.bench.request import Request
 from hpcdl.bench.tables import render
 from hpcdl.cli.bench import command
@@ -115,6 +116,17 @@ def test_a_recovery_is_shown(monkeypatch):
     monkeypatch.setattr(suite, "measure_recovery", lambda **_: figures)
     results = suite.run_suite(Request(2, [], [], [], parts=["recovery"]), print)
     assert "hpcdl 500 ms, a restart by torchrun 5.00 s (10.0x)" in " ".join(shown(results).split())
+
+
+def test_a_failed_recovery_keeps_the_other_results(monkeypatch):
+    def fail(**_):
+        raise BenchError("no progress")
+
+    monkeypatch.setattr(suite, "measure_recovery", fail)
+    monkeypatch.setattr(suite, "_QUICK_WORLDS", [2])
+    request = Request(2, [], [], [], quick=True, parts=["scale", "recovery"])
+    results = suite.run_suite(request, print)
+    assert results["scale"] and results["absent"] == {"recovery": "no progress"}
 
 
 @pytest.mark.slow

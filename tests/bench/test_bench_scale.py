@@ -29,7 +29,7 @@ def counts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["together", "stragglers", "blocked"])
+@pytest.mark.parametrize("kind", ["together", "stragglers", "blocked", "one_by_one"])
 def test_coordination_is_logarithmic(counts, kind):
     doublings, step = math.log2(LARGE), counts[LARGE][kind]
     # How many rounds there are depends on timing. One for each rank would be linear growth.

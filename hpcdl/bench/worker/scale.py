@@ -25,8 +25,7 @@ Counts = dict[str, int]
 _NAMES = [f"layers.{number}.weight" for number in range(GRADIENTS)]
 _EMPTY = np.empty(0, np.float32)
 _STEPS = 3
-_SPACING_SECONDS = 0.02
-_MOST_ONE_BY_ONE = 32  # In larger worlds a round here would outlast the spacing.
+_BURST_SPREAD_SECONDS, _ARRIVAL_SPREAD_SECONDS = 0.02, 0.1
 
 
 def run_plan(plan: Plan, folder: Path) -> None:
@@ -53,8 +52,6 @@ def _count_steps(me: ThreadRank) -> dict[str, list[Counts]]:
     _verify_gradients(me)
     found: dict[str, list[Counts]] = {}
     for kind, step in _KINDS.items():
-        if step is _one_by_one and me.size > _MOST_ONE_BY_ONE:
-            continue
         for _ in range(1 + _STEPS):
             me.meet()
             before = me.counts()
@@ -89,7 +86,7 @@ def _stragglers(me: ThreadRank) -> None:
         if me.rank == 0 and start:
             me.await_quiet()
         me.meet()
-        time.sleep(dice.uniform(0, _SPACING_SECONDS))
+        time.sleep(dice.uniform(0, _BURST_SPREAD_SECONDS))
         handles += [me.allreduce(name, _EMPTY, BATCHED) for name in _NAMES[start:end]]
     for handle in handles:
         me.wait_as_backward_does(handle)
@@ -110,7 +107,7 @@ def _one_by_one(me: ThreadRank) -> None:
     """The worst case: every rank has something pending, and each brings news at another time."""
     first, second = ("accuracy", "loss")[:: 1 if me.rank % 2 else -1]
     pending = me.allreduce(first, _EMPTY, PROMPT)
-    time.sleep((me.rank + 1) * _SPACING_SECONDS)
+    time.sleep((me.rank + 1) / me.size * _ARRIVAL_SPREAD_SECONDS)
     me.wait_as_backward_does(me.allreduce(second, _EMPTY, PROMPT))
     me.wait_as_backward_does(pending)
 
