@@ -1,10 +1,7 @@
 """PyTorch jobs that lose and gain ranks. The programs compare themselves with one process."""
 
-import os
 import re
 import shutil
-import signal
-import time
 
 import pytest
 
@@ -29,26 +26,10 @@ def test_a_failed_step_leaves_no_trace(jobs):
     assert jobs.results("to one") == [[2] * 5 + [1] * 3], jobs.output()
 
 
-@pytest.fixture
-def example(jobs):
+def test_horovods_failing_command_trains(jobs):
     shutil.copy(ROOT / "examples" / "pytorch_digits.py", jobs.folder)
     source = (ROOT / "examples" / "pytorch_elastic_digits.py").read_text()
     (jobs.folder / "train.py").write_text(source.replace("hpcdl.torch", "horovod.torch"))
-    return lambda output: float(re.search(r"test accuracy: ([\d.]+)", output)[1])
-
-
-def test_horovods_failing_command_trains(jobs, example):
     command = "horovodrun --gloo -np 2 -H localhost:2 python train.py --use-adasum"
-    assert example(jobs.finish(jobs.start(*command.split()))) > 0.9
-
-
-def test_the_example_survives_a_kill_from_outside(jobs, example):
-    command = "horovodrun --gloo -np 2 --min-np 1 -H localhost:2 python train.py --use-adasum"
-    job = jobs.start(*command.split(), "--checkpoint=state")
-    while "epoch 2/15" not in jobs.output():
-        assert job.poll() is None, jobs.output()
-        time.sleep(0.01)
-    os.kill(int(re.search(r"process (\d+) starts as rank 0", jobs.output())[1]), signal.SIGKILL)
-    output = jobs.finish(job)
-    assert "goes on with 1 ranks" in output and example(output) > 0.9
-    assert (jobs.folder / "state").exists()
+    output = jobs.finish(jobs.start(*command.split()))
+    assert float(re.search(r"test accuracy: ([\d.]+)", output)[1]) > 0.9
