@@ -36,8 +36,8 @@ class _Block(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         states = states + self.attention(states)
-        change: Tensor = self.perceptron(states)
-        return states + change
+        output: Tensor = states + self.perceptron(states)
+        return output
 
 
 class DistilGpt2(nn.Module):
