@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-_KILL_STEP, _STEPS = 10, 12
+_KILL_STEP = 10
 _WIDTH, _BATCH = 512, 32
 
 
@@ -33,7 +33,7 @@ def _in_hpcdl(model: nn.Module, plain: Optimizer, folder: Path) -> None:
     @hvd.elastic.run
     def train(state: hvd.elastic.TorchState) -> None:
         resumes = state.step > 0
-        while state.step < _STEPS:
+        while state.step <= _KILL_STEP:
             _step(model, optimizer, state.step, hvd.rank(), resumes, folder)
             state.step += 1
             state.commit()
@@ -52,13 +52,15 @@ def _under_torchrun(model: nn.Module, optimizer: Optimizer, folder: Path) -> Non
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
     parallel = nn.parallel.DistributedDataParallel(model)
-    for step in range(_KILL_STEP if resumes else 0, _STEPS):
+    for step in range(_KILL_STEP if resumes else 0, _KILL_STEP + 1):
         if step == _KILL_STEP and rank == 0 and not resumes:
             torch.save(
                 {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, checkpoint
             )
         _step(parallel, optimizer, step, rank, resumes, folder)
-    dist.destroy_process_group()
+    while len(list(folder.glob("resumed.*"))) < size:
+        time.sleep(0.05)
+    os._exit(0)  # taking Gloo down is no part of the measurement, and a rank can hang in it
 
 
 def _step(
