@@ -12,12 +12,14 @@ from hpcdl.launch.error_log import without_tracebacks
 from hpcdl.launch.relay import ErrorStream
 from hpcdl.launch.style import OutputStyle
 
+_FATES_SHOWN = 8
+
 
 def show_held_errors(
     streams: Mapping[int, ErrorStream], outcome: Outcome, cause: Cause | None
 ) -> None:
     """Prints the stderr that was held back, less the tracebacks that only echo the culprit's."""
-    folded = _victims(outcome, cause) if cause and outcome.exception_of(cause.culprit) else []
+    folded = _echoes(outcome, cause) if cause else []
     culprit_first = sorted(streams, key=lambda rank: not (cause and rank == cause.culprit))
     for rank in culprit_first:
         held = bytes(streams[rank].held)
@@ -36,8 +38,11 @@ def summarize(outcome: Outcome, cause: Cause, style: OutputStyle) -> Iterator[st
         if end.rank != culprit:
             how = f"then failed because of rank {culprit}" if end.rank in victims else "also failed"
             followers[f"{how}: {outcome.exception_of(end.rank) or end}"].append(end.rank)
-    for fate, ranks in followers.items():
+    fates = list(followers.items())
+    for fate, ranks in fates[:_FATES_SHOWN]:
         yield f"{style.program}: {name_ranks(ranks)} {fate}"
+    if rest := [rank for _, ranks in fates[_FATES_SHOWN:] for rank in ranks]:
+        yield f"{style.program}: {name_ranks(rest)} failed too"
     if stopped := outcome.logs.keys() - outcome.exits.keys():
         yield f"{style.program}: stopped {name_ranks(stopped)}"
 
@@ -58,6 +63,14 @@ def _victims(outcome: Outcome, cause: Cause) -> list[int]:
         for end in outcome.failures()
         if end.rank != cause.culprit and follow_blame(end.rank, outcome.blames) == cause.culprit
     ]
+
+
+def _echoes(outcome: Outcome, cause: Cause) -> list[int]:
+    victims = _victims(outcome, cause)
+    if outcome.exception_of(cause.culprit):
+        return victims
+    # One shows where they waited. More would bury the stall report.
+    return [rank for rank in victims if "StalledError: " in (outcome.exception_of(rank) or "")][1:]
 
 
 def _what_culprit_did(outcome: Outcome, cause: Cause) -> str:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from hpcdl.runtime import settings
+
 from support.ranks import run_ranks
 
 WARN = {"HPCDL_STALL_WARNING_SECONDS": "1"}
@@ -134,6 +135,14 @@ def test_the_smaller_side_of_a_divergence_is_blamed_and_both_stacks_show():
     for function in ("train", "evaluate"):
         assert re.search(rf"hpcdl:     File .*, in {function}\n", job.output)
     assert "rank 0 failed first" in job.output
+
+
+@pytest.mark.slow
+def test_the_launcher_blames_the_missing_rank_and_shows_one_waiting_traceback():
+    program = "init(); time.sleep(600) if RANK == 1 else hpcdl.barrier()"
+    output = run_ranks(4, program, env=END, check=False).output
+    assert "rank 1 stopped taking part" in output and output.count("Traceback") == 1
+    assert "ranks 0, 2-3 then failed because of rank 1" in output
 
 
 @pytest.mark.parametrize(
