@@ -34,8 +34,8 @@ def with_names(parameters: Any, name_of: Callable[[Any], str | None] = lambda _:
 
 def check(named: Named, array_of: Callable[[Any], Any], process_set: ProcessSet) -> None:
     """Parameters are paired by position. `array_of` gives one's bits in host memory."""
-    own = [(name, digest(array_of(value))) for name, value in named]
-    whole = hashlib.sha256(b"".join(each for _, each in own)).digest()
+    own = [digest(array_of(value)) for _, value in named]
+    whole = hashlib.sha256(b"".join(own)).digest()
     wholes = allgather_object(whole, "consistency", process_set)
     ranks_with: dict[bytes, list[int]] = {}
     for rank, each in zip(process_set.ranks, wholes):
@@ -45,7 +45,9 @@ def check(named: Named, array_of: Callable[[Any], Any], process_set: ProcessSet)
     # One rank speaks for all that are alike.
     speaks = ranks_with[whole][0] == process_set.ranks[process_set.rank() or 0]
     gathered = allgather_object(own if speaks else None, "consistency", process_set)
-    _explain(list(ranks_with.values()), [each for each in gathered if each is not None])
+    digests = [each for each in gathered if each is not None]
+    # Keras numbers its layers as it makes them, so each rank uses its own names.
+    _explain([name for name, _ in named], list(ranks_with.values()), digests)
 
 
 def digest(value: Any) -> bytes:
@@ -58,7 +60,7 @@ def digest(value: Any) -> bytes:
     return hasher.digest()[:16]
 
 
-def _explain(camps: list[list[int]], digests: list[list[tuple[str, bytes]]]) -> None:
+def _explain(names: list[str], camps: list[list[int]], digests: list[list[bytes]]) -> None:
     for ranks, theirs in zip(camps, digests):
         if len(theirs) != len(digests[0]):
             raise MismatchError(
@@ -68,10 +70,10 @@ def _explain(camps: list[list[int]], digests: list[list[tuple[str, bytes]]]) -> 
     drifted: dict[str, list[int]] = {}
     findings = []
     for index, versions in enumerate(zip(*digests)):
-        holders = {rank: bits for ranks, (_, bits) in zip(camps, versions) for rank in ranks}
+        holders = {rank: bits for ranks, bits in zip(camps, versions) for rank in ranks}
         usual = Counter(holders.values()).most_common(1)[0][0]  # in a tie, the lowest rank's
         if odd := sorted(rank for rank, bits in holders.items() if bits != usual):
-            name = versions[0][0]
+            name = names[index]
             drifted[f"{name} #{index}" if name in drifted else name] = odd
             reference = next(rank for rank, bits in holders.items() if bits == usual)
             findings.append(f"{name} on ranks {_listed(odd)} differs from rank {reference}'s")
