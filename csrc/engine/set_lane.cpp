@@ -86,6 +86,7 @@ void SetLane::advance(Waiter& waiter) {
            (called = communicator_.peer_is_waiting());
   });
   show_held_up({});
+  if (pacing_.is_slowed()) waiter.until(Awaited::Event, [&] { return pacing_.is_due(); });
   for (const OperationPtr& operation : take_submissions()) matcher_.propose(operation);
   for (const OperationPtr& operation : take_stuck()) {
     if (!operation->matched && !awaits_events()) matcher_.report_stuck(*operation);
@@ -102,6 +103,7 @@ void SetLane::run_round(Waiter& waiter) {
   counters.ballot_bytes.fetch_add(ballot_.size(), std::memory_order_relaxed);
   communicator_.merge_messages(waiter, ballot_, merge_ballots);
   const std::string_view rider = matcher_.count(ballot_, matches_);
+  pacing_.note_round(!matches_.empty());
   const int64_t matched = context_->timeline.now();
 
   for (const Matcher::Match& match : matches_) {

@@ -7,6 +7,7 @@
 #include "engine/gpu_runner.h"
 #include "engine/lane.h"
 #include "engine/matcher.h"
+#include "engine/pacing.h"
 
 namespace hpcdl {
 
@@ -53,6 +54,7 @@ class SetLane final : public Lane {
   Communicator communicator_;
   std::optional<GpuRunner> gpu_runner_;
   Matcher matcher_;
+  Pacing pacing_;
   bool in_round_ = false;
   std::string ballot_;
   std::vector<Matcher::Match> matches_;

@@ -1,0 +1,32 @@
+// When every member has something pending, as when they submit in different orders, each one's news
+// would start a round of its own. Spacing out rounds that match nothing keeps their number from
+// growing with the members, and adds a fraction to a wait that has begun anyway.
+#pragma once
+
+#include "transport/waiter.h"
+
+namespace hpcdl {
+
+class Pacing {
+ public:
+  void note_round(bool matched_any) {
+    if (matched_any) {
+      fruitless_ = 0;
+      return;
+    }
+    const auto now = Clock::now();
+    if (fruitless_++ == 0) since_ = now;
+    due_ = now + std::min<Clock::duration>((now - since_) / 2, kLongestPause);
+  }
+
+  bool is_slowed() const { return fruitless_ > 1; }
+  bool is_due() const { return Clock::now() >= due_; }
+
+ private:
+  static constexpr std::chrono::milliseconds kLongestPause{10};
+
+  size_t fruitless_ = 0;
+  Clock::time_point since_, due_;
+};
+
+}  // namespace hpcdl
