@@ -200,6 +200,24 @@ FIRST_LINES = {
         + exited(2),
         "no rule knows this failure; its first error is: reader: fatal: shard 7 is short",
     ),
+    "an exception group": (
+        "  + Exception Group Traceback (most recent call last):\n"
+        "  | ExceptionGroup: unhandled errors in a TaskGroup (1 sub-exception)\n"
+        + traceback("KeyError: 3", "    | ")
+        + exited(2),
+        "no rule knows this failure; its first error is: KeyError: 3",
+    ),
+    "Horovod's stall, with a time stamp on its first line only": (
+        "[2026-03-02 04:00:11.310691: W stall_inspector.cc:107] One or more tensors were submitted "
+        "to be reduced, gathered or broadcasted by subset of ranks and are waiting. \n"
+        "Missing ranks:\n3: [allreduce.loss]\n" + TIME_LIMIT,
+        "rank 3 did not call a collective that the other ranks wait for",
+    ),
+    "Open MPI's mpirun with MPICH's library": (
+        "MPIR_pmi_init(167): Runtime environment uses unsupported PMI version PMIx.\n",
+        "the launcher does not suit this MPI library: srun had the wrong --mpi=, or mpirun is "
+        "another MPI's",
+    ),
     "only after-effects": (
         traceback(SHUT_DOWN, "[0] "),
         "another rank failed or finished first, and the log does not show which "
@@ -230,6 +248,17 @@ Test Error:
  Accuracy: 96.9%, errors: 0
 """
     assert diagnose(log) == []
+
+
+def test_the_noise_of_a_shell_s_start_and_of_cleaning_up_on_nfs_is_no_finding():
+    busy = traceback("OSError: [Errno 16] Device or resource busy: '.nfs0123'")
+    busy = busy.replace("in <module>", "in _run_finalizers")
+    start = "/home/me/.bashrc: line 12: /opt/env.sh: No such file or directory\n"
+    assert diagnose(start + steps(2) + interleaved(busy, busy)) == []
+
+
+def test_a_known_error_that_is_only_quoted_and_survived_is_a_warning():
+    assert exit_code(diagnose("512 is too many: CUDA out of memory.\n" + steps(40))) == 3
 
 
 def test_an_error_after_which_the_job_goes_on_is_a_warning():
@@ -310,7 +339,7 @@ def test_of_two_sides_that_wait_for_each_other_the_smaller_is_named():
 
 
 ELASTIC = """
-import os, sys, numpy, hpcdl, hpcdl.elastic
+import os, sys, time, numpy, hpcdl, hpcdl.elastic
 
 @hpcdl.elastic.run
 def train(state):
@@ -318,6 +347,9 @@ def train(state):
         if state.step == 2 and hpcdl.rank() == 2:
             raise ValueError("empty batch")
         if state.step == 3 and hpcdl.rank() == 1:
+            # The launcher learns of the recovery later than the ranks do.
+            while "going on" not in open(sys.argv[1]).read():
+                time.sleep(0.01)
             os.kill(os.getpid(), 9)
         hpcdl.allreduce(numpy.ones(1))
         state.step += 1
@@ -335,9 +367,11 @@ train(hpcdl.elastic.ObjectState(step=0))
         (2, "error: rank 1 on .* was killed by SIGKILL"),
     ],
 )
-def test_a_real_elastic_job_has_failed_only_if_it_gave_up(fewest, first_line):
+def test_a_real_elastic_job_has_failed_only_if_it_gave_up(fewest, first_line, tmp_path):
     command = [*HPCDL, "run", "-np", "3", "--min-np", str(fewest), sys.executable, "-c", ELASTIC]
-    job = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=120)
-    found = diagnose(job.stdout)
-    assert re.match(first_line, as_text(found)), job.stdout.decode()
+    log = tmp_path / "job.log"
+    with log.open("w") as output:
+        job = subprocess.run([*command, log], stdout=output, stderr=output, timeout=120)
+    found = diagnose(log.read_text())
+    assert re.match(first_line, as_text(found)), log.read_text()
     assert bool(exit_code(found)) == bool(job.returncode) == (fewest == 2)

@@ -117,7 +117,9 @@ def _not_survived(errors: list[Event], proofs: list[Event]) -> list[Event]:
 def _leads_to(error: Event, later: Event | None) -> bool:
     is_known = error.kind is Kind.CAUSE
     if later is None:
-        return error.lines_after <= (_NEAR_LINES if is_known else _MESSAGE_LINES)
+        # A program that survives an error, as in a search for the batch size, only quotes it.
+        may_be_fatal = is_known and (error.ends_traceback or error.ranks)
+        return error.lines_after <= (_NEAR_LINES if may_be_fatal else _MESSAGE_LINES)
     on_another_rank = error.ranks and later.ranks and error.ranks.isdisjoint(later.ranks)
     if later.kind in _AFTERMATH or (on_another_rank and later.kind is not Kind.CRASH):
         return error.lines_until(later) <= _NEAR_LINES

@@ -198,7 +198,7 @@ def _title(event: Event) -> str:
     template, who = event.matcher.rule.title, _who(event)
     if len(event.ranks) > 1:
         template = template.replace("{who} was", "{who} were")
-    values = {**event.fields, "who": who or "a process", "text": event.text}
+    values = {**event.fields, "who": who or "a process", "text": event.text.lstrip(" |")}
     title = FIELD.sub(lambda field: _shortened(values.get(field[1], "?"), 200), template)
     is_about_the_job = event.kind in (Kind.ENDING, Kind.RECOVERY, Kind.HINT)
     details = [] if "{who}" in template or is_about_the_job or not event.ranks else [who]

@@ -198,8 +198,12 @@ class _LogReader:
             return []
         lines = self._text[end + 1 : end + _LOOKAHEAD_BYTES].decode(errors="ignore").split("\n")
         if line.rank is None:
-            texts = (text[len(line.label) :] if line.label else text for text in lines)
-            return list(itertools.islice(texts, count))
+            # A time stamp may be on each line, or only on the first of a message.
+            size = len(line.label)
+            return [
+                text[size:] if size and len(labels.split_label(text).label) == size else text
+                for text in lines[:count]
+            ]
         split = map(labels.split_label, lines)
         return list(itertools.islice((x.text for x in split if x.rank == line.rank), count))
 

@@ -9,6 +9,10 @@ HEADER = "Traceback (most recent call last):"
 CHAIN_LINKS = ("During handling of the above exception", "The above exception was the direct")
 IGNORED = "Exception ignored "
 
+_GROUP_MARGINS = ("+ Exception Group ", "| ")
+# multiprocessing prints what its clean-up raises, as it often does on NFS, and goes on.
+_CLEAN_UP = ", in _run_finalizers"
+_CLEAN_UP_ERRORS = ("OSError", "FileNotFoundError")
 _PATIENCE_LINES = 2000
 _MOST_WRITERS = 4096
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+)')
@@ -42,6 +46,7 @@ class _Writer:
     follows_frame: bool = False
     is_chained: bool = False
     is_ignored: bool = False
+    only_cleaned_up: bool = False
 
 
 class Tracebacks:
@@ -59,6 +64,8 @@ class Tracebacks:
         self._lines_since_frame += 1
         if self._lines_since_frame > _PATIENCE_LINES:
             self._writers.clear()  # a rank was killed while it wrote
+        if text.lstrip().startswith(_GROUP_MARGINS) and text.endswith(HEADER):
+            return False  # its exceptions are indented, and so would pass for source lines
         if text.startswith((*CHAIN_LINKS, IGNORED)) or text.endswith(HEADER):
             self._begin(rank, text)
             return True
@@ -97,6 +104,7 @@ class Tracebacks:
         if _FRAME.match(text):
             self._lines_since_frame = 0
             writer.follows_frame = True
+            writer.only_cleaned_up |= text.endswith(_CLEAN_UP)
             if _is_users(text) or not writer.frames or not _is_users(writer.frames[-1][0]):
                 writer.frames = [*writer.frames[-63:], (text, "")]
             elif not writer.frames[-1][1]:
@@ -116,9 +124,10 @@ class Tracebacks:
         shown = [text for text in frames[-1] if text.strip()] if frames else []
         shown[1:] = [f"  {text}" for text in shown[1:]]
         is_alone = not writer.is_mixed
-        return Traceback(
-            shown, place_of(shown), writer.is_chained and is_alone, writer.is_ignored and is_alone
+        is_ignored = (writer.is_ignored and is_alone) or (
+            writer.only_cleaned_up and name in _CLEAN_UP_ERRORS
         )
+        return Traceback(shown, place_of(shown), writer.is_chained and is_alone, is_ignored)
 
 
 def stack_after(lines: list[str]) -> list[str]:
