@@ -19,11 +19,12 @@ from hpcdl.cluster.errors import ClusterError
 from hpcdl.doctor import findings
 from hpcdl.doctor.findings import Finding
 from hpcdl.doctor.logs.job import Job
-from hpcdl.doctor.redaction import REMOVED, Redactor, has_secret_name
+from hpcdl.doctor.redaction import REMOVED, Redactor, has_secret_name, secrets_in
 
 FORMAT_VERSION = 1
 _HEAD_BYTES, _TAIL_BYTES = 1 << 20, 2 << 20
 _ALL_LOGS_BYTES = 48 << 20
+_MOST_SECRETS_SEEN = 100  # each costs a pass over all files
 # Only these variables keep their values. Of any other, the bundle has the name.
 _RELEVANT = re.compile(
     r"(?:HPCDL|HOROVOD|NCCL|RCCL|TORCH|PYTORCH|GLOO|CUDA|HIP|ROCR|ROCM|HSA|MV2|MVP|MPI|MPIR|MPICH"
@@ -68,12 +69,10 @@ class Bundle:
 
     def add_job(self, job: Job) -> None:
         self._files["job/slurm.txt"] = f"{job}\n{job.details()}"
-        if job.record is None:
-            return
-        for name in ("job.sbatch", "job.json"):
-            if (path := job.record.folder / name).is_file():
-                self._files[f"job/{name}"] = path.read_text(errors="ignore")
-        if job.record.settings():
+        if job.script:
+            self._files["job/job.sbatch"] = job.script
+        if job.record and job.record.settings():
+            self._files["job/job.json"] = (job.record.folder / "job.json").read_text()
             self._hide_variables(json.loads(self._files["job/job.json"]))
 
     def _hide_variables(self, saved: dict[str, Any]) -> None:
@@ -85,7 +84,8 @@ class Bundle:
                 self._secrets += [value, value.replace("'", "'\"'\"'"), json.dumps(value)[1:-1]]
 
     def write(self, found: list[Finding], report: str) -> None:
-        redact = Redactor(self._environment, self._secrets)
+        seen = dict.fromkeys(each for text in self._files.values() for each in secrets_in(text))
+        redact = Redactor(self._environment, [*self._secrets, *list(seen)[:_MOST_SECRETS_SEEN]])
         about = {"format": FORMAT_VERSION, "system": platform.platform(), "logs": self._logs}
         texts = {
             "findings.txt": report + "\n",

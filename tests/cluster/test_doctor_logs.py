@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from hpcdl.cluster.job_record import JobRecord
+
 from support import conda_prefix
 
 pytestmark = pytest.mark.slow
@@ -103,6 +105,20 @@ def misses_a_module(shell):
     expect(shell, job, "error: the module data/1.0 does not exist where the job ran")
 
 
+def has_the_number_of_another_cluster_s_job(shell):
+    options = ("--parsable", "--output=job.log", "--wrap=echo 'ERROR: no data'; exit 1")
+    job = shell.run("sbatch", *options).stdout.strip()
+    stale = shell.directory / ".hpcdl" / "jobs" / job
+    stale.parent.mkdir(parents=True)
+    directives = {"job-name": "other", "output": "other.log"}
+    settings = {"request": {"directory": "/elsewhere"}, "directives": directives}
+    JobRecord.save(stale, settings, b"echo another job")
+    expect(shell, job, "error: no rule knows this failure; its first error is: ERROR: no data")
+    shell.hpcdl("doctor", "--job", job, "--bundle=all.tar.gz", status=1)
+    with tarfile.open(shell.directory / "all.tar.gz") as archive:
+        assert b"exit 1" in archive.extractfile("hpcdl-bundle/job/job.sbatch").read()
+
+
 def fails_in_part_of_an_array(shell):
     secret = "correct horse battery"
     command = ("bash", "-c", 'echo "$PHRASE"; exit $((SLURM_ARRAY_TASK_ID ? 7 : 0))')
@@ -123,5 +139,6 @@ def test_the_first_line_names_the_true_cause(cluster):
     cases = (
         *(reaches_the_time_limit, raises, segfaults, is_killed, is_stopped, skips_a_collective),
         *(is_slow, has_the_wrong_mpi_plugin, misses_a_module, fails_in_part_of_an_array),
+        has_the_number_of_another_cluster_s_job,
     )
     cluster.for_each({case.__name__: case for case in cases}, lambda shell, _, case: case(shell))

@@ -155,6 +155,15 @@ SECRET = "s3cr3tV4lue" * 2
         "GET /blob?sv=1&sig={}",
         "using hf_{}",
         "wandb login {}",
+        'wandb.login(key="{}")',
+        "api_key    = {}",
+        "  comet_api_key ........ {}",
+        "db_pass={}",
+        "machine example.org login me password {}",
+        "Cookie: a=b; session={}",
+        "postgresql://me:p@ss/{}@db/x",
+        "+ curl -s -u me:{} https://example.org",
+        "+ docker login -u me -p {}",
         "-----BEGIN OPENSSH PRIVATE KEY-----\n{}\n-----END OPENSSH PRIVATE KEY-----",
     ],
 )
@@ -174,7 +183,7 @@ def test_ordinary_output_is_not_taken_for_a_secret():
 
 def test_a_bundle_has_what_a_maintainer_needs_and_no_secret(tmp_path):
     log = (
-        "first line\n"
+        "first line\n+ export JOB_TOKEN=only1nTheJob99\n+ echo only1nTheJob99\n"
         + ("." * 999 + "\n") * 5000
         + traceback(f"OSError: {SECRET} was refused", "[2] ")
     )
@@ -184,7 +193,8 @@ def test_a_bundle_has_what_a_maintainer_needs_and_no_secret(tmp_path):
     assert code == 1 and path.name in text and path.stat().st_mode & 0o077 == 0
     with tarfile.open(path) as archive:
         files = {entry.name[13:]: archive.extractfile(entry).read().decode() for entry in archive}
-    assert not any(SECRET in text or "hidden too" in text for text in files.values())
+    for secret in (SECRET, "hidden too", "only1nTheJob99"):
+        assert not any(secret in text for text in files.values())
     assert "NCCL_DEBUG=INFO\n" in files["environment.txt"] and "numpy " in files["packages.txt"]
     assert json.loads(files["info.json"])["hpcdl"]["version"]
     assert "[removed] was refused" in json.loads(files["findings.json"])["findings"][0]["title"]

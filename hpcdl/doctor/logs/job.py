@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +32,27 @@ class Job:
     def find(cls, text: str, directory: Path) -> Job:
         job = JobId.parse(text)
         record = JobRecord.find(job.number.partition("_")[0], directory)
-        return cls(job, directory, status_of(job, directory), record)
+        found = cls(job, directory, status_of(job, directory), record)
+        return dataclasses.replace(found, record=None) if found._has_stale_record() else found
+
+    def _has_stale_record(self) -> bool:
+        """Numbers recur on clusters that share a home, and once Slurm's count has been reset."""
+        settings = self.record and self.record.settings()
+        if not settings or not (details := self.details()):
+            return False
+        own_lines = f"JobName={settings.name}\n", f"WorkDir={settings.directory}\n"
+        return not any(line in details for line in own_lines)
+
+    @functools.cached_property
+    def script(self) -> str:
+        """Of a job that plain sbatch submitted, only the controller has it."""
+        if self.record and (path := self.record.folder / "job.sbatch").is_file():
+            return path.read_text(errors="ignore")
+        options = [*self.id.cluster_option, "write", "batch_script", self.id.number, "-"]
+        try:
+            return slurm.output_of(["scontrol", *options])
+        except ClusterError:
+            return ""  # it has none, or is another user's
 
     def details(self, task: str | None = None) -> str:
         """Empty once the controller has forgotten the job."""
@@ -62,8 +83,7 @@ class Job:
         found = [path for path in expected if path.is_file()]
         for path in {path.resolve(): path for path in (*found, *logs)}.values():
             diagnosis.read_file(path)
-        if self.record and (script := self.record.folder / "job.sbatch").is_file():
-            diagnosis.read_text(str(script), script.read_text(errors="ignore"), is_script=True)
+        diagnosis.read_text("the batch script", self.script, is_script=True)
         if status.exit_code is not None:
             ending = f"job {status.job} ended as {status.state}, exit code {status.exit_code}"
             diagnosis.read_text("Slurm", ending)
