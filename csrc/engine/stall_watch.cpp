@@ -13,6 +13,7 @@ namespace {
 constexpr std::chrono::seconds kAnswerTime{2};
 // Ranks that have waited equally long take turns, so that usually only the first one asks.
 constexpr std::chrono::milliseconds kTurnTime{500};
+constexpr std::chrono::seconds kShortestSuspension{2};
 // Every rank may be waiting for something else.
 constexpr int kSubjectsAtATime = 4;
 
@@ -32,6 +33,18 @@ std::string subject_of(const Operation& operation) {
 
 std::string whole_seconds(Clock::duration time) {
   return std::to_string(std::chrono::duration_cast<std::chrono::seconds>(time).count()) + " s";
+}
+
+// Slurm may suspend a whole job for hours, and no rank is to blame for that time.
+Clock::duration time_waited(StallWatch::Inquiry& inquiry, const Operation& oldest) {
+  const auto now = Clock::now();
+  const auto start = [&] { return std::max(oldest.submitted, inquiry.earliest_start); };
+  const auto unwatched = now - std::max(std::exchange(inquiry.watched, now), oldest.submitted);
+  if (unwatched > kShortestSuspension) {
+    inquiry.earliest_start = start() + unwatched;
+    inquiry.asked += unwatched;
+  }
+  return now - start();
 }
 
 // Names come from the program.
@@ -63,7 +76,7 @@ void StallWatch::answer_with(Responder respond) {
 
 std::optional<Failure> StallWatch::watch(Inquiry& inquiry, const Operation& oldest,
                                          const std::vector<int>& ranks) {
-  const auto waited = Clock::now() - oldest.submitted;
+  const auto waited = time_waited(inquiry, oldest);
   const auto position = is_message(oldest)
                             ? rank_
                             : std::lower_bound(ranks.begin(), ranks.end(), rank_) - ranks.begin();
@@ -151,7 +164,9 @@ void StallWatch::ask(Inquiry& inquiry, const Operation& operation, bool is_fatal
   {
     const std::lock_guard lock(mutex_);
     answers_.erase(inquiry.number);
-    inquiry = {++inquiries_, operation.serial, Clock::now(), inquiry.warned_of};
+    inquiry.number = ++inquiries_;
+    inquiry.operation = operation.serial;
+    inquiry.asked = Clock::now();
     answers_[inquiry.number];
     note_roll_call(subject, is_fatal, rank_);
   }

@@ -34,6 +34,8 @@ class StallWatch {
     uint64_t operation = 0;
     Clock::time_point asked{};
     std::optional<uint64_t> warned_of;
+    Clock::time_point watched{};
+    Clock::time_point earliest_start{};  // of any wait, once suspensions are taken off
   };
 
   // `locate` may be null. Any thread calls it, whatever the program is doing.
@@ -45,8 +47,9 @@ class StallWatch {
   // `respond` runs on the side channel's thread. It is not called after it has been replaced.
   void answer_with(Responder respond);
 
-  // Called now and then with a lane's oldest operation and the sorted ranks that it needs. Prints
-  // warnings, and returns the cause that should end the job once the shutdown limit has passed.
+  // Called several times a second with a lane's oldest operation and the sorted ranks that it
+  // needs. Prints warnings, and returns the cause that should end the job once the shutdown limit
+  // has passed.
   std::optional<Failure> watch(Inquiry& inquiry, const Operation& oldest,
                                const std::vector<int>& ranks);
 

@@ -166,3 +166,19 @@ def test_a_rank_may_wait_in_join_for_any_time():
         report(hpcdl.join())
     """
     assert run_ranks(2, program, env=END).results == [1, 1]
+
+
+def test_the_time_for_which_a_whole_job_was_suspended_is_no_stall():
+    program = """
+        import subprocess
+        init()
+        ranks = " ".join(map(str, hpcdl.allgather_object(os.getpid())))
+        if RANK == 1:
+            wait_for("waiting")
+            subprocess.run(f"kill -STOP {ranks}; sleep 3; kill -CONT {ranks}; sleep .3", shell=True)
+        handle = hpcdl.allreduce_async(np.ones(1))
+        announce("waiting")
+        report(hpcdl.synchronize(handle).tolist())
+    """
+    job = run_ranks(2, program, env={"HPCDL_STALL_SHUTDOWN_SECONDS": "3"})
+    assert job.results == [[1], [1]]
