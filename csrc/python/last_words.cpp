@@ -1,5 +1,6 @@
 // What a rank says when it crashes or exits with a failure. Signal handlers belong to the process,
 // so this state is global.
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <ucontext.h>
@@ -100,6 +101,15 @@ void on_fault(int number, siginfo_t* info, void* context) {
   errno = saved_errno;
 }
 
+// Java, which pyarrow starts to read from HDFS, faults on purpose all the time.
+bool is_handled_by_java(int number) {
+  struct sigaction current;
+  sigaction(number, nullptr, &current);
+  Dl_info owner;
+  return dladdr(reinterpret_cast<void*>(current.sa_sigaction), &owner) &&
+         std::string_view(owner.dli_fname).find("/libjvm.so") != std::string_view::npos;
+}
+
 void catch_faults() {
   stack_t alternate;
   if (sigaltstack(nullptr, &alternate) == 0 && alternate.ss_flags & SS_DISABLE) {
@@ -110,7 +120,9 @@ void catch_faults() {
   struct sigaction action = {};
   action.sa_sigaction = on_fault;
   action.sa_flags = SA_SIGINFO | SA_ONSTACK;
-  for (Fault& fault : faults) sigaction(fault.number, &action, &fault.earlier);
+  for (Fault& fault : faults) {
+    if (!is_handled_by_java(fault.number)) sigaction(fault.number, &action, &fault.earlier);
+  }
 }
 
 void say_recent_operations() {

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import subprocess
 
 import pytest
 
@@ -80,6 +81,20 @@ def test_an_earlier_handler_still_runs_and_a_forked_child_is_no_rank():
     """
     job = run_ranks(1, PLAIN + program, launcher="plain", check=False)
     assert job.output.count("Fatal Python error") == 2 and job.output.count("crashed with") == 1
+
+
+def test_a_fault_that_java_makes_on_purpose_is_no_crash(tmp_path):
+    source = "#include <signal.h>\nvoid go_on(int n) {}\nvoid start() { signal(SIGSEGV, go_on); }"
+    java = tmp_path / "libjvm.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-o", java, "-"], input=source.encode(), check=True
+    )
+    program = f"""
+        ctypes.CDLL({str(java)!r}).start()
+        init()
+        signal.raise_signal(signal.SIGSEGV)
+    """
+    assert run_ranks(1, PLAIN + program, launcher="plain").output == ""
 
 
 def test_every_failing_rank_writes_its_recent_operations_and_one_is_the_cause():
