@@ -7,6 +7,7 @@ import glob
 import os
 import pickle
 import secrets
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -99,6 +100,9 @@ class CommitFile:
                 f"it has format {saved[_VERSION_KEY]}, and this hpcdl reads {FORMAT_VERSION}"
             )
         state.load_commit_contents(saved["contents"])
+        # Or a file that an earlier run has left would go unnoticed.
+        written = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.path.stat().st_mtime))
+        print(f"hpcdl: resuming from {self.path}, written {written}", file=sys.stderr)
         return int(saved["size"])
 
 

@@ -55,6 +55,26 @@ def _initialize_again() -> None:
     lifecycle.init()
 
 
+def _unused_name(path: str) -> str:
+    """A job that trains twice must not resume the second time from the first."""
+    if (world := control.world()) and world.program > 1:
+        path += f".program{world.program}"
+    _files_from_setting[path] += 1
+    number = _files_from_setting[path]
+    return path if number == 1 else f"{path}.{number}"
+
+
+def _await_newcomers(is_first: bool) -> None:
+    """One that calls a collective on its way here would hang the job, so it has to go."""
+    world = control.world()
+    if not (control.is_elastic() and world and world.has_newcomers):
+        return
+    if unfinished := votes.barrier_unless_deadlocked("arrival"):
+        if not is_first:
+            control.link().tell("stray collective", generation=world.generation)
+        unfinished.wait()
+
+
 @dataclass(frozen=True)
 class _Standing:
     """What a rank tells the others on entering a world."""
@@ -81,10 +101,7 @@ class _Attempts:
         state = self._state
         lifecycle.size()  # raises before init()
         if state._file is None and (path := settings.ELASTIC_CHECKPOINT.get()):
-            # A program that trains twice must not resume the second time from the first.
-            _files_from_setting[path] += 1
-            number = _files_from_setting[path]
-            state.keep_on_disk(path if number == 1 else f"{path}.{number}")
+            state.keep_on_disk(_unused_name(path))
         state.save()  # the program may have changed it since it was made
         is_first = True
         while True:
@@ -137,6 +154,7 @@ class _Attempts:
     def _start_alike(self, is_first: bool) -> None:
         global _has_been_synced
         state = self._state
+        _await_newcomers(is_first)
         ranks = self._meet()
         newest, source = max(each.commits for each in ranks), self._source_among(ranks)
         if ranks[source].function != self._function:

@@ -27,12 +27,17 @@ def wait_for_the_others() -> None:
     global _given_up
     if _given_up is not None:
         _given_up.handle.poll()  # frees the name
+    _given_up = barrier_unless_deadlocked("end") or _given_up
+
+
+def barrier_unless_deadlocked(name: str) -> Pending | None:
+    """Returns the unfinished barrier if a rank is blocked in another collective."""
     lane, zero = global_process_set._lane, np.zeros(1, np.int32)
-    pending = arrays.operations.allreduce(
-        [zero], "hpcdl.elastic.end", Sum, 1, 1, global_process_set, BATCHED, True, True
+    pending: Pending = arrays.operations.allreduce(
+        [zero], f"hpcdl.elastic.{name}", Sum, 1, 1, global_process_set, BATCHED, True, True
     )
     assert lane is not None
-    if state.current_job().engine.wait_or_give_way(lane, pending.handle):
-        pending.wait()
-    else:
-        _given_up = pending
+    if not state.current_job().engine.wait_or_give_way(lane, pending.handle):
+        return pending
+    pending.wait()
+    return None

@@ -54,6 +54,8 @@ class Worker:
     ready_since: float | None = None
     """Set while it waits in `init()`."""
     is_leaving: bool = False
+    programs: int = 0
+    """How many have called `init()`. A shell script may run one after another."""
 
 
 class Driver(Supervisor):
@@ -156,7 +158,9 @@ class Driver(Supervisor):
 
     def _hear_rank(self, worker: Worker, message: Message) -> None:
         kind = message["kind"]
-        if kind == "ready":
+        if kind == "hello":
+            worker.programs += 1
+        elif kind == "ready":
             worker.ready_since = time.monotonic()
             if not self.is_elastic:
                 self._folder.clear_blame(worker.number)
@@ -246,6 +250,8 @@ class Driver(Supervisor):
             generation=self._generation,
             workers=[each.number for each in workers],
             hosts=[each.host for each in workers],
+            slots=[each.slot for each in workers],
+            programs=[each.programs for each in workers],
             secret=secrets.token_hex(32),
             has_newcomers=not set(workers) <= set(self._members),
         )

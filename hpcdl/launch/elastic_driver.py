@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -19,12 +20,16 @@ from hpcdl.launch.driver import Driver, Plan, Worker
 from hpcdl.launch.host_discovery import discovering
 from hpcdl.launch.rank import Exit
 from hpcdl.launch.supervisor import SETTLE_SECONDS
-from hpcdl.runtime import control
+from hpcdl.runtime import control, settings
 from hpcdl.runtime.channel import Message
 from hpcdl.runtime.job_folder import JobFolder
 
 # How long a newcomer waits for others that are still starting, to spare the job an interruption.
 _COMPANY_SECONDS = 2.0
+_STRAY_COLLECTIVE = (
+    "was turned away: it called a collective before the function under elastic.run, which the "
+    "running ranks will not call again. Remove that call, or move it into the function"
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,15 @@ class ElasticDriver(Driver):
         self._discovery_error: str | None = None
         self._blacklist = Blacklist(rules.cooldown)
         self._unformed: set[Worker] = set()
+        self._newcomers: set[Worker] = set()
+        """Of the last world."""
         self._change = 0
+        of_ranks = {**os.environ, **plan.variables}
+        watches = not settings.STALL_CHECK_DISABLE.get(of_ranks)
+        self._stall_warning = watches and settings.STALL_WARNING_SECONDS.get(of_ranks)
+        self._stall_shutdown = watches and settings.STALL_SHUTDOWN_SECONDS.get(of_ranks)
+        self._awaited: list[Worker] = []
+        """Those who were last reported to hold up a new world."""
         self._failures: list[Exit] = []
         """Those that no new world has followed."""
         self._short_since: float | None = None
@@ -80,6 +93,9 @@ class ElasticDriver(Driver):
         is_current = message.get("generation") == self._generation
         if kind == "stalled":
             self._give_up("an operation has stalled", SETTLE_SECONDS)
+        elif kind == "stray collective" and is_current:
+            for newcomer in self._newcomers & set(self._members):
+                self._evict(newcomer, _STRAY_COLLECTIVE)
         elif kind == "failed" and is_current:
             reason = self._name(worker, f"could not join: {message['reason']}")
             self._tell(self._members, kind="broken", reason=reason, stops=True)
@@ -193,6 +209,7 @@ class ElasticDriver(Driver):
             if len(staying) + len(newcomers) >= least:
                 self._reset(staying + newcomers)
             return
+        self._watch_for_stall(staying)
         since = min((each.ready_since or 0 for each in newcomers), default=math.inf)
         grows = newcomers and (not starting or time.monotonic() > since + _COMPANY_SECONDS)
         # A rank that has called init() of its own accord also needs the others to.
@@ -209,8 +226,24 @@ class ElasticDriver(Driver):
             else:
                 is_late = bool(waiting) and self._has_waited_too_long(waiting)
             if is_late:
-                fate = f"did not call init() within {self._start_timeout} s"
-                self._agents[worker.host].send("evict", worker=worker.number, fate=fate)
+                self._evict(worker, f"did not call init() within {self._start_timeout} s")
+
+    def _evict(self, worker: Worker, fate: str) -> None:
+        self._agents[worker.host].send("evict", worker=worker.number, fate=fate)
+
+    def _watch_for_stall(self, staying: list[Worker]) -> None:
+        """Between two worlds no engine runs that could."""
+        now = time.monotonic()
+        waited = now - min((each.ready_since or now for each in staying), default=now)
+        awaited = [each for each in staying if not each.ready_since]
+        must_end = 0 < self._stall_shutdown < waited
+        if (must_end or 0 < self._stall_warning < waited) and awaited != self._awaited:
+            self._awaited = awaited
+            for worker in awaited:
+                event = f"has kept the others waiting {waited:.0f} s for a new world"
+                self._note(self._name(worker, f"{event}: it has yet to reach its next collective"))
+        if must_end:
+            self._give_up("an operation has stalled")
 
     def _reset(self, workers: list[Worker]) -> None:
         limit = self._rules.reset_limit
@@ -220,6 +253,7 @@ class ElasticDriver(Driver):
         # One that is still trying to form the last world must stop.
         left_behind = [each for each in self._members if each not in workers]
         self._tell(left_behind, kind="broken", reason="the job goes on without it", stops=False)
+        self._newcomers, self._awaited = set(workers) - set(self._members), []
         self._announce(workers)
         self._unformed, self._change, self._failures = set(workers), 0, []
 
@@ -236,7 +270,10 @@ class ElasticDriver(Driver):
 
     def _report(self, outcome: Outcome) -> int:
         if self._stop_signal:
-            return super()._report(outcome)
+            code = super()._report(outcome)
+            # Only ranks that were there to handle the signal can make a success of it.
+            was_handled = outcome.exits and not (self._verdict or self._failures)
+            return code or (0 if was_handled else 128 + self._stop_signal)
         if not (self._verdict or self._failures):
             return 0
         reason = self._verdict or "a rank failed when the others had finished"

@@ -32,7 +32,7 @@ def discovering(
             try:
                 report(parse_discovered(_output_of(command, running), slots_per_host))
             except (OSError, ValueError) as error:
-                report(ValueError(error))
+                report(ValueError(_crlf_in(script) or error))
             over.wait(_INTERVAL_SECONDS)
 
     threading.Thread(target=repeat, name="hpcdl-discovery", daemon=True).start()
@@ -41,6 +41,14 @@ def discovering(
     finally:
         over.set()
         send_signal(list(running), signal.SIGKILL)
+
+
+def _crlf_in(script: str) -> str | None:
+    """What a shell says of such a file is no help."""
+    with contextlib.suppress(OSError), open(script, "rb") as file:
+        if file.readline(256).endswith(b"\r\n"):
+            return f"the discovery script {script} has CRLF line ends; run dos2unix on it"
+    return None
 
 
 def _output_of(command: str, running: set[int]) -> str:

@@ -31,6 +31,9 @@ class World:
     rank: int
     hosts: list[str]
     secret: bytes
+    slot: int
+    program: int
+    """From 1. A worker that is a shell script may run several, one after another."""
     has_newcomers: bool
     started_late: bool
     """Whether this process joined a job that was already running."""
@@ -77,6 +80,7 @@ class DriverLink:
             raise InitError(f"{_LAUNCHER_LOST}: {error}") from None
         self.tell = self._channel.send
         self._channel.listen(self._hear)
+        self.tell("hello")
 
     def next_world(self) -> tuple[World, Bulletin]:
         """Waits until all other ranks have asked too."""
@@ -125,9 +129,10 @@ class DriverLink:
         def broadcast(key: str, value: Any) -> None:
             self.tell("post", generation=generation, key=key, value=value)
 
-        started_late = self.world.started_late if self.world else generation > 1
-        secret = message["secret"].encode()
-        self.world = World(generation, rank, hosts, secret, message["has_newcomers"], started_late)
+        slot, program = message["slots"][rank], message["programs"][rank]
+        is_late = self.world.started_late if self.world else generation > 1 and program == 1
+        secret, has_newcomers = message["secret"].encode(), message["has_newcomers"]
+        self.world = World(generation, rank, hosts, secret, slot, program, has_newcomers, is_late)
         self._bulletin = Bulletin(rank, len(hosts), broadcast)
         self.change, self._engine, self._loss = 0, None, None
         self._answers.put((self.world, self._bulletin))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import os
 import sys
 import threading
@@ -54,6 +55,9 @@ def init(
         errors.job_stalled = False
         state.job = job = startup.start(comm, transport, launch)
         state.place = state.Place.of(job.rank, job.hosts)
+        if control.is_elastic() and (world := control.world()):
+            # Scripts choose their GPU by it, so a newcomer must not get a survivor's.
+            state.place = dataclasses.replace(state.place, local_rank=world.slot)
         _core.prepare_last_words(job.engine)
         try:
             set_registry.register_at_init(wanted)
@@ -132,7 +136,7 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    """This rank's number on its node."""
+    """This rank's number on its node. In an elastic job it is its slot, and never changes."""
     return state.current_place().local_rank
 
 

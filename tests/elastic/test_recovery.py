@@ -5,6 +5,8 @@ import pytest
 
 import hpcdl
 
+from support import HPCDL
+
 SAMPLES = 50
 
 
@@ -51,11 +53,27 @@ def test_a_killed_job_resumes_at_another_size(jobs):
     file = {"HPCDL_ELASTIC_CHECKPOINT": "new/state", "HPCDL_ELASTIC_CHECKPOINT_SECONDS": "0"}
     jobs.run("-np 3", "counting.py", "killed_for_good", status=None, KILL="1", **file)
     (jobs.folder / "new" / ".state.elastic-1234.partial").write_text("half a file")
-    jobs.run("-np 2", "counting.py", "killed_for_good", **file)
+    assert "resuming from" in jobs.run("-np 2", "counting.py", "killed_for_good", **file)
     assert counted(jobs, 2)[:6] == [3, 3, 3, 3, 3, 2]
     assert jobs.results("count")[0]["resets"] == [2]
     assert [path.name for path in (jobs.folder / "new").iterdir()] == ["state"]
     assert hpcdl.load_checkpoint(jobs.folder / "new" / "state")["hpcdl_elastic_state"] == 1
+
+
+def test_a_jobs_second_program_does_not_resume_from_its_first(jobs):
+    source = (
+        "import hpcdl, sys; hpcdl.init(); state = hpcdl.elastic.ObjectState(seed=sys.argv[1]); "
+        "hpcdl.elastic.run(lambda state: state.commit())(state); print('seed', state.seed)"
+    )
+    twice = ("sh", "-c", 'python -c "$0" 1 && python -c "$0" 2', source)
+    job = jobs.start(*HPCDL, "run", "--min-np=1", *twice, HPCDL_ELASTIC_CHECKPOINT="state")
+    assert jobs.finish(job).count("seed 2") == 1, jobs.output()
+
+
+def test_a_newcomer_that_calls_a_collective_too_early_is_turned_away(jobs):
+    output = jobs.run("-np 1 --min-np 1 --slots", "counting.py", "broadcast_before_the_function")
+    assert "worker 1 on localhost was turned away: it called a collective before" in output
+    assert counted(jobs, 1) == [1] * SAMPLES
 
 
 def test_slurms_warning_writes_the_file_and_ends_the_job(jobs):

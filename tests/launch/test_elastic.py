@@ -99,10 +99,14 @@ def test_too_few_slots_end_the_job_after_the_timeout(training):
 
 @pytest.mark.parametrize(
     ("script", "words"),
-    [("exit 4", "exited with code 4"), ("echo -oProxyCommand=x:1", "is not a host with its slots")],
+    [
+        ("\nexit 4", "exited with code 4"),
+        ("\necho -oProxyCommand=x:1", "is not a host with its slots"),
+        ("\r\necho localhost:1\r\n", "has CRLF line ends"),
+    ],
 )
 def test_a_discovery_script_must_work_the_first_time(training, script, words):
-    training.write("discover", f"#!/bin/sh\n{script}")
+    training.write("discover", f"#!/bin/sh{script}")
     training.start(DISCOVER)
     training.ends_with(1, words)
 
@@ -117,8 +121,9 @@ def test_ranks_lost_before_and_during_init_are_left_out(training):
         if worker == "2": set_registry.register_at_init = die
         hpcdl.init()
         print("joined", worker, hpcdl.rank(), os.environ["RANK"], hpcdl.size())
+        assert hpcdl.local_rank() == hpcdl.gpu_index() == int(worker)
     """
-    training.start("-np 5 --min-np 2", command=python(source))
+    training.start("-np 5 --min-np 2", command=python(source), CUDA_VISIBLE_DEVICES="")
     training.ends_with(0, "joined 3 0 0 2", "joined 4 1 1 2")
 
 
@@ -151,6 +156,23 @@ def test_a_stall_ends_the_job(training):
     source = "hpcdl.init(); time.sleep(600) if hpcdl.rank() else hpcdl.barrier()"
     training.start("-np 2 --min-np 1", command=python(source), HPCDL_STALL_SHUTDOWN_SECONDS=1)
     training.ends_with(1, "giving up on the job: an operation has stalled")
+
+
+def test_a_rank_that_never_comes_to_the_new_world_is_a_stall(training):
+    source = """
+        hpcdl.init(); hpcdl.barrier()
+        time.sleep(600) if hpcdl.rank() else (hpcdl.shutdown(), hpcdl.init())
+    """
+    training.start("-np 2 --min-np 1", command=python(source), HPCDL_STALL_SHUTDOWN_SECONDS=2)
+    training.ends_with(1, "worker 1 on localhost has kept the others waiting", "has stalled")
+
+
+def test_a_job_that_is_stopped_before_it_has_ranks_is_no_success(training):
+    training.offer("localhost:1")
+    training.start("-np 2", DISCOVER)
+    training.wait_until(lambda: "the job waits" in training.log)
+    training.launcher.terminate()
+    training.ends_with(143, "stopped by SIGTERM")
 
 
 def test_signals_reach_every_rank(training):

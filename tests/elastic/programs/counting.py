@@ -120,6 +120,18 @@ def warned():
     count(at_step)
 
 
+def broadcast_before_the_function():
+    def at_step(state):
+        if len(state.sizes) == 2 and once("growing"):
+            Path("hosts").write_text("localhost:2")
+            while True:
+                state.check_host_updates()
+                time.sleep(0.01)
+
+    hpcdl.broadcast(np.ones(1), 0)
+    count(at_step)
+
+
 def mismatch():
     count(lambda state: hpcdl.allreduce(np.zeros(1 + hpcdl.rank())))
 
