@@ -72,8 +72,10 @@ void bind_engine(py::module_& module) {
   py::class_<PythonHandle>(module, "Handle")
       .def("wait", &PythonHandle::wait)
       .def("poll", [](const PythonHandle& self) { return self.handle.poll(); })
-      .def("failed",
-           [](const PythonHandle& self) { return self.handle.operation->failure.has_value(); })
+      .def("succeeded",
+           [](const PythonHandle& self) {
+             return self.handle.operation->done && !self.handle.operation->failure;
+           })
       .def("take_result",
            [](const PythonHandle& self, size_t index) -> py::object {
              Tensor& tensor = self.handle.operation->tensors.at(index);

@@ -48,7 +48,7 @@ def poll(handle: int) -> bool:
         raise ValueError(f"{handle!r} is not a handle, or has been synchronized already")
     if not pending.handle.poll():
         return False
-    if not pending.handle.failed():
+    if pending.handle.succeeded():
         pending.wait()  # an in-place result is due now
     return True
 

@@ -154,8 +154,7 @@ class GradientReducer(Exchanger):
             yield from self._contribute(slot, used[slot], compress=slot not in edited)
         for slot, flag in used.items():
             assert slot.pending is not None and slot.sent is not None
-            handle = slot.pending.handle
-            if not handle.poll() or handle.failed():  # most are done, and yielding is not free
+            if not slot.pending.handle.succeeded():  # most have, and yielding is not free
                 yield slot.pending
             if flag == _UNCOMPRESSED:
                 slot.pending = self._allreduce(slot.sent, slot.name)
