@@ -101,9 +101,12 @@ def _run(command: Sequence[str], stdin: bytes = b"") -> subprocess.CompletedProc
 def _environment() -> dict[str, str]:
     """A job submitted from inside another must not inherit that one's sizes and bindings."""
     in_job = "SLURM_JOB_ID" in os.environ
+    inherited = dict(os.environ)
+    if "HPCDL_JOB_RANK" in inherited:  # or the new job would resume from this rank's state
+        inherited.pop("HPCDL_ELASTIC_CHECKPOINT", None)
     return {
         name: text
-        for name, text in os.environ.items()
+        for name, text in inherited.items()
         if not (_MISLEADING_VARIABLE.match(name) or (in_job and _ALLOCATION_VARIABLE.match(name)))
     }
 

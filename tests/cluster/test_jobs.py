@@ -43,10 +43,12 @@ def test_flags_beat_stray_slurm_variables(cluster):
         # As if submitted from inside another job.
         SLURM_JOB_ID=999,
         SLURM_MEM_PER_CPU=99999,
+        HPCDL_JOB_RANK=0,
+        HPCDL_ELASTIC_CHECKPOINT="state",
     )
     [rank] = cluster.reports()
     assert rank["SLURM_JOB_PARTITION"] == "gpu" and "SLURM_MEM_PER_CPU" not in rank
-    assert rank["NCCL_DEBUG"] == "INFO"
+    assert rank["NCCL_DEBUG"] == "INFO" and "HPCDL_ELASTIC_CHECKPOINT" not in rank
 
 
 def test_wait_streams_a_log_from_a_new_folder(cluster):
