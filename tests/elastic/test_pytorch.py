@@ -29,7 +29,8 @@ def test_a_failed_step_leaves_no_trace(jobs):
 def test_horovods_failing_command_trains(jobs):
     shutil.copy(ROOT / "examples" / "pytorch_digits.py", jobs.folder)
     source = (ROOT / "examples" / "pytorch_elastic_digits.py").read_text()
-    (jobs.folder / "train.py").write_text(source.replace("hpcdl.torch", "horovod.torch"))
+    source = source.replace("hpcdl.torch", "horovod.torch").replace("default=15", "default=6")
+    (jobs.folder / "train.py").write_text(source)
     command = "horovodrun --gloo -np 2 -H localhost:2 python train.py --use-adasum"
     output = jobs.finish(jobs.start(*command.split()))
     assert float(re.search(r"test accuracy: ([\d.]+)", output)[1]) > 0.9
