@@ -200,6 +200,13 @@ FIRST_LINES = {
         + exited(2),
         "no rule knows this failure; its first error is: reader: fatal: shard 7 is short",
     ),
+    "a loader's worker": (
+        traceback("ValueError: Caught ValueError in DataLoader worker", "[2] ", line=40)
+        + traceback("ValueError: empty batch", "[2] ").replace("Traceback", "Original Traceback")
+        + "[2] hpcdl: rank 2 on n2 raised ValueError: Caught ValueError in DataLoader worker "
+        "(at train.py:40)\n",
+        RAISED.replace("rank 2", "rank 2 on n2"),
+    ),
     "an exception group": (
         "  + Exception Group Traceback (most recent call last):\n"
         "  | ExceptionGroup: unhandled errors in a TaskGroup (1 sub-exception)\n"

@@ -216,7 +216,9 @@ def _start_of_run(last: Event, errors: list[Event]) -> Event:
 
 
 def _quotes(blame: Event, error: Event) -> bool:
-    return blame.fields["error"][:_QUOTED_CHARACTERS] in error.text
+    """A loader's worker's error comes wrapped in another, and ranks quote the wrapper."""
+    quote = blame.fields["error"][:_QUOTED_CHARACTERS]
+    return quote in error.text or quote in error.fields.get("follows", "")
 
 
 def _is_witness(event: Event, lead: Event) -> bool:

@@ -118,7 +118,8 @@ def _completed(lead: Event, verdict: blame.Verdict) -> tuple[Event, list[Event]]
         if not lead.ranks and not is_unsure:
             lead.ranks = witness.ranks
         if witness.ranks == lead.ranks or not witness.ranks:
-            if "place" in witness.fields and (witness.kind is Kind.BLAME or not lead.context):
+            knows_better = witness.kind is Kind.BLAME and "follows" not in lead.fields
+            if "place" in witness.fields and (knows_better or not lead.context):
                 if witness.fields["place"] != lead.fields.get("place"):
                     lead.context = witness.context
                 lead.fields["place"] = witness.fields["place"]
