@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
 import subprocess
 import sys
+import termios
+import time
 from collections.abc import Sequence
 
 from hpcdl.launch import signals
@@ -19,6 +22,8 @@ from hpcdl.launch.hosts import place_ranks
 from hpcdl.launch.relay import Relay, Stream
 from hpcdl.launch.style import OutputStyle
 from hpcdl.runtime import settings
+
+_OUTPUT_SECONDS = 2.0
 
 
 def _run(command: Sequence[str]) -> int:
@@ -61,7 +66,17 @@ def _abort_hydra_job(code: int) -> None:
     """Hydra would leave the others waiting for a rank that failed before MPI_Init."""
     if descriptor := os.environ.get("PMI_FD"):
         with contextlib.suppress(OSError):
+            _wait_until_output_is_read()
+        with contextlib.suppress(OSError):
             os.write(int(descriptor), b"cmd=abort exitcode=%d\n" % code)
+
+
+def _wait_until_output_is_read() -> None:
+    """On an abort, Hydra drops what is still in the pipes."""
+    deadline, empty = time.monotonic() + _OUTPUT_SECONDS, bytes(4)
+    for pipe in (sys.stdout, sys.stderr):
+        while fcntl.ioctl(pipe, termios.FIONREAD, empty) != empty and time.monotonic() < deadline:
+            time.sleep(0.005)
 
 
 if __name__ == "__main__":
