@@ -159,6 +159,10 @@ def command(
         )
     if tuning and (parts or plot or peers):
         raise click.UsageError("--tune goes without --parts, --peers and --plot")
+    if steps not in (None, "none") and "steps" not in chosen:
+        raise click.UsageError("--steps needs steps among --parts")
+    if sizes not in (None, "none") and not {"allreduce", "collectives", "reductions"} & set(chosen):
+        raise click.UsageError("--sizes needs allreduce, collectives or reductions among --parts")
     host_names = [] if hosts is None else _parse_list("--hosts", hosts, _host_name)
     ranks = ranks or max(2, len(host_names))
     if host_names and ranks % len(host_names):

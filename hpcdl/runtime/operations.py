@@ -239,7 +239,8 @@ class Operations(ABC, Generic[T]):
         sources, rooms, described = [], [], []
         for tensor in tensors:
             sources.append(source := self.readable(tensor))
-            rooms.append(room := self.room_for(source, members))
+            # Otherwise the result is made by the wait, under the modes that hold then.
+            rooms.append(room := self.room_for(source, members) if urgency == BLOCKING else source)
             described.append(self.describe(source, room))
 
         def finish(handle: _core.Handle) -> Any:

@@ -14,7 +14,7 @@ from hpcdl.torch.gpu import cuda, is_native, note_use
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if hasattr(torch, name)}
 _REAL_CODES = {dtype: code for dtype, code in _CODES.items() if not dtype.is_complex}
-_STRIDED = torch.strided
+_STRIDED, _CONTIGUOUS = torch.strided, torch.contiguous_format
 _LARGEST_GUESS_BYTES = 16 << 20
 
 
@@ -61,9 +61,12 @@ class TensorOperations(Operations[Tensor]):
         return like.new_empty(shape)
 
     def empty_like(self, tensor: Tensor) -> Tensor:
-        return torch.empty_like(tensor)  # with its strides, so contiguous too
+        # A contiguous tensor may still have any stride where its length is 1.
+        return torch.empty_like(tensor, memory_format=_CONTIGUOUS)
 
     def room_for(self, source: Tensor, times: int) -> Tensor:
+        if type(source) is not Tensor:  # or the result's type would depend on the peers' rows
+            return source
         shape = source.shape
         if not shape or not source.is_cpu or source.nbytes * times > _LARGEST_GUESS_BYTES:
             return source

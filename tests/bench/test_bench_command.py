@@ -164,6 +164,8 @@ def test_the_table_says_why_peers_are_absent(tmp_path):
         (["--sizes", "none", "--steps", "none"], "nothing to measure"),
         (["--parts", "none"], "nothing to measure"),
         (["--parts", "collectives", "--sizes", "none"], "nothing to measure"),
+        (["--parts", "allreduce", "--steps", "resnet50"], "--steps needs steps among"),
+        (["--parts", "growth", "--sizes", "1MiB"], "--sizes needs allreduce"),
         (["--parts", "speed"], "'speed' is not one of allreduce, steps"),
         (["--parts", "growth", "--device", "cuda"], "for pytorch on the cpu"),
         (["--hosts", "a:2,b:2"], "'a:2' is not a host's name"),

@@ -58,6 +58,19 @@ def case_collectives_inside_a_compiled_function():
         assert_close(torch.autograd.grad(actual, inputs), torch.autograd.grad(expected, inputs))
 
 
+def case_new_results_are_plain_whatever_the_input():
+    class Marked(torch.Tensor):
+        pass
+
+    column = torch.ones(1, 4).T
+    assert hvd.allreduce(column).stride() == hvd.broadcast(column, 0).stride() == (1, 1)
+    for collective in (hvd.allgather, hvd.alltoall):
+        assert type(collective(torch.ones(6).as_subclass(Marked))) is torch.Tensor
+    with torch.inference_mode():
+        handle = hvd.allgather_async(torch.ones(2))
+    assert not hvd.synchronize(handle).is_inference()
+
+
 def gradient_of(collective, rows):
     """Rank r's loss is (r + 1) times the sum of row number times output."""
     inputs = torch.ones(rows, 2, requires_grad=True)
