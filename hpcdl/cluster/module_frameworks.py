@@ -54,7 +54,7 @@ def _mxnet_build(folder: Path) -> Build:
 def _distribution(folder: Path) -> tuple[str, str]:
     """The name and version of the package's distribution, such as tensorflow_cpu 2.16.1."""
     pattern = re.compile(
-        rf"({folder.name}(?:_(?:cpu|gpu|rocm|aarch64|cu\d+))?)-(\d[^-]*)\.\w+-info"
+        rf"({folder.name}(?:_(?:cpu|gpu|rocm|aarch64|cu\d+))?)-(\d[^-]*)(?:-py[\d.]+)?\.\w+-info"
     )
     matches = (pattern.fullmatch(path.name) for path in sorted(folder.parent.glob("*-info")))
     return next(((match[1], match[2]) for match in matches if match), (folder.name, ""))

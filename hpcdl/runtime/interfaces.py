@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import os
 import socket
 import struct
 from pathlib import Path
@@ -12,13 +13,13 @@ from hpcdl.runtime import settings
 from hpcdl.runtime.errors import InitError
 
 LOOPBACK = "127.0.0.1"
-_SIOCGIFADDR = 0x8915
-_REQUEST = struct.Struct("16s4x4s16x")  # struct ifreq, holding a sockaddr_in
+_SIOCGIFFLAGS, _SIOCGIFADDR, _IFF_UP = 0x8913, 0x8915, 1
+_REQUEST = struct.Struct("16sH2x4s16x")  # struct ifreq, holding flags or a sockaddr_in
 
 
 def candidates() -> dict[str, str]:
     """The IPv4 address of each interface that may be used, the best first."""
-    found = _addresses()
+    found = ipv4_addresses()
     named = [name.strip() for name in settings.NETWORK_INTERFACES.get().split(",") if name.strip()]
     if named:
         chosen = [name for name in named if name in found]
@@ -37,13 +38,17 @@ def describe(interfaces: dict[str, str]) -> str:
     return ", ".join(f"{name} ({address})" for name, address in interfaces.items())
 
 
-def _addresses() -> dict[str, str]:
+def ipv4_addresses() -> dict[str, str]:
+    """Of each interface that is up and has one."""
     found = {}
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
+            request = _REQUEST.pack(os.fsencode(name), 0, b"")
             with contextlib.suppress(OSError):  # it has no address
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, _REQUEST.pack(name.encode(), b""))
-                found[name] = socket.inet_ntoa(_REQUEST.unpack(answer)[1])
+                flags = _REQUEST.unpack(fcntl.ioctl(probe, _SIOCGIFFLAGS, request))[1]
+                address = _REQUEST.unpack(fcntl.ioctl(probe, _SIOCGIFADDR, request))[2]
+                if flags & _IFF_UP:
+                    found[name] = socket.inet_ntoa(address)
     return found
 
 

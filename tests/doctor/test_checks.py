@@ -302,8 +302,7 @@ def gpu_software(check, tmp_path, monkeypatch):
         monkeypatch.setattr(_core, "GPU", vendor)
         monkeypatch.setattr(_core, "GPU_VERSION", version)
         write(tmp_path / "site/torch/__init__.py", "raise SystemExit('imported')")
-        write(tmp_path / "site/torch/version.py", torch)
-        write(tmp_path / "site/torch-2.4.0.dist-info/METADATA")
+        write(tmp_path / "site/torch/version.py", f"__version__ = '2.4.0'\n{torch}")
         write(tmp_path / "dev/nvidia0")
         monkeypatch.delitem(sys.modules, "torch", raising=False)
         with mock.patch.object(sys, "path", [str(tmp_path / "site")]):
@@ -313,7 +312,7 @@ def gpu_software(check, tmp_path, monkeypatch):
 
 
 def test_framework_build_and_driver_must_agree(gpu_software, tmp_path):
-    cuda, rocm = "cuda: Optional[str] = '12.4'\nhip = None", "cuda = None\nhip = '6.2.41133-dd7f'"
+    cuda, rocm = "cuda: str = '12.4'\nhip = None", "cuda = None\nhip = '6.2.41133-dd7f'"
     assert gpu_software("cuda 12.0", cuda) == gpu_software("", cuda, "cpu") == {}
     assert gpu_software("rocm 6.0", rocm, "cpu") == {}
     for own, torch in [("cuda 12.0", rocm), ("rocm 5.7", rocm)]:
@@ -322,6 +321,8 @@ def test_framework_build_and_driver_must_agree(gpu_software, tmp_path):
     assert gpu_software("cuda 11.8", cuda)["gpu-build-mismatch"].severity == "note"
     assert list(gpu_software("", cuda)) == ["hpcdl-not-for-gpus"]
     assert list(gpu_software("cuda 12.0", "cuda = None")) == ["framework-not-for-gpus"]
+    damaged = gpu_software("cuda 12.0", "cuda = '12")["framework-not-for-gpus"]
+    assert "torch of unknown version" in damaged
     twice = {"ROCR_VISIBLE_DEVICES": 3, "HIP_VISIBLE_DEVICES": 3}
     assert list(gpu_software("rocm 6.0", rocm, "rocm", **twice)) == [
         "no-gpu",

@@ -19,7 +19,7 @@ def choose(monkeypatch):
     """Takes each host's interfaces. A host listens only at its address 127.0.1.N."""
     own = threading.local()
     create_server = socket.create_server
-    monkeypatch.setattr(interfaces, "_addresses", lambda: own.interfaces)
+    monkeypatch.setattr(interfaces, "ipv4_addresses", lambda: own.interfaces)
     monkeypatch.setattr(interfaces, "_is_loopback", lambda address: address == "127.0.0.1")
     monkeypatch.setattr(socket, "create_server", lambda _: create_server((own.address, 0)))
 

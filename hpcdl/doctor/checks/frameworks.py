@@ -10,24 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl import _core
+from hpcdl.cluster.module_frameworks import FRAMEWORKS, Framework
 from hpcdl.doctor.checks.node import VENDOR_TITLES, Node
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.runtime import gpu
 
-# The file in which each records its build, and how it gives the vendors' versions there.
-_BUILD_FILES = {
-    "torch": ("version.py", r"^cuda\b.*= '(\d[\d.]*)", r"^hip\b.*= '(\d+\.\d+)"),
-    "tensorflow": (
-        "python/platform/build_info.py",
-        r"'cuda_version'[,:] '(\d[\d.]*)",
-        r"'is_rocm_build'[,:] True()",
-    ),
-}
-_DISTRIBUTIONS = {
-    "torch": "torch",
-    "tensorflow": "tensorflow(_cpu|_rocm|_gpu)?",
-    "mxnet": r"mxnet(_cu(?P<cuda>\d+)\d)?",
-}
 # From NVIDIA's guide to CUDA compatibility.
 _OLDEST_DRIVERS = {"11": 450, "12": 525, "13": 580}
 
@@ -93,26 +80,23 @@ def disagreement(own: Build, framework: Build) -> Iterator[Finding]:
 
 
 def _installed() -> dict[str, Build]:
-    specs = {package: importlib.util.find_spec(package) for package in _DISTRIBUTIONS}
+    specs = {each: importlib.util.find_spec(each.package) for each in FRAMEWORKS.values()}
     return {
-        package: _build_of(package, Path(spec.origin).parent)
-        for package, spec in specs.items()
+        framework.package: _build_of(framework, Path(spec.origin).parent)
+        for framework, spec in specs.items()
         if spec and spec.origin
     }
 
 
-def _build_of(package: str, folder: Path) -> Build:
-    pattern = re.compile(rf"{_DISTRIBUTIONS[package]}-(?P<version>[^-]+).*\.(dist|egg)-info")
-    record = next(filter(None, map(pattern.fullmatch, sorted(os.listdir(folder.parent)))), None)
-    name = f"{package} {record['version'] if record else 'of unknown version'}"
-    if package not in _BUILD_FILES:
-        return Build(name, "cuda", record["cuda"]) if record and record["cuda"] else Build(name)
-    file, *patterns = _BUILD_FILES[package]
-    text = (folder / file).read_text() if (folder / file).is_file() else ""
-    for vendor, vendor_pattern in zip(("cuda", "rocm"), patterns):
-        if version := re.search(vendor_pattern, text, re.MULTILINE):
-            return Build(name, vendor, version[1])
-    return Build(name)
+def _build_of(framework: Framework, folder: Path) -> Build:
+    try:
+        build = framework.read_build(folder)
+    except Exception:  # a damaged install must not end the other checks
+        return Build(f"{framework.package} of unknown version")
+    name = f"{framework.package} {build.version or 'of unknown version'}"
+    if build.accelerator == "cpu":
+        return Build(name)
+    return Build(name, build.accelerator, ".".join(build.toolkit_version.split(".")[:2]))
 
 
 def _unsuited(node: Node, own: Build, installed: list[Build]) -> Iterator[Finding]:

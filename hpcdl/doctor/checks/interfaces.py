@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import socket
-import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hpcdl.doctor.checks.node import Node, is_on
 from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.runtime.interfaces import describe, ipv4_addresses
 
-_SIOCGIFFLAGS, _SIOCGIFADDR, _IFF_UP = 0x8913, 0x8915, 1
 _LOCAL_ONLY = re.compile(r"lo$|docker|virbr|podman|cni|br-[0-9a-f]{12}")
 # NCCL's take prefixes. The others take whole names, each of which must exist.
 _INTERFACE_VARIABLES = (
@@ -38,18 +36,7 @@ def addresses() -> dict[str, str]:
         packed, _, _, scope, _, name = line.split()
         if scope == "00":  # global
             found[name] = socket.inet_ntop(socket.AF_INET6, bytes.fromhex(packed))
-    with socket.socket(type=socket.SOCK_DGRAM) as control:
-        for _, name in socket.if_nameindex():
-            request = struct.pack("40s", os.fsencode(name))
-            try:
-                flags = struct.unpack_from("H", fcntl.ioctl(control, _SIOCGIFFLAGS, request), 16)
-                if flags[0] & _IFF_UP:
-                    found[name] = socket.inet_ntoa(
-                        fcntl.ioctl(control, _SIOCGIFADDR, request)[20:24]
-                    )
-            except OSError:  # it has no IPv4 address
-                continue
-    return found
+    return found | ipv4_addresses()
 
 
 def findings_for(node: Node, interfaces: dict[str, str]) -> Iterator[Finding]:
@@ -58,7 +45,7 @@ def findings_for(node: Node, interfaces: dict[str, str]) -> Iterator[Finding]:
     node.traits["interfaces"] = ", ".join(sorted(outward)) or "none"
     if node.adapter_ports:
         node.traits["active InfiniBand ports"] = ", ".join(active) or "none"
-    listed = ", ".join(f"{name} ({address})" for name, address in interfaces.items())
+    listed = describe(interfaces)
     for variable in filter(os.environ.get, _INTERFACE_VARIABLES):
         chosen = _chosen(variable, list(interfaces))
         if chosen is None:
