@@ -22,6 +22,7 @@ EXTRA_PARTS = (
     *("collectives", "reductions", "timeline", "waiting"),
     *("startup", "growth", "scale", "recovery"),
 )
+PARTS = (*DEFAULT_PARTS, *EXTRA_PARTS)
 
 _PACKAGES = {"pytorch": "torch", "tensorflow": "tensorflow"}
 _RACE_SECONDS = 20.0

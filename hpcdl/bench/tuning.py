@@ -55,8 +55,8 @@ def choose(values: Sequence[int], cases: Sequence[Mapping[str, Sequence[float]]]
     for value in sorted(others):
         speedup = paired_ratio(passes[default], passes[value])
         wins = sum(own < usual for own, usual in zip(passes[value], passes[default]))
-        luck = _chance_of_at_least(wins, len(passes[value])) * len(others)
-        is_clear = luck <= _CHANCE_OF_LUCK and speedup["value"] >= _LEAST_GAIN
+        is_real = _is_beyond_luck(wins, len(passes[value]), len(others))
+        is_clear = is_real and speedup["value"] >= _LEAST_GAIN
         rows.append({"value": value, "speedup": speedup, "wins": wins, "clear": is_clear})
     clear = {row["value"]: row["speedup"]["value"] for row in rows if row["clear"]}
     return {
@@ -67,13 +67,15 @@ def choose(values: Sequence[int], cases: Sequence[Mapping[str, Sequence[float]]]
     }
 
 
-def _chance_of_at_least(wins: int, tosses: int) -> float:
-    return sum(math.comb(tosses, each) for each in range(wins, tosses + 1)) / (1 << tosses)
+def _is_beyond_luck(wins: int, passes: int, candidates: int) -> bool:
+    chance = sum(math.comb(passes, each) for each in range(wins, passes + 1)) / (1 << passes)
+    return chance * candidates <= _CHANCE_OF_LUCK
 
 
 def profile_lines(results: Results) -> Iterator[str]:
     """TOML, with the evidence in comments."""
-    yield f"# From hpcdl bench --tune on {results['ranks']} ranks."
+    hosts = f", across {', '.join(results['hosts'])}" if results["hosts"] else ""
+    yield f"# From hpcdl bench --tune on {results['ranks']} ranks{hosts}."
     yield f"format = {FORMAT_VERSION}\n\n[variables]"
     for name, found in results["tuning"].items():
         cases = (
@@ -85,6 +87,8 @@ def profile_lines(results: Results) -> Iterator[str]:
         for row in found["candidates"]:
             wins = f"faster in {row['wins']} of {found['passes']} passes"
             yield f"# {format_size(row['value']):>9}  {format_change(row['speedup'])}, {wins}"
-        if found["chosen"] == found["default"]:
+        if not _is_beyond_luck(found["passes"], found["passes"], len(found["candidates"])):
+            yield f"# {found['passes']} passes are too few to prove a gain, so the default stays."
+        elif found["chosen"] == found["default"]:
             yield "# No gain stands out from the noise, so the default stays."
         yield f"{name} = {found['chosen']}\n"

@@ -138,6 +138,7 @@ def test_tuning_prints_a_profile_that_loads(tmp_path):
         each.variables[0]: each.default for each in (settings.CHUNK_BYTES, settings.FUSION_BYTES)
     }
     assert profile.read_text().count("of 3 passes") == 8
+    assert profile.read_text().count("too few to prove a gain") == 2
 
 
 def test_the_table_says_why_peers_are_absent(tmp_path):
@@ -171,6 +172,9 @@ def test_the_table_says_why_peers_are_absent(tmp_path):
         (["--hosts", "a:2,b:2"], "'a:2' is not a host's name"),
         (["--hosts", "a,b", "-np", "3"], "does not divide evenly among 2 hosts"),
         (["--tune", "--parts", "all"], "--tune goes without"),
+        (["--tune", "--horovod-python", sys.executable], "--tune times no peer"),
+        (["--parts", ""], "'' is not one of allreduce"),
+        (["--sizes", "4,1000000G"], "2 ranks cannot each hold"),
         (["--plot", "plot.png"], "does not end in .svg"),
         (["--plot", "/no/such/plot.svg"], "no folder to write in"),
         (["--plot", "plot.svg", "--parts", "scale"], "needs one of them"),

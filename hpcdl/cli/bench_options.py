@@ -1,0 +1,147 @@
+"""Turns the options of `hpcdl bench` into a request, and refuses those that do not go together."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from hpcdl.bench.request import (
+    DEFAULT_PARTS,
+    EXTRA_PARTS,
+    GPU_PEERS,
+    PART_SIZES,
+    PARTS,
+    PEERS,
+    QUICK_SIZES,
+    SIZES,
+    TUNING_SIZES,
+    Request,
+)
+from hpcdl.bench.units import format_size, parse_size
+from hpcdl.bench.worker.plan import GPT, MODELS, RESNET
+
+Item = TypeVar("Item")
+
+
+def request_from(
+    *,
+    ranks: int | None,
+    hosts: str | None,
+    framework: str,
+    parts: str | None,
+    sizes: str | None,
+    steps: str | None,
+    device: str,
+    peers: str | None,
+    quick: bool,
+    trials: int | None,
+    mpi_home: Path | None,
+    horovod_python: str | None,
+    tuning: bool,
+) -> Request:
+    if framework == "tensorflow":
+        if sizes not in (None, "none") or mpi_home or horovod_python:
+            raise click.UsageError(
+                "--sizes, --mpi-home and --horovod-python need --framework pytorch"
+            )
+        sizes = "none"
+    chosen = _parse_choices("--parts", ",".join(DEFAULT_PARTS) if parts is None else parts, PARTS)
+    is_special = tuning or hosts is not None or set(chosen) - set(DEFAULT_PARTS)
+    if is_special and (framework, device) != ("pytorch", "cpu"):
+        raise click.UsageError(
+            "--tune, --hosts and parts other than allreduce and steps are for pytorch on the cpu"
+        )
+    if tuning and horovod_python:
+        raise click.UsageError("--tune times no peer, so it goes without --horovod-python")
+    if steps not in (None, "none") and "steps" not in chosen:
+        raise click.UsageError("--steps needs steps among --parts")
+    if sizes not in (None, "none") and not {"allreduce", "collectives", "reductions"} & set(chosen):
+        raise click.UsageError("--sizes needs allreduce, collectives or reductions among --parts")
+    host_names = [] if hosts is None else _parse_list("--hosts", hosts, _host_name)
+    ranks = ranks or max(2, len(host_names))
+    if host_names and ranks % len(host_names):
+        raise click.UsageError(f"-np {ranks} does not divide evenly among {len(host_names)} hosts")
+    if device == "cuda" and (framework != "pytorch" or mpi_home or horovod_python):
+        raise click.UsageError("--device cuda is for pytorch, and its only peer is torch's NCCL")
+    known_peers = GPU_PEERS if device == "cuda" else PEERS[framework]
+    known_models = [*MODELS, RESNET, GPT] if framework == "pytorch" else list(MODELS)
+    if peers is None:
+        peers = "mpi4py" if host_names else ",".join(known_peers)
+    if steps is None:
+        usual = [*MODELS, RESNET] if device == "cuda" else MODELS
+        steps = "all" if parts == "all" else ",".join(usual)
+    sizes_bytes = _parse_sizes(sizes, TUNING_SIZES if tuning else QUICK_SIZES if quick else SIZES)
+    models = _parse_choices("--steps", steps, known_models)
+    request = Request(
+        ranks=ranks,
+        sizes_bytes=sizes_bytes if "allreduce" in chosen else [],
+        models=models if "steps" in chosen else [],
+        peers=_parse_choices("--peers", peers, known_peers),
+        parts=chosen,
+        part_sizes_bytes=_parse_sizes(sizes, PART_SIZES),
+        trials=trials,
+        hosts=host_names,
+        quick=quick,
+        mpi_home=mpi_home.absolute() if mpi_home else None,
+        horovod_python=_program("--horovod-python", horovod_python) if horovod_python else None,
+        framework=framework,
+        device=device,
+    )
+    if mpi_home:
+        _program("--mpi-home", str(mpi_home / "bin" / "mpiexec"))
+    if not request.plan([], EXTRA_PARTS).cases:
+        raise click.UsageError("nothing to measure: --parts, --sizes and --steps leave no case")
+    if sizes is not None and sizes_bytes and device == "cpu" and not host_names:
+        _check_memory(max(sizes_bytes), ranks)
+    return request
+
+
+def _check_memory(size_bytes: int, ranks: int) -> None:
+    """Otherwise the kernel would end whatever it likes, on a host that others may share."""
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size_bytes * ranks > memory_bytes:
+        raise click.BadParameter(
+            f"{ranks} ranks cannot each hold that in this host's {format_size(memory_bytes)}",
+            param_hint="--sizes",
+        )
+
+
+def _host_name(word: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", word):
+        raise ValueError(f"{word!r} is not a host's name; write them like a,b, and give -np apart")
+    return word
+
+
+def _parse_list(option: str, text: str, parse: Callable[[str], Item]) -> list[Item]:
+    if text == "none":
+        return []
+    try:
+        return list(dict.fromkeys(parse(word.strip()) for word in text.split(",")))
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint=option) from error
+
+
+def _parse_sizes(text: str | None, default: str) -> list[int]:
+    return sorted(_parse_list("--sizes", default if text is None else text, parse_size))
+
+
+def _parse_choices(option: str, text: str, choices: Collection[str]) -> list[str]:
+    def check(word: str) -> str:
+        if word not in choices:
+            raise ValueError(f"{word!r} is not one of {', '.join(choices)}")
+        return word
+
+    return list(choices) if text == "all" else _parse_list(option, text, check)
+
+
+def _program(option: str, name: str) -> Path:
+    found = shutil.which(name)
+    if not found:
+        raise click.BadParameter(f"there is no program {name}", param_hint=option)
+    return Path(found).absolute()  # Not resolved: a virtual environment's Python is a link.
