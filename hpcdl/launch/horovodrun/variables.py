@@ -126,7 +126,8 @@ GROUPS: dict[str, list[Variable]] = {
             setting=settings.TIMELINE_MARK_CYCLES,
         ),
     ],
-    "Not needed: tensors of any size are fused as they pass through fixed chunks.": [
+    "Not needed: tensors of any size are fused as they pass through fixed chunks. "
+    "`HPCDL_FUSION_BYTES` says how many bytes of gradients gather first.": [
         _valued(
             "FUSION_THRESHOLD", MEBIBYTES, "params.fusion_threshold_mb", "--fusion-threshold-mb"
         ),
@@ -141,7 +142,8 @@ GROUPS: dict[str, list[Variable]] = {
         _switch("HIERARCHICAL_ALLGATHER", "params.hierarchical_allgather"),
         _switch("TORUS_ALLREDUCE", "params.torus_allreduce"),
     ],
-    "Not needed: what Horovod tunes is gone, so nothing is tuned and no log is written.": [
+    "Not used: nothing is tuned or logged during a job. `hpcdl bench --tune` finds hpcdl's chunk "
+    "and fusion sizes beforehand.": [
         _switch("AUTOTUNE", "autotune.enabled"),
         _valued("AUTOTUNE_LOG", FILE, "autotune.log_file", "--autotune-log-file"),
         _autotune("WARMUP_SAMPLES", COUNT),
