@@ -165,6 +165,36 @@ def test_the_file_holds_the_last_commit_of_a_finished_run(tmp_path):
     assert second.epoch == 2
 
 
+@pytest.mark.parametrize("is_in_the_state", [True, False])
+def test_a_group_that_training_added_comes_back_in_a_new_process(tmp_path, is_in_the_state):
+    def with_frozen_body():
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.PReLU())
+        optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model[1].parameters()))
+        state = hvd.elastic.TorchState(model, optimizer)
+        state.keep_on_disk(tmp_path / "state")
+        return state
+
+    def thaw(state):
+        body = state.model[0] if is_in_the_state else torch.nn.Linear(1, 1)
+        state.optimizer.add_param_group({"params": [body.weight.requires_grad_(), body.bias]})
+        state.optimizer.param_groups[1]["lr"] = 0.5
+        step(state)
+        state.commit()
+
+    first, second = with_frozen_body(), with_frozen_body()
+    run(first, thaw)
+    if not is_in_the_state:
+        with pytest.raises(ValueError, match="has 2 parameter groups, and this rank's has 1"):
+            run(second)
+        return
+    run(second)
+    for state in (first, second):
+        torch.manual_seed(0)
+        step(state)
+    torch.testing.assert_close(contents(second), contents(first), rtol=0, atol=0)
+    assert [each.requires_grad for each in second.model[0].parameters()] == [True, False]
+
+
 def test_a_second_state_does_not_resume_from_the_firsts_file(tmp_path, monkeypatch):
     monkeypatch.setenv("HPCDL_ELASTIC_CHECKPOINT", str(tmp_path / "state"))
     for trial in (1, 2):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -97,7 +97,13 @@ class _ParameterHandler(_TensorsHandler):
 class OptimizerStateHandler(_TensorsHandler):
     """Also keeps what has been accumulated, if a commit falls between two steps."""
 
+    holders: Sequence[_TensorsHandler] = ()
+    """Of the state's models and parameters. A group that training adds is found again in them."""
     _pooled: gradients.Gradients | None = None
+
+    def __init__(self, value: Any) -> None:
+        self._first_groups = len(value.param_groups)
+        super().__init__(value)
 
     def has_local_gradients(self) -> bool:
         return gradients.is_accumulating(self.value)
@@ -112,18 +118,40 @@ class OptimizerStateHandler(_TensorsHandler):
         unused, self._pooled = self._pooled, None
         if unused is None and self.has_local_gradients():
             unused = gradients.copied(self.value)
-        return {"optimizer": self.value.state_dict(), "gradients": unused}
+        return {"optimizer": self.value.state_dict(), "gradients": unused, "added": self._added()}
+
+    def _held(self) -> list[Tensor]:
+        return [parameter for holder in self.holders for parameter in holder._parameters()]
+
+    def _added(self) -> dict[int, list[tuple[int, bool]]]:
+        """By group, each parameter's place among those held, and whether it is trained."""
+        added = list(enumerate(self.value.param_groups))[self._first_groups :]
+        places = {id(each): place for place, each in enumerate(self._held())} if added else {}
+        return {
+            number: [(places[id(each)], each.requires_grad) for each in group["params"]]
+            for number, group in added
+            if all(id(each) in places for each in group["params"])
+        }
+
+    def _add_missing_groups(self, contents: Any) -> None:
+        groups, added = contents["optimizer"]["param_groups"], contents.get("added", {})
+        missing = range(len(self.value.param_groups), len(groups))
+        if not all(number in added for number in missing):
+            raise ValueError(
+                f"the committed optimizer has {len(groups)} parameter groups, and this rank's has "
+                f"{missing.start}; a group may be added only after the state is made, and with "
+                "parameters that the state has, in a model or by themselves"
+            )
+        held = self._held() if missing else []
+        for number in missing:
+            parameters = [held[place].requires_grad_(trains) for place, trains in added[number]]
+            self.value.add_param_group({**groups[number], "params": parameters})
 
     def _write(self, contents: Any) -> None:
         optimizer, saved = self.value, snapshots.snapshot(contents["optimizer"])
-        groups, count = optimizer.param_groups, len(saved["param_groups"])
-        if len(groups) < count:
-            raise ValueError(
-                f"the committed optimizer has {count} parameter groups, and this rank's has "
-                f"{len(groups)}; give it all its groups from the start, and freeze those that "
-                "are not to be trained yet"
-            )
-        del groups[count:]  # added by the step that is being undone
+        self._add_missing_groups(contents)
+        groups = optimizer.param_groups
+        del groups[len(saved["param_groups"]) :]  # added by the step that is being undone
         optimizer.load_state_dict(saved)
         # Loading makes new dictionaries, but programs hold on to the old ones.
         for group, loaded in zip(groups, optimizer.param_groups):
@@ -171,6 +199,19 @@ class TorchState(ObjectState):
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         super().__init__(model=model, optimizer=optimizer, **kwargs)
+        self._show_optimizers_the_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in vars(self).get("_handlers", ()):
+            self._show_optimizers_the_parameters()
+
+    def _show_optimizers_the_parameters(self) -> None:
+        handlers = self._all_handlers()
+        holders = [h for h in handlers if isinstance(h, (ModelStateHandler, _ParameterHandler))]
+        for handler in handlers:
+            if isinstance(handler, OptimizerStateHandler):
+                handler.holders = holders
 
     def _make_handler(self, value: Any) -> StateHandler | None:
         for kind, handler in _registry:
