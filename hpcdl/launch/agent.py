@@ -20,6 +20,7 @@ from hpcdl.launch import signals
 from hpcdl.launch.command import LaunchError
 from hpcdl.launch.environment import host_environment
 from hpcdl.launch.processes import (
+    LINGER_SECONDS,
     TERMINATE_GRACE_SECONDS,
     JobProcesses,
     live_process,
@@ -35,7 +36,6 @@ from hpcdl.runtime.job_folder import JobFolder
 _READ_BYTES = 1 << 15
 # Pieces of output on their way. Heartbeats share the channel, and must not queue behind more.
 _OUTPUT_WINDOW = 8
-_LINGER_SECONDS = 0.5
 
 
 class _Stdio:
@@ -222,7 +222,7 @@ class Agent:
 
     def _clear_away(self, process: RankProcess, end: Exit) -> None:
         leftovers = JobProcesses(None, [process.pid])
-        leftovers.wait(0 if end.code else _LINGER_SECONDS)
+        leftovers.wait(0 if end.code else LINGER_SECONDS)
         leftovers.end(0)
         self._watch(-process.pid)
         process.close()
@@ -230,11 +230,11 @@ class Agent:
     def _end(self) -> None:
         processes = JobProcesses(self._folder.path, [each.pid for each in self._ranks.values()])
         if not self._pulses:
-            processes.wait(_LINGER_SECONDS)
+            processes.wait(LINGER_SECONDS)
         processes.end(self._end_grace or 0)
         self._window.release(1 << 16)
         for pump in self._pumps:
-            pump.join(_LINGER_SECONDS)
+            pump.join(LINGER_SECONDS)
         for process in self._ranks.values():
             process.close()
         self._driver.close()

@@ -39,8 +39,13 @@ class Plan:
     variables: Mapping[str, str] = field(default_factory=dict)
     style: OutputStyle = field(default_factory=OutputStyle)
     reach: Reach = field(default_factory=Reach)
-    place_variables: Callable[[int, list[str]], Mapping[str, str]] | None = None
-    """More variables for a rank, given each rank's host."""
+    place_variables: Callable[[int, list[str], int], Mapping[str, str]] | None = None
+    """More variables for a rank, given each rank's host and its own slot."""
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Where the ranks will find their settings."""
+        return {**os.environ, **self.variables}
 
 
 @dataclass(eq=False)
@@ -74,9 +79,8 @@ class Driver(Supervisor):
         """Those of the last world that are still running, by rank."""
         self._generation = 0
         self._master: dict[str, str] = {}
-        of_ranks = {**os.environ, **plan.variables}
-        self._start_timeout = settings.START_TIMEOUT.get(of_ranks)
-        self._heartbeat = Deadline(settings.HEARTBEAT_TIMEOUT_SECONDS.get(of_ranks))
+        self._start_timeout = settings.START_TIMEOUT.get(plan.environment)
+        self._heartbeat = Deadline(settings.HEARTBEAT_TIMEOUT_SECONDS.get(plan.environment))
         self._next_beat = 0.0
         self._printer = Printer(self._console)
 
@@ -105,13 +109,14 @@ class Driver(Supervisor):
         sizes = Counter(hosts)
         several_machines = len({is_this_machine(host) or host for host in sizes}) > 1
         self._master = self._master or _master_for(list(sizes))
+        more_variables = self._plan.place_variables
         for rank, (host, slot) in enumerate(places, len(self._workers)):
             number, self._started = self._started, self._started + 1
             self._workers[number] = Worker(number, host, slot)
             for descriptor, stream in zip((STDOUT, STDERR), self._streams_for(number, len(hosts))):
                 self._printer.add(number, descriptor, stream)
             variables = {
-                **(self._plan.place_variables(rank, hosts) if self._plan.place_variables else {}),
+                **(more_variables(rank, hosts, slot) if more_variables else {}),
                 **rank_variables(rank, len(hosts), slot, max(sizes[host], slot + 1)),
                 **self._master,
                 control.WORKER_VARIABLE: str(number),

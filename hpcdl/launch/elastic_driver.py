@@ -6,7 +6,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -58,10 +57,9 @@ class ElasticDriver(Driver):
         self._newcomers: set[Worker] = set()
         """Of the last world."""
         self._change = 0
-        of_ranks = {**os.environ, **plan.variables}
-        watches = not settings.STALL_CHECK_DISABLE.get(of_ranks)
-        self._stall_warning = watches and settings.STALL_WARNING_SECONDS.get(of_ranks)
-        self._stall_shutdown = watches and settings.STALL_SHUTDOWN_SECONDS.get(of_ranks)
+        watches = not settings.STALL_CHECK_DISABLE.get(plan.environment)
+        self._stall_warning = watches and settings.STALL_WARNING_SECONDS.get(plan.environment)
+        self._stall_shutdown = watches and settings.STALL_SHUTDOWN_SECONDS.get(plan.environment)
         self._awaited: list[Worker] = []
         """Those who were last reported to hold up a new world."""
         self._failures: list[Exit] = []
@@ -101,7 +99,8 @@ class ElasticDriver(Driver):
             self._tell(self._members, kind="broken", reason=reason, stops=True)
         elif kind == "formed" and is_current and worker in self._unformed:
             self._unformed.remove(worker)
-            if not self._unformed and self._generation > 1:
+            # A world that has already lost a rank gets no line. The next one will.
+            if not (self._unformed or self._failures) and self._generation > 1:
                 hosts = Counter(each.host for each in self._members)
                 where = ",".join(f"{host}:{count}" for host, count in hosts.items())
                 self._note(f"going on with {_count(len(self._members), 'rank')} on {where}")

@@ -46,9 +46,10 @@ def _add_up(entries: list[tuple[str, str]], default_slots: int | None) -> dict[s
         if match and (count := match["slots"] or default_slots):
             slots[match["name"]] += int(count)
         elif entry.strip():
+            cure = "; add them, or give --slots-per-host" if match else ""
             raise ValueError(
                 f"{where}: {entry.strip()!r} is not a host with its slots, "
-                "such as 'node1:4' or 'node1 slots=4'"
+                f"such as 'node1:4' or 'node1 slots=4'{cure}"
             )
     return dict(slots)
 

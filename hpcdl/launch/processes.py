@@ -13,6 +13,8 @@ from pathlib import Path
 from hpcdl.runtime import job_folder
 
 TERMINATE_GRACE_SECONDS = 2.0
+# For a rank's background `tee` to write its last lines.
+LINGER_SECONDS = 0.5
 _KILL_WAIT_SECONDS = 5.0
 _JANITOR_GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.02

@@ -12,7 +12,12 @@ from collections.abc import Callable, Sequence
 from hpcdl.launch import signals, summary
 from hpcdl.launch.cause import Outcome, first_cause, follow_blame
 from hpcdl.launch.console import STDOUT, Console
-from hpcdl.launch.processes import TERMINATE_GRACE_SECONDS, JobProcesses, live_process
+from hpcdl.launch.processes import (
+    LINGER_SECONDS,
+    TERMINATE_GRACE_SECONDS,
+    JobProcesses,
+    live_process,
+)
 from hpcdl.launch.rank import Exit, RankProcess, RankSpec
 from hpcdl.launch.relay import ErrorStream, Relay, Stream
 from hpcdl.launch.style import OutputStyle
@@ -26,8 +31,6 @@ BLAME_GRACE_SECONDS = 5.0
 STOP_GRACE_SECONDS = 30.0
 # `timeout` and a hanging-up shell send one request as two signals.
 _SAME_REQUEST_SECONDS = 0.5
-# For a rank's background `tee` to write its last lines.
-_LINGER_SECONDS = 0.5
 _POLL_SECONDS = 0.1
 
 
@@ -158,7 +161,7 @@ class Supervisor:
         processes = JobProcesses(self._folder.path, [process.pid for process in self._ranks])
         all_exited = len(self._exits) == len(self._ranks)
         if all_exited:
-            processes.wait(_LINGER_SECONDS)
+            processes.wait(LINGER_SECONDS)
         processes.end(self._terminate_grace(all_exited))
 
     def _terminate_grace(self, all_exited: bool) -> float:

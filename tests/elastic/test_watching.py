@@ -20,9 +20,10 @@ train(hpcdl.elastic.ObjectState(step=0))
 
 def test_a_stall_ends_the_job_and_is_not_retried(jobs):
     (program := jobs.folder / "stall.py").write_text(STALL)
-    output = jobs.run("-np 2 --min-np 1", program, status=None, HPCDL_STALL_SHUTDOWN_SECONDS="4")
+    output = jobs.run("-np 2 --min-np 1", program, status=1, HPCDL_STALL_SHUTDOWN_SECONDS="4")
     assert output.count("attempt") == 2 and output.count("The job ends now") == 1, output
     assert "did not call it (slow)" in output and "line 9, in train" in output
+    assert "giving up on the job: an operation has stalled" in output
 
 
 def test_a_new_rank_0_writes_another_timeline(jobs):

@@ -14,6 +14,7 @@ from support import framework_variables
 from support.training import IMPATIENT
 
 DISCOVER = "--host-discovery-script discover"
+HOROVODRUN = [str(Path(sys.executable).with_name("horovodrun"))]
 
 
 def python(source):
@@ -21,8 +22,7 @@ def python(source):
 
 
 def test_a_lost_rank_costs_only_itself_until_too_few_are_left(training):
-    horovodrun = [str(Path(sys.executable).with_name("horovodrun"))]
-    training.start("--gloo -np 4 -H localhost:4 --min-np 2", launcher=horovodrun)
+    training.start("--gloo -np 4 -H localhost:4 --min-np 2", launcher=HOROVODRUN)
     assert training.world(4) == [0, 1, 2, 3]
     training.signal(0)
     assert training.world(3) == [1, 2, 3]
@@ -33,6 +33,7 @@ def test_a_lost_rank_costs_only_itself_until_too_few_are_left(training):
         137,
         "horovodrun: worker 0 on localhost was killed by SIGKILL",
         "going on with 3 ranks on localhost:3",
+        "going on with 2 ranks on localhost:2",
         "giving up on the job: it has 1 usable slot and needs 2",
     )
 
@@ -75,6 +76,17 @@ def test_a_slot_returns_after_its_cooldown_until_the_reset_limit(training):
     assert training.world(2, without=[0]) == [1, 2]
     training.signal(1)
     training.ends_with(137, "it has reached its limit of 1 reset")
+
+
+def test_a_newcomer_is_told_the_slot_that_was_free(training):
+    source = """
+        if os.environ["HPCDL_WORKER"] == "0": os._exit(1)
+        hpcdl.init()
+        print("slot", hpcdl.local_rank(), *map(os.getenv, ["LOCAL_RANK", "HOROVOD_LOCAL_RANK"]))
+    """
+    flags = "-np 2 --min-np 2 --blacklist-cooldown-range 1 1"
+    training.start(flags, launcher=HOROVODRUN, command=python(source))
+    training.ends_with(0, "[1]<stdout>:slot 1 1 1", "[2]<stdout>:slot 0 0 0")
 
 
 def test_each_failure_doubles_the_cooldown_within_its_range(monkeypatch):
@@ -150,12 +162,6 @@ def test_a_failure_in_the_last_lines_fails_the_job(training):
     source = "hpcdl.init(); hpcdl.barrier(); sys.exit(0 if hpcdl.rank() else 7)"
     training.start("-np 2 --min-np 1", command=python(source))
     training.ends_with(7, "a rank failed when the others had finished")
-
-
-def test_a_stall_ends_the_job(training):
-    source = "hpcdl.init(); time.sleep(600) if hpcdl.rank() else hpcdl.barrier()"
-    training.start("-np 2 --min-np 1", command=python(source), HPCDL_STALL_SHUTDOWN_SECONDS=1)
-    training.ends_with(1, "giving up on the job: an operation has stalled")
 
 
 def test_a_rank_that_never_comes_to_the_new_world_is_a_stall(training):

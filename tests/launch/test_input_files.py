@@ -33,7 +33,7 @@ def test_hostfiles(saved, text):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("a:1\nb\n", "line 2: 'b' is not a host with its slots"),
+        ("a:1\nb\n", "line 2: 'b' is not a host with its slots.*--slots-per-host"),
         ("a slots=-1", "line 1"),
         ("-x:1", "line 1"),
         ("# nothing\n", "has no host"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -48,7 +47,10 @@ class Job:
 
         if self.mpi_arguments:
             say("the arguments for MPI are ignored, because no mpiexec starts this job; see --mpi")
-        place_of = functools.partial(place_variables, controller="gloo")
+
+        def place_of(rank: int, hosts: list[str], slot: int | None = None) -> dict[str, str]:
+            return place_variables(rank, hosts, "gloo", slot)
+
         if self.request.is_elastic or self.may_use_other_machines:
             if self.verbose:
                 say(f"starting an agent on each host, to run: {shlex.join(command)}")
