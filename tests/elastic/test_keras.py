@@ -22,7 +22,7 @@ def test_graphs_and_fit_go_on_at_other_sizes(jobs):
 
 
 @pytest.mark.parametrize("choice", ["KERAS_BACKEND=torch", "TF_USE_LEGACY_KERAS=1"])
-def test_the_other_kinds_of_keras(jobs, choice):
+def test_the_other_kinds_of_keras_over_gloo(jobs, choice):
     variables = framework_variables("tensorflow") | dict([choice.split("=")])
-    jobs.run("-np 2 --min-np 1", "keras_training.py", **variables)
+    jobs.run("-np 2 --min-np 1", "keras_training.py", TEST_NODE_EACH="1", **variables)
     check_fits(jobs)

@@ -1,5 +1,6 @@
 """TensorFlow and Keras through failures, against one process that trains on the same batches."""
 
+import os
 import sys
 
 import horovod.keras as hvd
@@ -162,6 +163,8 @@ def stumbles(batches, place):
         stumble(f"{batches}", batches % 2)
 
 
+if "TEST_NODE_EACH" in os.environ:
+    os.environ["HPCDL_HOSTNAME"] = f"node-of-{os.environ['HPCDL_WORKER']}"
 hvd.init()
 if sys.argv[1:] == ["tape"]:
     assert BACKEND == "tensorflow"
