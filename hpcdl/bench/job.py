@@ -112,11 +112,13 @@ def job_folder(shared: bool) -> Iterator[Path]:
 def rank_environment(spans_hosts: bool = False) -> dict[str, str]:
     """One thread a rank. On this host, no sign of an allocation that mpiexec would spread over."""
     one_thread = {f"{pool}_NUM_THREADS": "1" for pool in ("OMP", "MKL", "OPENBLAS")}
+    # Recording would slow hpcdl and Horovod down, and overwrite a real job's timeline.
+    shell = {name: value for name, value in os.environ.items() if not name.endswith("_TIMELINE")}
     if spans_hosts:
-        return {**os.environ, **one_thread}
+        return {**shell, **one_thread}
     inherited = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in shell.items()
         if not name.startswith(("SLURM_", "PBS_", "LSB_"))
     }
     return {"GLOO_SOCKET_IFNAME": "lo", "HYDRA_IFACE": "lo", **inherited, **one_thread}

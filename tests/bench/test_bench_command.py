@@ -146,7 +146,10 @@ def test_the_table_says_why_peers_are_absent(tmp_path):
     broken_mpiexec.write_text("#!/bin/sh\necho out of order >&2; exit 1\n")
     broken_mpiexec.chmod(0o755)
     path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
-    output = bench("--sizes", "4,1K", "--steps", "none", env={**os.environ, "PATH": path})
+    timeline = tmp_path / "of_a_real_job.json"
+    shell = {**os.environ, "PATH": path, "HOROVOD_TIMELINE": str(timeline)}
+    output = bench("--sizes", "4,1K", "--steps", "none", env=shell)
+    assert not timeline.exists()
     for text in ("Gloo", "One copy", "1 KiB", "extra peak memory", "horovod was not measured"):
         assert text in output
     assert "out of order" in output or "mpi4py is not installed" in output

@@ -39,8 +39,8 @@ def slow_nodes(ranks: Sequence[Mapping[str, Any]]) -> Iterator[Finding]:
                 Severity.WARNING,
                 f"{host} is slow, and every step of a job would wait for it",
                 lines,
-                f"Run doctor again. If {host} is still slow, report it, and submit with "
-                f"--exclude={host}.",
+                f"Run doctor again. If {host} is still slow, report it, and give hpcdl submit "
+                f"--sbatch=--exclude={host}, or sbatch --exclude={host}.",
                 hosts=[host],
             )
 
