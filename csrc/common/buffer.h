@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
@@ -31,6 +32,19 @@ class Buffer {
     if (!data_) throw std::bad_alloc();
   }
 
+  // malloc gives a large block back to the kernel, which would clear it again for each result. So
+  // the latest one to be freed waits for the next result of about its size.
+  static Buffer for_result(size_t bytes) {
+    if (bytes < kLeastKept || bytes > kMostKept) return Buffer(bytes);
+    Buffer buffer;
+    buffer.data_.reset(spare_.exchange(nullptr));
+    size_t capacity = buffer.data_ ? capacity_in(buffer.data()) : 0;
+    if (capacity < bytes || capacity / 2 > bytes) buffer = Buffer(capacity = bytes);
+    buffer.size_ = bytes;
+    buffer.data_.get_deleter().kept_capacity = capacity;
+    return buffer;
+  }
+
   char* data() const { return data_.get(); }
   size_t size() const { return size_; }
 
@@ -41,10 +55,21 @@ class Buffer {
   }
 
  private:
+  static constexpr size_t kLeastKept = 16 << 20, kMostKept = 128 << 20;
+  static inline std::atomic<char*> spare_{nullptr};
+  static size_t& capacity_in(char* spare) { return *reinterpret_cast<size_t*>(spare); }
+
   struct Free {
-    void operator()(char* data) const { std::free(data); }
+    void operator()(char* data) const {
+      if (kept_capacity > 0) {
+        capacity_in(data) = kept_capacity;
+        data = spare_.exchange(data);
+      }
+      std::free(data);
+    }
+    size_t kept_capacity;
   };
-  std::unique_ptr<char, Free> data_;
+  std::unique_ptr<char, Free> data_{nullptr, Free{0}};
   size_t size_ = 0;
 };
 

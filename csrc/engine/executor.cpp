@@ -33,7 +33,7 @@ std::vector<Region> allocate_result(Operation& operation, size_t index,
     return split(Region(operation.gpu->allocate(index, bounds.back()), bounds.back()), bounds);
   }
   const bool is_expected = tensor.expected_rows == tensor.result_rows;
-  if (!is_expected) tensor.result = Buffer(bounds.back());
+  if (!is_expected) tensor.result = Buffer::for_result(bounds.back());
   char* const data = is_expected ? tensor.output : tensor.result.data();
   prefer_huge_pages(data, bounds.back());
   return split(Region(data, bounds.back()), bounds);

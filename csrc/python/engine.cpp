@@ -77,9 +77,8 @@ void bind_engine(py::module_& module) {
              return self.handle.operation->done && !self.handle.operation->failure;
            })
       .def("take_result",
-           [](const PythonHandle& self, size_t index) -> py::object {
+           [](const PythonHandle& self, size_t index) {
              Tensor& tensor = self.handle.operation->tensors.at(index);
-             if (tensor.expected_rows == tensor.result_rows) return py::none();
              return py::make_tuple(tensor.is_on_gpu() ? self.on_gpu->result(index)
                                                       : py::cast(std::move(tensor.result)),
                                    tensor.result_rows);

@@ -230,8 +230,7 @@ class Collectives(Generic[T]):
         """Concatenates all ranks' tensors along the first dimension, which may differ."""
         if self._has_gradient(tensor):
             return self._allgather([tensor], name, process_set)[0]
-        result: T = self.operations.allgather([tensor], name, process_set, BLOCKING, True)
-        return result
+        return self.operations.exchange_rows(tensor, True, name, process_set)
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -322,7 +321,7 @@ class Collectives(Generic[T]):
         Without `splits` the rows are dealt evenly. With them, the received splits come back too.
         """
         if splits is None and not self._has_gradient(tensor):
-            return self.operations.alltoall(tensor, None, name, process_set, BLOCKING, None, False)
+            return self.operations.exchange_rows(tensor, False, name, process_set)
         output, received = self._alltoall(tensor, splits, name, process_set)
         return output if splits is None else (output, received)
 

@@ -163,11 +163,8 @@ class Operations(ABC, Generic[T]):
             return self.beside(results[0], given[0])
         return tuple(map(self.beside, results, given))
 
-    def _gathered(self, handle: _core.Handle | None, index: int, source: T, room: T) -> T:
-        unexpected = None if handle is None else handle.take_result(index)
-        if unexpected is None:
-            return room
-        buffer, rows = unexpected
+    def _gathered(self, handle: _core.Handle, index: int, source: T) -> T:
+        buffer, rows = handle.take_result(index)
         return self.from_buffer(buffer, source, (rows, *self.shape(source)[1:]))
 
     def allreduce(
@@ -235,24 +232,29 @@ class Operations(ABC, Generic[T]):
         single: bool,
         on_done: Callback | None = None,
     ) -> Any:
-        members = len(_members_of(process_set))
-        sources, rooms, described = [], [], []
-        for tensor in tensors:
-            sources.append(source := self.readable(tensor))
-            # Otherwise the result is made by the wait, under the modes that hold then.
-            rooms.append(room := self.room_for(source, members) if urgency == BLOCKING else source)
-            described.append(self.describe(source, room))
+        sources, tensors = list(map(self.readable, tensors)), list(tensors)
 
         def finish(handle: _core.Handle) -> Any:
-            if single:
-                return self.beside(self._gathered(handle, 0, source, room), tensor)
-            results = [
-                self._gathered(handle, n, *each) for n, each in enumerate(zip(sources, rooms))
-            ]
+            results = [self._gathered(handle, *each) for each in enumerate(sources)]
             return self._new_results(results, tensors, single)
 
-        alive = sources, rooms
-        return submit(_ALLGATHER, process_set, urgency, name, described, alive, finish, on_done)
+        described = list(map(self.describe, sources, sources))
+        return submit(_ALLGATHER, process_set, urgency, name, described, sources, finish, on_done)
+
+    def exchange_rows(
+        self, tensor: T, gathers: bool, name: str | None, process_set: ProcessSet
+    ) -> T:
+        """A blocking allgather or even alltoall, into room made for peers with as many rows."""
+        job, lane = state.job, getattr(process_set, "_lane", None)
+        if job is None or lane is None:
+            explain_unusable(process_set)
+        source = self.readable(tensor)
+        room = self.room_for(source, len(process_set.ranks) if gathers else 1)
+        missed = job.engine.submit(
+            lane, _ALLGATHER if gathers else _ALLTOALL, BLOCKING, name,
+            [self.describe(source, room)], (source, room), Sum, 1.0, 1.0, 0, 0, None, None,
+        )  # fmt: skip
+        return self.beside(room if missed is None else self._gathered(missed, 0, source), tensor)
 
     def alltoall(
         self,
@@ -262,11 +264,9 @@ class Operations(ABC, Generic[T]):
         process_set: ProcessSet,
         urgency: int,
         on_done: Callback | None = None,
-        with_splits: bool = True,
     ) -> Any:
-        """The result is the output and, unless turned down, the received splits."""
+        """The result is the output and the received splits."""
         source = self.readable(tensor)
-        room = source if with_splits else self.room_for(source, 1)
         counts = splits.tolist() if hasattr(splits, "tolist") else splits
         if counts is not None:
             if not isinstance(counts, Sequence) or not counts:
@@ -274,13 +274,11 @@ class Operations(ABC, Generic[T]):
             counts = [_whole_number("each split", count, 64) for count in counts]
 
         def finish(handle: _core.Handle) -> Any:
-            output = self.beside(self._gathered(handle, 0, source, room), tensor)
-            if not with_splits:
-                return output
+            output = self.beside(self._gathered(handle, 0, source), tensor)
             return output, self.from_splits(handle.received_splits(), splits)
 
         return submit(
-            _ALLTOALL, process_set, urgency, name, [self.describe(source, room)], (source, room),
+            _ALLTOALL, process_set, urgency, name, [self.describe(source, source)], source,
             finish, on_done, splits=counts,
         )  # fmt: skip
 

@@ -67,10 +67,11 @@ class TensorOperations(Operations[Tensor]):
     def room_for(self, source: Tensor, times: int) -> Tensor:
         if type(source) is not Tensor:  # or the result's type would depend on the peers' rows
             return source
-        shape = source.shape
+        shape = [*source.shape]
         if not shape or not source.is_cpu or source.nbytes * times > _LARGEST_GUESS_BYTES:
             return source
-        return source.new_empty((shape[0] * times, *shape[1:]))
+        shape[0] *= times
+        return source.new_empty(*shape)  # torch parses these faster than a tuple
 
     def from_buffer(
         self, buffer: _core.Buffer | Tensor, like: Tensor, shape: tuple[int, ...]

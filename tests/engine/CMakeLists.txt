@@ -11,6 +11,7 @@ add_executable(engine_tests
   cluster.cpp
   harness.cpp
   memory_network.cpp
+  buffer_test.cpp
   collectives_test.cpp
   gpu_test.cpp
   hooks_test.cpp
