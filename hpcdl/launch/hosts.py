@@ -23,9 +23,17 @@ def parse_host_list(text: str, default_slots: int | None = None) -> dict[str, in
 
 
 def parse_discovered(output: str, default_slots: int) -> dict[str, int]:
-    """A line that is repeated counts once."""
-    lines = dict.fromkeys(line.partition("#")[0].strip() for line in output.splitlines())
-    return _add_up([("the discovery script", line) for line in lines], default_slots)
+    """A host that is repeated counts once."""
+    slots: dict[str, int] = {}
+    for line in output.splitlines():
+        entry = ("the discovery script", line.partition("#")[0])
+        for host, count in _add_up([entry], default_slots).items():
+            if slots.setdefault(host, count) != count:
+                raise ValueError(
+                    f"the discovery script lists {host} twice, as {host}:{slots[host]} and "
+                    f"{host}:{count}; print one line for each host"
+                )
+    return slots
 
 
 def read_hostfile(path: Path, default_slots: int | None = None) -> dict[str, int]:

@@ -3,7 +3,13 @@
 import pytest
 
 from hpcdl.launch.horovodrun.config import read_config
-from hpcdl.launch.hosts import is_this_machine, parse_host_list, place_ranks, read_hostfile
+from hpcdl.launch.hosts import (
+    is_this_machine,
+    parse_discovered,
+    parse_host_list,
+    place_ranks,
+    read_hostfile,
+)
 
 CONFIG = "controller: mpi\nparams:\n  cycle_time_ms: 2\nlogging:\n  with_timestamp: yes\n"
 
@@ -43,6 +49,12 @@ def test_hostfiles(saved, text):
 def test_bad_hostfiles(saved, content, words):
     with pytest.raises(ValueError, match=words):
         read_hostfile(saved(content))
+
+
+def test_a_discovered_host_counts_once():
+    assert parse_discovered("a:2\r\n\nb # new\na slots=2\nb:3\n", 3) == {"a": 2, "b": 3}
+    with pytest.raises(ValueError, match="lists a twice, as a:2 and a:4"):
+        parse_discovered("a:2\na:4\n", 1)
 
 
 def test_host_lists():
