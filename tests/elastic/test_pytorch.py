@@ -10,15 +10,13 @@ from support import ROOT
 pytestmark = pytest.mark.slow
 
 
-def test_adasum_goes_from_4_ranks_to_3_to_5(jobs):
-    jobs.run("-np 4 --min-np 3 --slots", "torch_training.py", "adasum_from_4_to_3_to_5")
-    results = jobs.results("adasum")
+def test_adasum_goes_from_4_ranks_to_3_to_5_and_failed_steps_leave_no_trace(jobs):
+    """In one job, since importing torch is most of the cost."""
+    jobs.run("-np 4 --min-np 1 --slots", "torch_training.py")
+    results = jobs.results("4 to 3 to 5")
     assert len(results) == 5 and all(each == results[0] for each in results), jobs.output()
     assert results[0][:8] == [4, 4, 4, 3, 3, 3, 3, 3] and results[0][-1] == 5
 
-
-def test_a_failed_step_leaves_no_trace(jobs):
-    jobs.run("-np 3 --min-np 1", "torch_training.py", "failures_everywhere")
     for name in ("adam", "accumulating", "summing", "seldom", "large", "adasum"):
         assert len(jobs.results(name)) == 3, jobs.output()
         assert len(list(jobs.folder.glob(f"event.{name}.*"))) == (3 if name == "large" else 5)

@@ -1,7 +1,5 @@
 """Trains through failures, and compares with one process that trains on the committed batches."""
 
-import sys
-
 import numpy as np
 import reference
 import torch
@@ -139,7 +137,14 @@ def adasum_from_4_to_3_to_5():
         if (batch, place) == (7, "before commit"):
             grow(6, 5)  # the lost rank's slot stays barred
 
-    scenario("adasum", fault, "plain", hvd.Adasum, passes=2, batches=14)
+    scenario("4 to 3 to 5", fault, "plain", hvd.Adasum, passes=2, batches=14)
+
+
+@hvd.elastic.run
+def shrink_to_3(state):
+    grow(3, 3)
+    while hvd.size() > 3:
+        state.commit()
 
 
 def failures_everywhere():
@@ -181,4 +186,6 @@ def failures_everywhere():
 
 
 hvd.init()
-globals()[sys.argv[1]]()
+adasum_from_4_to_3_to_5()
+shrink_to_3(hvd.elastic.ObjectState())
+failures_everywhere()
