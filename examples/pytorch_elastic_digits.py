@@ -41,7 +41,7 @@ def train(
     device: torch.device,
 ) -> None:
     """Is called again after each change of ranks, so it takes its position from the state."""
-    report(f"epoch {state.epoch + 1} goes on with {hvd.size()} ranks")
+    report(f"epoch {state.epoch + 1} goes on at size {hvd.size()}")
     loader = DataLoader(data[0], arguments.batch_size, sampler=state.sampler)
     while state.epoch < arguments.epochs:
         for batch, (images, labels) in enumerate(loader):
