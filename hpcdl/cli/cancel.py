@@ -8,8 +8,7 @@ import click
 
 from hpcdl.cli.job_options import refusals
 from hpcdl.cluster import slurm
-from hpcdl.cluster.job_record import JobRecord
-from hpcdl.cluster.job_status import JobStatus, status_of
+from hpcdl.cluster.job_status import JobStatus, record_of, status_of
 from hpcdl.cluster.waiting import describe
 
 
@@ -30,7 +29,7 @@ def command(jobs: tuple[str, ...]) -> None:
 
 def _cancel(job: slurm.JobId, statuses: list[JobStatus]) -> None:
     slurm.cancel(job)
-    if record := JobRecord.find(job.number, Path.cwd()):
+    if record := record_of(job, statuses, Path.cwd()):
         running = (each.job for each in statuses if each.has_started and not each.is_final)
         for name in {job.number, *running}:
             record.task(name).mark_cancelled()

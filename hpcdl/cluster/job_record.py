@@ -6,6 +6,8 @@ import contextlib
 import json
 import os
 import re
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +20,9 @@ from hpcdl.cluster.errors import ClusterError
 
 FORMAT_VERSION = 1
 _PLAIN_PATH = re.compile(r"[\w/.+@-]+", re.ASCII)
+_MARKS = ("started", "exit-code", "cancelled")
+# More than the clocks of a working cluster differ by.
+_OLD_MARK_SECONDS = 600
 
 
 def jobs_folder(directory: Path, from_site: str, must_be_plain: bool) -> Path:
@@ -71,18 +76,22 @@ class JobRecord:
     def save(cls, folder: Path, settings: dict[str, Any], script: bytes) -> JobRecord:
         # Private, because --env values are in it. The job itself may have got here first.
         folder.mkdir(mode=0o700, exist_ok=True)
+        if (folder / "job.json").exists():
+            cls(folder)._drop_old_marks()
         (folder / "job.sbatch").write_bytes(script)
         settings = {"format": FORMAT_VERSION, "hpcdl": __version__, **settings}
         (folder / "job.json").write_text(json.dumps(settings, indent=2) + "\n")
         return cls(folder)
 
     @classmethod
-    def find(cls, job: str, directory: Path) -> JobRecord | None:
-        number = job.partition("_")[0]
-        for parent in (_beside(directory), _index()):
-            if os.access(parent / number, os.R_OK):
-                return cls((parent / number).resolve().with_name(job))
-        return None
+    def find(
+        cls, job: str, directory: Path, fits: Callable[[JobRecord], bool] = lambda _: True
+    ) -> JobRecord | None:
+        """The newest that fits. Numbers recur on clusters that share a home, and after a reset."""
+        places = (parent / job.partition("_")[0] for parent in (_beside(directory), _index()))
+        folders = dict.fromkeys(place.resolve() for place in places if os.access(place, os.R_OK))
+        newest_first = sorted(folders, key=os.path.getmtime, reverse=True)
+        return next(filter(fits, (cls(folder.with_name(job)) for folder in newest_first)), None)
 
     def remember(self) -> None:
         """Lets `find` succeed from any directory. A read-only home only loses that."""
@@ -97,7 +106,11 @@ class JobRecord:
 
     def jobs(self) -> list[str]:
         """The tasks that have started, if this is an array; else the job itself."""
-        tasks = [path.name for path in self.folder.parent.glob(f"{self.folder.name}_*")]
+        tasks = [
+            folder.name
+            for folder in self._task_folders()
+            if any(map(JobRecord(folder)._read, _MARKS))
+        ]
         return tasks or ([self.folder.name] if self.folder.is_dir() else [])
 
     def settings(self) -> Settings | None:
@@ -132,6 +145,18 @@ class JobRecord:
 
     def was_cancelled(self) -> bool:
         return bool(self._read("cancelled"))
+
+    def _task_folders(self) -> list[Path]:
+        return list(self.folder.parent.glob(f"{self.folder.name}_*"))
+
+    def _drop_old_marks(self) -> None:
+        """Those of an earlier job with this number, which would pass for the new one's."""
+        for folder in (self.folder, *self._task_folders()):
+            for mark in (folder / name for name in _MARKS):
+                with contextlib.suppress(FileNotFoundError):
+                    if mark.stat().st_mtime < time.time() - _OLD_MARK_SECONDS:
+                        mark.unlink()
+        os.utime(self.folder)  # for `find`, since overwriting its files leaves its time alone
 
     def _read(self, name: str) -> str:
         try:

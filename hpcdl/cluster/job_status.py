@@ -47,8 +47,8 @@ class JobStatus:
 
 def status_of(job: JobId, directory: Path) -> list[JobStatus]:
     """One for a job or a task, and one for each task of an array."""
-    record = JobRecord.find(job.number, directory)
     known = _from_controller([*job.cluster_option, f"--jobs={job.number}"])
+    record = record_of(job, list(known.values()), directory)
     recorded = record.jobs() if record else []
     if not known or set(recorded) - known.keys():
         known = {**_from_accounting(job), **known}
@@ -60,6 +60,22 @@ def status_of(job: JobId, directory: Path) -> list[JobStatus]:
     return _in_order(
         [_completed(each, record and record.task(each.job), job.cluster) for each in statuses]
     )
+
+
+def record_of(job: JobId, statuses: list[JobStatus], directory: Path) -> JobRecord | None:
+    """Not another job's with the same number. Its name tells, or if renamed, its directory."""
+
+    def fits(record: JobRecord) -> bool:
+        try:
+            settings = record.settings()
+        except ClusterError:
+            return True  # its status says what is wrong with it
+        if not settings or not statuses or any(each.name == settings.name for each in statuses):
+            return True
+        found = _search_details(job, r"^ +WorkDir=(.+)$")
+        return not found or Path(found[1]) == settings.directory
+
+    return JobRecord.find(job.number, directory, fits)
 
 
 def status_since(earlier: list[JobStatus], job: JobId, directory: Path) -> list[JobStatus]:
@@ -84,7 +100,9 @@ def _vanished(status: JobStatus) -> JobStatus:
 def recent_statuses(directory: Path) -> list[JobStatus]:
     """All of the user's jobs that the controller has, and the last few that hpcdl submitted."""
     known = _from_controller([f"--user={os.getuid()}"])
-    statuses = [_completed(each, JobRecord.find(each.job, directory)) for each in known.values()]
+    statuses = [
+        _completed(each, record_of(JobId(each.job), [each], directory)) for each in known.values()
+    ]
     listed = {name.partition("_")[0] for name in known}
     for number in remembered_jobs()[-_RECENT_JOBS:]:
         if number not in listed:

@@ -1,6 +1,7 @@
 """Arrays, dependencies, status, logs and cancel, on a real Slurm cluster."""
 
 import json
+import os
 import shutil
 import stat
 import subprocess
@@ -11,6 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from hpcdl.cluster.job_record import JobRecord
 
 from support import HPCDL, ROOT, require
 
@@ -86,6 +89,41 @@ def test_a_job_that_the_controller_has_forgotten(cluster):
     cluster.variables["PATH"] = f"{cluster.directory}:{cluster.variables['PATH']}"
     [status] = cluster.status("88888")
     assert (status["state"], status["exit_code"], status["nodes"]) == ("CANCELLED", 143, "2")
+
+
+def leave_an_old_record(folder, directory):
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    directives = {"job-name": "old", "output": "old.log"}
+    JobRecord.save(folder, {"request": {"directory": directory}, "directives": directives}, b"")
+    (folder / "started").write_text(f"{folder.name} node1")
+    (folder / "exit-code").write_text("9")
+    for path in (*folder.iterdir(), folder):
+        os.utime(path, (0, 0))
+
+
+def test_an_old_record_with_the_same_number_is_passed_over(cluster):
+    plain = cluster.run("sbatch", "--parsable", "--wrap=echo plain").stdout.strip()
+    leave_an_old_record(cluster.directory / ".hpcdl" / "jobs" / plain, "/elsewhere")
+    assert cluster.hpcdl("logs", "-f", plain).stdout == "plain\n"
+    assert [each["name"] for each in cluster.status() if each["job"] == plain] == ["wrap"]
+
+    job = cluster.submit("--parsable", "--sbatch=--hold", "-J", "new", "true").stdout.strip()
+    earlier = cluster.inside("earlier")
+    old = earlier.directory / ".hpcdl" / "jobs" / job
+    leave_an_old_record(old, str(cluster.directory))
+    cluster.run("scontrol", "update", f"JobId={job}", "JobName=renamed")
+    [status] = earlier.status(job)
+    earlier.hpcdl("cancel", job)
+    assert (status["name"], status["has_started"]) == ("new", False)
+    assert not (old / "cancelled").exists()
+
+
+def test_a_new_job_in_an_old_one_s_folder_keeps_only_its_own_marks(tmp_path):
+    leave_an_old_record(tmp_path / "7", "/old")
+    leave_an_old_record(tmp_path / "7_1", "/old")
+    (tmp_path / "7" / "started").write_text("7 node2")  # the new job has got here first
+    record = JobRecord.save(tmp_path / "7", {}, b"")
+    assert (record.jobs(), record.started(), record.exit_code()) == (["7"], ["7", "node2"], None)
 
 
 def test_logs_of_a_job_from_plain_sbatch(cluster):

@@ -13,7 +13,7 @@ from hpcdl.cluster import slurm
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.job_log import log_path
 from hpcdl.cluster.job_record import JobRecord
-from hpcdl.cluster.job_status import JobStatus, status_of
+from hpcdl.cluster.job_status import JobStatus, record_of, status_of
 from hpcdl.cluster.slurm import JobId
 from hpcdl.cluster.waiting import describe
 from hpcdl.doctor.findings import Finding, Severity
@@ -31,17 +31,9 @@ class Job:
     @classmethod
     def find(cls, text: str, directory: Path) -> Job:
         job = JobId.parse(text)
-        record = JobRecord.find(job.number.partition("_")[0], directory)
-        found = cls(job, directory, status_of(job, directory), record)
-        return dataclasses.replace(found, record=None) if found._has_stale_record() else found
-
-    def _has_stale_record(self) -> bool:
-        """Numbers recur on clusters that share a home, and once Slurm's count has been reset."""
-        settings = self.record and self.record.settings()
-        if not settings or not (details := self.details()):
-            return False
-        own_lines = f"JobName={settings.name}\n", f"WorkDir={settings.directory}\n"
-        return not any(line in details for line in own_lines)
+        statuses = status_of(job, directory)
+        record = record_of(job, statuses, directory)
+        return cls(job, directory, statuses, record and record.task(job.number.partition("_")[0]))
 
     @functools.cached_property
     def script(self) -> str:
