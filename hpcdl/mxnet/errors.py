@@ -26,6 +26,10 @@ class StoppedError(CollectiveError, errors.StoppedError):
     pass
 
 
+class StalledError(StoppedError, errors.StalledError):
+    pass
+
+
 @contextlib.contextmanager
 def as_mxnet_errors() -> Iterator[None]:
     try:
@@ -33,7 +37,8 @@ def as_mxnet_errors() -> Iterator[None]:
     except MXNetError:
         raise
     except errors.StoppedError as error:
-        stopped = StoppedError(str(error))
+        kind = StalledError if isinstance(error, errors.StalledError) else StoppedError
+        stopped = kind(str(error))
         stopped.rank = error.rank
         raise stopped from None
     except errors.MismatchError as error:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from hpcdl.runtime import errors
 
-_STOP = re.compile(r"\bhpcdl\.\w+\.errors\.StoppedError: (.*)")
+_STOP = re.compile(r"\bhpcdl\.\w+\.errors\.(?P<kind>Stopped|Stalled)Error: (?P<message>.*)")
 
 
 class InvalidArgumentError(tf.errors.InvalidArgumentError, ValueError):
@@ -37,6 +37,10 @@ class StoppedError(errors.StoppedError, tf.errors.UnknownError):
         return type(self), (self.message, self.rank)
 
 
+class StalledError(StoppedError, errors.StalledError):
+    pass
+
+
 @contextlib.contextmanager
 def as_tensorflow_errors() -> Iterator[None]:
     try:
@@ -44,7 +48,8 @@ def as_tensorflow_errors() -> Iterator[None]:
     except tf.errors.OpError:
         raise
     except errors.StoppedError as error:
-        raise StoppedError(str(error), error.rank) from None
+        kind = StalledError if isinstance(error, errors.StalledError) else StoppedError
+        raise kind(str(error), error.rank) from None
     except errors.MismatchError as error:
         raise MismatchError(None, None, str(error)) from None
     except errors.CollectiveError as error:
@@ -60,5 +65,6 @@ def unwrapping_stops() -> Iterator[None]:
         yield
     except tf.errors.UnknownError as error:
         if not isinstance(error, StoppedError) and (found := _STOP.search(error.message)):
-            raise StoppedError(found[1]) from error
+            kind = StalledError if found["kind"] == "Stalled" else StoppedError
+            raise kind(found["message"]) from error
         raise

@@ -216,6 +216,14 @@ def case_arrays_on_another_device_go_through_the_host():
     close([each.asnumpy() for each in results], [[1.5] * 2, [1, 1, 2, 2], [1, 2], [1.5], [1.5] * 2])
 
 
+def case_a_stall_keeps_its_type():
+    stall = hvd.StalledError("waited", 1)
+    with mock.patch.object(tensors.operations, "describe", side_effect=stall):
+        for kind in (hvd.StalledError, mx.MXNetError):
+            with raises(kind, "waited"):
+                hvd.allreduce(nd.ones(1))
+
+
 def case_errors_and_horovods_names():
     with raises(mx.MXNetError, "Mismatched shapes"):
         hvd.allreduce(nd.ones(RANK + 1))

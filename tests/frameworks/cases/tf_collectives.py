@@ -3,6 +3,7 @@
 import time
 import warnings
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,7 @@ from harness import FOLDER, RANK, SIZE, raises
 import hpcdl
 import hpcdl.tensorflow as hvd
 from hpcdl import _core
+from hpcdl.tensorflow.errors import unwrapping_stops
 from hpcdl.tensorflow.tensors import operations
 
 LAST, RANKS = SIZE - 1, range(SIZE)
@@ -234,6 +236,14 @@ def case_the_core_reads_a_tensor_where_it_lies():
         del operations.describe
     assert [each[0] for each in seen] == [address, address]
     assert [each[1] for each in seen] == [_core.address_of(np.from_dlpack(r)) for r in results]
+
+
+def case_a_stall_keeps_its_type():
+    with mock.patch.object(operations, "describe", side_effect=hpcdl.StalledError("waited", 1)):
+        for call in (hvd.allreduce, tf.function(hvd.allreduce)):
+            for kind in (hpcdl.StalledError, tf.errors.UnknownError):
+                with raises(kind, "waited"), unwrapping_stops():
+                    call(tf.ones(1))
 
 
 def case_errors_have_tensorflows_types():
