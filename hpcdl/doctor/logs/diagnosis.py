@@ -10,7 +10,7 @@ from pathlib import Path
 from hpcdl.cluster.wording import counted
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.doctor.logs import blame
-from hpcdl.doctor.logs.events import Event
+from hpcdl.doctor.logs.events import FACTS, Event
 from hpcdl.doctor.logs.reading import Blocks
 from hpcdl.doctor.logs.rulebook import FIELD, Kind, Matcher
 from hpcdl.doctor.logs.scanner import Scanner
@@ -22,7 +22,6 @@ Tap = Callable[[str, Iterable[bytes]], Iterable[bytes]]
 _MOST_OTHERS = 3
 _MOST_WITNESSES = 2
 _MOST_EFFECTS = 8
-_FACTS = (Kind.WARNING, Kind.NOTE, Kind.HINT)
 
 
 class Diagnosis:
@@ -54,8 +53,8 @@ class Diagnosis:
 
     def findings(self) -> list[Finding]:
         events = self._scanner.store.all()
-        facts = [event for event in events if event.kind in _FACTS]
-        events = [e for e in events if e.kind not in _FACTS and e.log.name not in self._scripts]
+        facts = [event for event in events if event.kind in FACTS]
+        events = [e for e in events if e.kind not in FACTS and e.log.name not in self._scripts]
         earlier, recovery, events = blame.split_at_recovery(events)
         verdict = blame.judge(events)
         findings = []

@@ -7,14 +7,15 @@ import signal
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from hpcdl.doctor.logs.labels import MOST_RANKS
 from hpcdl.doctor.logs.rulebook import Kind, Matcher
 
 CLOSE_LINES = 5
 """So few ordinary lines between two messages do not show that the job went on."""
+FACTS = (Kind.HINT, Kind.NOTE, Kind.WARNING)
+"""These hold for the whole job, wherever they stand in its logs."""
 
 _FIRST_KEPT, _LAST_KEPT = 50, 200
-_MOST_RANKS = 100_000
-_FACTS = (Kind.HINT, Kind.NOTE, Kind.WARNING)
 _SURVIVABLE = (Kind.CAUSE, Kind.EXCEPTION, Kind.ERROR)
 _NUMBERS = re.compile(r"0x[0-9a-f]+|\d+")
 _SIGNALS_BY_WORDS = {signal.strsignal(each): each for each in signal.Signals}
@@ -93,7 +94,7 @@ class EventStore:
         known = events.get(key)
         if known and not self._supersedes(event, known):
             known.count += 1
-            if len(known.ranks) < _MOST_RANKS:
+            if len(known.ranks) < MOST_RANKS:
                 known.ranks |= event.ranks
             known.fields = event.fields | known.fields
             known.context = known.context or event.context
@@ -110,7 +111,7 @@ class EventStore:
         return sorted(events, key=lambda event: event.position)
 
     def _key(self, event: Event) -> object:
-        if event.kind in _FACTS:
+        if event.kind in FACTS:
             return event.fields.get("name")
         is_unknown = event.kind in (Kind.EXCEPTION, Kind.ERROR)
         wording = _NUMBERS.sub("", event.text) if is_unknown else event.fields.get("signal")
@@ -121,7 +122,7 @@ class EventStore:
         """The job went on after the earlier one, or a stall has lasted longer."""
         if event.kind is Kind.STALL:
             return not known.is_fatal_stall
-        if event.kind in _FACTS:
+        if event.kind in FACTS:
             return "over" in known.fields
         return event.kind in _SURVIVABLE and known.lines_until(event) > CLOSE_LINES
 

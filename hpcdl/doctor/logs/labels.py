@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-_MOST_RANKS = 100_000
+MOST_RANKS = 100_000
 # tqdm leaves its line open, so the next message starts right after it.
 _PROGRESS_BAR = re.compile(r"^.{0,200}?(?:\d%\|[^|]*\| *\S+|\d+it) \[[\d:]+[<,].{0,200}?\] ?")
 _LABEL = re.compile(
@@ -66,5 +66,5 @@ def ranks_in(text: str) -> set[int]:
     """Reads a list such as `0-2, 7`."""
     ranks: set[int] = set()
     for first, last in re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", text):
-        ranks.update(range(int(first), int(last or first) + 1)[: _MOST_RANKS - len(ranks)])
+        ranks.update(range(int(first), int(last or first) + 1)[: MOST_RANKS - len(ranks)])
     return ranks

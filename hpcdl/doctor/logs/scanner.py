@@ -15,7 +15,6 @@ _BYTES_BEFORE_CUE, _BYTES_AFTER_CUE = 1000, 3000
 _LOOKAHEAD_BYTES = 16384
 _STACK_LINES = 100
 _SHOWN_FRAMES = 3
-_MOST_WRITERS = 4096
 # Lines that come with a failure, and so do not show that the job went on.
 _CHATTER = ("hpcdl: ", "hpcdl run: ", "horovodrun: ", "srun: ", "frame #", '  File "')
 _STRUCTURE = (tracebacks.HEADER, tracebacks.IGNORED, *tracebacks.CHAIN_LINKS, *_CHATTER)
@@ -187,7 +186,7 @@ class _LogReader:
             earlier.fields["handled"] = "yes"
             if "place" not in event.fields and "place" in earlier.fields:
                 event.fields["place"], event.context = earlier.fields["place"], earlier.context
-        if len(self._last_exceptions) > _MOST_WRITERS:
+        if len(self._last_exceptions) > tracebacks.MOST_WRITERS:
             self._last_exceptions.clear()
         self._last_exceptions[line.rank] = event
         return event

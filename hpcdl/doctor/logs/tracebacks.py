@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 HEADER = "Traceback (most recent call last):"
 CHAIN_LINKS = ("During handling of the above exception", "The above exception was the direct")
 IGNORED = "Exception ignored "
+MOST_WRITERS = 4096
 
 _GROUP_MARGINS = ("+ Exception Group ", "| ")
 # multiprocessing prints what its clean-up raises, as it often does on NFS, and goes on.
 _CLEAN_UP = ", in _run_finalizers"
 _CLEAN_UP_ERRORS = ("OSError", "FileNotFoundError")
 _PATIENCE_LINES = 2000
-_MOST_WRITERS = 4096
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+)')
 _LIBRARY = re.compile(
     r"/(?:site|dist)-packages/|/lib/python3[.\d]*/|^<frozen "
@@ -82,7 +82,7 @@ class Tracebacks:
         return False
 
     def _begin(self, rank: int | None, text: str) -> None:
-        if len(self._writers) + len(self._announced) > _MOST_WRITERS:
+        if len(self._writers) + len(self._announced) > MOST_WRITERS:
             self._writers.clear()
             self._announced.clear()
         self._lines_since_frame = 0
