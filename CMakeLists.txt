@@ -113,8 +113,9 @@ if(SKBUILD)
     csrc/python/process_exit.cpp
     csrc/python/python_stack.cpp
     csrc/python/submit.cpp
+    csrc/python/timeline.cpp
     csrc/python/transports.cpp
-    csrc/python/watching.cpp
+    csrc/python/whereabouts.cpp
   )
   set_target_properties(_core PROPERTIES UNITY_BUILD ON)
   target_link_libraries(_core PRIVATE engine pybind11::headers)

@@ -166,8 +166,7 @@ Handle Engine::submit(const ProcessSet& set, OperationPtr operation, Urgency urg
   }
   operation->set_key = set->key();
   Handle handle{set, std::move(operation)};
-  const Kind kind = handle.operation->kind;
-  if (kind == Kind::Send || kind == Kind::Receive) handle.lane = messages_;
+  if (is_message(handle.operation->kind)) handle.lane = messages_;
   handle.lane->submit(handle.operation, urgency);
   return handle;
 }

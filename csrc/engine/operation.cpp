@@ -79,7 +79,7 @@ void refuse(const Operation& operation, const std::string& reason) {
 
 std::string Operation::label() const {
   const std::string what = name_of(kind);
-  if (kind == Kind::Send || kind == Kind::Receive) {
+  if (is_message(kind)) {
     return what + (kind == Kind::Send ? " to rank " : " from rank ") + std::to_string(peer) +
            " with tag " + std::to_string(tag);
   }
@@ -89,7 +89,6 @@ std::string Operation::label() const {
 
 void validate(Operation& operation, const std::vector<int>& set_ranks, int my_rank) {
   const Kind kind = operation.kind;
-  const bool is_message = kind == Kind::Send || kind == Kind::Receive;
   for (const Tensor& tensor : operation.tensors) {
     if (tensor.is_on_gpu() && !operation.gpu) refuse(operation, "a GPU tensor needs a stream");
     if (tensor.is_on_gpu() && tensor.dtype == DType::LongDouble) {
@@ -107,12 +106,14 @@ void validate(Operation& operation, const std::vector<int>& set_ranks, int my_ra
   }
   if (kind == Kind::Allreduce && operation.tensors.size() > 1) validate_outputs_apart(operation);
   if (kind == Kind::Alltoall) validate_splits(operation, static_cast<int64_t>(set_ranks.size()));
-  if ((kind == Kind::Broadcast || is_message) &&
+  if ((kind == Kind::Broadcast || is_message(kind)) &&
       !std::binary_search(set_ranks.begin(), set_ranks.end(), operation.peer)) {
     refuse(operation, "rank " + std::to_string(operation.peer) +
                           " is not in the process set, which has " + ranks_text(set_ranks));
   }
-  if (is_message && operation.peer == my_rank) refuse(operation, "the peer is this rank itself");
+  if (is_message(kind) && operation.peer == my_rank) {
+    refuse(operation, "the peer is this rank itself");
+  }
 }
 
 }  // namespace hpcdl

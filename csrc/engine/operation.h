@@ -28,6 +28,8 @@ enum class Kind : uint8_t {
   Receive,
 };
 
+inline bool is_message(Kind kind) { return kind == Kind::Send || kind == Kind::Receive; }
+
 inline const char* name_of(Kind kind) {
   constexpr const char* kNames[] = {"allreduce", "allgather",     "broadcast",
                                     "alltoall",  "reducescatter", "barrier",

@@ -19,15 +19,11 @@ constexpr int kSubjectsAtATime = 4;
 
 enum class Line : uint8_t { Question, Answer };
 
-bool is_message(const Operation& operation) {
-  return operation.kind == Kind::Send || operation.kind == Kind::Receive;
-}
-
 std::string subject_of(const Operation& operation) {
   std::string subject;
   put(subject, operation.set_key);
   put_text(subject,
-           is_message(operation) ? operation.label() : match_key(operation, operation.ticket));
+           is_message(operation.kind) ? operation.label() : match_key(operation, operation.ticket));
   return subject;
 }
 
@@ -77,7 +73,7 @@ void StallWatch::answer_with(Responder respond) {
 std::optional<Failure> StallWatch::watch(Inquiry& inquiry, const Operation& oldest,
                                          const std::vector<int>& ranks) {
   const auto waited = time_waited(inquiry, oldest);
-  const auto position = is_message(oldest)
+  const auto position = is_message(oldest.kind)
                             ? rank_
                             : std::lower_bound(ranks.begin(), ranks.end(), rank_) - ranks.begin();
   const auto turn =
@@ -177,7 +173,7 @@ void StallWatch::ask(Inquiry& inquiry, const Operation& operation, bool is_fatal
   put_text(message, subject);
   put(message, is_fatal);
   put(message, operation.set_key);
-  put_text(message, is_message(operation) ? "" : match_key(operation, operation.ticket));
+  put_text(message, is_message(operation.kind) ? "" : match_key(operation, operation.ticket));
   put(message, operation.peer);
   membership_.send(Topic::Stall, message);
 }

@@ -111,11 +111,11 @@ void TraceFile::add_row(std::string_view arguments) {
 
 TraceFile::Row& TraceFile::row_for(const Round& round, const TimelineOperation& operation,
                                    std::string_view name, int64_t begin) {
-  const bool is_message = operation.kind == Kind::Send || operation.kind == Kind::Receive;
+  const bool is_collective = !is_message(operation.kind);
   row_key_.clear();
   put(row_key_, round.set_key);
   row_key_.append(name_of(operation.kind)) += '.';
-  if (is_message) {
+  if (!is_collective) {
     const int own = round.arrivals[0].rank, peer = operation.peer;
     const bool sends = operation.kind == Kind::Send;
     row_key_ += std::to_string(sends ? own : peer) + "_to_" + std::to_string(sends ? peer : own);
@@ -125,13 +125,13 @@ TraceFile::Row& TraceFile::row_for(const Round& round, const TimelineOperation& 
   if (rows_.size() > kMostRowsRemembered) rows_.clear();
   std::vector<Row>& rows = rows_[row_key_];
   // A name is used by one operation at a time, although a new clock offset may suggest otherwise.
-  if (!rows.empty() && !name.empty() && !is_message) return rows[0];
+  if (!rows.empty() && !name.empty() && is_collective) return rows[0];
   for (Row& row : rows) {
     if (row.free_from <= begin) return row;
   }
 
   std::string title = row_key_.substr(sizeof round.set_key);
-  if (!rows.empty() || (name.empty() && !is_message))
+  if (!rows.empty() || (name.empty() && is_collective))
     title += "." + std::to_string(rows.size() + 1);
   std::string arguments = R"("name":)" + json_string(title);
   if (round.batch.members < world_size_) {

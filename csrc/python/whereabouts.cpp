@@ -1,9 +1,8 @@
-// The timeline's switches, and where a rank is when the stall watch asks.
+// Where a rank is when the stall watch asks.
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <fstream>
-#include <system_error>
 
 #include "python/bindings.h"
 #include "python/python_stack.h"
@@ -19,18 +18,6 @@ std::string activity_of(long task) {
   if (name_end == std::string::npos) return "";
   const char state = status[name_end + 2];
   return state == 'R' ? "running" : state == 'D' ? "waiting for a disk" : "asleep";
-}
-
-void start_timeline(Engine& engine, const std::string& path, bool mark_cycles,
-                    const std::string& network) {
-  try {
-    const py::gil_scoped_release release;
-    engine.context()->timeline.start({path, mark_cycles, network});
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrno(PyExc_OSError);
-    throw py::error_already_set();
-  }
 }
 
 }  // namespace
@@ -56,13 +43,6 @@ std::function<Whereabouts()> locator_of_this_thread() {
     }
     return Whereabouts{};
   };
-}
-
-void bind_timeline(py::module_& module) {
-  module.def("start_timeline", start_timeline);
-  module.def(
-      "stop_timeline", [](Engine& engine) { engine.context()->timeline.stop(); },
-      py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace hpcdl::python
