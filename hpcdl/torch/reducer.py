@@ -154,10 +154,10 @@ class GradientReducer(Exchanger):
             yield from self._contribute(slot, used[slot], compress=slot not in edited)
         for slot, flag in used.items():
             assert slot.pending is not None and slot.sent is not None
-            if not slot.pending.handle.succeeded():  # most have, and yielding is not free
-                yield slot.pending
             if flag == _UNCOMPRESSED:
+                yield slot.pending  # even if it is done: only the wait frees its name
                 slot.pending = self._allreduce(slot.sent, slot.name)
+            if not slot.pending.handle.succeeded():  # most have, and yielding is not free
                 yield slot.pending
             self._receive(slot, flag)
         if self._problem is not None:
