@@ -14,9 +14,13 @@ py::str text_of(const std::exception& error) {
 
 void translate(std::exception_ptr thrown) {
   const auto raise = [](const char* factory, const auto&... arguments) {
-    const py::object error =
-        py::module_::import("hpcdl.runtime.errors").attr(factory)(arguments...);
-    PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+    try {
+      const py::object error =
+          py::module_::import("hpcdl.runtime.errors").attr(factory)(arguments...);
+      PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+    } catch (py::error_already_set& interruption) {
+      interruption.restore();  // a pending Ctrl-C strikes in the first Python code to run
+    }
   };
   try {
     if (thrown) std::rethrow_exception(thrown);

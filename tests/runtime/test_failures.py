@@ -205,3 +205,18 @@ def test_hpcdl_run_shows_the_first_cause_and_its_exit_code():
     """
     job = run_ranks(3, source, check=False)
     assert job.returncodes == [7], job.output
+
+
+def test_ctrl_c_while_an_error_is_being_made_stays_itself():
+    source = """
+        def interrupted(*_):
+            raise KeyboardInterrupt
+
+        init()
+        hpcdl.runtime.errors.MismatchError = interrupted
+        try:
+            hpcdl.allreduce(1, op=hpcdl.Min if hpcdl.rank() else hpcdl.Max)
+        except KeyboardInterrupt:
+            report("interrupted")
+    """
+    assert run_ranks(2, source).reports == [["interrupted"]] * 2
