@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +15,7 @@ from hpcdl.runtime.errors import MismatchError
 from hpcdl.runtime.objects import broadcast_object
 from hpcdl.runtime.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.torch.state_dicts import broadcast_state_dict
 from hpcdl.torch.tensors import operations
 
 
@@ -83,15 +82,6 @@ def _with_names(message: str, names: list[str], root_names: list[str]) -> str:
     return re.sub(r"tensor (\d+)", lambda found: names[int(found[1])], message, count=1)
 
 
-@dataclass
-class _Blank:
-    """Stands for a tensor while the rest of a state dict travels as a pickle."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    is_cpu: bool
-
-
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer,
     root_rank: int,
@@ -103,42 +93,14 @@ def broadcast_optimizer_state(
     `model` is accepted for Horovod's sake.
     """
     is_root = state.current_place().rank == root_rank
-    tensors: list[Tensor] = []
     parameters = (each for group in optimizer.param_groups for each in group["params"])
     own_device = next((each.device for each in parameters if not each.is_cpu), torch.device("cpu"))
-
-    def take_out(tensor: Tensor) -> Any:
-        if tensor.layout is not torch.strided:
-            return tensor
-        tensors.append(tensor)
-        return _Blank(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
-
-    def make_room(blank: _Blank) -> Tensor:
-        device = "cpu" if blank.is_cpu else own_device
-        tensors.append(torch.empty(blank.shape, dtype=blank.dtype, device=device))
-        return tensors[-1]
-
-    outline = _replace(optimizer.state_dict(), Tensor, take_out) if is_root else None
-    outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
-    received = None if is_root else _replace(outline, _Blank, make_room)
-    operations.broadcast(tensors, root_rank, "optimizer state", process_set, BLOCKING, True, False)
-    if received is not None:
+    own = optimizer.state_dict() if is_root else None
+    received = broadcast_state_dict(own, root_rank, own_device, "optimizer state", process_set)
+    if not is_root:
         groups = optimizer.param_groups
         optimizer.load_state_dict(received)
         # Loading makes new dictionaries, but programs hold on to the old ones.
         for group, loaded in zip(groups, optimizer.param_groups):
             group.update(loaded)
         optimizer.param_groups = groups
-
-
-def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return replacement(value)
-    if isinstance(value, dict):
-        result = copy.copy(value)
-        for key, each in value.items():  # not update(), with which a Counter adds
-            result[key] = _replace(each, kind, replacement)
-        return result
-    if type(value) in (list, tuple):
-        return type(value)(_replace(each, kind, replacement) for each in value)
-    return value

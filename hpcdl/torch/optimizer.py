@@ -154,7 +154,7 @@ class _DistributedOptimizer(Optimizer):
 
     def _adopt_parameters(self) -> None:
         """Follows `param_groups`, which programs change directly."""
-        listed, reducer = _listed_parameters(self), self._reducer
+        listed, reducer = listed_parameters(self), self._reducer
         if len(listed) == len(self._adopted) and all(map(operator.is_, listed, self._adopted)):
             return
         taken = set(reducer.labels.values())
@@ -235,7 +235,7 @@ def DistributedOptimizer(
         gradient_predivide_factor,
         sparse_as_dense,
     )
-    keys = dict.fromkeys(map(id, _listed_parameters(optimizer)))
+    keys = dict.fromkeys(map(id, listed_parameters(optimizer)))
     return _wrap(optimizer, options, [names.get(key, f"#{n}") for n, key in enumerate(keys)])
 
 
@@ -246,7 +246,7 @@ def _wrap(optimizer: Optimizer, options: _Options, labels: list[str]) -> _Distri
     # One dictionary, so that a scheduler made for `optimizer` goes on working, also after a load.
     wrapped.__dict__ = optimizer.__dict__
     wrapped._wrapped_with, wrapped._skips_synchronize = options, False
-    wrapped._adopted = _listed_parameters(optimizer)
+    wrapped._adopted = listed_parameters(optimizer)
     wrapped._reducer = options.make_reducer()
     wrapped._reducer.take_over(dict(zip(dict.fromkeys(map(Slot.of, wrapped._adopted)), labels)))
     wrapped._reducer.look_for_parameters = functools.partial(_adopt_if_alive, weakref.ref(wrapped))
@@ -264,7 +264,7 @@ def _adopt_if_alive(reference: weakref.ref[_DistributedOptimizer]) -> None:
         optimizer._adopt_parameters()
 
 
-def _listed_parameters(optimizer: Optimizer) -> list[Tensor]:
+def listed_parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -286,7 +286,7 @@ def _names_by_id(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -
     if repeated:
         raise ValueError(f"named_parameters repeats the names {repeated}")
     names = {id(parameter): str(name) for name, parameter in pairs}
-    unnamed = [tuple(p.size()) for p in _listed_parameters(optimizer) if id(p) not in names]
+    unnamed = [tuple(p.size()) for p in listed_parameters(optimizer) if id(p) not in names]
     if unnamed:
         raise ValueError(f"named_parameters lacks the optimizer's parameters of shapes {unnamed}")
     return names

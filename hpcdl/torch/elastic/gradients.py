@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from hpcdl.runtime.operations import BLOCKING, Adasum, Average, Max, Sum
 from hpcdl.torch import exchange, parameters
 from hpcdl.torch.exchange import Exchanger
-from hpcdl.torch.optimizer import _DistributedOptimizer, _listed_parameters
+from hpcdl.torch.optimizer import _DistributedOptimizer, listed_parameters
 from hpcdl.torch.parameters import Slot
 from hpcdl.torch.tensors import operations
 
@@ -56,7 +56,7 @@ def copied(optimizer: Optimizer) -> Gradients:
         is_total = Slot.of(parameter).total is not None
         return parameter.grad.detach() * (1 if is_total else _shares(optimizer))
 
-    return list(map(total, _listed_parameters(optimizer)))
+    return list(map(total, listed_parameters(optimizer)))
 
 
 def install(optimizer: Optimizer, gradients: Gradients | None) -> None:
@@ -64,7 +64,7 @@ def install(optimizer: Optimizer, gradients: Gradients | None) -> None:
     optimizer.zero_grad(set_to_none=True)
     if gradients is None or not isinstance(optimizer, _DistributedOptimizer):
         return
-    for parameter, total in zip(_listed_parameters(optimizer), gradients):
+    for parameter, total in zip(listed_parameters(optimizer), gradients):
         if total is not None:
             parameter.grad = total.to(parameter.device) / _shares(optimizer)
             Slot.of(parameter).has_news = True
@@ -95,7 +95,7 @@ def _averaged(optimizer: _DistributedOptimizer) -> Gradients:
             return _ABSENT
         return gradient.sparse_dim() if gradient.is_sparse else _DENSE
 
-    listed = _listed_parameters(optimizer)
+    listed = listed_parameters(optimizer)
     forms = torch.tensor([form_of(each.grad) for each in listed], dtype=torch.uint8, device="cpu")
     averages: Gradients = []
     for parameter, form in zip(listed, reduce(forms, Max).tolist()):

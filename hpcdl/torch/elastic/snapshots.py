@@ -1,4 +1,4 @@
-"""Copies and broadcasts of state dicts, which are tensors inside dictionaries and lists."""
+"""The copies of state dicts that an elastic state keeps and hands on."""
 
 from __future__ import annotations
 
@@ -9,12 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from hpcdl.runtime import lifecycle
-from hpcdl.runtime.objects import broadcast_object
-from hpcdl.runtime.operations import BLOCKING
 from hpcdl.runtime.process_sets import global_process_set
-from hpcdl.torch.functions import _Blank, _replace
-from hpcdl.torch.tensors import operations
+from hpcdl.torch.state_dicts import broadcast_state_dict, is_plain, replace_each
 
 _IMMUTABLE = (int, float, bool, str, type(None))
 
@@ -41,47 +37,16 @@ def snapshot(value: Any, old: Any = None) -> Any:
 def _fits(old: Any, new: Tensor) -> bool:
     return (
         type(old) is Tensor
-        and _is_plain(old)
-        and _is_plain(new)
+        and is_plain(old)
+        and is_plain(new)
         and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
     )
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_quantized
-
-
 def on_cpu(value: Any) -> Any:
-    return _replace(value, Tensor, lambda tensor: tensor.detach().cpu())
+    return replace_each(value, Tensor, lambda tensor: tensor.detach().cpu())
 
 
 def broadcast(value: Any, source: int, device: torch.device) -> Any:
     """The source's value. What it has on a GPU arrives on `device`."""
-    is_source = lifecycle.rank() == source
-    tensors: list[Tensor] = []
-
-    def take_out(tensor: Tensor) -> Any:
-        if not _is_plain(tensor):
-            return tensor.detach().cpu()
-        tensors.append(tensor.detach())
-        return _Blank(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
-
-    def make_room(blank: _Blank) -> Tensor:
-        place = "cpu" if blank.is_cpu else device
-        tensors.append(torch.empty(blank.shape, dtype=blank.dtype, device=place))
-        return tensors[-1]
-
-    name = "hpcdl.elastic.state"
-    outline = _replace(value, Tensor, take_out) if is_source else None
-    outline = broadcast_object(outline, source, name)
-    received = value if is_source else _replace(outline, _Blank, make_room)
-    for on_host in (True, False):
-        # As bytes, which any dtype can be.
-        group = [_bytes_of(each) for each in tensors if each.is_cpu == on_host and each.numel()]
-        if group:
-            operations.broadcast(group, source, name, global_process_set, BLOCKING, True, False)
-    return received
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    return broadcast_state_dict(value, source, device, "hpcdl.elastic.state", global_process_set)

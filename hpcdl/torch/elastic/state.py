@@ -15,8 +15,8 @@ from hpcdl.elastic.state import ObjectState
 from hpcdl.runtime import lifecycle
 from hpcdl.torch.elastic import gradients, snapshots
 from hpcdl.torch.elastic.sampler import ElasticSampler
-from hpcdl.torch.functions import _replace
-from hpcdl.torch.optimizer import _listed_parameters
+from hpcdl.torch.optimizer import listed_parameters
+from hpcdl.torch.state_dicts import replace_each
 
 __all__ = [
     "ModelStateHandler",
@@ -163,7 +163,7 @@ class OptimizerStateHandler(_TensorsHandler):
         gradients.install(optimizer, contents["gradients"])
 
     def _parameters(self) -> Iterable[Tensor]:
-        return _listed_parameters(self.value)
+        return listed_parameters(self.value)
 
 
 class _ScalerHandler(StateDictHandler):
@@ -221,7 +221,7 @@ class TorchState(ObjectState):
 
     def _copy_of(self, name: str, value: Any) -> Any:
         # A loss that is kept for a report still has its graph, which cannot be copied.
-        return super()._copy_of(name, _replace(value, Tensor, _without_graph))
+        return super()._copy_of(name, replace_each(value, Tensor, _without_graph))
 
 
 def _without_graph(tensor: Tensor) -> Tensor:

@@ -162,6 +162,15 @@ def case_r10_a_fresh_optimizer_takes_no_step():
     assert_close(model.state_dict(), make_model().state_dict(), rtol=0, atol=0)
 
 
+def case_optimizer_state_with_odd_strides():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = AdamW([weight])
+    if hvd.rank() == 0:
+        optimizer.state[weight] = {"step": torch.tensor(1.0), "exp_avg": torch.ones(1, 5)[:, 2]}
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    assert optimizer.state[weight]["exp_avg"].tolist() == [1]
+
+
 def case_objects():
     square = hvd.broadcast_object({"f": lambda x: x * x} if hvd.rank() == 1 else None, 1)["f"]
     assert square(3) == 9

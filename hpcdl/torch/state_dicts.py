@@ -1,0 +1,77 @@
+"""Walks and broadcasts state dicts, which are tensors inside dictionaries and lists."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from hpcdl.runtime import state
+from hpcdl.runtime.objects import broadcast_object
+from hpcdl.runtime.operations import BLOCKING
+from hpcdl.runtime.process_sets import ProcessSet
+from hpcdl.torch.tensors import operations
+
+
+@dataclass
+class _Blank:
+    """Stands for a tensor while the rest of a state dict travels as a pickle."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_cpu: bool
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def replace_each(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return replacement(value)
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, each in value.items():  # not update(), with which a Counter adds
+            result[key] = replace_each(each, kind, replacement)
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(replace_each(each, kind, replacement) for each in value)
+    return value
+
+
+def broadcast_state_dict(
+    value: Any, root_rank: int, device: torch.device, name: str, process_set: ProcessSet
+) -> Any:
+    """The root's value. What it has on a GPU arrives on `device`."""
+    is_root = state.current_place().rank == root_rank
+    tensors: list[Tensor] = []
+
+    def take_out(tensor: Tensor) -> Any:
+        if not is_plain(tensor):
+            return tensor.detach().cpu()
+        tensors.append(tensor.detach())
+        return _Blank(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
+
+    def make_room(blank: _Blank) -> Tensor:
+        place = "cpu" if blank.is_cpu else device
+        tensors.append(torch.empty(blank.shape, dtype=blank.dtype, device=place))
+        return tensors[-1]
+
+    outline = replace_each(value, Tensor, take_out) if is_root else None
+    outline = broadcast_object(outline, root_rank, name, process_set)
+    received = value if is_root else replace_each(outline, _Blank, make_room)
+    for on_host in (True, False):
+        # As bytes, which any dtype can be.
+        group = [_bytes_of(each) for each in tensors if each.is_cpu == on_host and each.numel()]
+        if group:
+            operations.broadcast(group, root_rank, name, process_set, BLOCKING, True, False)
+    return received
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    # Not view(-1), which leaves a single element whatever stride it has.
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
