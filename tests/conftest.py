@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parent
+# These take longest. Begun last, one would keep a worker busy while the others stand idle.
+FIRST_FOLDERS = ("cluster", "packaging", "frameworks", "engine")
 
 
 def pytest_addoption(parser):
@@ -15,11 +17,16 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes minutes, so runs only with --all")
 
 
+def folder_of(item):
+    return item.path.relative_to(TESTS).parts[0]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     # With -n, a folder stays on one worker, since its tests share builds or a cluster.
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.relative_to(TESTS).parts[0]))
+        item.add_marker(pytest.mark.xdist_group(folder_of(item)))
+    items.sort(key=lambda item: folder_of(item) not in FIRST_FOLDERS)
     if config.getoption("--all"):
         return
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
