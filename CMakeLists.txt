@@ -77,6 +77,7 @@ add_library(engine STATIC
   csrc/engine/timeline.cpp
   csrc/engine/timeline_writer.cpp
   csrc/engine/trace_file.cpp
+  csrc/transport/mpi/hydra.cpp
   csrc/transport/mpi/library.cpp
   csrc/transport/mpi/mpi_transport.cpp
   csrc/transport/nccl/library.cpp

@@ -4,20 +4,30 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include <utility>
+
 #include "python/bindings.h"
+#include "transport/mpi/hydra.h"
 
 namespace hpcdl::python {
 namespace {
 
 struct Duties {
   pid_t process = getpid();
+  bool aborted = false;
   std::vector<std::shared_ptr<Membership>> relays;
   std::vector<std::shared_ptr<mpi::Library>> libraries;
 };
 
 void fulfil(int status, void* argument) {
   Duties& duties = *static_cast<Duties*>(argument);
-  if (status != 0 || duties.process != getpid()) return;
+  if (duties.process != getpid()) return;
+  if (status != 0) {
+    if (!duties.libraries.empty() && !std::exchange(duties.aborted, true)) {
+      mpi::abort_hydra_job(status);
+    }
+    return;
+  }
   try {
     for (const auto& library : duties.libraries) library->finish();
   } catch (const TransportError& error) {

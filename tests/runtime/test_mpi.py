@@ -163,3 +163,19 @@ def test_a_failed_rank_ends_the_job_while_its_peer_is_busy(mpi, failure):
     job = run_ranks(2, source, launcher=mpi, nodes="ab", check=False)
     assert job.returncodes != [0]
     assert job.results == [None, None]
+
+
+@pytest.mark.parametrize("mpi", ["mvapich", "mpich"])
+def test_hydra_ends_the_job_even_if_it_does_not_see_the_failed_ranks_socket_close(mpi):
+    source = """
+        init()
+        hpcdl.barrier()
+        if RANK == 1 and os.fork():  # the child keeps the socket open
+            print("last words")
+            exit(3)
+        time.sleep(20)
+        report("outlived the failure")
+    """
+    job = run_ranks(2, source, launcher=mpi, nodes="ab", check=False, timeout=30)
+    assert (job.returncodes, job.results) == ([3], [None, None])
+    assert "last words" in job.output

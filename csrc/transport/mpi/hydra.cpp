@@ -1,0 +1,51 @@
+#include "transport/mpi/hydra.h"
+
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <thread>
+
+namespace hpcdl::mpi {
+namespace {
+
+bool leads_to_parent(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.pid == getppid();
+}
+
+// `request` is the ioctl that counts the unread bytes of this kind of descriptor.
+void wait_until_read(int descriptor, unsigned long request) {
+  using namespace std::chrono_literals;
+  const auto deadline = std::chrono::steady_clock::now() + 2s;
+  int unread = 0;
+  while (ioctl(descriptor, request, &unread) == 0 && unread > 0 &&
+         std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(1ms);
+  }
+}
+
+}  // namespace
+
+void abort_hydra_job(int status) {
+  const char* const pmi = std::getenv("PMI_FD");
+  if (!pmi || !std::getenv("MPI_LOCALNRANKS")) return;  // srun sets only the first
+  const int socket = std::atoi(pmi);
+  // A wrapper in between may have work left, and MPI_Finalize has closed the socket.
+  if (!leads_to_parent(socket)) return;
+  // On an abort, Hydra drops what is still in the pipes.
+  std::fflush(nullptr);
+  for (const int pipe : {STDOUT_FILENO, STDERR_FILENO}) wait_until_read(pipe, FIONREAD);
+  const std::string command = "cmd=abort exitcode=" + std::to_string(status) + "\n";
+  if (send(socket, command.data(), command.size(), MSG_NOSIGNAL) > 0) {
+    wait_until_read(socket, SIOCOUTQ);
+  }
+}
+
+}  // namespace hpcdl::mpi
