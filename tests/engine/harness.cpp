@@ -8,7 +8,7 @@
 #include <thread>
 
 // Copies of an exception share their text, by a count in libstdc++ that the sanitizer cannot see.
-extern "C" const char* __tsan_default_suppressions() {
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
   return "race:std::runtime_error::~runtime_error\n";
 }
 
