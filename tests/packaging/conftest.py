@@ -11,6 +11,9 @@ import pytest
 
 from support import ROOT, conda_prefix, require
 
+# Every other test runs on an optimized build, which takes twice as long to compile.
+UNOPTIMIZED = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+
 
 def run(*command, cwd):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -70,7 +73,8 @@ def sdist(repository, tmp_path_factory):
 def wheel(sdist, tmp_path_factory):
     """Built from the sdist, so one compile vouches for both."""
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", "--no-cache-dir", "--no-deps", sdist, cwd=folder)
+    options = ("--no-cache-dir", "--no-deps", UNOPTIMIZED)
+    run(sys.executable, "-m", "pip", "wheel", *options, sdist, cwd=folder)
     (archive,) = folder.glob("*.whl")
     return archive
 
@@ -89,13 +93,11 @@ def from_wheel(wheel, make_venv):
 def from_git_url_on_oldest_python(repository, make_venv):
     """Built for CUDA, on Python 3.9 with the torch 2.1 and NumPy 1 that are beside it."""
     venv = make_venv(conda_prefix("horovod") / "bin" / "python", "--system-site-packages")
-    # The wheel has shown that the optimized build works, which takes twice as long.
-    unoptimized = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HPCDL_GPU", "cuda")
         patch.setenv("HPCDL_GPU_ARCHITECTURES", "80")
         patch.setenv("HPCDL_GPU_HOME", str(conda_prefix("cuda")))
-        return venv.install(unoptimized, f"git+{repository.as_uri()}")
+        return venv.install(UNOPTIMIZED, f"git+{repository.as_uri()}")
 
 
 @pytest.fixture(params=["from_wheel", "from_git_url_on_oldest_python"])
