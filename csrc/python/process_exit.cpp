@@ -23,7 +23,9 @@ void fulfil(int status, void* argument) {
   Duties& duties = *static_cast<Duties*>(argument);
   if (duties.process != getpid()) return;
   if (status != 0) {
-    if (!duties.libraries.empty() && !std::exchange(duties.aborted, true)) {
+    // A wrapper between Hydra and this process may have work left.
+    if (!duties.libraries.empty() && mpi::is_child_of_hydra() &&
+        !std::exchange(duties.aborted, true)) {
       mpi::abort_hydra_job(status);
     }
     return;

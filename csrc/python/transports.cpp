@@ -1,5 +1,6 @@
 // MPI as Python sees it, and the seam for transports that are written in Python.
 #include "python/bindings.h"
+#include "transport/mpi/hydra.h"
 #include "transport/mpi/mpi_transport.h"
 
 namespace hpcdl::python {
@@ -126,6 +127,7 @@ void bind_transports(py::module_& module) {
         finish_at_exit(library);
         return level;
       });
+  module.def("abort_hydra_job", mpi::abort_hydra_job, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace hpcdl::python

@@ -14,10 +14,9 @@
 namespace hpcdl::mpi {
 namespace {
 
-bool leads_to_parent(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof(peer);
-  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.pid == getppid();
+int pmi_socket() {
+  const char* const number = std::getenv("PMI_FD");
+  return number && *number ? std::atoi(number) : -1;
 }
 
 // `request` is the ioctl that counts the unread bytes of this kind of descriptor.
@@ -33,12 +32,17 @@ void wait_until_read(int descriptor, unsigned long request) {
 
 }  // namespace
 
+bool is_child_of_hydra() {
+  if (!std::getenv("MPI_LOCALNRANKS")) return false;  // srun sets PMI_FD too, but not this
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  return getsockopt(pmi_socket(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.pid == getppid();
+}
+
 void abort_hydra_job(int status) {
-  const char* const pmi = std::getenv("PMI_FD");
-  if (!pmi || !std::getenv("MPI_LOCALNRANKS")) return;  // srun sets only the first
-  const int socket = std::atoi(pmi);
-  // A wrapper in between may have work left, and MPI_Finalize has closed the socket.
-  if (!leads_to_parent(socket)) return;
+  const int socket = pmi_socket();
+  if (socket < 0) return;
   // On an abort, Hydra drops what is still in the pipes.
   std::fflush(nullptr);
   for (const int pipe : {STDOUT_FILENO, STDERR_FILENO}) wait_until_read(pipe, FIONREAD);

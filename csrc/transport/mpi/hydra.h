@@ -2,9 +2,12 @@
 
 namespace hpcdl::mpi {
 
-// Has Hydra's mpiexec end the job with `status`, if its proxy is this process's parent.
-// Hydra stops the other ranks only if it sees a rank's PMI socket close before it reaps that rank.
-// It can lose this race, and always does if a forked child holds the socket.
+// Whether Hydra's proxy is this process's parent, and MPI_Finalize has not closed the socket to it.
+bool is_child_of_hydra();
+
+// Has Hydra's mpiexec end the job with `status`. By itself, Hydra stops the other ranks only if the
+// failed one has called MPI_Init, and its PMI socket is seen to close before it is reaped. Hydra
+// can lose this race, and always does if a forked child holds the socket.
 void abort_hydra_job(int status);
 
 }  // namespace hpcdl::mpi

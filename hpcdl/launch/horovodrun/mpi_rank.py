@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import json
 import os
 import signal
 import subprocess
 import sys
-import termios
-import time
 from collections.abc import Sequence
 
+from hpcdl import _core
 from hpcdl.launch import signals
 from hpcdl.launch.command import LaunchError, explain_start_failure
 from hpcdl.launch.console import STDERR, STDOUT, Console
@@ -22,8 +19,6 @@ from hpcdl.launch.hosts import place_ranks
 from hpcdl.launch.relay import Relay, Stream
 from hpcdl.launch.style import OutputStyle
 from hpcdl.runtime import settings
-
-_OUTPUT_SECONDS = 2.0
 
 
 def _run(command: Sequence[str]) -> int:
@@ -58,25 +53,8 @@ def _run(command: Sequence[str]) -> int:
     code = code if code >= 0 else 128 - code
     if code and not set(received) & set(signals.STOP_SIGNALS):
         console.say(f"{style.program}: rank {rank} on {hosts[rank]} exited with code {code}")
-        _abort_hydra_job(code)
+        _core.abort_hydra_job(code)
     return code
-
-
-def _abort_hydra_job(code: int) -> None:
-    """Hydra would leave the others waiting for a rank that failed before MPI_Init."""
-    if descriptor := os.environ.get("PMI_FD"):
-        with contextlib.suppress(OSError):
-            _wait_until_output_is_read()
-        with contextlib.suppress(OSError):
-            os.write(int(descriptor), b"cmd=abort exitcode=%d\n" % code)
-
-
-def _wait_until_output_is_read() -> None:
-    """On an abort, Hydra drops what is still in the pipes."""
-    deadline, empty = time.monotonic() + _OUTPUT_SECONDS, bytes(4)
-    for pipe in (sys.stdout, sys.stderr):
-        while fcntl.ioctl(pipe, termios.FIONREAD, empty) != empty and time.monotonic() < deadline:
-            time.sleep(0.005)
 
 
 if __name__ == "__main__":
@@ -84,5 +62,5 @@ if __name__ == "__main__":
         sys.exit(_run(sys.argv[1:]))
     except LaunchError as failure:
         print(f"horovodrun: error: {failure}", file=sys.stderr, flush=True)
-        _abort_hydra_job(failure.exit_code)
+        _core.abort_hydra_job(failure.exit_code)
         sys.exit(failure.exit_code)
