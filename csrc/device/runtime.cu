@@ -63,7 +63,7 @@ void with_gpu_types(DType dtype, Visit visit) {
   });
 }
 
-class Runtime final : public DeviceRuntime {
+class Runtime : public DeviceRuntime {
  public:
   int device_count() override {
     int count = 0;

@@ -1,7 +1,5 @@
 set(double "${PROJECT_SOURCE_DIR}/tests/gpu/double")
-set(real_kernels "${PROJECT_SOURCE_DIR}/csrc/device/runtime.cu")
-add_library(simulated_gpu SHARED "${double}/device.cpp" "${double}/nccl.cpp" "${real_kernels}")
-set_source_files_properties("${real_kernels}" PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -xc++)
+add_library(simulated_gpu SHARED "${double}/device.cpp" "${double}/nccl.cpp" "${double}/kernels.cpp")
 target_include_directories(simulated_gpu PRIVATE "${double}" "${PROJECT_SOURCE_DIR}/csrc")
 target_compile_options(simulated_gpu PRIVATE -O0)
 target_link_libraries(simulated_gpu PRIVATE Threads::Threads)

@@ -37,7 +37,10 @@ def test_a_collective_follows_its_input_and_precedes_its_consumer(route):
     ids=["nccl-inputs", "nccl-results", "staged-results"],
 )
 def test_the_double_notices_a_missing_wait(route, dropped, program):
-    job = run_on_simulated_gpus(route, 2, f"number('drop waits for {dropped}', 1)" + program)
+    program = f"number('drop waits for {dropped}', 1)" + program
+    job = run_on_simulated_gpus(route, 2, program, check=False)
+    assert any(job.returncodes) and "may still be using" in job.output
+    job = run_on_simulated_gpus(route, 2, "number('races are expected', 1)\n" + program)
     assert job.results == [False, False]
 
 

@@ -27,7 +27,7 @@ def _build(name, sources, *options):
         flags += ["-Wall", "-Wextra", "-Werror", f"-I{SOURCES}", f"-I{ROOT / 'csrc'}"]
         compiler = os.environ.get("CXX", "c++")
         partial = BUILT / f"{name}.{os.getpid()}"  # another worker may be using the target
-        command = [compiler, *flags, "-x", "c++", *sources, "-x", "none", *options, "-o", partial]
+        command = [compiler, *flags, *sources, *options, "-o", partial]
         subprocess.run(command, check=True, timeout=280)
         partial.replace(target)
     return str(target)
@@ -35,8 +35,8 @@ def _build(name, sources, *options):
 
 @functools.cache
 def _device():
-    real_kernels = ROOT / "csrc" / "device" / "runtime.cu"
-    return _build("device.so", [real_kernels, SOURCES / "device.cpp", SOURCES / "nccl.cpp"])
+    sources = [SOURCES / f"{name}.cpp" for name in ("kernels", "device", "nccl")]
+    return _build("device.so", sources)
 
 
 @functools.cache

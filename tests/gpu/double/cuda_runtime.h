@@ -19,14 +19,15 @@ struct Coordinate {
 };
 inline thread_local Coordinate blockIdx, threadIdx;
 
+// With CUDA's values, which PyTorch relies on.
 enum cudaError_t {
-  cudaSuccess,
-  cudaErrorNotReady,
-  cudaErrorInvalidDevice,
-  cudaErrorIllegalAddress
+  cudaSuccess = 0,
+  cudaErrorInvalidDevice = 101,
+  cudaErrorNotReady = 600,
+  cudaErrorIllegalAddress = 700
 };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
-enum { cudaStreamNonBlocking, cudaEventDisableTiming, cudaMemcpyDefault };
+enum { cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2, cudaMemcpyDefault = 4 };
 using cudaStream_t = struct SimulatedStream*;
 using cudaEvent_t = struct SimulatedEvent*;
 
@@ -56,6 +57,10 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t 
 
 // Where the device itself finds an address. A host address stays as it is.
 char* behind(const void* address);
+
+// Declares an access by the work that is next put on the stream. A race ends the process.
+void touch(cudaStream_t stream, const void* address, size_t bytes, bool writes, const char* what);
+void touch_from_host(const void* address, size_t bytes, bool writes, const char* what);
 }
 
 void enqueue(cudaStream_t stream, std::function<void()> work);

@@ -1,5 +1,6 @@
 // A GPU on the CPU that punishes what a real one punishes. Its memory faults when the host touches
-// it, and when a stream does after it was freed. Each stream is a thread that runs late.
+// it, and when a stream does after it was freed. Each stream is a thread that runs late, and two
+// accesses that nothing orders end the process.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -16,6 +17,7 @@
 #include <utility>
 
 #include "cuda_runtime.h"
+#include "races.h"
 
 using namespace std::chrono_literals;
 using Time = std::chrono::steady_clock;
@@ -51,6 +53,7 @@ struct SimulatedStream {
 
   const int device;
   const bool is_hpcdls;
+  Knowledge known;  // at the end of the queue
   std::atomic<bool> capturing{false};
   std::mutex mutex;
   std::condition_variable changed;
@@ -58,7 +61,8 @@ struct SimulatedStream {
 };
 
 struct SimulatedEvent {
-  std::shared_future<void> latest_record;
+  std::shared_future<Time::time_point> latest_record;
+  Knowledge known;
 };
 
 namespace {
@@ -81,6 +85,9 @@ struct Machine {
   std::set<cudaStream_t> streams;
   std::map<int, cudaStream_t> default_streams;
   std::map<std::string, long> numbers;  // counters and switches
+  std::atomic<unsigned> contexts{0};    // a bit for each device that has been used
+  Knowledge host_knows;
+  AccessHistory history;
 };
 Machine& machine = *new Machine;  // outlives the streams' threads
 
@@ -94,23 +101,44 @@ long count(const std::string& name, long change = 0) {
 
 cudaStream_t resolve(cudaStream_t stream) {
   if (stream) return stream;
+  machine.contexts |= 1u << current_device;
   const std::lock_guard lock(machine.mutex);
   cudaStream_t& found = machine.default_streams[current_device];
   if (!found) machine.streams.insert(found = new SimulatedStream(current_device, false));
   return found;
 }
 
-void synchronize_device() {
-  count("device synchronisations", 1);
-  std::unique_lock lock(machine.mutex);
-  const std::set<cudaStream_t> streams = machine.streams;
-  lock.unlock();
-  for (cudaStream_t stream : streams) stream->synchronize();
+void pass_on(const Knowledge& from, Knowledge& to) {
+  const std::lock_guard lock(machine.mutex);
+  learn(to, from);
+}
+
+void wait_for(cudaStream_t stream) {
+  Knowledge before;
+  pass_on(stream->known, before);
+  stream->synchronize();
+  pass_on(before, machine.host_knows);
+}
+
+void note_access(const void* actor, Knowledge& known, const void* address, size_t bytes,
+                 bool writes, const char* what) {
+  if (bytes == 0 || behind(address) == address) return;
+  const std::lock_guard lock(machine.mutex);
+  learn(known, machine.host_knows);
+  const std::string earlier = machine.history.add(reinterpret_cast<size_t>(address), bytes, writes,
+                                                  {actor, ++known[actor], what}, known);
+  if (earlier.empty()) return;
+  ++machine.numbers["races"];
+  if (machine.numbers["races are expected"]) return;
+  std::fprintf(stderr, "simulated GPU: %s %s memory that %s may still be using\n", what,
+               writes ? "writes" : "reads", earlier.c_str());
+  std::abort();
 }
 
 // Fresh memory holds NaNs.
 cudaError_t allocate(void** address, size_t bytes, char* base) {
   bytes = (bytes + kPage - 1) / kPage * kPage;
+  machine.contexts |= 1u << current_device;
   count("allocations", 1);
   count("bytes", static_cast<long>(bytes));
   const std::lock_guard lock(machine.mutex);
@@ -160,6 +188,15 @@ char* behind(const void* address) {
                               : static_cast<char*>(const_cast<void*>(address));
 }
 
+void touch(cudaStream_t stream, const void* address, size_t bytes, bool writes, const char* what) {
+  stream = resolve(stream);
+  note_access(stream, stream->known, address, bytes, writes, what);
+}
+
+void touch_from_host(const void* address, size_t bytes, bool writes, const char* what) {
+  note_access(&machine, machine.host_knows, address, bytes, writes, what);
+}
+
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
 const char* cudaGetErrorString(cudaError_t error) {
@@ -171,6 +208,7 @@ cudaError_t cudaGetDevice(int* index) { return *index = current_device, cudaSucc
 
 cudaError_t cudaSetDevice(int index) {
   if (index < 0 || index >= kDevices) return cudaErrorInvalidDevice;
+  machine.contexts |= 1u << index;  // as from CUDA 12 on
   return current_device = index, cudaSuccess;
 }
 
@@ -191,13 +229,31 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int pri
 cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  return *status = stream->capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone,
-         cudaSuccess;
+  const bool capturing = stream && stream->capturing;
+  *status = capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  count("host waits", 1);
+  wait_for(resolve(stream));
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  count("device synchronisations", 1);
+  std::unique_lock lock(machine.mutex);
+  const std::set<cudaStream_t> streams = machine.streams;
+  lock.unlock();
+  for (cudaStream_t stream : streams) wait_for(stream);
+  return cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   if (count(resolve(stream)->is_hpcdls ? "drop waits for inputs" : "drop waits for results"))
     return cudaSuccess;
+  if (!event->latest_record.valid()) return cudaSuccess;
+  pass_on(event->known, resolve(stream)->known);
   if (count("the host is the framework's stream") && !resolve(stream)->is_hpcdls)
     event->latest_record.wait();
   enqueue(stream, [record = event->latest_record] { record.wait(); });
@@ -218,17 +274,32 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (count("illegal access")) return cudaErrorIllegalAddress;
   if (resolve(stream)->device != current_device) return cudaErrorInvalidDevice;
-  const auto reached = std::make_shared<std::promise<void>>();
+  const auto reached = std::make_shared<std::promise<Time::time_point>>();
   event->latest_record = reached->get_future();
-  enqueue(stream, [reached] { reached->set_value(); });
+  event->known.clear();
+  pass_on(resolve(stream)->known, event->known);
+  enqueue(stream, [reached] { reached->set_value(Time::now()); });
   return cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   count("event queries", 1);
   if (count("illegal access")) return cudaErrorIllegalAddress;
-  return event->latest_record.wait_for(0s) == std::future_status::ready ? cudaSuccess
-                                                                        : cudaErrorNotReady;
+  if (!event->latest_record.valid()) return cudaSuccess;
+  if (event->latest_record.wait_for(0s) != std::future_status::ready) return cudaErrorNotReady;
+  pass_on(event->known, machine.host_knows);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  count("host waits", 1);
+  if (event->latest_record.valid()) event->latest_record.wait();
+  return cudaEventQuery(event);
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = (end->latest_record.get() - start->latest_record.get()) / 1.0ms;
+  return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** address, size_t bytes) {
@@ -240,7 +311,7 @@ cudaError_t cudaMallocHost(void** address, size_t bytes) {
 cudaError_t cudaFreeHost(void* address) { return cudaFree(address); }
 
 cudaError_t cudaFree(void* address) {
-  synchronize_device();
+  cudaDeviceSynchronize();
   std::unique_lock lock(machine.mutex);
   const size_t bytes = machine.sizes.extract(address).mapped();
   lock.unlock();
@@ -252,11 +323,14 @@ cudaError_t cudaFree(void* address) {
 
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, int,
                             cudaStream_t stream) {
+  touch(stream, source, bytes, false, "a memcpy");
+  touch(stream, target, bytes, true, "a memcpy");
   enqueue(stream, [=] { std::memmove(behind(target), behind(source), bytes); });
   return cudaSuccess;
 }
 
 cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t stream) {
+  touch(stream, target, bytes, true, "a memset");
   enqueue(stream, [=] { std::memset(behind(target), value, bytes); });
   return cudaSuccess;
 }
@@ -264,10 +338,18 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t 
 // What the tests use besides.
 
 long number(const char* name, long change) { return count(name, change); }
-void synchronize(cudaStream_t stream) { resolve(stream)->synchronize(); }
+bool has_context(int device) { return machine.contexts >> device & 1; }
+bool is_pinned(const void* address) {
+  return reinterpret_cast<size_t>(address) - reinterpret_cast<size_t>(machine.contents) <
+         kArenaBytes;
+}
+
+// Lets the caller act as the stream's next kernel. Unlike a synchronisation, it orders nothing.
+void catch_up(cudaStream_t stream) { resolve(stream)->synchronize(); }
 void begin_capture(cudaStream_t stream) { stream->capturing = true; }
 
 void upload(void* target, const char* source, size_t bytes, cudaStream_t stream) {
+  touch(stream, target, bytes, true, "an upload");
   enqueue(stream,
           [target, data = std::string(source, bytes)] { data.copy(behind(target), data.size()); });
 }

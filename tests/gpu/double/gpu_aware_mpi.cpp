@@ -22,6 +22,7 @@ int MPI_Get_library_version(char* text, int* length) {
 int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag, MPI_Comm comm,
               MPI_Request* request) {
   number("mpi sends from the device", behind(data) != data);
+  touch_from_host(data, count, false, "MPI");
   return PMPI_Isend(behind(data), count, type, peer, tag, comm, request);
 }
 
@@ -34,6 +35,7 @@ int MPI_Testsome(int count, MPI_Request* requests, int* done, int* indices, MPI_
 
 int MPI_Irecv(void* data, int count, MPI_Datatype type, int peer, int tag, MPI_Comm comm,
               MPI_Request* request) {
+  touch_from_host(data, count, true, "MPI");
   return PMPI_Irecv(behind(data), count, type, peer, tag, comm, request);
 }
 }

@@ -106,11 +106,16 @@ char* on_device(const void* address) {
   return behind(address);
 }
 
+void nccl_touches(Stream stream, const void* address, size_t bytes, bool writes) {
+  touch(reinterpret_cast<cudaStream_t>(stream), address, bytes, writes, "NCCL");
+}
+
 // `finish` gets everybody's input.
 Result collective(Comm comm, Stream stream, const void* input, size_t bytes,
                   std::function<void(std::vector<std::string>&)> finish) {
   if (comm->aborted) misused("a call on an aborted communicator");
   number("nccl calls", 1);
+  nccl_touches(stream, input, bytes, false);
   enqueue(reinterpret_cast<cudaStream_t>(stream), [=, source = on_device(input)] {
     const std::string size(reinterpret_cast<const char*>(&bytes), sizeof bytes);
     for (const std::string& theirs : gather(comm, size)) {
@@ -231,6 +236,7 @@ Result ncclCommAbort(Comm comm) {
 
 Result ncclAllReduce(const void* input, void* output, size_t count, Type type, Op op, Comm comm,
                      Stream stream) {
+  nccl_touches(stream, output, bytes_of(count, type), true);
   return collective(comm, stream, input, bytes_of(count, type), [=](auto& all) {
     reduce(all, type, op);
     all[0].copy(on_device(output), all[0].size());
@@ -240,6 +246,7 @@ Result ncclAllReduce(const void* input, void* output, size_t count, Type type, O
 Result ncclReduceScatter(const void* input, void* output, size_t count, Type type, Op op, Comm comm,
                          Stream stream) {
   const size_t bytes = bytes_of(count, type);
+  nccl_touches(stream, output, bytes, true);
   return collective(comm, stream, input, bytes * comm->sockets.size(), [=](auto& all) {
     reduce(all, type, op);
     all[0].copy(on_device(output), bytes, bytes * comm->rank);
@@ -248,6 +255,7 @@ Result ncclReduceScatter(const void* input, void* output, size_t count, Type typ
 
 Result ncclAllGather(const void* input, void* output, size_t count, Type type, Comm comm,
                      Stream stream) {
+  nccl_touches(stream, output, bytes_of(count, type) * comm->sockets.size(), true);
   return collective(comm, stream, input, bytes_of(count, type), [=](auto& all) {
     char* target = on_device(output);
     for (const std::string& block : all) target += block.copy(target, block.size());
@@ -256,15 +264,21 @@ Result ncclAllGather(const void* input, void* output, size_t count, Type type, C
 
 Result ncclBroadcast(const void* input, void* output, size_t count, Type type, int root, Comm comm,
                      Stream stream) {
-  return collective(comm, stream, input, bytes_of(count, type),
-                    [=](auto& all) { all[root].copy(on_device(output), all[root].size()); });
+  const bool writes = comm->rank != root || input != output;
+  nccl_touches(stream, output, bytes_of(count, type), writes);
+  return collective(comm, stream, input, bytes_of(count, type), [=](auto& all) {
+    if (writes) all[root].copy(on_device(output), all[root].size());
+  });
 }
 
 Result ncclSend(const void* input, size_t count, Type type, int peer, Comm comm, Stream stream) {
+  nccl_touches(stream, input, bytes_of(count, type), false);
+  number(("nccl bytes to " + std::to_string(peer)).c_str(), bytes_of(count, type));
   return add_to_group({peer, true, on_device(input), bytes_of(count, type)}, comm, stream);
 }
 
 Result ncclRecv(void* output, size_t count, Type type, int peer, Comm comm, Stream stream) {
+  nccl_touches(stream, output, bytes_of(count, type), true);
   return add_to_group({peer, false, on_device(output), bytes_of(count, type)}, comm, stream);
 }
 

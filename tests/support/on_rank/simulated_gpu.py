@@ -61,7 +61,7 @@ def occupy(milliseconds, until="never"):
 
 
 def synchronize():
-    device.synchronize(c_void_p(current_stream()))
+    device.cudaStreamSynchronize(c_void_p(current_stream()))
 
 
 class Block:

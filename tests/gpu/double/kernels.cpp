@@ -1,0 +1,42 @@
+// hpcdl's own kernels, compiled for the CPU. Each call first declares the memory that it touches.
+#define hpcdl_device_runtime unwatched_runtime
+#include "device/runtime.cu"
+#undef hpcdl_device_runtime
+
+namespace hpcdl {
+namespace {
+
+class WatchedRuntime final : public Runtime {
+  void copy(Stream stream, const Piece* pieces, size_t count) override {
+    touch_all(stream, pieces, count, 1, 1, "hpcdl's copy");
+    Runtime::copy(stream, pieces, count);
+  }
+
+  void convert(Stream stream, const Reduction& reduction, Form from, Form to, const Piece* pieces,
+               size_t count) override {
+    touch_all(stream, pieces, count, element_bytes(reduction.dtype, from),
+              element_bytes(reduction.dtype, to), "hpcdl's convert");
+    Runtime::convert(stream, reduction, from, to, pieces, count);
+  }
+
+  void combine(Stream stream, const Reduction& reduction, const char* lower, const char* higher,
+               char* target, size_t elements) override {
+    const size_t unit = element_bytes(reduction.dtype, Form::Partial);
+    const Piece pieces[] = {{lower, target, elements}, {higher, target, elements}};
+    touch_all(stream, pieces, 2, unit, unit, "hpcdl's combine");
+    Runtime::combine(stream, reduction, lower, higher, target, elements);
+  }
+
+  static void touch_all(Stream stream, const Piece* pieces, size_t count, size_t source_unit,
+                        size_t target_unit, const char* what) {
+    for (const Piece* piece = pieces; piece < pieces + count; ++piece) {
+      touch(native(stream), piece->source, piece->elements * source_unit, false, what);
+      touch(native(stream), piece->target, piece->elements * target_unit, true, what);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace hpcdl
+
+extern "C" hpcdl::DeviceRuntime* hpcdl_device_runtime() { return new hpcdl::WatchedRuntime; }
