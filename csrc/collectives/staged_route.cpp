@@ -15,9 +15,9 @@ StagedRoute::StagedRoute(Communicator& host, GpuMemory& memory)
 // A slot has a window for inputs and one for outputs, each shared by `parts` regions. The stream's
 // order keeps a slot from being filled before it has been emptied.
 void StagedRoute::pipeline(Waiter& waiter, const Regions& inputs, const Regions& outputs,
-                           size_t parts, const HostWork& work) {
+                           size_t parts, const HostWork& work, size_t at_least) {
   const size_t piece = window_bytes_ / parts / kCacheLine * kCacheLine;
-  const size_t end = std::max(longest(inputs), longest(outputs));
+  const size_t end = std::max({longest(inputs), longest(outputs), at_least});
   char* const slots = slots_.at_least(4 * window_bytes_);
   const auto slot = [&](size_t at, bool for_outputs, const Regions& pieces) {
     return Region(slots + (at / piece % 2 * 2 + for_outputs) * window_bytes_,
@@ -73,14 +73,19 @@ void StagedRoute::broadcast(Waiter& waiter, Region data, size_t root) {
            });
 }
 
-// Members may need different numbers of windows, since only pairs with data left exchange any.
 void StagedRoute::alltoall(Waiter& waiter, const Regions& sends, const Regions& receives) {
   const size_t me = host_.layout().me;
   memory_.copy(sends[me], receives[me]);
   Regions outgoing = sends, incoming = receives;
   outgoing[me] = incoming[me] = {};
-  pipeline(waiter, outgoing, incoming, sends.size(),
-           [&](const Regions& in, const Regions& out) { host_.alltoall(waiter, in, out); });
+  // Only a pair knows its block's length, but all members have to take as many windows.
+  uint64_t longest_block = longest(outgoing);
+  const Region number(&longest_block, sizeof longest_block);
+  host_.allreduce(waiter, {DType::UInt64, ReduceOp::Max}, number, number);
+  pipeline(
+      waiter, outgoing, incoming, sends.size(),
+      [&](const Regions& in, const Regions& out) { host_.alltoall(waiter, in, out); },
+      longest_block);
 }
 
 }  // namespace hpcdl

@@ -25,8 +25,9 @@ class StagedRoute final : public Route {
   using HostWork = std::function<void(const Regions& inputs, const Regions& outputs)>;
 
   // Takes a piece of each region at a time, and calls `work` on their stand-ins in host memory.
+  // It goes on to the end of the longest region, and for `at_least` so many bytes.
   void pipeline(Waiter& waiter, const Regions& inputs, const Regions& outputs, size_t parts,
-                const HostWork& work);
+                const HostWork& work, size_t at_least = 0);
 
   Communicator& host_;
   GpuMemory& memory_;

@@ -43,6 +43,17 @@ def elements_wider_than_their_share_of_a_chunk(world):
     check_all_collectives(world, world.chunk_bytes // 16 * 3 + 5, world.nearest("complex128"))
 
 
+@case(ranks=3)
+def an_alltoall_in_which_one_pair_has_all_the_data(world):
+    for count in (1, 1000 * min(world.chunk_bytes, 100)):
+        splits = np.zeros((world.size, world.size), int)
+        splits[0, 1] = count
+        mine, parts = world.inputs((count,))
+        output, _ = world.api.alltoall(mine, splits[world.rank].tolist())
+        world.check(output, reference.dealt(parts, splits, world.rank))
+        world.check_usable()
+
+
 @case(when=has_full_chunks)
 def past_the_window(world):
     check_all_collectives(world, WINDOW_BYTES // 8 + 11, "float64")
