@@ -7,45 +7,29 @@ namespace {
 
 constexpr size_t kAdasumWindows = 8;  // fused tensors take up to so many, unless one is larger
 
-// This member's shard of everybody's tensors, as partials: a row for each member.
+// This member's shard of everybody's tensors, as partials: a row for each member, or node.
 struct Shards {
   char* data;
   DType dtype;
   std::vector<size_t> bounds;  // cut a row into tensors, in elements
 
-  char* row(size_t member) const { return data + member * bounds.back() * info(dtype).bytes; }
+  char* row(size_t index) const { return data + index * bounds.back() * info(dtype).bytes; }
 
-  void add_pairs(std::vector<VectorPair>& pairs, size_t a, size_t b, double weight = 1) const {
+  void add_pairs(std::vector<VectorPair>& pairs, size_t a, size_t b) const {
     for (size_t tensor = 0; tensor + 1 < bounds.size(); ++tensor) {
       const size_t offset = bounds[tensor] * info(dtype).bytes;
-      pairs.push_back(
-          {row(a) + offset, row(b) + offset, bounds[tensor + 1] - bounds[tensor], weight, weight});
+      pairs.push_back({row(a) + offset, row(b) + offset, bounds[tensor + 1] - bounds[tensor]});
     }
   }
 };
 
-// Leaves each node's average in the row of its first member, and returns those members.
-std::vector<size_t> average_each_node(const Layout& layout, Memory& memory, const Shards& shards) {
-  for (size_t seat = 1; seat < layout.largest_node; ++seat) {
-    std::vector<VectorPair> pairs;
-    for (const std::vector<size_t>& node : layout.nodes) {
-      if (seat >= node.size()) continue;
-      shards.add_pairs(pairs, node[0], node[seat], seat + 1 == node.size() ? 1.0 / node.size() : 1);
-    }
-    memory.blend(shards.dtype, pairs);
-  }
-  std::vector<size_t> leaves;
-  for (const std::vector<size_t>& node : layout.nodes) leaves.push_back(node[0]);
-  return leaves;
-}
-
 // Row 0 gets the result.
 void walk_tree(Communicator& host, Memory& memory, Waiter& waiter, const Shards& shards,
-               const std::vector<size_t>& leaves) {
-  for (size_t stride = 1; stride < leaves.size(); stride *= 2) {
+               size_t rows) {
+  for (size_t stride = 1; stride < rows; stride *= 2) {
     std::vector<VectorPair> pairs;
-    for (size_t left = 0; left + stride < leaves.size(); left += 2 * stride) {
-      shards.add_pairs(pairs, leaves[left], leaves[left + stride]);
+    for (size_t left = 0; left + stride < rows; left += 2 * stride) {
+      shards.add_pairs(pairs, left, left + stride);
     }
     std::vector<Products> products = memory.dot_products(waiter, shards.dtype, pairs);
     const Region sums(products.data(), products.size() * sizeof(Products));
@@ -58,9 +42,18 @@ void walk_tree(Communicator& host, Memory& memory, Waiter& waiter, const Shards&
   }
 }
 
-// Sends inputs[i] to member i, and returns what came from everybody as partials.
-char* collect_shards(Route& route, Waiter& waiter, const Reduction& reduction,
-                     std::vector<Region> inputs, size_t me) {
+// Room for `bytes` from each of the senders, one after the other.
+std::vector<Region> places_for(const std::vector<size_t>& senders, size_t members, char* data,
+                               size_t bytes) {
+  std::vector<Region> places(members);
+  for (size_t row = 0; row < senders.size(); ++row)
+    places[senders[row]] = Region(data + row * bytes, bytes);
+  return places;
+}
+
+// Sends inputs[i] to member i, and returns what came from the senders as rows of partials.
+char* collect_rows(Route& route, Waiter& waiter, const Reduction& reduction,
+                   std::vector<Region> inputs, const std::vector<size_t>& senders, size_t me) {
   Memory& memory = route.memory();
   if (std::any_of(inputs.begin(), inputs.end(),
                   [](Region input) { return input.size() > 0 && !input.contiguous(); })) {
@@ -69,12 +62,50 @@ char* collect_shards(Route& route, Waiter& waiter, const Reduction& reduction,
     memory.copy(joined(inputs).all(), packed);
     inputs = split(packed, bounds);
   }
-  const size_t bytes = inputs.size() * inputs[me].size();
-  const Region received(memory.scratch(Scratch::Shards, bytes), bytes);
-  route.alltoall(waiter, inputs,
-                 split(received, even_bounds(inputs.size(), inputs.size(), inputs[me].size())));
+  const size_t bytes = senders.size() * inputs[me].size();
+  char* const received = memory.scratch(Scratch::Shards, bytes);
+  route.alltoall(waiter, inputs, places_for(senders, inputs.size(), received, inputs[me].size()));
   const bool widens = info(reduction.dtype).partial != reduction.dtype;
-  return memory.partials_of(reduction, received, widens ? Scratch::Widened : Scratch::Shards);
+  return memory.partials_of(reduction, Region(received, bytes),
+                            widens ? Scratch::Widened : Scratch::Shards);
+}
+
+// Returns a row for each node. A shard is averaged within a node by an agent, who sits in the seat
+// of the shard's owner, so only the averages cross the network.
+char* collect_node_averages(Route& route, Waiter& waiter, const Reduction& reduction,
+                            const std::vector<Region>& inputs, const Layout& layout) {
+  Memory& memory = route.memory();
+  const std::vector<size_t>& neighbours = layout.my_node();
+  const auto agent = [&](const std::vector<size_t>& node, size_t owner) {
+    return node[layout.places[owner].seat % node.size()];
+  };
+  const auto widened = [&](size_t bytes) { return Memory::partial_bytes(reduction.dtype, bytes); };
+
+  std::vector<SpanList> by_agent(layout.size());
+  for (size_t owner = 0; owner < layout.size(); ++owner)
+    by_agent[agent(neighbours, owner)].add(inputs[owner]);
+  char* const rows =
+      collect_rows(route, waiter, reduction, regions_of(by_agent), neighbours, layout.me);
+  const DType partial = info(reduction.dtype).partial;
+  const size_t row_bytes = widened(by_agent[layout.me].size());
+  for (size_t seat = 1; seat < neighbours.size(); ++seat) {
+    const double weight = seat + 1 == neighbours.size() ? 1.0 / neighbours.size() : 1;
+    memory.blend(partial, {{rows, rows + seat * row_bytes, row_bytes / info(partial).bytes, weight,
+                            weight}});
+  }
+  if (layout.nodes.size() == 1) return rows;
+
+  std::vector<Region> averages(layout.size());
+  for (size_t owner = 0, at = 0; owner < layout.size(); at += averages[owner++].size()) {
+    if (agent(neighbours, owner) == layout.me)
+      averages[owner] = Region(rows + at, widened(inputs[owner].size()));
+  }
+  std::vector<size_t> my_agents;
+  for (const std::vector<size_t>& node : layout.nodes) my_agents.push_back(agent(node, layout.me));
+  const size_t shard_bytes = averages[layout.me].size();
+  char* const received = memory.scratch(Scratch::Outgoing, my_agents.size() * shard_bytes);
+  route.alltoall(waiter, averages, places_for(my_agents, layout.size(), received, shard_bytes));
+  return received;
 }
 
 void adasum_fused(Communicator& host, Route& route, Waiter& waiter, const Reduction& reduction,
@@ -93,12 +124,14 @@ void adasum_fused(Communicator& host, Route& route, Waiter& waiter, const Reduct
     }
     shards.bounds.push_back(inputs[layout.me].size() / unit);
   }
-  shards.data = collect_shards(route, waiter, reduction, regions_of(inputs), layout.me);
-
-  std::vector<size_t> leaves(layout.size());
-  std::iota(leaves.begin(), leaves.end(), 0);
-  if (average_nodes) leaves = average_each_node(layout, route.memory(), shards);
-  walk_tree(host, route.memory(), waiter, shards, leaves);
+  std::vector<size_t> everybody(layout.size());
+  std::iota(everybody.begin(), everybody.end(), 0);
+  shards.data =
+      average_nodes
+          ? collect_node_averages(route, waiter, reduction, regions_of(inputs), layout)
+          : collect_rows(route, waiter, reduction, regions_of(inputs), everybody, layout.me);
+  walk_tree(host, route.memory(), waiter, shards,
+            average_nodes ? layout.nodes.size() : layout.size());
 
   route.memory().write_result(reduction, shards.data, outputs[layout.me].all());
   route.allgather(waiter, regions_of(outputs));

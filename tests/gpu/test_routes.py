@@ -124,3 +124,15 @@ def test_info_shows_the_route(route):
     assert gpu["visible"] == 8
     assert gpu["route"].startswith(route)
     assert (gpu["gpu-aware mpi"] == "yes") == (route == "mpi")
+
+
+def test_adasum_sends_only_each_nodes_average_to_the_other():
+    program = """
+        total = api.allreduce(array(np.full(4000, RANK // 2 + 1)), op=api.Adasum)
+        report(sum(number(f"nccl bytes to {peer}") for peer in range(4) if peer // 2 != RANK // 2))
+        assert (total.numpy() == 1.5).all()
+    """
+    assert (
+        run_on_simulated_gpus("nccl", 4, program, nodes="aabb", launcher="mpich").results
+        == [4000] * 4
+    )
