@@ -40,6 +40,32 @@ HPCDL_ANYWHERE BFloat cast<BFloat, float>(float value) {
   return static_cast<BFloat>((value != value ? bits | 0x400000 : rounded) >> 16);
 }
 
+// A GPU has instructions for these. With the long way round, its memory would wait for its cores.
+#if defined(__CUDA_ARCH__)
+template <>
+HPCDL_ANYWHERE float cast<float, Half>(Half value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(static_cast<uint16_t>(value)));
+  return wide;
+}
+
+template <>
+HPCDL_ANYWHERE Half cast<Half, float>(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return static_cast<Half>(bits);
+}
+#elif defined(__HIP_DEVICE_COMPILE__)
+template <>
+HPCDL_ANYWHERE float cast<float, Half>(Half value) {
+  return bit_cast<_Float16>(value);
+}
+
+template <>
+HPCDL_ANYWHERE Half cast<Half, float>(float value) {
+  return bit_cast<Half>(static_cast<_Float16>(value));
+}
+#else
 constexpr uint32_t kFloatInfinity = 0x7f800000;
 constexpr uint32_t kHalfRebias = (127 - 15) << 23;
 
@@ -71,6 +97,7 @@ HPCDL_ANYWHERE Half cast<Half, float>(float value) {
   }
   return static_cast<Half>(sign | magnitude);
 }
+#endif
 
 }  // namespace
 }  // namespace hpcdl
