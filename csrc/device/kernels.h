@@ -158,6 +158,24 @@ __global__ void dot_kernel(const Batch<VectorPair> batch, Products* results) {
   results[blockIdx.x] = {aa, ab, bb};
 }
 
+// A zero word adds nothing. Sums of integers have the same bits in any order.
+template <class Word>
+__global__ void checksum_kernel(const Batch<Piece> batch) {
+  __shared__ unsigned long long sums[kThreads];
+  const auto tile = my_tile<kDotTile>(batch);
+  const Word* const words = reinterpret_cast<const Word*>(tile.array.source) + tile.start;
+  unsigned long long sum = 0;
+  for (unsigned at = threadIdx.x; at < tile.elements; at += kThreads) {
+    const uint64_t mixed = words[at] * ((2 * (tile.start + at) + 1) * 0x9e3779b97f4a7c15);
+    sum += mixed ^ (mixed >> 32);
+  }
+  sums[threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (unsigned thread = 1; thread < kThreads; ++thread) sum += sums[thread];
+  atomicAdd(reinterpret_cast<unsigned long long*>(tile.array.target), sum);
+}
+
 template <class T>
 __global__ void blend_kernel(const Batch<VectorPair> batch) {
   const auto tile = my_tile<kTile>(batch);

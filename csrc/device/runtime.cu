@@ -195,6 +195,15 @@ class Runtime : public DeviceRuntime {
       launch(kernel, blocks, stream, batch);
     });
   }
+
+  void checksum(Stream stream, size_t word_bytes, const Piece* pieces, size_t count) override {
+    const auto kernel = word_bytes == 4   ? checksum_kernel<uint32_t>
+                        : word_bytes == 2 ? checksum_kernel<uint16_t>
+                                          : checksum_kernel<uint8_t>;
+    in_batches<kDotTile>(pieces, count, [&](const Batch<Piece>& batch, size_t blocks) {
+      launch(kernel, blocks, stream, batch);
+    });
+  }
 };
 
 }  // namespace

@@ -55,6 +55,8 @@ class DeviceRuntime {
   virtual void dot_products(Stream stream, DType dtype, const VectorPair* pairs, size_t count,
                             Products* results) = 0;
   virtual void blend(Stream stream, DType dtype, const VectorPair* pairs, size_t count) = 0;
+  // Adds a checksum of each source, in words of 1, 2 or 4 bytes, to the 64 bits at its target.
+  virtual void checksum(Stream stream, size_t word_bytes, const Piece* pieces, size_t count) = 0;
 };
 
 }  // namespace hpcdl

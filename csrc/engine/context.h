@@ -67,6 +67,8 @@ struct Context {
 
   const EngineOptions options;
   const std::thread::id program_thread = std::this_thread::get_id();
+  // A thread that runs a part of the program for it, such as a GPU's backward pass.
+  std::atomic<std::thread::id> deputy_thread{std::thread::id()};
   const std::shared_ptr<NodeMemory> memory;
   const int seat;  // this rank's number on its node
   Doorbell& doorbell;

@@ -109,8 +109,9 @@ void Lane::wait(const OperationPtr& operation, const Interrupt& interrupt) {
     const auto now = Clock::now();
     if (patience.since == Clock::time_point()) patience.since = patience.last_asked = now;
     // Other threads may wait for reasons of their own, without holding the program up.
+    const std::thread::id thread = std::this_thread::get_id();
     if (now - patience.since >= kStuckTime &&
-        std::this_thread::get_id() == context_->program_thread) {
+        (thread == context_->program_thread || thread == context_->deputy_thread.load())) {
       report_stuck(patience.operation);
     }
     if (now - patience.last_asked < kInterruptPeriod) return;

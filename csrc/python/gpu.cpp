@@ -81,6 +81,18 @@ void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_roc
   engine.context()->use_gpu(std::move(options));
 }
 
+void add_gpu_checksums(Engine& engine, uintptr_t stream, size_t word_bytes,
+                       const std::vector<std::tuple<uintptr_t, size_t, uintptr_t>>& pieces) {
+  const GpuContext* const context = engine.context()->gpu();
+  if (!context) throw py::value_error("the engine has been given no GPU");
+  std::vector<Piece> native;
+  for (const auto& [words, count, sum] : pieces) {
+    native.push_back({reinterpret_cast<const char*>(words), reinterpret_cast<char*>(sum), count});
+  }
+  context->gpu->enter()->checksum(reinterpret_cast<Stream>(stream), word_bytes, native.data(),
+                                  native.size());
+}
+
 void bind_gpu(py::module_& module) {
   py::class_<DeviceRuntime, std::shared_ptr<DeviceRuntime>>(module, "DeviceRuntime")
       .def(py::init(&load_device_runtime))

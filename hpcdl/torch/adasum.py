@@ -40,7 +40,9 @@ class UpdateReducer(Exchanger):
         values = [
             each._values() if each.is_sparse else each for each in gradients if each is not None
         ]
-        flags = bytearray([not stepping and not all(each.isfinite().all() for each in values)])
+        # All are launched before the first is read, which waits for the GPU.
+        finite = [] if stepping else [each.isfinite().all() for each in values]
+        flags = bytearray([not all(finite)])
         rank_is_late = yield from self.pool(flags, stepping)
         if flags[0]:
             # A scaler that skipped the step on one rank only would leave the others waiting.

@@ -16,8 +16,7 @@ class BF16Compressor(Compressor):
 
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-        wide = tensor.is_floating_point() and tensor.element_size() > 2
-        return tensor.bfloat16() if wide else tensor, tensor.dtype
+        return tensor.bfloat16() if is_wide(tensor) else tensor, tensor.dtype
 
     @staticmethod
     def decompress(tensor: Tensor, ctx: torch.dtype) -> Tensor:
@@ -29,7 +28,7 @@ class FP16Compressor(Compressor):
 
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-        if not tensor.is_floating_point() or tensor.element_size() <= 2:
+        if not is_wide(tensor):
             return tensor, tensor.dtype
         half = tensor.half()
         if "zero" in float16.unreported and half.count_nonzero() < tensor.count_nonzero():
@@ -53,9 +52,11 @@ class Compression:
 
 def escapes_float16(tensor: Tensor, growth: int, shrinkage: int = 1) -> bool:
     """Whether float16 would overflow on `growth` times the tensor, or blur all of a fraction."""
-    if not tensor.is_floating_point() or tensor.element_size() <= 2:
-        return False
-    return float16.escapes(_largest(tensor) / shrinkage, growth * shrinkage)
+    return is_wide(tensor) and float16.escapes(_largest(tensor) / shrinkage, growth * shrinkage)
+
+
+def is_wide(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 2
 
 
 def _largest(tensor: Tensor) -> float:

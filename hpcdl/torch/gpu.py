@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from hpcdl.runtime import gpu
+from hpcdl.runtime import gpu, state
 
 
 class Cuda:
@@ -61,6 +61,12 @@ def note_use(own: Tensor) -> None:
     """For a tensor that hpcdl has made, perhaps on another stream than the one that now uses it."""
     if own.is_cuda:
         own.record_stream(torch.cuda.current_stream(own.device))
+
+
+def note_thread() -> None:
+    """A GPU's backward pass has a thread of its own, whose waits hold the program up."""
+    if torch._C._current_graph_task_id() != -1:
+        state.current_job().engine.deputize_this_thread()
 
 
 def _current_gpu() -> int:

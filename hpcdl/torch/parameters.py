@@ -37,6 +37,8 @@ class Slot:
         self.sent: Tensor | None = None
         self.pending: Pending | None = None
         self.needs_full_precision = False
+        self.largest: Tensor | None = None
+        """On the GPU, the magnitude that has yet to decide that."""
         self.set_aside = False
         """`sent` was taken out of `.grad`, because more was accumulated while it travelled."""
         self.abandoned = False
@@ -83,7 +85,7 @@ class Slot:
         self.abandoned = self.sent is not None
 
     def end_flight(self) -> None:
-        self.sent = self.pending = None
+        self.sent = self.pending = self.largest = None
         self.set_aside = self.abandoned = self.needs_full_precision = False
 
     def forget_gradient(self) -> None:

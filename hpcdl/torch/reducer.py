@@ -7,20 +7,23 @@ first divided among the ranks.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Generator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hpcdl.runtime import float16
 from hpcdl.runtime.errors import MismatchError
 from hpcdl.runtime.handles import Pending
 from hpcdl.runtime.operations import BATCHED, Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch import review
 from hpcdl.torch.aliasing import may_share_storage, separate_gradients
-from hpcdl.torch.compression import FP16Compressor, NoneCompressor, escapes_float16
+from hpcdl.torch.compression import FP16Compressor, NoneCompressor, escapes_float16, is_wide
 from hpcdl.torch.exchange import Exchange, Exchanger
+from hpcdl.torch.fingerprint import fingerprint
 from hpcdl.torch.gpu import cuda
 from hpcdl.torch.parameters import Slot
 from hpcdl.torch.sparse import sparse_allreduce_under_join, start_sparse_allreduce
@@ -133,6 +136,8 @@ class GradientReducer(Exchanger):
         flags = bytearray([self._offer(slot, stepping, unsent) for slot in slots])
         if unsent:
             self._send_late(unsent)
+        if self._compression is FP16Compressor:
+            self._check_ranges_on_gpu()
             flags = bytearray(
                 _UNCOMPRESSED if slot.needs_full_precision and flag else flag
                 for slot, flag in zip(slots, flags)
@@ -178,7 +183,7 @@ class GradientReducer(Exchanger):
         if slot.dropped:
             self._wants_review = True
         if slot.pending is not None:
-            return _UNCOMPRESSED if slot.needs_full_precision else _DENSE
+            return _DENSE
         if gradient is None:
             return _UNUSED
         if not slot.has_news:
@@ -201,15 +206,30 @@ class GradientReducer(Exchanger):
             assert parameter.grad is not None
             self._send(slot, parameter.grad)
 
+    def _check_ranges_on_gpu(self) -> None:
+        """For all gradients at once, since it makes the host wait."""
+        unread = {slot: slot.largest for slot in self._in_flight() if slot.largest is not None}
+        if not unread:
+            return
+        magnitudes = torch.stack([*unread.values()])
+        growth, shrinkage = self._growth_and_shrinkage(magnitudes)
+        for slot, largest in zip(unread, magnitudes.tolist()):
+            slot.needs_full_precision = float16.escapes(largest / shrinkage, growth * shrinkage)
+            slot.largest = None
+
     def _audit_is_due(self) -> bool:
         """Edits through `.data` leave no trace, so steps 1, 2, 4, 8... look for them anyway."""
-        return self._always_reviews or self._steps & (self._steps + 1) == 0
+        return self._always_reviews or self._is_routine_step()
+
+    def _is_routine_step(self) -> bool:
+        return self._steps & (self._steps + 1) == 0
 
     def _review(
         self, slots: list[Slot], used: dict[Slot, int]
     ) -> Generator[Pending, None, dict[Slot, int]]:
         """Returns the flags of the totals that have to be reduced again."""
-        mine = [review.examine(slot) if slot.owner is self else review.Finding() for slot in slots]
+        findings = review.examine([slot for slot in slots if slot.owner is self])
+        mine = [findings.get(slot, review.Finding()) for slot in slots]
         table = torch.tensor(mine, dtype=torch.int64, device="cpu")
         yield self.pool_tensor(table, "review")
         edited = {}
@@ -224,9 +244,9 @@ class GradientReducer(Exchanger):
                 and (slot in used or not (yield from self._differs_by_rounding(slot, finding)))
             ):
                 self._problem = MismatchError(review.sum_edited_unevenly(slot.name))
-            elif (finding.differs() or finding.unread_edit) and slot not in used:
+            elif finding.differs() and slot not in used:
                 edited[slot] = finding.sparse_dim or _DENSE
-                self._always_reviews |= finding.differs()
+                self._always_reviews = True
         return edited
 
     def _differs_by_rounding(
@@ -258,8 +278,8 @@ class GradientReducer(Exchanger):
             return
         edited = slot.was_edited(gradient)
         if self.op == Sum or (edited and slot.keeps):
-            number = review.readable_fingerprint(gradient)
-            if edited and not number:  # zeroed, or for all that can be told
+            number = fingerprint(gradient)
+            if edited and not number:  # zeroed
                 slot.note_discard()
             if self.op == Sum:
                 slot.fingerprint = number
@@ -308,22 +328,29 @@ class GradientReducer(Exchanger):
         if compression is NoneCompressor or not compress:
             slot.pending, slot.sent = self._allreduce(gradient, slot.name), gradient
             return
-        size = len(self.process_set.ranks)
-        growth = size if self.op == Sum else 1
-        shrinkage = size if self.op == Average and gradient.is_cuda else 1  # as NCCL averages
-        slot.needs_full_precision = (
-            check_range
-            and compression is FP16Compressor
-            and escapes_float16(gradient, growth, shrinkage)
-        )
-        # Other ranks may have sent it compressed already, so that has to be matched in any case.
-        stand_in = torch.zeros_like(gradient) if slot.needs_full_precision else gradient.detach()
-        packed, context = compression.compress(stand_in)
+        packed, context = self._compress(slot, gradient.detach(), check_range)
         reducing = self._allreduce(packed, slot.name)
         slot.sent, slot.version = gradient, gradient._version  # a compressor may work in place
         slot.pending = Pending(
             reducing.handle, lambda _: compression.decompress(reducing.wait(), context)
         )
+
+    def _compress(self, slot: Slot, values: Tensor, check_range: bool) -> tuple[Tensor, Any]:
+        """Even what float16 cannot hold, since other ranks may have sent theirs compressed."""
+        if self._compression is FP16Compressor and is_wide(values) and values.numel():
+            # The compressor's search for lost values makes the host wait for each GPU tensor.
+            if values.is_cuda and not self._is_routine_step():
+                slot.largest = torch.linalg.vector_norm(values, math.inf) if check_range else None
+                return values.half(), values.dtype
+            if check_range and escapes_float16(values, *self._growth_and_shrinkage(values)):
+                slot.needs_full_precision, values = True, torch.zeros_like(values)
+        packed: tuple[Tensor, Any] = self._compression.compress(values)
+        return packed
+
+    def _growth_and_shrinkage(self, values: Tensor) -> tuple[int, int]:
+        """A sum grows, and NCCL divides an average's terms before it adds them."""
+        size = len(self.process_set.ranks)
+        return (size, 1) if self.op == Sum else (1, size if values.is_cuda else 1)
 
     def _receive(self, slot: Slot, flag: int) -> None:
         assert slot.pending is not None and slot.sent is not None

@@ -1,16 +1,14 @@
 """Compares what the ranks' programs have done to their totals since these were reduced.
 
 It takes one small allreduce, so clipping, which does the same on all ranks, sends no gradient
-again. Only CPU tensors are read: reading a device's would make the host wait for it.
+again.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch import Tensor
-
-from hpcdl.torch.fingerprint import bounds, fingerprint, ranks_differ
+from hpcdl.torch.fingerprint import bounds, fingerprints, ranks_differ
 from hpcdl.torch.parameters import Slot
 
 
@@ -19,7 +17,6 @@ class Finding(NamedTuple):
 
     kept: int = False
     dropped: int = False
-    unread_edit: int = False
     most: int = 0
     complement_of_least: int = 0
     sparse_dim: int = 0
@@ -28,24 +25,25 @@ class Finding(NamedTuple):
         return ranks_differ(self.most, self.complement_of_least)
 
 
-def readable_fingerprint(gradient: Tensor) -> int | None:
-    return fingerprint(gradient) if gradient.is_cpu else None
-
-
-def examine(slot: Slot) -> Finding:
-    """Afterwards the slot's discard and edits count as told."""
-    kept, dropped, gradient = slot.keeps, slot.dropped, slot.gradient()
-    slot.dropped = False
-    if gradient is None or slot.total is None or not kept:
-        return Finding(kept, dropped, False, *bounds(slot.fingerprint))
-    edited, number = slot.was_edited(gradient), readable_fingerprint(gradient)
-    slot.mark_total(gradient)
-    if number == 0:  # zeroed in place, or zero all along
-        kept, dropped = False, edited
-    elif number is None:
-        kept = not edited
-    sparse_dim = gradient.sparse_dim() if gradient.is_sparse else 0
-    return Finding(kept, dropped, edited and number is None, *bounds(number), sparse_dim)
+def examine(slots: list[Slot]) -> dict[Slot, Finding]:
+    """Afterwards the slots' discards and edits count as told."""
+    totals = {
+        slot: gradient
+        for slot in slots
+        if slot.keeps and slot.total is not None and (gradient := slot.gradient()) is not None
+    }
+    findings = {
+        slot: Finding(slot.keeps, slot.dropped, *bounds(slot.fingerprint)) for slot in slots
+    }
+    for (slot, gradient), number in zip(totals.items(), fingerprints([*totals.values()])):
+        # All zeros: zeroed in place, or zero all along.
+        dropped = slot.dropped if number else slot.was_edited(gradient)
+        sparse_dim = gradient.sparse_dim() if gradient.is_sparse else 0
+        findings[slot] = Finding(number != 0, dropped, *bounds(number), sparse_dim)
+        slot.mark_total(gradient)
+    for slot in slots:
+        slot.dropped = False
+    return findings
 
 
 def discarded_unevenly(name: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from hpcdl import _core
 from hpcdl.runtime import gpu
 from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
-from hpcdl.torch.gpu import cuda, is_native, note_use
+from hpcdl.torch.gpu import cuda, is_native, note_thread, note_use
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if hasattr(torch, name)}
 _REAL_CODES = {dtype: code for dtype, code in _CODES.items() if not dtype.is_complex}
@@ -24,8 +24,10 @@ class TensorOperations(Operations[Tensor]):
             raise ValueError(f"expected a torch.Tensor, not {type(tensor)}")
         if tensor.layout is not _STRIDED:
             raise ValueError(f"expected a dense tensor, not one with layout {tensor.layout}")
-        if not tensor.is_cpu and not is_native(tensor.device):
-            return self.readable(tensor.detach().cpu())
+        if not tensor.is_cpu:
+            note_thread()
+            if not is_native(tensor.device):
+                return self.readable(tensor.detach().cpu())
         if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
             return tensor
         return tensor.detach().resolve_conj().resolve_neg().contiguous()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.gpu import real_gpus, simulated_gpus
+from support.gpu import simulated_gpus, torch_gpus
 from support.ranks import run_ranks
 
 TRAIN = Path(__file__).with_name("train.py")
@@ -19,8 +19,9 @@ def test_training_on_the_simulated_gpu(route):
 
 @pytest.mark.parametrize("route", ["staged", "nccl"])
 def test_training_on_cuda(route):
-    env = {**real_gpus(route), "TEST_DEVICE": "cuda"}
-    assert run_ranks(2, TRAIN, env=env).results == [route] * 2
+    launcher, variables = torch_gpus(route)
+    env = {**variables, "TEST_DEVICE": "cuda"}
+    assert run_ranks(2, TRAIN, launcher=launcher, env=env).results == [route] * 2
 
 
 @pytest.mark.slow
@@ -86,3 +87,23 @@ def test_a_device_that_the_build_lacks_goes_through_the_cpu_with_one_warning():
     for results in job.results:
         assert results == [[1.5] * 2, [1, 1, 2, 2], [1, 2], [1.5], [2, 2], [3, 3]]
     assert job.output.count("copies tensors on lazy to the CPU") == 2
+
+
+@pytest.mark.slow
+def test_gpu_checksums_see_each_bit_and_its_place_but_not_the_address():
+    program = """
+        import torch, torch_on_simulated_gpu
+        from hpcdl.torch.fingerprint import fingerprint, fingerprints
+
+        hpcdl.init()
+        for dtype in (torch.float64, torch.float32, torch.bfloat16):
+            plain = torch.rand(70_001).to(dtype)
+            nudged = plain.clone()
+            nudged.view(torch.uint8)[-plain.element_size()] ^= 1
+            shifted = torch.cat([plain[:1], plain])[1:]
+            tensors = [plain, nudged, plain.flip(0), -plain, shifted, plain * 0, plain[:0]]
+            numbers = fingerprints(tensors * 30)  # more than one launch takes
+            assert numbers == [fingerprint(each) for each in tensors] * 30
+            assert len({0, *numbers[:4]}) == 5 and numbers[4:7] == [numbers[0], 0, 0]
+    """
+    run_ranks(1, program, env=simulated_gpus("staged"))

@@ -14,6 +14,8 @@
 #define __shared__ static thread_local
 #define __syncthreads()
 
+inline void atomicAdd(unsigned long long* sum, unsigned long long term) { *sum += term; }
+
 struct Coordinate {
   unsigned x;
 };

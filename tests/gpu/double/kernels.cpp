@@ -27,6 +27,11 @@ class WatchedRuntime final : public Runtime {
     Runtime::combine(stream, reduction, lower, higher, target, elements);
   }
 
+  void checksum(Stream stream, size_t word_bytes, const Piece* pieces, size_t count) override {
+    touch_all(stream, pieces, count, word_bytes, 0, "hpcdl's checksum");
+    Runtime::checksum(stream, word_bytes, pieces, count);
+  }
+
   static void touch_all(Stream stream, const Piece* pieces, size_t count, size_t source_unit,
                         size_t target_unit, const char* what) {
     for (const Piece* piece = pieces; piece < pieces + count; ++piece) {
