@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import framework_variables
-from support.gpu import real_gpus, simulated_gpus
+from support.gpu import simulated_gpus, torch_gpus
 from support.ranks import run_ranks
 
 SUITE = Path(__file__).parent / "suite" / "run_cases.py"
@@ -72,6 +72,7 @@ def test_adasum_on_every_size_up_to_seven(launcher, nodes, settings):
     ("route", "launcher", "nodes", "settings"),
     [
         ("staged", "plain", "a", {}),
+        ("staged", "hpcdl", "aaa", {}),
         ("staged", "mpich", "abb", {"TEST_SHARE_GPU": "1"}),  # this MPICH is not GPU-aware
         ("mpi", "mpich", "aab", {}),
         ("nccl", "mpich", "aab", {}),
@@ -84,9 +85,9 @@ def test_simulated_gpu(route, launcher, nodes, settings):
 
 @pytest.mark.parametrize("route", ["staged", "nccl", "mpi"])
 def test_cuda(route):
-    variables = real_gpus(route)
+    launcher, variables = torch_gpus(route)
     for nodes in ("aa", "aaa"):
-        check_suite("cuda", "own mpiexec" if route == "mpi" else "hpcdl", nodes, variables)
+        check_suite("cuda", launcher, nodes, variables)
 
 
 def check_suite(front_end, launcher, nodes, variables):

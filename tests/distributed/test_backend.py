@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.gpu import torch_gpus
 from support.ranks import run_ranks
 
 CASES = Path(__file__).parent / "cases"
@@ -20,6 +21,7 @@ NAMES = [
 JOBS = [
     pytest.param(3, "hpcdl", "", id="one-node"),
     pytest.param(4, "mvapich", "abab", id="two-nodes", marks=pytest.mark.slow),
+    pytest.param(3, "cuda", "", id="cuda"),
 ]
 
 
@@ -29,6 +31,9 @@ def run_job(size, launcher, nodes):
         "TEST_MODULES": " ".join(MODULES),
         "TEST_IMPORT_HPCDL": "1" if torch.__version__ < "2.5" else "",
     }
+    if launcher == "cuda":
+        launcher, on_gpus = torch_gpus("nccl")
+        variables.update(on_gpus, TEST_DEVICE="cuda")
     script = CASES / "run_cases.py"
     return run_ranks(
         size, script, launcher=launcher, nodes=nodes, env=variables, check=False, timeout=240

@@ -21,6 +21,7 @@ class Jobs:
 
     def start(self, *command, **variables):
         paths = [PROGRAMS, ROOT / "tests" / "collectives" / "suite"]
+        paths += [variables.pop("PYTHONPATH")] if "PYTHONPATH" in variables else []
         environment = {
             **{name: text for name, text in os.environ.items() if not name.startswith(_STALE)},
             "OMP_NUM_THREADS": "1",

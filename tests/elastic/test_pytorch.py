@@ -6,13 +6,17 @@ import shutil
 import pytest
 
 from support import ROOT
+from support.gpu import torch_gpus
 
 pytestmark = pytest.mark.slow
 
 
-def test_adasum_goes_from_4_ranks_to_3_to_5_and_failed_steps_leave_no_trace(jobs):
+@pytest.mark.parametrize("device", ["cpu", "cuda staged", "cuda nccl"])
+def test_adasum_goes_from_4_ranks_to_3_to_5_and_failed_steps_leave_no_trace(jobs, device):
     """In one job, since importing torch is most of the cost."""
-    jobs.run("-np 4 --min-np 1 --slots", "torch_training.py")
+    kind, _, route = device.partition(" ")
+    variables = torch_gpus(route)[1] if route else {}
+    jobs.run("-np 4 --min-np 1 --slots", "torch_training.py", TEST_DEVICE=kind, **variables)
     results = jobs.results("4 to 3 to 5")
     assert len(results) == 5 and all(each == results[0] for each in results), jobs.output()
     assert results[0][:8] == [4, 4, 4, 3, 3, 3, 3, 3] and results[0][-1] == 5

@@ -1,25 +1,31 @@
 """`hpcdl bench --device cuda`, and as much of it as runs without a GPU."""
 
 import json
+import os
 import subprocess
 
 import pytest
 
 from support import HPCDL
-from support.gpu import real_gpus, simulated_gpus
+from support.gpu import simulated_gpus, torch_gpus
 from support.ranks import run_ranks
 
 
-def bench(*options):
+def bench(*options, **variables):
     command = [*HPCDL, "bench", "--quick", "--json", *options]
-    return subprocess.run(command, capture_output=True, text=True, timeout=280)
+    env = {**os.environ, **variables}
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
 
 
 def test_bench_on_cuda():
-    real_gpus("staged")
-    results = json.loads(bench("--device", "cuda").stdout)
+    _, variables = torch_gpus("nccl")
+    variables.pop("HPCDL_GPU_ROUTE", None)  # NCCL needs a GPU for each rank
+    model = "deep" if "HPCDL_GPU_LIBRARY" in variables else "resnet50"  # too much for a CPU
+    finished = bench("--device", "cuda", "--steps", model, **variables)
+    assert finished.returncode == 0, finished.stderr
+    results = json.loads(finished.stdout)
     assert results["gpu"]["packing_seconds"] > 0
-    assert results["steps"][-1]["model"] == "resnet50"
+    assert results["steps"][-1]["model"] == model
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.gpu import torch_gpus
 from support.ranks import run_ranks
 
 CASES = Path(__file__).parent / "cases"
@@ -22,6 +23,9 @@ NAMES = [
 @functools.cache
 def job_on(launcher, nodes):
     env = {"TEST_MODULES": " ".join(MODULES)}
+    if launcher.startswith("cuda"):
+        launcher, variables = torch_gpus(launcher.split()[1])
+        env.update(variables, TEST_DEVICE="cuda")
     script = CASES / "run_cases.py"
     return run_ranks(
         len(nodes), script, launcher=launcher, nodes=nodes, env=env, check=False, timeout=240
@@ -30,7 +34,13 @@ def job_on(launcher, nodes):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
-    ("launcher", "nodes"), [("hpcdl", "aa"), pytest.param("mpich", "aab", marks=pytest.mark.slow)]
+    ("launcher", "nodes"),
+    [
+        ("hpcdl", "aa"),
+        pytest.param("mpich", "aab", marks=pytest.mark.slow),
+        ("cuda staged", "aa"),
+        ("cuda nccl", "aaa"),
+    ],
 )
 def test_case(launcher, nodes, name):
     job = job_on(launcher, nodes)

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -24,7 +25,7 @@ def _build(name, sources, *options):
     if not target.exists() or target.stat().st_mtime < newest:
         BUILT.mkdir(parents=True, exist_ok=True)
         flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-pthread"]
-        flags += ["-Wall", "-Wextra", "-Werror", f"-I{SOURCES}", f"-I{ROOT / 'csrc'}"]
+        flags += ["-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'csrc'}"]
         compiler = os.environ.get("CXX", "c++")
         partial = BUILT / f"{name}.{os.getpid()}"  # another worker may be using the target
         command = [compiler, *flags, *sources, *options, "-o", partial]
@@ -36,7 +37,7 @@ def _build(name, sources, *options):
 @functools.cache
 def _device():
     sources = [SOURCES / f"{name}.cpp" for name in ("kernels", "device", "nccl")]
-    return _build("device.so", sources)
+    return _build("device.so", sources, f"-I{SOURCES}")
 
 
 @functools.cache
@@ -65,12 +66,29 @@ def run_on_simulated_gpus(route, size, snippet, *, env=(), **options):
     return run_ranks(size, start + textwrap.dedent(snippet), env=variables, **options)
 
 
-def real_gpus(route):
-    """Skips, also in CI, where there is no GPU or hpcdl was built for none."""
+def simulated_cuda(route):
+    """Variables under which a CUDA build of torch takes the simulated GPU for a real one."""
+    torch = pytest.importorskip("torch")
+    headers = Path(torch.__file__).parents[1] / "nvidia" / "cu13" / "include"
+    if not (torch.version.cuda and (headers / "crt").is_dir()):
+        pytest.skip("needs a torch for CUDA 13, and pip install nvidia-cuda-crt")
+    # The name is the driver's, which torch also asks for.
+    link = ["-Wl,-soname,libcuda.so.1", "-Wl,--no-as-needed", _device()]
+    runtime = _build("cudart.so", [SOURCES / "cudart.cpp"], f"-isystem{headers}", *link)
+    kernels = str(ROOT / "tests" / "gpu" / "cuda_torch")
+    return {**simulated_gpus(route), "LD_PRELOAD": f"{runtime} {_device()}", "PYTHONPATH": kernels}
+
+
+def torch_gpus(route):
+    """The launcher and the variables for real GPUs, or else the simulated one under a CUDA torch.
+
+    Skips, also in CI, where there is neither.
+    """
+    if not pytest.importorskip("torch").cuda.is_available():
+        return "mpich" if route == "mpi" else "hpcdl", simulated_cuda(route)
     if not hpcdl.cuda_built() and not hpcdl.rocm_built():
         pytest.skip("needs a GPU build: HPCDL_GPU=cuda scripts/test")
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a GPU, and a torch that sees it")
     if route == "mpi" and (reason := gpu_aware_mpi.why_not_before_start(gpu.vendor())):
         pytest.skip(f"needs a GPU-aware MPI on the PATH: {reason}")
-    return {"HPCDL_GPU_ROUTE": route, "TEST_OWN_NCCL_HOST": "1"}
+    variables = {"HPCDL_GPU_ROUTE": route, "TEST_OWN_NCCL_HOST": "1"}
+    return "own mpiexec" if route == "mpi" else "hpcdl", variables

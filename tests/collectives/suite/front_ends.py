@@ -69,7 +69,7 @@ class Torch:
         ]
 
     def values(self, tensor):
-        assert tensor.device.type == self.device, tensor.device
+        assert str(tensor.device) == self.device, tensor.device
         tensor = tensor.detach().cpu().resolve_conj()
         return (tensor.float() if tensor.dtype == self._torch.bfloat16 else tensor).numpy()
 
@@ -78,12 +78,12 @@ class Torch:
 
 
 class Cuda(Torch):
-    device = "cuda"
     on_gpu = True
 
     def __init__(self):
         super().__init__()
-        self._torch.cuda.set_device(RANK % self._torch.cuda.device_count())
+        self.device = f"cuda:{RANK % self._torch.cuda.device_count()}"  # for all threads
+        self._torch.cuda.set_device(self.device)
 
 
 class SimulatedGpu:

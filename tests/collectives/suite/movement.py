@@ -59,7 +59,9 @@ def alltoall_follows_splits_and_drops_spare_rows(world):
     for given in (own.tolist(), world.tensor(own, "int32"), world.tensor(own, "int64")):
         output, received = world.api.alltoall(mine, given)
         world.check(output, reference.dealt(parts, splits, world.rank))
-        assert world.front.values(received).tolist() == splits[:, world.rank].tolist()
+        # They come back on the device of `given`, which for a list is the CPU.
+        counts = received if hasattr(received, "tolist") else world.front.values(received)
+        assert counts.tolist() == splits[:, world.rank].tolist()
 
 
 @case

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from harness import RANK, SIZE, raises
 from torch.distributed import ReduceOp
+from torch_device import DEVICE
 
 warnings.filterwarnings("ignore", message=".*deprecated.*")
 
@@ -37,7 +38,7 @@ def _settings():
 
 
 def _data(rank, *shape, dtype=torch.float64):
-    generator = torch.Generator().manual_seed(rank)
+    generator = torch.Generator(DEVICE).manual_seed(rank)
     return torch.randint(1, 6, shape, generator=generator).to(dtype)
 
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from harness import RANK, SIZE, announce, raises, wait_for, wait_until
+from torch_device import expecting_races
 
 
 def a_call_returns_early_and_ends_unattended():
@@ -17,13 +18,14 @@ def a_call_returns_early_and_ends_unattended():
         assert not work.is_completed() and not future.done()
         announce("submitted")
         called.wait()
-        assert future.value()[0].data_ptr() == tensor.data_ptr()
+        assert future.wait()[0].data_ptr() == tensor.data_ptr()
     else:
         wait_for("submitted")
         dist.all_reduce(tensor)
     assert (tensor == SIZE).all()
 
 
+@expecting_races()
 def work_that_is_dropped_still_delivers():
     results = [torch.zeros(1) for _ in range(SIZE)]
     dist.all_gather(results, torch.ones(1), async_op=True)
@@ -54,6 +56,7 @@ def a_chained_callback_may_communicate():
     assert future.wait() == SIZE**3
 
 
+@expecting_races()
 def ddp_reduces_during_backward():
     model = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(3)))
     ddp = torch.nn.parallel.DistributedDataParallel(

@@ -6,6 +6,7 @@ import os
 import traceback
 
 import torch.distributed as dist
+import torch_device  # noqa: F401
 from harness import report
 
 if os.environ.get("TEST_IMPORT_HPCDL"):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch_device import DEVICE
 
 _OLD = "needs torch 2.6" if torch.__version__ < "2.6" else None
 _MINE = slice(RANK, None, SIZE)
@@ -28,7 +29,7 @@ def _model(seed=0):
 
 def _train(model, rows=slice(None), optimizer=None, passes=1, tokens=False):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator(DEVICE).manual_seed(1)
     for _ in range(3):
         optimizer.zero_grad()
         for left in reversed(range(passes)):
@@ -119,7 +120,7 @@ def _sharded(mesh, seed=0):
 def fsdp2_and_its_checkpoint():
     if _OLD:
         return _OLD
-    mesh, reference = init_device_mesh("cpu", (SIZE,)), _train(_model())
+    mesh, reference = init_device_mesh(DEVICE, (SIZE,)), _train(_model())
     model = _train(_sharded(mesh), _MINE)
     _same(model, reference)
     checkpoint.save(model.state_dict(), checkpoint_id=FOLDER / "checkpoint")
@@ -132,7 +133,7 @@ def hybrid_sharding():
     if _OLD:
         return _OLD
     shape = (SIZE // 2, 2) if SIZE % 2 == 0 else (SIZE, 1)
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+    mesh = init_device_mesh(DEVICE, shape, mesh_dim_names=("replicate", "shard"))
     _same(_train(_sharded(mesh), _MINE), _train(_model()))
 
 
@@ -140,14 +141,14 @@ def tensor_parallelism():
     if _OLD:
         return _OLD
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-    model = parallel.parallelize_module(_model(), init_device_mesh("cpu", (SIZE,)), plan)
+    model = parallel.parallelize_module(_model(), init_device_mesh(DEVICE, (SIZE,)), plan)
     _same(_train(model), _train(_model()))
 
 
 def redistributing_a_dtensor():
     if _OLD:
         return _OLD
-    mesh, whole = init_device_mesh("cpu", (SIZE,)), torch.arange(35.0).view(5, 7)
+    mesh, whole = init_device_mesh(DEVICE, (SIZE,)), torch.arange(35.0).view(5, 7)
     tensor = distribute_tensor(whole, mesh, [Shard(0)])
     assert tensor.sum().full_tensor() == whole.sum()
     for placement in (Shard(1), Replicate(), Shard(0)):

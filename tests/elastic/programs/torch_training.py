@@ -1,5 +1,7 @@
 """Trains through failures, and compares with one process that trains on the committed batches."""
 
+import os
+
 import numpy as np
 import reference
 import torch
@@ -8,6 +10,13 @@ from torch import nn
 
 import hpcdl.torch as hvd
 
+hvd.init()
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+if DEVICE == "cuda":
+    torch.cuda.set_device(hvd.gpu_index() % torch.cuda.device_count())
+    torch.set_default_device(DEVICE)
+if "TEST_OWN_NCCL_HOST" in os.environ:
+    os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 torch.set_default_dtype(torch.float64)
 torch.manual_seed(0)
 INPUTS, TARGETS = torch.randn(2000, 4), torch.randn(2000, 2)
@@ -73,18 +82,21 @@ def adasum_step(model, optimizer, batches):
         for shares in batches:  # a pass from an earlier world has become the ranks' average
             loss_on(model, shares[rank] if len(shares) == size else np.ravel(shares)).backward()
         optimizer.step()
-        updates.append([(each.detach() - start).numpy() for each, start in zip(parameters, starts)])
+        updates.append(
+            [(each.detach() - start).numpy(force=True) for each, start in zip(parameters, starts)]
+        )
         for each, start in zip(parameters, starts):
             each.data.copy_(start)
     for each, parts in zip(parameters, zip(*updates)):
-        each.data += torch.from_numpy(reference.adasum(parts))
+        averages_nodes = DEVICE == "cuda" and hvd.nccl_built()
+        each.data += torch.tensor(np.mean(parts, 0) if averages_nodes else reference.adasum(parts))
 
 
 def scenario(name, fault, kind="momentum", op=hvd.Average, passes=1, batches=8, **options):
     """`fault(batch, place)` is called all through each step."""
     norm, clips = options.pop("norm", None), options.pop("clips", False)
     commits_every = options.pop("commits_every", 1)
-    scaler = torch.amp.GradScaler("cpu", growth_interval=3, enabled=options.pop("scales", False))
+    scaler = torch.amp.GradScaler(DEVICE, growth_interval=3, enabled=options.pop("scales", False))
     model, optimizer, scheduler = build(kind, norm, seed=hvd.rank())
     optimizer = hvd.DistributedOptimizer(
         optimizer, model.named_parameters(), op=op, backward_passes_per_step=passes, **options
@@ -185,7 +197,6 @@ def failures_everywhere():
     scenario("to one", lose_rank_0, passes=4, clips=True)
 
 
-hvd.init()
 adasum_from_4_to_3_to_5()
 shrink_to_3(hvd.elastic.ObjectState())
 failures_everywhere()

@@ -29,11 +29,13 @@ struct SimulatedStream {
 
   void add(std::function<void()> work) {
     const std::lock_guard lock(mutex);
+    ++unfinished;
     queue.emplace_back(Time::now() + 100us, std::move(work));
     changed.notify_one();
   }
 
   void synchronize() {
+    if (unfinished == 0) return;
     const auto reached = std::make_shared<std::promise<void>>();
     add([reached] { reached->set_value(); });
     reached->get_future().wait();
@@ -48,12 +50,14 @@ struct SimulatedStream {
       lock.unlock();
       std::this_thread::sleep_until(due);
       work();
+      --unfinished;
     }
   }
 
   const int device;
   const bool is_hpcdls;
   Knowledge known;  // at the end of the queue
+  std::atomic<int> unfinished{0};
   std::atomic<bool> capturing{false};
   std::mutex mutex;
   std::condition_variable changed;

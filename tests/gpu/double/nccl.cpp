@@ -128,6 +128,7 @@ Result collective(Comm comm, Stream stream, const void* input, size_t bytes,
 }
 
 DType dtype_of(Type type) {
+  if (type == Type{2}) return DType::Int32;  // only PyTorch sends these
   switch (type) {
     case Type::UInt8:
       return DType::Bool;
@@ -233,6 +234,13 @@ Result ncclCommAbort(Comm comm) {
   number("nccl communicators", -1);
   return Result::Success;
 }
+
+// What PyTorch's own backend calls besides.
+Result ncclCommInitRankConfig(Comm* made, int size, UniqueId id, int rank, void*) {
+  return ncclCommInitRank(made, size, id, rank);
+}
+Result ncclCommFinalize(Comm) { return Result::Success; }
+Result ncclCommDestroy(Comm comm) { return ncclCommAbort(comm); }
 
 Result ncclAllReduce(const void* input, void* output, size_t count, Type type, Op op, Comm comm,
                      Stream stream) {

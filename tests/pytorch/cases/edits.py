@@ -6,17 +6,16 @@ import random
 import time
 import warnings
 
-import idioms
 import torch
 from harness import raises
 from idioms import sgd, train
 from setting import assert_same_on_all_ranks, batch_of, equals_one_process, make_model
 from torch import nn
 from torch.optim import SGD
+from torch_device import expecting_races
 
 import hpcdl.torch as hvd
 from hpcdl.runtime.operations import Operations
-from hpcdl.torch import review
 from hpcdl.torch.tensors import operations
 
 
@@ -275,6 +274,7 @@ case_backward_fails_on_one_rank_and_all_skip = failing(
 )
 
 
+@expecting_races()
 def case_an_edit_in_flight_is_refused():
     model = make_model()
     optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), wait_in_backward=False)
@@ -298,26 +298,6 @@ def case_several_passes_and_clipping_under_join():
             optimizer.synchronize()
         hvd.join()
         torch.testing.assert_close(model[0].weight.grad, expected[0].weight.grad)
-
-
-@contextlib.contextmanager
-def as_on_a_device():
-    """A stand-in for GPU gradients, of which the only trait that matters is that none is read."""
-    readable, review.readable_fingerprint = review.readable_fingerprint, lambda _: None
-    try:
-        yield
-    finally:
-        review.readable_fingerprint = readable
-
-
-@as_on_a_device()
-def case_gradients_that_are_not_read():
-    case_edits_in_place()
-    case_edits_on_one_rank()
-    case_sum_clamped_between_passes()
-    case_gradients_live_in_one_flat_buffer()
-    case_several_passes_and_clipping_under_join()
-    idioms.case_r03_generator_and_discriminator()
 
 
 def random_program(seed):

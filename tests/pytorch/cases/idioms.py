@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import LBFGS, SGD, AdamW, SparseAdam
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+from torch_device import DEVICE
 
 import hpcdl.torch as hvd
 
@@ -182,6 +183,17 @@ def skipping_backward(reduce_loss):
 
 case_a_rank_skips_backward_and_all_reduce_the_loss = skipping_backward(
     lambda: hvd.allreduce(torch.ones(()))
+)
+
+
+def reduce_inside_a_backward_pass():
+    value = torch.ones((), requires_grad=True)
+    value.register_hook(hvd.allreduce)
+    value.exp().backward()
+
+
+case_a_rank_skips_backward_and_all_reduce_inside_another = skipping_backward(
+    reduce_inside_a_backward_pass
 )
 
 
@@ -369,7 +381,7 @@ def case_gradient_penalty(setting):
 def case_autocast(setting):
     torch.set_default_dtype(torch.float32)
     model = make_model()
-    forward = torch.autocast("cpu", torch.bfloat16)(lambda inputs: model(inputs).float())
+    forward = torch.autocast(DEVICE, torch.bfloat16)(lambda inputs: model(inputs).float())
     train(setting, forward, sgd(setting, model))
     return model
 
@@ -380,7 +392,7 @@ def case_r11_loss_scaling_with_an_overflow_on_one_rank(setting):
     model = make_model()
     if not hasattr(torch.amp, "GradScaler"):  # old versions scale on GPUs only
         return model
-    optimizer, scaler = sgd(setting, model), torch.amp.GradScaler("cpu")
+    optimizer, scaler = sgd(setting, model), torch.amp.GradScaler(DEVICE)
     for step in range(4):
         optimizer.zero_grad()
         loss = setting.mean_over_ranks(
@@ -428,7 +440,9 @@ def case_loader_workers(setting):
     model = make_model()
     optimizer = sgd(setting, model)
     start = lambda _: hvd.rank()  # noqa: E731
-    for steps in DataLoader(range(4), 2, num_workers=1, worker_init_fn=start):
+    with torch.device("cpu"):
+        loader = iter(DataLoader(range(4), 2, num_workers=1, worker_init_fn=start))
+    for steps in loader:
         train(setting, model, optimizer, steps.tolist())
     return model
 

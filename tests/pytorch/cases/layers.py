@@ -198,7 +198,7 @@ def case_expanded_and_sparse_buffers():
         dense[value % 2, :entries] = value + 1
         module.register_buffer("expanded", (torch.arange(3.0) + value).expand(2, 3))
         module.register_buffer("graph", dense.to_sparse())
-        module.register_buffer("rows", dense.to_sparse_csr())
+        module.register_buffer("rows", dense.cpu().to_sparse_csr())
         return module
 
     module = make(hvd.rank())

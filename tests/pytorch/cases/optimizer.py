@@ -8,6 +8,7 @@ from harness import announce, raises, wait_for, wait_until
 from setting import assert_same_on_all_ranks, batch_of, make_model
 from torch import nn
 from torch.optim import SGD, Adam
+from torch_device import DEVICE
 
 import hpcdl.torch as hvd
 from hpcdl.runtime import float16, state
@@ -35,11 +36,15 @@ def case_gradients_travel_before_backward_ends():
 def case_r01_float16_keeps_large_and_small_gradients():
     values = [30_000.0, 1e5, 1e-8]
     weights = [nn.Parameter(torch.zeros(3, dtype=torch.float32)) for _ in values]
-    hvd.DistributedOptimizer(SGD(weights, 1), compression=hvd.Compression.fp16)
+    optimizer = hvd.DistributedOptimizer(SGD(weights, 1), compression=hvd.Compression.fp16)
     share = hvd.size() if hvd.rank() == 0 else 0  # so that only one rank sees the extremes
-    sum(w.sum() * v * (1 if v == 30_000 else share) for w, v in zip(weights, values)).backward()
-    for weight, value in zip(weights, values):
-        torch.testing.assert_close(weight.grad, torch.full_like(weight, value), rtol=1e-6, atol=0)
+    for _ in range(3):  # on a GPU, the third step checks in another way
+        optimizer.zero_grad()
+        sum(w.sum() * v * (1 if v == 30_000 else share) for w, v in zip(weights, values)).backward()
+        for weight, value in zip(weights, values):
+            expected = torch.full_like(weight, value)
+            torch.testing.assert_close(weight.grad, expected, rtol=1e-6, atol=0)
+        optimizer.step()
 
 
 def case_r01_plain_float16_compression_reports_what_it_loses():
@@ -103,6 +108,8 @@ def case_one_rank_runs_a_backward_pass_after_the_others_have_left():
 
 
 def adasum(vectors):
+    if DEVICE == "cuda" and hvd.nccl_built():  # a node is averaged
+        return sum(vectors) / len(vectors)
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2])
         vectors = [

@@ -6,6 +6,7 @@ import traceback
 import warnings
 
 import torch
+import torch_device  # noqa: F401
 from harness import SIZE, init, report
 
 import hpcdl.torch as hvd

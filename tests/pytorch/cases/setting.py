@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch_device import DEVICE
 
 import hpcdl.torch as hvd
 
@@ -14,7 +15,7 @@ def make_model(seed=0):
 
 
 def batch_of(rank, step, shape=(5,)):
-    generator = torch.Generator().manual_seed(1000 * step + rank)
+    generator = torch.Generator(DEVICE).manual_seed(1000 * step + rank)
     return torch.randn((ROWS_PER_RANK, *shape), generator=generator)
 
 

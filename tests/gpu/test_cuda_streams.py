@@ -1,0 +1,158 @@
+"""hpcdl among PyTorch's own streams, allocator and autograd threads."""
+
+import textwrap
+
+import pytest
+
+from support.gpu import torch_gpus
+from support.ranks import run_ranks
+
+START = """
+import warnings
+import torch, torch.distributed as dist
+import hpcdl.torch as hvd
+from torch import nn
+
+hvd.init()
+torch.cuda.set_device(hvd.gpu_index() % torch.cuda.device_count())
+
+def make_model():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(8, 8) for _ in range(5))).cuda()
+
+def wrapped_sgd(model, **options):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+"""
+two_routes = pytest.mark.parametrize("route", ["staged", "nccl"])
+
+
+def run(route, program, **options):
+    launcher, env = torch_gpus(route)
+    options.setdefault("launcher", launcher)
+    return run_ranks(2, START + textwrap.dedent(program), env=env, **options)
+
+
+def test_how_often_a_step_makes_the_host_wait():
+    program = """
+        def waits(model, optimizer, clip=False):
+            batch = torch.ones(2, 8, device="cuda")
+            for step in range(6):  # the sixth has no routine comparison
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always")
+                    torch.cuda.set_sync_debug_mode("warn")
+                    optimizer.zero_grad()
+                    model(batch).sum().backward()
+                    if clip:
+                        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                    optimizer.step()
+                    torch.cuda.set_sync_debug_mode("default")
+            return sum("called a synchronizing" in str(each.message) for each in caught)
+
+        counts = {}
+        for name in ("none", "bf16", "fp16", "clipped"):
+            model, compression = make_model(), getattr(hvd.Compression, name, hvd.Compression.none)
+            optimizer = wrapped_sgd(model, compression=compression)
+            counts[name] = waits(model, optimizer, clip=name == "clipped")
+        dist.init_process_group("hpcdl")
+        model = nn.parallel.DistributedDataParallel(make_model())
+        counts["ddp"] = waits(model, torch.optim.SGD(model.parameters(), 0.1))
+        report(counts)
+
+        if simulation := sys.modules.get("simulated_kernels"):
+            assert simulation.number("device synchronisations") == 0
+            assert [index for index in range(8) if simulation.has_context(index)] == [RANK]
+    """
+    expected = {"none": 0, "bf16": 0, "fp16": 1, "clipped": 1, "ddp": 0}
+    assert run("nccl", program).results == [expected] * 2
+
+
+@two_routes
+def test_layers_on_side_streams(route):
+    program = """
+        model, expected = make_model(), make_model()
+        wrapped_sgd(model)
+        streams = [torch.cuda.Stream() for _ in model]
+        batches = [torch.full((2, 8), rank + 1.0, device="cuda") for rank in range(SIZE)]
+        values, before = batches[RANK], torch.cuda.current_stream()
+        for layer, stream in zip(model, streams):
+            stream.wait_stream(before)
+            with torch.cuda.stream(before := stream):
+                values.record_stream(stream)
+                values = layer(values)
+        torch.cuda.current_stream().wait_stream(before)
+        values.record_stream(torch.cuda.current_stream())
+        values.mean().backward()
+        expected(torch.cat(batches)).mean().backward()
+        for mine, theirs in zip(model.parameters(), expected.parameters()):
+            torch.testing.assert_close(mine.grad, theirs.grad)
+    """
+    run(route, program)
+
+
+@two_routes
+def test_the_allocator_does_not_hand_out_memory_that_hpcdl_still_uses(route):
+    program = """
+        dist.init_process_group("hpcdl")
+        side = torch.cuda.Stream()
+
+        def strided():
+            return torch.full((6, 40), RANK + 1.0, device="cuda").T
+
+        def litter():
+            [torch.zeros(240 * factor, device="cuda") for factor in (1, 1, 2, 2)]
+
+        for _ in range(10):
+            for start in (hvd.allreduce_async, hvd.allreduce_async_, hvd.allgather_async):
+                given = strided()
+                handle = start(given)
+                litter()
+                with torch.cuda.stream(side):
+                    given.record_stream(side)
+                    mean = hvd.synchronize(handle).mean()
+                del given
+                litter()
+                with torch.cuda.stream(side):
+                    assert mean == 1.5
+
+            parts = [strided(), strided()]
+            work = dist.all_gather(parts, strided(), async_op=True)
+            litter()
+            work.wait()
+            assert parts[1].mean() == 2
+            dist.all_reduce(strided(), async_op=True)
+            dist.barrier()
+            litter()
+    """
+    run(route, program)
+
+
+@two_routes
+def test_a_thousand_allgathers_leave_torchs_memory_flat(route):
+    program = """
+        def reserved_after(count):
+            for step in range(count):
+                hvd.allgather(torch.ones(3000 + (step + RANK) % 100, device="cuda"))
+            return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+        assert reserved_after(100) == reserved_after(1000)
+    """
+    run(route, program)
+
+
+@two_routes
+def test_a_peer_that_dies_in_the_backward_pass_is_named(route):
+    program = """
+        model = make_model()
+        optimizer = wrapped_sgd(model)
+        with raises(hvd.StoppedError, "rank 1"):
+            for step in range(100):
+                if RANK == 1 and step == 2:
+                    model[0].weight.register_hook(lambda _: os._exit(0))
+                optimizer.zero_grad()
+                model(torch.ones(8, device="cuda")).sum().backward()
+                optimizer.step()
+        torch.cuda.synchronize()
+        report("went on")
+    """
+    assert run(route, program, launcher="by hand").results == ["went on", None]
