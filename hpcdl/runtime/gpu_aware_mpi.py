@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 import subprocess
 import sys
 
@@ -50,12 +49,12 @@ def why_not(vendor: str) -> str | None:
         if vendor == "rocm":
             is_linked = hasattr(ctypes.CDLL(loaded.found.path), "hipPointerGetAttributes")
             return None if is_linked else f"{loaded.name} was built without ROCm"
-    if re.match(r"Open MPI v[1-4]\.", version) and settings.GPU_ROUTE.get() != "mpi":
-        return f"{loaded.name} cannot tell whether its UCX is; if so, set HPCDL_GPU_ROUTE=mpi"
     library = ctypes.CDLL(loaded.found.path)
-    if any(hasattr(library, query) and library[query]() == 1 for query in _QUERIES[vendor]):
-        return None
-    return f"{loaded.name} does not report {vendor} support"
+    if not any(hasattr(library, query) and library[query]() == 1 for query in _QUERIES[vendor]):
+        return f"{loaded.name} does not report {vendor} support"
+    if version.startswith("Open MPI") and settings.GPU_ROUTE.get() != "mpi":
+        return f"{loaded.name} cannot tell whether its UCX is; if so, set HPCDL_GPU_ROUTE=mpi"
+    return None
 
 
 def _why_off(variable: str) -> str | None:

@@ -8,7 +8,7 @@ import pytest
 
 from support import HPCDL
 from support.gpu import run_on_simulated_gpus, simulated_gpus
-from support.ranks import MPIS
+from support.ranks import MPIS, run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +55,22 @@ def test_an_mpi_that_is_not_gpu_aware_gets_no_gpu_address(mpi):
 def test_an_mpi_that_was_built_for_gpus_must_also_be_switched_on(version, variables, expected):
     env = {"TEST_MPI_VERSION": version, **variables}
     assert run_on_simulated_gpus("mpi", 2, REPORT_ROUTE, env=env).results == [expected] * 2
+
+
+@pytest.mark.parametrize("version", ["4.1.6", "5.0.5"])
+def test_open_mpi_is_believed_only_when_its_route_is_asked_for(version):
+    path = simulated_gpus("mpi")["HPCDL_MPI_LIBRARY"]
+    program = f"""
+        from types import SimpleNamespace as Fields
+        from hpcdl.runtime import gpu_aware_mpi, mpi
+
+        library, found = Fields(version="Open MPI v{version}"), Fields(path={path!r})
+        mpi.load = lambda: Fields(name="Open MPI", library=library, found=found)
+        assert "set HPCDL_GPU_ROUTE=mpi" in gpu_aware_mpi.why_not("cuda")
+        os.environ["HPCDL_GPU_ROUTE"] = "mpi"
+        assert gpu_aware_mpi.why_not("cuda") is None
+    """
+    run_ranks(1, program)
 
 
 @pytest.mark.parametrize(
