@@ -44,7 +44,10 @@ def checked_trainers(
     }
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         for each in batches:  # One by one, since batch normalization sees only its rank's.
-            (model(each).square().mean() / team.size).backward()
+            model(each).square().mean().backward()
+        for parameter in model.parameters():  # A scaled loss would round differently in TF32.
+            assert parameter.grad is not None
+            parameter.grad.div_(team.size)
         for who, trainer in trainers.items():
             step(trainer, batches[team.rank])
             _verify_gradients(who, trainer.model, reference=model)
