@@ -119,6 +119,7 @@ class Engine:
         gpu_aware_network: Transport | None,
         window_bytes: int,
         nccl_timeout_seconds: int,
+        free_cache: Callable[[], None],
         on_spoiled_results: Callable[[bytes, int], None],
     ) -> None: ...
     def add_gpu_checksums(

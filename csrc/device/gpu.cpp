@@ -49,10 +49,12 @@ void Gpu::Event::precede(Stream stream) {
   if (!happened_) gpu_->enter()->wait(stream, handle_);
 }
 
-Gpu::Gpu(std::shared_ptr<DeviceRuntime> runtime, int index, std::thread::id program_thread)
+Gpu::Gpu(std::shared_ptr<DeviceRuntime> runtime, int index, std::thread::id program_thread,
+         std::function<void()> free_cache)
     : runtime_(std::move(runtime)),
       index_(index),
       program_thread_(program_thread),
+      free_cache_(std::move(free_cache)),
       stream_(enter()->create_stream()) {}
 
 Gpu::~Gpu() {
@@ -76,6 +78,17 @@ Gpu::EventPtr Gpu::record(Stream stream) {
   return event;
 }
 
+char* Gpu::allocate(size_t bytes, bool pinned) {
+  const Scope runtime(*this);
+  try {
+    return runtime->allocate(bytes, pinned);
+  } catch (const std::runtime_error&) {
+    if (pinned || !free_cache_) throw;
+  }
+  free_cache_();
+  return runtime->allocate(bytes, pinned);
+}
+
 GpuBuffer::~GpuBuffer() {
   try {
     if (data_) gpu_.enter()->release(data_, pinned_);
@@ -87,10 +100,9 @@ GpuBuffer::~GpuBuffer() {
 char* GpuBuffer::at_least(size_t bytes) {
   constexpr size_t kUnit = 2 << 20;  // the driver's page
   if (data_ && bytes <= size_) return data_;
-  const Gpu::Scope runtime(gpu_);
-  if (data_) runtime->release(std::exchange(data_, nullptr), pinned_);
+  if (data_) gpu_.enter()->release(std::exchange(data_, nullptr), pinned_);
   size_ = round_up(std::max({bytes, size_ + size_ / 2, kUnit}), kUnit);
-  return data_ = runtime->allocate(size_, pinned_);
+  return data_ = gpu_.allocate(size_, pinned_);
 }
 
 }  // namespace hpcdl

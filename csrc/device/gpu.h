@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -49,7 +50,9 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   };
   using EventPtr = std::shared_ptr<Event>;
 
-  Gpu(std::shared_ptr<DeviceRuntime> runtime, int index, std::thread::id program_thread);
+  // `free_cache` has the framework give back the memory that it only caches.
+  Gpu(std::shared_ptr<DeviceRuntime> runtime, int index, std::thread::id program_thread,
+      std::function<void()> free_cache = {});
   ~Gpu();
 
   int index() const { return index_; }
@@ -60,10 +63,13 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   EventPtr record(Stream stream);
   EventPtr record() { return record(stream_); }
 
+  char* allocate(size_t bytes, bool pinned);
+
  private:
   const std::shared_ptr<DeviceRuntime> runtime_;
   const int index_;
   const std::thread::id program_thread_;
+  const std::function<void()> free_cache_;
   Stream stream_;
   std::mutex mutex_;
   std::vector<void*> spare_events_;

@@ -21,6 +21,7 @@ GPU(Event_t) native_event(void* event) { return static_cast<GPU(Event_t)>(event)
 
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), size_t blocks, Stream stream, Arguments... arguments) {
+  forget_error();  // which MPI or RCCL may have left
   GPU_LAUNCH(kernel, static_cast<unsigned>(blocks), kThreads, native(stream), arguments...);
   check(GPU(GetLastError)(), "launching a kernel");
 }

@@ -5,7 +5,8 @@ namespace hpcdl {
 GpuContext::GpuContext(GpuOptions gpu_options, Membership& membership,
                        std::thread::id program_thread, std::function<Failure(const Failure&)> stop)
     : options(std::move(gpu_options)),
-      gpu(std::make_shared<Gpu>(options.runtime, options.index, program_thread)),
+      gpu(std::make_shared<Gpu>(options.runtime, options.index, program_thread,
+                                options.free_cache)),
       nccl_watch(*gpu, membership, options.nccl_timeout,
                  [this, stop](const Failure& cause, bool results_are_spoiled) {
                    const Failure first_cause = stop(cause);

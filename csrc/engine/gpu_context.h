@@ -20,6 +20,7 @@ struct GpuOptions {
   std::shared_ptr<Transport> gpu_aware_network;  // reaches all ranks, and takes GPU addresses
   size_t window_bytes = 0;
   std::chrono::seconds nccl_timeout{0};
+  std::function<void()> free_cache;  // as Gpu takes it
 
   // Called if NCCL fails on results that have been handed out. It must not wait for anything.
   std::function<void(const Failure&)> on_spoiled_results;

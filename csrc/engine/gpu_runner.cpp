@@ -62,8 +62,7 @@ void GpuRunner::connect_nccl(Waiter& waiter) {
   // Nothing can interrupt NCCL while it connects, so it gets a thread that can be left behind.
   const auto connect = std::make_shared<std::packaged_task<std::shared_ptr<nccl::Communicator>()>>(
       [gpu = context_.gpu, library = options.nccl, id, size = ranks_->size(), me] {
-        const Gpu::Scope current(*gpu);
-        return std::make_shared<nccl::Communicator>(library, id, static_cast<int>(size),
+        return std::make_shared<nccl::Communicator>(library, gpu, id, static_cast<int>(size),
                                                     static_cast<int>(me));
       });
   auto connected = connect->get_future();

@@ -115,7 +115,7 @@ void bind_engine(py::module_& module) {
            })
       .def("use_gpu", use_gpu, py::arg("runtime"), py::arg("is_rocm"), py::arg("index"),
            py::arg("route"), py::arg("nccl"), py::arg("gpu_aware_network"), py::arg("window_bytes"),
-           py::arg("nccl_timeout_seconds"), py::arg("on_spoiled_results"))
+           py::arg("nccl_timeout_seconds"), py::arg("free_cache"), py::arg("on_spoiled_results"))
       .def("add_gpu_checksums", add_gpu_checksums)
       .def("deputize_this_thread",
            [](Engine& engine) { engine.context()->deputy_thread = std::this_thread::get_id(); })

@@ -20,6 +20,17 @@ struct PendingCall {
   }
 };
 
+// For the engine's threads, which hold no GIL and know no Python errors.
+template <class Call>
+auto in_python(const Call& call) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return call();
+  } catch (const py::error_already_set& error) {
+    throw std::runtime_error(py::str(error.value()));
+  }
+}
+
 }  // namespace
 
 Stream GpuTensors::current_stream() const {
@@ -31,14 +42,11 @@ GpuWork GpuTensors::work() {
   work.stream = current_stream();
   work.allocate = [framework = py::handle(framework_), results = py::handle(results_), gpu = index_,
                    stream = reinterpret_cast<uintptr_t>(work.stream)](size_t index, size_t bytes) {
-    const py::gil_scoped_acquire gil;
-    try {
+    return in_python([&] {
       const py::tuple allocated = framework.attr("allocate")(gpu, stream, bytes);
       results[py::int_(index)] = allocated[0];
       return reinterpret_cast<char*>(allocated[1].cast<uintptr_t>());
-    } catch (const py::error_already_set& error) {
-      throw std::runtime_error(py::str(error.value()));
-    }
+    });
   };
   return work;
 }
@@ -62,7 +70,7 @@ void GpuTensors::release_when_unused(GpuContext& context, py::object objects) co
 void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_rocm, int index,
              const std::string& route, std::shared_ptr<nccl::Library> nccl,
              std::shared_ptr<Transport> gpu_aware_network, size_t window_bytes,
-             int nccl_timeout_seconds, py::object on_spoiled_results) {
+             int nccl_timeout_seconds, py::object free_cache, py::object on_spoiled_results) {
   const auto named = std::find(std::begin(kGpuRouteNames), std::end(kGpuRouteNames), route);
   if (named == std::end(kGpuRouteNames)) throw py::value_error("no such route: " + route);
   GpuOptions options;
@@ -74,6 +82,8 @@ void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_roc
   options.gpu_aware_network = std::move(gpu_aware_network);
   options.window_bytes = window_bytes;
   options.nccl_timeout = std::chrono::seconds(nccl_timeout_seconds);
+  // Never released: a thread that was left behind may hold it after Python has ended.
+  options.free_cache = [callback = free_cache.release()] { in_python([&] { callback(); }); };
   options.on_spoiled_results = [callback =
                                     share(std::move(on_spoiled_results))](const Failure& cause) {
     Py_AddPendingCall(PendingCall::run, new PendingCall{callback, cause});

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _starting = threading.Lock()
 current_gpu: Callable[[], int] | None = None
 """Set by a front end: the GPU that its framework works on, or -1."""
+free_cache: Callable[[], None] | None = None
+"""Likewise: has the framework give back the GPU memory that it only caches."""
 
 
 class Framework(Protocol):
@@ -87,6 +89,7 @@ def _start(job: Job, index: int) -> None:
         gpu_aware_network=network,
         window_bytes=settings.GPU_WINDOW_BYTES.get(),
         nccl_timeout_seconds=settings.NCCL_TIMEOUT_SECONDS.get(),
+        free_cache=free_cache or (lambda: None),
         on_spoiled_results=_raise_unless_known,
     )
 

@@ -25,7 +25,7 @@ number("nccl reports an error", RANK)
 report(outcome(use_a_result))
 listener.join()
 hpcdl.shutdown()
-assert number("nccl communicators") == 0
+assert number("nccl communicators") == 0 and gpu.device.has_context(0) & 1 == (RANK == 0)
 number("nccl reports an error", -RANK)
 init()
 assert api.allreduce(array([1]), op=api.Sum).numpy() == 2
@@ -85,6 +85,17 @@ report(outcome(go_on))
 """
     for error in run_on_simulated_gpus(route, 2, program).results:
         assert "rank 1 on" in error and "an illegal memory access" in error
+
+
+def test_scratch_space_takes_what_the_framework_only_caches():
+    program = """
+        gpu.gpu.free_cache = lambda: number("memory is full", -1)
+        tensors = [array([RANK]), array([RANK, RANK])]
+        number("memory is full", 1)
+        api.grouped_allreduce_(tensors)
+        assert tensors[1].tolist() == [0.5, 0.5] and number("memory is full") == 0
+    """
+    run_on_simulated_gpus("nccl", 2, program)
 
 
 def test_a_rank_whose_gpu_has_faulted_can_exit():

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <mutex>
+#include <optional>
 
 namespace hpcdl::nccl {
 
@@ -27,8 +28,10 @@ void Library::check(Result result) const {
   if (result != Result::Success) throw Error(describe(result));
 }
 
-Communicator::Communicator(std::shared_ptr<Library> library, UniqueId id, int size, int rank)
-    : library_(std::move(library)) {
+Communicator::Communicator(std::shared_ptr<Library> library, std::shared_ptr<Gpu> gpu, UniqueId id,
+                           int size, int rank)
+    : library_(std::move(library)), gpu_(std::move(gpu)) {
+  const Gpu::Scope current(*gpu_);
   library_->check(library_->CommInitRank(&comm_, size, id, rank));
 }
 
@@ -49,6 +52,12 @@ void Communicator::abort() {
   if (aborted_.exchange(true)) return;
   // A launch that still holds the lock is connecting to a lost peer, which only the abort ends.
   const std::unique_lock lock(mutex_, std::chrono::seconds(1));
+  std::optional<Gpu::Scope> current;  // or NCCL would open a context on the thread's default GPU
+  try {
+    current.emplace(*gpu_);
+  } catch (const std::runtime_error&) {
+    // The GPU has failed, and NCCL's threads still have to end.
+  }
   library_->CommAbort(comm_);
 }
 

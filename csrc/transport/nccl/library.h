@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "device/gpu.h"
 #include "transport/nccl/abi.h"
 
 namespace hpcdl::nccl {
@@ -35,8 +36,9 @@ class Library {
 // One thread at a time launches on a communicator, and any other may abort it.
 class Communicator {
  public:
-  // Waits for all members, on the calling thread's current GPU.
-  Communicator(std::shared_ptr<Library> library, UniqueId id, int size, int rank);
+  // Waits for all members.
+  Communicator(std::shared_ptr<Library> library, std::shared_ptr<Gpu> gpu, UniqueId id, int size,
+               int rank);
   ~Communicator() { abort(); }
 
   // Calls `launch(library, comm)`, which returns a Result.
@@ -57,6 +59,7 @@ class Communicator {
   void refuse_if_aborted() const;
 
   const std::shared_ptr<Library> library_;
+  const std::shared_ptr<Gpu> gpu_;
   Comm comm_ = nullptr;
   std::shared_timed_mutex mutex_;
   std::atomic<bool> aborted_{false};

@@ -24,6 +24,7 @@ inline thread_local Coordinate blockIdx, threadIdx;
 // With CUDA's values, which PyTorch relies on.
 enum cudaError_t {
   cudaSuccess = 0,
+  cudaErrorMemoryAllocation = 2,
   cudaErrorInvalidDevice = 101,
   cudaErrorNotReady = 600,
   cudaErrorIllegalAddress = 700

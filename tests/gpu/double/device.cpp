@@ -204,6 +204,7 @@ void touch_from_host(const void* address, size_t bytes, bool writes, const char*
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
 const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorMemoryAllocation) return "out of memory";
   return error == cudaErrorInvalidDevice ? "invalid device ordinal" : "an illegal memory access";
 }
 
@@ -307,6 +308,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 }
 
 cudaError_t cudaMalloc(void** address, size_t bytes) {
+  if (count("memory is full")) return cudaErrorMemoryAllocation;
   return allocate(address, bytes, machine.addresses);
 }
 cudaError_t cudaMallocHost(void** address, size_t bytes) {

@@ -231,6 +231,9 @@ Result ncclCommGetAsyncError(Comm comm, Result* error) {
 
 Result ncclCommAbort(Comm comm) {
   comm->aborted = true;
+  int callers = 0;
+  cudaGetDevice(&callers);
+  cudaSetDevice(callers);  // as NCCL does after visiting its own GPU, which opens a context
   number("nccl communicators", -1);
   return Result::Success;
 }
