@@ -29,10 +29,11 @@ std::vector<Region> allocate_result(Operation& operation, size_t index,
   Tensor& tensor = operation.tensors[index];
   const std::vector<size_t> bounds = row_bounds(rows, tensor.row_bytes());
   for (const int64_t count : rows) tensor.result_rows += count;
-  if (tensor.is_on_gpu()) {
-    return split(Region(operation.gpu->allocate(index, bounds.back()), bounds.back()), bounds);
-  }
   const bool is_expected = tensor.expected_rows == tensor.result_rows;
+  if (tensor.is_on_gpu()) {
+    char* const data = is_expected ? tensor.output : operation.gpu->allocate(index, bounds.back());
+    return split(Region(data, bounds.back()), bounds);
+  }
   if (!is_expected) tensor.result = Buffer::for_result(bounds.back());
   char* const data = is_expected ? tensor.output : tensor.result.data();
   prefer_huge_pages(data, bounds.back());

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+from typing import Callable
 
 from hpcdl.runtime import state
 
 # ROCR_VISIBLE_DEVICES filters first, and the others choose among what it leaves.
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+count_gpus: Callable[[], int] | None = None
+"""Set by a front end whose framework can count them without starting the driver."""
 
 
 def gpu_index() -> int:
@@ -18,4 +22,5 @@ def gpu_index() -> int:
     else:
         local_rank = state.current_place().local_rank
     counts = [len(os.environ[name].split(",")) for name in _VISIBLE if os.environ.get(name)]
-    return local_rank % min(counts) if counts else local_rank
+    count = min(counts) if counts else count_gpus and count_gpus()
+    return local_rank % count if count else local_rank

@@ -241,6 +241,21 @@ class Operations(ABC, Generic[T]):
         described = list(map(self.describe, sources, sources))
         return submit(_ALLGATHER, process_set, urgency, name, described, sources, finish, on_done)
 
+    def allgather_into(
+        self,
+        targets: Sequence[T],
+        sources: Sequence[T],
+        process_set: ProcessSet,
+        urgency: int,
+        on_done: Callback | None = None,
+    ) -> Any:
+        """For writable targets, and readable sources with as many rows on all ranks.
+
+        A source may be its own part of the target, unless both then start at one address.
+        """
+        described, alive = list(map(self.describe, sources, targets)), (targets, sources)
+        return submit(_ALLGATHER, process_set, urgency, None, described, alive, None, on_done)
+
     def exchange_rows(
         self, tensor: T, gathers: bool, name: str | None, process_set: ProcessSet
     ) -> T:

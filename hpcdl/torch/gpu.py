@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hpcdl.runtime import gpu, state
+from hpcdl.runtime import gpu, gpu_choice, state
+
+_this_thread = threading.local()
 
 
 class Cuda:
@@ -27,12 +31,18 @@ class Cuda:
 
     @contextlib.contextmanager
     def on_stream(self, index: int, stream: int) -> Iterator[None]:
-        # ExternalStream takes 0 to mean a new stream.
-        chosen = torch.cuda.default_stream(index)
-        if stream != chosen.cuda_stream:
-            chosen = torch.cuda.ExternalStream(stream, index)  # type: ignore[no-untyped-call]
-        with torch.cuda.device(index), torch.cuda.stream(chosen):
+        with torch.cuda.device(index), torch.cuda.stream(self._adopt(index, stream)):
             yield
+
+    def follow(self, index: int, stream: int) -> None:
+        """Makes the current stream wait for what is now on that one."""
+        torch.cuda.current_stream(index).wait_event(self._adopt(index, stream).record_event())
+
+    def _adopt(self, index: int, stream: int) -> Any:
+        default = torch.cuda.default_stream(index)
+        if stream == default.cuda_stream:  # ExternalStream takes 0 to mean a new stream
+            return default
+        return torch.cuda.ExternalStream(stream, index)  # type: ignore[no-untyped-call]
 
 
 cuda = Cuda()
@@ -59,8 +69,22 @@ def is_native(device: torch.device) -> bool:
 
 def note_use(own: Tensor) -> None:
     """For a tensor that hpcdl has made, perhaps on another stream than the one that now uses it."""
-    if own.is_cuda:
+    if not own.is_cuda:
+        return
+    if (uses := getattr(_this_thread, "uses", None)) is not None:
+        uses.append(own)
+    else:
         own.record_stream(torch.cuda.current_stream(own.device))
+
+
+@contextlib.contextmanager
+def uses_noted_in(uses: list[Tensor]) -> Iterator[None]:
+    """The caller takes on keeping their memory from being reused too early."""
+    _this_thread.uses = uses
+    try:
+        yield
+    finally:
+        _this_thread.uses = None
 
 
 def note_thread() -> None:
@@ -75,3 +99,5 @@ def _current_gpu() -> int:
 
 
 gpu.current_gpu = _current_gpu
+gpu.free_cache = torch.cuda.empty_cache
+gpu_choice.count_gpus = torch.cuda.device_count

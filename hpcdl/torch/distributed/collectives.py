@@ -127,6 +127,13 @@ class Collectives:
     def allgather_single(self, outputs: list[Tensor], inputs: list[Tensor]) -> Task:
         for output, tensor in _pairs(outputs, inputs):
             self._check_multiple(output, tensor)
+        sources = [_rows(tensor, 1) for tensor in inputs]
+        if self._is_sorted and all(map(_takes_directly, outputs, sources)):
+            sources = list(map(self._safe_to_gather, outputs, sources))
+            return Task(
+                functools.partial(operations.allgather_into, outputs, sources, self.process_set),
+                outputs,
+            )
 
         def deliver(gathered: Sequence[Tensor]) -> None:
             for output, rows in zip(outputs, gathered):
@@ -134,7 +141,13 @@ class Collectives:
                     rows = rows[torch.tensor(self._set_order, device="cpu").argsort()]
                 _fill(output, rows)
 
-        return Task(self._gathering([_rows(tensor, 1) for tensor in inputs]), outputs, deliver)
+        return Task(self._gathering(sources), outputs, deliver)
+
+    def _safe_to_gather(self, output: Tensor, source: Tensor) -> Tensor:
+        """FSDP's input is the rank's own part of the output."""
+        offset = source.data_ptr() - output.data_ptr()
+        is_apart = not -source.nbytes < offset < output.nbytes
+        return source if is_apart or 0 < offset == self.rank * source.nbytes else source.clone()
 
     def _gathering(self, tensors: list[Tensor]) -> Any:
         return lambda urgency, done: operations.allgather(
@@ -296,6 +309,11 @@ def _check_dtypes(tensors: Sequence[Tensor], like: Tensor) -> None:
             raise ValueError(
                 f"the tensors must have one dtype, not {like.dtype} and {tensor.dtype}"
             )
+
+
+def _takes_directly(output: Tensor, source: Tensor) -> bool:
+    is_plain = type(output) is Tensor and output.is_contiguous() and output.device == source.device
+    return is_plain and source.numel() > 0 and operations.writable(output) is output
 
 
 def _flat(tensor: Tensor) -> Tensor:

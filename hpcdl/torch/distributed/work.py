@@ -78,7 +78,8 @@ class Work(dist.Work):
                 return
             try:
                 mode = torch.inference_mode() if self._inference else contextlib.nullcontext()
-                with mode, self._on_gpu.running() if self._on_gpu else contextlib.nullcontext():
+                place = self._on_gpu.running(self._pending) if self._on_gpu else None
+                with mode, place or contextlib.nullcontext():
                     self._deliver(self._pending.wait())
             except Exception as error:
                 self._error = error

@@ -121,6 +121,18 @@ def gathers_and_scatters():
         at.run(dist.barrier)
 
 
+def gathers_into_overlapping_and_strided_tensors():
+    for at in _settings():
+        parts = [_data(rank, 2, 3) for rank in at.ranks]
+        for start in (2 * at.rank, 0, min(1, 2 * at.size - 2)):  # the first is as in FSDP
+            whole = torch.cat(parts).zero_()
+            mine = whole[start : start + 2].copy_(parts[at.rank])
+            at.run(dist.all_gather_into_tensor, whole, mine)
+            _same(whole, torch.cat(parts))
+        at.run(dist.all_gather_into_tensor, strided := _data(9, 3, 2 * at.size).T, parts[at.rank])
+        _same(strided, torch.cat(parts))
+
+
 def uneven_sizes():
     for at in _settings():
         results = [_data(9, rank, 2) for rank in at.ranks]

@@ -34,10 +34,6 @@ def number(name, change=0):
     return _device.number(name.encode(), ctypes.c_long(change))
 
 
-def has_context(index):
-    return bool(_device.has_context(index) & 1)
-
-
 def _stream_of(tensor):
     return c_void_p(torch._C._cuda_getCurrentRawStream(tensor.get_device()))
 
@@ -141,6 +137,11 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
+def _sleep(cycles):
+    stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+    _device.occupy(stream, b"never", ctypes.c_long(cycles // 1_000_000))
+
+
 def _plainly(kernel):
     """Out of sight of the program's default device, autograd and torch.compile."""
 
@@ -172,4 +173,4 @@ def install():
             _replace(name, "SparseCUDA")
         _library.impl("copy_", _plainly(_copy), "CUDA")
     torch.backends.cudnn.enabled = False
-    torch.cuda._sleep = lambda _: None
+    torch.cuda._sleep = _sleep

@@ -27,7 +27,9 @@ _stream = SimpleNamespace(
 torch.cuda.current_stream = torch.cuda.default_stream = lambda _: _stream
 torch.cuda.Stream.__new__ = lambda *_, **__: _stream
 torch.cuda.device = lambda _: contextlib.nullcontext()
-torch.cuda.ExternalStream = lambda handle, _: SimpleNamespace(cuda_stream=handle)
+torch.cuda.ExternalStream = lambda handle, _: SimpleNamespace(
+    **{**vars(_stream), "cuda_stream": handle}
+)
 torch.cuda.stream = lambda stream: simulated_gpu.on_stream(stream.cuda_stream)
 torch.cuda.set_device = lambda _: None
 torch._C._cuda_getCurrentRawStream = simulated_gpu.current_stream
