@@ -16,7 +16,7 @@ unreported = set(_LOSSES)
 """What a value may turn into that has not been warned of, and so is worth looking for."""
 
 
-def escapes(largest: float, growth: int) -> bool:
+def escapes(largest: float, growth: float) -> bool:
     """Whether float16 would overflow on `growth` times a tensor, or blur all of it."""
     return 0 < largest < _SMALLEST_NORMAL or largest * growth > LARGEST
 

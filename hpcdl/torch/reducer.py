@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hpcdl.runtime import float16
 from hpcdl.runtime.errors import MismatchError
+from hpcdl.runtime.gpu import gpu_route
 from hpcdl.runtime.handles import Pending
 from hpcdl.runtime.operations import BATCHED, Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet
@@ -24,7 +25,7 @@ from hpcdl.torch.aliasing import may_share_storage, separate_gradients
 from hpcdl.torch.compression import FP16Compressor, NoneCompressor, escapes_float16, is_wide
 from hpcdl.torch.exchange import Exchange, Exchanger
 from hpcdl.torch.fingerprint import fingerprint
-from hpcdl.torch.gpu import cuda
+from hpcdl.torch.gpu import cuda, note_use
 from hpcdl.torch.parameters import Slot
 from hpcdl.torch.sparse import sparse_allreduce_under_join, start_sparse_allreduce
 from hpcdl.torch.tensors import operations
@@ -66,9 +67,9 @@ class GradientReducer(Exchanger):
         if parameter.is_cuda:
             stream = (index := parameter.get_device()), cuda.current_stream(index)
         if slot in self._latest:
-            self.release_latest(may_send=False)
+            self._release_on_own_stream(may_send=False)
         elif self._latest_elements >= _BURST_ELEMENTS or stream != self._latest_stream:
-            self.release_latest()
+            self._release_on_own_stream(may_send=True)
         self._latest_stream = stream
         self._latest_elements += parameter.numel()
         slot.is_fresh = parameter.grad is None
@@ -85,15 +86,24 @@ class GradientReducer(Exchanger):
             self.note_gradient()
 
     def release_latest(self, may_send: bool = True) -> None:
+        other = self._other_stream()
+        self._release_on_own_stream(may_send)
+        if other is not None:  # autograd has joined its streams already
+            cuda.follow(*other)
+
+    def _other_stream(self) -> tuple[int, int] | None:
+        own = self._latest_stream if self._latest else None
+        return own if own is not None and own[1] != cuda.current_stream(own[0]) else None
+
+    def _release_on_own_stream(self, may_send: bool) -> None:
         """A gradient is sent no sooner than the next one arrives, or the pass ends.
 
         Only then have the program's own hooks run, and has autograd let go of its own reference,
         so that any other is a tensor which the reduction must not write to.
         """
-        own = self._latest_stream
-        if self._latest and own is not None and own[1] != cuda.current_stream(own[0]):
-            with cuda.on_stream(*own):
-                return self.release_latest(may_send)
+        if (other := self._other_stream()) is not None:
+            with cuda.on_stream(*other):
+                return self._release_on_own_stream(may_send)
         slots, self._latest, self._latest_elements = self._latest, {}, 0
         may_send = may_send and self.may_send_early()
         for slot in slots:
@@ -162,6 +172,8 @@ class GradientReducer(Exchanger):
             if flag == _UNCOMPRESSED:
                 yield slot.pending  # even if it is done: only the wait frees its name
                 slot.pending = self._allreduce(slot.sent, slot.name)
+        for slot, flag in used.items():
+            assert slot.pending is not None
             if not slot.pending.handle.succeeded():  # most have, and yielding is not free
                 yield slot.pending
             self._receive(slot, flag)
@@ -331,9 +343,12 @@ class GradientReducer(Exchanger):
         packed, context = self._compress(slot, gradient.detach(), check_range)
         reducing = self._allreduce(packed, slot.name)
         slot.sent, slot.version = gradient, gradient._version  # a compressor may work in place
-        slot.pending = Pending(
-            reducing.handle, lambda _: compression.decompress(reducing.wait(), context)
-        )
+
+        def decompress(_: object) -> Any:
+            note_use(packed)
+            return compression.decompress(reducing.wait(), context)
+
+        slot.pending = Pending(reducing.handle, decompress)
 
     def _compress(self, slot: Slot, values: Tensor, check_range: bool) -> tuple[Tensor, Any]:
         """Even what float16 cannot hold, since other ranks may have sent theirs compressed."""
@@ -347,10 +362,15 @@ class GradientReducer(Exchanger):
         packed: tuple[Tensor, Any] = self._compression.compress(values)
         return packed
 
-    def _growth_and_shrinkage(self, values: Tensor) -> tuple[int, int]:
-        """A sum grows, and NCCL divides an average's terms before it adds them."""
+    def _growth_and_shrinkage(self, values: Tensor) -> tuple[float, float]:
+        """A sum grows. NCCL also holds an average's scaled terms and their sum in float16."""
         size = len(self.process_set.ranks)
-        return (size, 1) if self.op == Sum else (1, size if values.is_cuda else 1)
+        if self.op == Sum:
+            return size, 1
+        if not values.is_cuda or gpu_route(self.process_set) in ("mpi", "staged"):
+            return 1, 1
+        term = self._prescale if self._prescale < 1 else self._prescale / size
+        return max(1, term * size), max(1, 1 / term)
 
     def _receive(self, slot: Slot, flag: int) -> None:
         assert slot.pending is not None and slot.sent is not None

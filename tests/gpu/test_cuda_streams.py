@@ -14,7 +14,7 @@ import hpcdl.torch as hvd
 from torch import nn
 
 hvd.init()
-torch.cuda.set_device(hvd.gpu_index() % torch.cuda.device_count())
+torch.cuda.set_device(hvd.gpu_index())
 
 def make_model():
     torch.manual_seed(0)
@@ -27,10 +27,10 @@ def wrapped_sgd(model, **options):
 two_routes = pytest.mark.parametrize("route", ["staged", "nccl"])
 
 
-def run(route, program, **options):
+def run(route, program, start=START, **options):
     launcher, env = torch_gpus(route)
     options.setdefault("launcher", launcher)
-    return run_ranks(2, START + textwrap.dedent(program), env=env, **options)
+    return run_ranks(2, start + textwrap.dedent(program), env=env, **options)
 
 
 def test_how_often_a_step_makes_the_host_wait():
@@ -61,17 +61,33 @@ def test_how_often_a_step_makes_the_host_wait():
 
         if simulation := sys.modules.get("simulated_kernels"):
             assert simulation.number("device synchronisations") == 0
-            assert [index for index in range(8) if simulation.has_context(index)] == [RANK]
     """
     expected = {"none": 0, "bf16": 0, "fp16": 1, "clipped": 1, "ddp": 0}
     assert run("nccl", program).results == [expected] * 2
 
 
-@two_routes
-def test_layers_on_side_streams(route):
+def test_a_script_that_never_sets_its_device_opens_no_other_gpu():
     program = """
+        model = nn.Linear(8, 8).to(device := torch.device("cuda", hvd.gpu_index()))
+        optimizer = wrapped_sgd(model)
+        model(hvd.allgather(torch.ones(1, 8, device=device))).sum().backward()
+        optimizer.step()
+        dist.init_process_group("hpcdl")
+        dist.all_reduce(model.bias.data, async_op=True).get_future().wait()
+        hvd.shutdown()
+        in_use = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+        assert [*in_use] == [device.index]
+    """
+    run("nccl", program, START.replace("torch.cuda.set_device(hvd.gpu_index())", ""))
+
+
+@two_routes
+@pytest.mark.parametrize("compression", ["none", "fp16"])
+def test_layers_on_side_streams(route, compression):
+    program = f"""
         model, expected = make_model(), make_model()
-        wrapped_sgd(model)
+        optimizer = wrapped_sgd(model, compression=hvd.Compression.{compression})
+        optimizer.step(), optimizer.step()  # the third step makes no routine checks
         streams = [torch.cuda.Stream() for _ in model]
         batches = [torch.full((2, 8), rank + 1.0, device="cuda") for rank in range(SIZE)]
         values, before = batches[RANK], torch.cuda.current_stream()
@@ -85,7 +101,7 @@ def test_layers_on_side_streams(route):
         values.mean().backward()
         expected(torch.cat(batches)).mean().backward()
         for mine, theirs in zip(model.parameters(), expected.parameters()):
-            torch.testing.assert_close(mine.grad, theirs.grad)
+            torch.testing.assert_close(mine.grad, theirs.grad, atol=1e-3, rtol=0)
     """
     run(route, program)
 
@@ -138,6 +154,43 @@ def test_a_thousand_allgathers_leave_torchs_memory_flat(route):
         assert reserved_after(100) == reserved_after(1000)
     """
     run(route, program)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "all_gather_into_tensor(whole(), half()",
+        "all_gather([half(), half()], half()",
+        "reduce_scatter_tensor(half(), whole()",
+        "all_to_all_single(whole(), whole()",
+        "all_reduce(whole()",
+    ],
+    ids=lambda call: call.partition("(")[0],
+)
+def test_asynchronous_calls_take_no_more_memory_while_the_gpu_lags(call):
+    program = f"""
+        dist.init_process_group("hpcdl")
+        half = lambda: torch.empty(1 << 16, device="cuda")
+        whole = lambda: torch.empty(1 << 17, device="cuda")
+
+        def peak_of(count):
+            for _ in range(count):
+                work = dist.{call}, async_op=True)
+                time.sleep(0.01)  # so that it is delivered before the wait
+                work.wait()
+            return torch.cuda.max_memory_reserved()
+
+        before = peak_of(1)
+        torch.cuda._sleep(2_000_000_000)
+        assert peak_of(20) <= before + (2 << 20)
+
+        dist.{call}, async_op=True)  # and nobody waits
+        for _ in range(3):
+            dist.all_reduce(torch.zeros(0, device="cuda"))
+            torch.cuda.synchronize()
+        assert torch.cuda.memory_allocated() == 0
+    """
+    run("nccl", program)
 
 
 @two_routes

@@ -65,6 +65,45 @@ def test_a_gradient_is_sent_on_the_stream_that_made_it_and_a_device_id_is_accept
     run_ranks(2, program, env=simulated_gpus("nccl"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("route", "resent"), [("nccl", [False, True, True]), ("staged", [False] * 3)]
+)
+def test_float16_is_given_up_only_where_the_route_would_spoil_it(route, resent):
+    program = """
+        import torch, torch_on_simulated_gpu
+        import hpcdl.torch as hvd
+
+        hvd.init()
+        for value, factor in (50_001.0, 1), (50_001.0, 1.25), (1e-4, 1):
+            weight = torch.zeros(1, requires_grad=True)
+            optimizer = hvd.DistributedOptimizer(
+                torch.optim.SGD([weight], 0),
+                compression=hvd.Compression.fp16,
+                gradient_predivide_factor=factor,
+            )
+            for _ in range(3):  # the third checks the range on the GPU
+                optimizer.zero_grad()
+                (weight * value).backward()
+                optimizer.step()
+                assert abs(weight.grad / value - 1) < 2e-3
+            report(abs(weight.grad / value - 1).item() < 1e-6)
+    """
+    assert run_ranks(2, program, env=simulated_gpus(route)).reports == [resent] * 2
+
+
+def test_surplus_ranks_share_the_gpus_that_torch_counts():
+    program = """
+        import torch
+        torch.cuda.device_count = lambda: 2
+        import hpcdl.torch as hvd
+
+        hvd.init()
+        report(hvd.gpu_index())
+    """
+    assert run_ranks(3, program, env={"CUDA_VISIBLE_DEVICES": ""}).results == [0, 1, 0]
+
+
 def test_a_device_that_the_build_lacks_goes_through_the_cpu_with_one_warning():
     program = """
         import warnings
