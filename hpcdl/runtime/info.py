@@ -71,11 +71,14 @@ def _gpu() -> Section:
     best = "staged" if no_mpi else "mpi, if that starts the job"
     if nccl.library:
         best = f"nccl, or for ranks that share a GPU, {best}"
+    is_missing = {"nccl": not nccl.library, "mpi": no_mpi}.get(wanted)
+    problem = f"HPCDL_GPU_ROUTE is {wanted}, which is not available here"
     return {
         **section,
         "nccl": f"{nccl.library.version}: {nccl.source}" if nccl.library else f"no: {nccl.source}",
         "gpu-aware mpi": f"no: {no_mpi}" if no_mpi else "yes",
         "route": best if wanted == "auto" else wanted,
+        **({"problem": problem} if is_missing else {}),
     }
 
 

@@ -142,6 +142,13 @@ def test_info_shows_the_route(route):
     assert (gpu["gpu-aware mpi"] == "yes") == (route == "mpi")
 
 
+@pytest.mark.parametrize("route", ["mpi", "nccl"])
+def test_info_says_that_a_forced_route_is_missing(route):
+    env = {**os.environ, **simulated_gpus("staged"), "HPCDL_GPU_ROUTE": route}
+    output = subprocess.check_output([*HPCDL, "info", "--json"], env=env, timeout=60)
+    assert f"{route}, which is not available" in json.loads(output)["gpu"]["problem"]
+
+
 def test_adasum_sends_only_each_nodes_average_to_the_other():
     program = """
         total = api.allreduce(array(np.full(4000, RANK // 2 + 1)), op=api.Adasum)
