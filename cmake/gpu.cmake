@@ -44,7 +44,7 @@ if(HPCDL_GPU STREQUAL "cuda")
     list(APPEND flags -arch=all-major)
   endif()
   foreach(architecture IN LISTS architectures)
-    string(REGEX REPLACE "^sm_|\\." "" number "${architecture}")
+    string(REGEX REPLACE "^sm_|\\.|\\+PTX$" "" number "${architecture}")
     list(APPEND flags -gencode arch=compute_${number},code=sm_${number}
                       -gencode arch=compute_${number},code=compute_${number})
   endforeach()

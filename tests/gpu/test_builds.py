@@ -40,7 +40,7 @@ def test_cuda_from_horovods_variables_with_the_real_nccl_header(tmp_path):
         "HOROVOD_CUDA_HOME": cuda,
         "HOROVOD_NCCL_HOME": cuda,
     }
-    configured = configure(tmp_path, "-DHPCDL_GPU_ARCHITECTURES=80", **variables)
+    configured = configure(tmp_path, "-DHPCDL_GPU_ARCHITECTURES=8.0+PTX", **variables)
     assert b"sm_80" in build_and_load(tmp_path, configured, "gpu", "nccl_abi_check")
 
 
