@@ -76,6 +76,10 @@ void bind_engine(py::module_& module) {
            [](const PythonHandle& self) {
              return self.handle.operation->done && !self.handle.operation->failure;
            })
+      .def("hand_over_gpu_tensors",
+           [](PythonHandle& self) -> py::object {
+             return self.on_gpu ? self.on_gpu->hand_over(self.keep_alive) : py::none();
+           })
       .def("take_result",
            [](const PythonHandle& self, size_t index) {
              Tensor& tensor = self.handle.operation->tensors.at(index);

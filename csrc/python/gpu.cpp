@@ -54,12 +54,12 @@ GpuWork GpuTensors::work() {
 void GpuTensors::order_consumer(const Operation& operation) {
   const Stream stream = current_stream();
   if (operation.gpu->finished) operation.gpu->finished->precede(stream);
-  own_stream_has_waited_ |= stream == operation.gpu->stream;
+  is_safe_to_release_ |= stream == operation.gpu->stream;
 }
 
 // A framework reuses freed memory in the order of the stream that it was used on.
 void GpuTensors::release_when_unused(GpuContext& context, py::object objects) const noexcept {
-  if (own_stream_has_waited_) return;
+  if (is_safe_to_release_) return;
   try {
     context.keep_until_idle(share(std::move(objects)));
   } catch (const std::runtime_error&) {

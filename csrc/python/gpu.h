@@ -23,6 +23,12 @@ class GpuTensors {
     return py::make_tuple(others, framework_, results_);
   }
 
+  // Returns what the operation uses. The caller takes on keeping it until the GPU is done with it.
+  py::object hand_over(const py::object& others) {
+    is_safe_to_release_ = true;
+    return with_own_objects(others);
+  }
+
   // Drops `objects` once the framework can safely use their memory for something else.
   void release_when_unused(GpuContext& context, py::object objects) const noexcept;
 
@@ -32,7 +38,7 @@ class GpuTensors {
   py::object framework_;
   int index_;
   py::dict results_;
-  bool own_stream_has_waited_ = false;
+  bool is_safe_to_release_ = false;
 };
 
 void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_rocm, int index,

@@ -8,7 +8,7 @@ from support.gpu import torch_gpus
 from support.ranks import run_ranks
 
 START = """
-import warnings
+import gc, warnings
 import torch, torch.distributed as dist
 import hpcdl.torch as hvd
 from torch import nn
@@ -185,9 +185,13 @@ def test_asynchronous_calls_take_no_more_memory_while_the_gpu_lags(call):
         assert peak_of(20) <= before + (2 << 20)
 
         dist.{call}, async_op=True)  # and nobody waits
-        for _ in range(3):
-            dist.all_reduce(torch.zeros(0, device="cuda"))
-            torch.cuda.synchronize()
+        dist.{call}, async_op=True).get_future().wait()
+        cycle = whole()
+        cycle.work = dist.all_reduce(cycle, async_op=True)
+        dist.barrier()
+        del cycle
+        time.sleep(0.1)  # for the thread that completes futures
+        gc.collect()
         assert torch.cuda.memory_allocated() == 0
     """
     run("nccl", program)

@@ -6,6 +6,7 @@ gets an error. Ranks in arguments are the group's.
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -129,7 +130,7 @@ class Collectives:
             self._check_multiple(output, tensor)
         sources = [_rows(tensor, 1) for tensor in inputs]
         if self._is_sorted and all(map(_takes_directly, outputs, sources)):
-            sources = list(map(self._safe_to_gather, outputs, sources))
+            sources = self._safe_to_gather(outputs, sources)
             return Task(
                 functools.partial(operations.allgather_into, outputs, sources, self.process_set),
                 outputs,
@@ -143,11 +144,17 @@ class Collectives:
 
         return Task(self._gathering(sources), outputs, deliver)
 
-    def _safe_to_gather(self, output: Tensor, source: Tensor) -> Tensor:
-        """FSDP's input is the rank's own part of the output."""
-        offset = source.data_ptr() - output.data_ptr()
-        is_apart = not -source.nbytes < offset < output.nbytes
-        return source if is_apart or 0 < offset == self.rank * source.nbytes else source.clone()
+    def _safe_to_gather(self, outputs: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
+        """Copies those that lie in an output, except as this rank's part of it, as in FSDP."""
+        spans = sorted((each.data_ptr(), each.data_ptr() + each.nbytes) for each in outputs)
+
+        def is_safe(output: Tensor, source: Tensor) -> bool:
+            start, size = source.data_ptr(), source.nbytes
+            before = bisect.bisect(spans, (start + size, 0))
+            is_apart = before == 0 or spans[before - 1][1] <= start
+            return is_apart or 0 < start - output.data_ptr() == self.rank * size
+
+        return [s if is_safe(output, s) else s.clone() for output, s in zip(outputs, sources)]
 
     def _gathering(self, tensors: list[Tensor]) -> Any:
         return lambda urgency, done: operations.allgather(

@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
 from hpcdl.runtime.handles import Pending
 from hpcdl.torch.gpu import uses_noted_in
@@ -26,17 +26,12 @@ def _stream_on(device: torch.device) -> Any:
     return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
 
 
-def _leave_to_the_allocator(tensors: list[Tensor], stream: Any) -> None:
-    for tensor in tensors:
-        tensor.record_stream(stream)
-
-
 class GpuDelivery:
     def __init__(self, outputs: list[Tensor]) -> None:
+        self._held: list[Tensor] = []
         self.device = outputs[0].device
-        self._outputs = outputs
+        self._outputs, self._stream = outputs, _stream_on(self.device)
         self._callers_stream = torch.cuda.current_stream(self.device)
-        self._held: list[tuple[Pending, Any]] = []
         # The outputs may still be in use, and the core does not know those that it does not fill.
         self._event = self._callers_stream.record_event()
 
@@ -47,26 +42,35 @@ class GpuDelivery:
 
     @contextlib.contextmanager
     def running(self, pending: Pending) -> Iterator[None]:
-        stream = _stream_on(self.device)
+        stream, used = self._stream, [*self._outputs]
         stream.wait_event(self._event)
-        used = [output for output in self._outputs if not output.is_sparse]
-        guard: Any = weakref.finalize(self, _leave_to_the_allocator, used, stream)
-        guard.atexit = False
-        with torch.cuda.device(self.device), torch.cuda.stream(stream), uses_noted_in(used):
-            yield
-        self._event = stream.record_event()
-        self._held.append((pending, guard))
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(stream), uses_noted_in(used):
+                yield
+            used += tree_flatten(pending.handle.hand_over_gpu_tensors())[0]
+        finally:
+            self._event = stream.record_event()
+            self._held = [each for each in used if _is_dense_on_gpu(each)]
 
     def has_ended(self) -> bool:
-        return bool(self._event.query())
+        if ended := bool(self._event.query()):
+            self._held = []
+        return ended
 
     def precede_current_stream(self) -> None:
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(self._event)
+        if stream == self._callers_stream:
+            self._held = []
+        self._leave_to_the_allocator()
+
+    def _leave_to_the_allocator(self) -> None:
         held, self._held = self._held, []
-        for pending, guard in held:
-            if stream == self._callers_stream:
-                pending.handle.wait()  # so that the core need not hold the tensors either
-                guard.detach()
-            else:
-                guard()
+        for tensor in held:
+            tensor.record_stream(self._stream)
+
+    __del__ = _leave_to_the_allocator
+
+
+def _is_dense_on_gpu(thing: object) -> bool:
+    return isinstance(thing, Tensor) and thing.is_cuda and not thing.is_sparse

@@ -133,6 +133,16 @@ def gathers_into_overlapping_and_strided_tensors():
         _same(strided, torch.cat(parts))
 
 
+def coalesced_gathers_whose_inputs_lie_in_the_first_output():
+    flat = _data(9, 4 * SIZE)
+    flat[:4] = _data(RANK, 4)
+    with dist._coalescing_manager():
+        dist.all_gather_into_tensor(flat[: 2 * SIZE], flat[:2])
+        dist.all_gather_into_tensor(flat[2 * SIZE :], flat[2:4])
+    given = torch.stack([_data(rank, 4) for rank in range(SIZE)])
+    _same(flat, torch.cat([given[:, :2], given[:, 2:]]).flatten())
+
+
 def uneven_sizes():
     for at in _settings():
         results = [_data(9, rank, 2) for rank in at.ranks]
