@@ -16,9 +16,9 @@ unreported = set(_LOSSES)
 """What a value may turn into that has not been warned of, and so is worth looking for."""
 
 
-def escapes(largest: float, growth: float) -> bool:
-    """Whether float16 would overflow on `growth` times a tensor, or blur all of it."""
-    return 0 < largest < _SMALLEST_NORMAL or largest * growth > LARGEST
+def escapes(largest: float, growth: float, shrinkage: float = 1) -> bool:
+    """Whether float16 would overflow on `growth` times a tensor, or blur all of a fraction."""
+    return 0 < largest / shrinkage < _SMALLEST_NORMAL or largest * growth > LARGEST
 
 
 def report(result: str) -> None:

@@ -51,8 +51,7 @@ class Compression:
 
 
 def escapes_float16(tensor: Tensor, growth: float, shrinkage: float = 1) -> bool:
-    """Whether float16 would overflow on `growth` times the tensor, or blur all of a fraction."""
-    return is_wide(tensor) and float16.escapes(_largest(tensor) / shrinkage, growth * shrinkage)
+    return is_wide(tensor) and float16.escapes(_largest(tensor), growth, shrinkage)
 
 
 def is_wide(tensor: Tensor) -> bool:

@@ -226,7 +226,7 @@ class GradientReducer(Exchanger):
         magnitudes = torch.stack([*unread.values()])
         growth, shrinkage = self._growth_and_shrinkage(magnitudes)
         for slot, largest in zip(unread, magnitudes.tolist()):
-            slot.needs_full_precision = float16.escapes(largest / shrinkage, growth * shrinkage)
+            slot.needs_full_precision = float16.escapes(largest, growth, shrinkage)
             slot.largest = None
 
     def _audit_is_due(self) -> bool:
