@@ -50,6 +50,15 @@ def test_rocm(tmp_path):
     assert b"gfx90a" in build_and_load(tmp_path, configured, "gpu")
 
 
+def test_horovod_with_mpi_checks_the_header_of_the_mpicc_on_the_path(tmp_path):
+    mpich = conda_prefix("mpich")
+    path = f"{mpich}/bin:{os.environ['PATH']}"
+    configured = configure(tmp_path, HOROVOD_WITH_MPI=1, PATH=path)
+    assert configured.returncode == 0, configured.stderr
+    command = ["cmake", "--build", tmp_path, "--target", "mpi_abi_check", "--verbose"]
+    assert f"{mpich}/include" in subprocess.check_output(command, text=True, timeout=120)
+
+
 def test_another_nccl_interface_fails_the_build(tmp_path):
     cuda = conda_prefix("cuda")
     header = (cuda / "include" / "nccl.h").read_text()

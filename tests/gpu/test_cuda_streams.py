@@ -100,8 +100,9 @@ def test_layers_on_side_streams(route, compression):
         values.record_stream(torch.cuda.current_stream())
         values.mean().backward()
         expected(torch.cat(batches)).mean().backward()
+        tolerance = dict(atol=1e-3, rtol=0) if {compression == "fp16"} else dict()
         for mine, theirs in zip(model.parameters(), expected.parameters()):
-            torch.testing.assert_close(mine.grad, theirs.grad, atol=1e-3, rtol=0)
+            torch.testing.assert_close(mine.grad, theirs.grad, **tolerance)
     """
     run(route, program)
 

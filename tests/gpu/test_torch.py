@@ -104,6 +104,19 @@ def test_surplus_ranks_share_the_gpus_that_torch_counts():
     assert run_ranks(3, program, env={"CUDA_VISIBLE_DEVICES": ""}).results == [0, 1, 0]
 
 
+def test_a_cpu_only_build_says_once_how_to_get_the_fast_route():
+    program = """
+        import warnings
+        import torch
+        from hpcdl.torch.gpu import gpu, is_native
+
+        gpu.vendor = lambda: ""
+        warnings.simplefilter("always")
+        assert not any(is_native(torch.device("cuda", 0)) for _ in range(2))
+    """
+    assert run_ranks(1, program).output.count("fast route, install it again with `HPCDL_GPU=") == 1
+
+
 def test_a_device_that_the_build_lacks_goes_through_the_cpu_with_one_warning():
     program = """
         import warnings

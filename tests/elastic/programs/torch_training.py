@@ -13,7 +13,7 @@ import hpcdl.torch as hvd
 hvd.init()
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 if DEVICE == "cuda":
-    torch.cuda.set_device(hvd.gpu_index() % torch.cuda.device_count())
+    torch.cuda.set_device(hvd.gpu_index())
     torch.set_default_device(DEVICE)
 if "TEST_OWN_NCCL_HOST" in os.environ:
     os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
