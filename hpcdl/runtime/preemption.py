@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import signal
 import threading
@@ -82,6 +83,17 @@ def _catch_signals() -> None:
         for number in _SIGNALS:
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, _note_signal)
+
+
+@atexit.register
+def _outlive_late_signals() -> None:
+    """Python drops its handlers as it shuts down, and Slurm's TERM can reach a rank that late.
+
+    It would die before MPI_Finalize, in which the other ranks would then wait for it.
+    """
+    for number in _SIGNALS:
+        if _agreed or signal.getsignal(number) is _note_signal:
+            signal.signal(number, signal.SIG_IGN)
 
 
 def _let_child_be_terminated() -> None:

@@ -33,6 +33,29 @@ print("stopped at", step)
     assert run(shell, 3, program).stdout.count("stopped at 5\n") == 3
 
 
+@pytest.mark.parametrize(
+    ("before", "status"),
+    [
+        ("hpcdl.preempted()", 0),
+        ("hpcdl.preempted(); signal.raise_signal(signal.SIGTERM); assert hpcdl.preempted()", 0),
+        ("signal.signal(signal.SIGTERM, print); assert hpcdl.preempted()", 0),
+        ("", -signal.SIGTERM),
+    ],
+    ids=["finished", "stopping", "own handler", "never asked"],
+)
+def test_a_term_while_python_shuts_down(shell, before, status):
+    program = f"""
+import hpcdl, signal
+class Late:
+    def __del__(self, send=signal.raise_signal, number=signal.SIGTERM):
+        send(number)
+late = Late()
+{before}
+"""
+    (warning := shell.directory / "warning").write_text("warned" if "print" in before else "")
+    shell.run(sys.executable, "-c", program, status=status, HPCDL_WARNING_FILE=warning)
+
+
 def test_a_programs_own_handler_stays(shell):
     program = """
 import hpcdl, signal
