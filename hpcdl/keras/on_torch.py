@@ -30,8 +30,8 @@ class Reducer(StepReducer):
     def tensor(self, array: Any) -> Any:
         return to_tensor(array)
 
-    def escapes_float16(self, tensor: Any, growth: int) -> bool:
-        return escapes_float16(tensor, growth)
+    def escapes_float16(self, tensor: Any) -> bool:
+        return escapes_float16(tensor, *self.growth_and_shrinkage(tensor.is_cuda))
 
 
 def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:

@@ -36,9 +36,11 @@ class _Reducer(StepReducer):
         stale = variable.grad()
         return mx.np.zeros_like(stale) if isinstance(stale, mx.np.ndarray) else stale.zeros_like()
 
-    def escapes_float16(self, tensor: Any, growth: int) -> bool:
+    def escapes_float16(self, tensor: Any) -> bool:
         wide = tensor.dtype in WIDE_FLOATS
-        return wide and float16.escapes(float16.largest_in(tensor.asnumpy()), growth)
+        return wide and float16.escapes(
+            float16.largest_in(tensor.asnumpy()), *self.growth_and_shrinkage()
+        )
 
 
 class DistributedOptimizer(mx.optimizer.Optimizer):

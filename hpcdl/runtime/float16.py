@@ -7,6 +7,9 @@ import warnings
 import numpy as np
 
 from hpcdl.runtime.arrays import Array
+from hpcdl.runtime.gpu import gpu_route
+from hpcdl.runtime.operations import Sum
+from hpcdl.runtime.process_sets import ProcessSet
 
 LARGEST = 65504.0
 _SMALLEST_NORMAL = 2.0**-14
@@ -16,7 +19,20 @@ unreported = set(_LOSSES)
 """What a value may turn into that has not been warned of, and so is worth looking for."""
 
 
-def escapes(largest: float, growth: float, shrinkage: float = 1) -> bool:
+def growth_and_shrinkage(
+    op: int, prescale: float, process_set: ProcessSet, on_gpu: bool
+) -> tuple[float, float]:
+    """A sum grows. NCCL also holds an average's scaled terms and their sum in float16."""
+    size = len(process_set.ranks)
+    if op == Sum:
+        return size, 1
+    if not on_gpu or gpu_route(process_set) in ("mpi", "staged"):
+        return 1, 1
+    term = prescale if prescale < 1 else prescale / size
+    return max(1, term * size), max(1, 1 / term)
+
+
+def escapes(largest: float, growth: float, shrinkage: float) -> bool:
     """Whether float16 would overflow on `growth` times a tensor, or blur all of a fraction."""
     return 0 < largest / shrinkage < _SMALLEST_NORMAL or largest * growth > LARGEST
 

@@ -11,7 +11,7 @@ from typing import Any, Callable, ClassVar, NamedTuple
 
 import numpy as np
 
-from hpcdl.runtime import arrays
+from hpcdl.runtime import arrays, float16
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.errors import MismatchError
 from hpcdl.runtime.operations import BLOCKING, Average, Max, Operations, Sum
@@ -94,7 +94,10 @@ class StepReducer(ABC):
         """A tensor in place of `Rows` or None."""
 
     @abstractmethod
-    def escapes_float16(self, tensor: Any, growth: int) -> bool: ...
+    def escapes_float16(self, tensor: Any) -> bool: ...
+
+    def growth_and_shrinkage(self, on_gpu: bool = False) -> tuple[float, float]:
+        return float16.growth_and_shrinkage(self.op, self.scales[0], self.process_set, on_gpu)
 
     def tensor(self, array: Any) -> Any:
         """For a front end that resumes steps."""
@@ -224,8 +227,7 @@ class StepReducer(ABC):
         flags[1] = _DENSE - flags[0]
         flags[2] = fixed_forms
         if self.compression is self.float16_compressor:
-            growth = len(self.process_set.ranks) if self.op == Sum else 1
-            flags[3] = [_form(g) == _DENSE and self.escapes_float16(g, growth) for g in gradients]
+            flags[3] = [_form(g) == _DENSE and self.escapes_float16(g) for g in gradients]
         try:
             arrays.operations.allreduce(
                 [flags], name and f"{name}.flags", Max, 1, 1, self.process_set, BLOCKING, True, True

@@ -48,9 +48,11 @@ class TensorReducer(StepReducer):
         super().resume_steps(steps)
         self._is_due.clear()
 
-    def escapes_float16(self, tensor: Any, growth: int) -> bool:
+    def escapes_float16(self, tensor: Any) -> bool:
         wide = tensor.dtype in WIDE_FLOATS
-        return wide and float16.escapes(float16.largest_in(host_view(tensor)), growth)
+        return wide and float16.escapes(
+            float16.largest_in(host_view(tensor)), *self.growth_and_shrinkage()
+        )
 
     def may_have_peers(self) -> bool:
         """Now, or whenever the graph that is being traced runs."""

@@ -50,7 +50,7 @@ class Compression:
     bf16 = BF16Compressor
 
 
-def escapes_float16(tensor: Tensor, growth: float, shrinkage: float = 1) -> bool:
+def escapes_float16(tensor: Tensor, growth: float, shrinkage: float) -> bool:
     return is_wide(tensor) and float16.escapes(_largest(tensor), growth, shrinkage)
 
 

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from hpcdl.runtime import float16
 from hpcdl.runtime.errors import MismatchError
-from hpcdl.runtime.gpu import gpu_route
 from hpcdl.runtime.handles import Pending
 from hpcdl.runtime.operations import BATCHED, Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet
@@ -363,14 +362,9 @@ class GradientReducer(Exchanger):
         return packed
 
     def _growth_and_shrinkage(self, values: Tensor) -> tuple[float, float]:
-        """A sum grows. NCCL also holds an average's scaled terms and their sum in float16."""
-        size = len(self.process_set.ranks)
-        if self.op == Sum:
-            return size, 1
-        if not values.is_cuda or gpu_route(self.process_set) in ("mpi", "staged"):
-            return 1, 1
-        term = self._prescale if self._prescale < 1 else self._prescale / size
-        return max(1, term * size), max(1, 1 / term)
+        return float16.growth_and_shrinkage(
+            self.op, self._prescale, self.process_set, values.is_cuda
+        )
 
     def _receive(self, slot: Slot, flag: int) -> None:
         assert slot.pending is not None and slot.sent is not None

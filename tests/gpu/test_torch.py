@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from support import framework_variables
 from support.gpu import simulated_gpus, torch_gpus
 from support.ranks import run_ranks
 
@@ -65,10 +66,13 @@ def test_a_gradient_is_sent_on_the_stream_that_made_it_and_a_device_id_is_accept
     run_ranks(2, program, env=simulated_gpus("nccl"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
+float16_routes = pytest.mark.parametrize(
     ("route", "resent"), [("nccl", [False, True, True]), ("staged", [False] * 3)]
 )
+
+
+@pytest.mark.slow
+@float16_routes
 def test_float16_is_given_up_only_where_the_route_would_spoil_it(route, resent):
     program = """
         import torch, torch_on_simulated_gpu
@@ -90,6 +94,30 @@ def test_float16_is_given_up_only_where_the_route_would_spoil_it(route, resent):
             report(abs(weight.grad / value - 1).item() < 1e-6)
     """
     assert run_ranks(2, program, env=simulated_gpus(route)).reports == [resent] * 2
+
+
+@pytest.mark.slow
+@float16_routes
+def test_keras_gives_up_float16_where_pytorch_does(route, resent):
+    program = """
+        import keras, torch, torch_on_simulated_gpu
+        import hpcdl.keras as hvd
+
+        hvd.init()
+        for value, factor in (50_001.0, 1), (50_001.0, 1.25), (1e-4, 1):
+            weight = keras.Variable([0.0])
+            optimizer = hvd.DistributedOptimizer(
+                keras.optimizers.SGD(1.0),
+                compression=hvd.Compression.fp16,
+                gradient_predivide_factor=factor,
+            )
+            optimizer.apply([torch.tensor([value])], [weight])
+            error = abs(weight.value / value + 1).item()
+            assert error < 2e-3, (value, factor, weight.value)
+            report(error < 1e-6)
+    """
+    env = {**framework_variables("keras"), **simulated_gpus(route), "KERAS_BACKEND": "torch"}
+    assert run_ranks(2, program, env=env).reports == [resent] * 2
 
 
 def test_surplus_ranks_share_the_gpus_that_torch_counts():
