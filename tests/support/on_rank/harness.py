@@ -13,10 +13,19 @@ SIZE = int(os.environ["TEST_SIZE"])
 NODES = os.environ["TEST_NODES"]
 FOLDER = Path(os.environ["TEST_FOLDER"])
 
+_DEADLINE = time.monotonic() + int(os.environ["TEST_TIMEOUT"])
+
+
+def _show_stacks_at_deadline():
+    faulthandler.dump_traceback_later(max(1, _DEADLINE - time.monotonic()), exit=True)
+
+
 faulthandler.enable()
-faulthandler.dump_traceback_later(int(os.environ["TEST_TIMEOUT"]), exit=True)
+_show_stacks_at_deadline()
 # A child has no watchdog thread, and would wait for it at a regular exit.
-os.register_at_fork(before=faulthandler.cancel_dump_traceback_later)
+os.register_at_fork(
+    before=faulthandler.cancel_dump_traceback_later, after_in_parent=_show_stacks_at_deadline
+)
 if NODES:
     os.environ["HPCDL_HOSTNAME"] = NODES[RANK]
 if "TEST_OWN_NCCL_HOST" in os.environ:  # lets ranks share a GPU under NCCL
