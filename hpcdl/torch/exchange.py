@@ -6,6 +6,7 @@ by pooling a few flags. A rank that wants to step takes part in exchanges until 
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from abc import ABC, abstractmethod
 from array import array
@@ -51,6 +52,7 @@ class Exchanger(ABC):
         self._waits_in_backward = wait
         self._open: Iterator[Pending] | None = None
         self._awaited: Pending | None = None
+        self._deferred_stop: StoppedError | None = None
 
     @property
     def name(self) -> str:
@@ -73,11 +75,11 @@ class Exchanger(ABC):
         return self.process_set._lane is not None and len(self.process_set.ranks) > 1
 
     def is_mid_exchange(self) -> bool:
-        return self._open is not None
+        return self._open is not None or self._deferred_stop is not None
 
     def may_send_early(self) -> bool:
         """Whether this backward pass ends an accumulation, and no exchange is in the way."""
-        return self.passes + 1 >= self.passes_per_step and self._open is None
+        return self.passes + 1 >= self.passes_per_step and not self.is_mid_exchange()
 
     def take_over(self, labels: dict[Slot, str]) -> None:
         """Begins as the owner of these slots."""
@@ -119,6 +121,9 @@ class Exchanger(ABC):
         self.release_latest()
         self.passes = 0
         _in_this_pass.pop(self, None)
+        stop, self._deferred_stop = self._deferred_stop, None
+        if stop is not None:
+            raise stop
         self._run(may_give_way=False)
         if self.has_peers():
             self.note_use()
@@ -127,11 +132,22 @@ class Exchanger(ABC):
 
     def finish_interrupted_pass(self) -> None:
         """For a backward pass that raised or gave way: the other ranks have a part of it."""
-        if self in _in_this_pass and self._open is None and self.has_peers():
-            self.release_latest()
-            self._begin(stepping=False)
+        with self.deferring_stop():
+            if self in _in_this_pass and not self.is_mid_exchange() and self.has_peers():
+                self.release_latest()
+                self._begin(stepping=False)
+            self._run(may_give_way=True)
         _in_this_pass.pop(self, None)
-        self._run(may_give_way=True)
+        self._deferred_stop = None  # the gradients that it spoiled are about to be discarded
+
+    @contextlib.contextmanager
+    def deferring_stop(self) -> Iterator[None]:
+        """Leaves the error to `step()`: a rank may run passes of its own after the others' end."""
+        try:
+            yield
+        except StoppedError as error:
+            self.forget_exchange()
+            self._deferred_stop = error.with_traceback(None)  # the frames hold parameters
 
     def pool_tensor(self, tensor: Tensor, what: str, op: int = Max) -> Pending:
         pending: Pending = operations.allreduce_in_place(
@@ -166,7 +182,7 @@ class Exchanger(ABC):
 
     def forget_step(self) -> None:
         """After the engine has stopped. The slots forget their part themselves."""
-        self._open = self._awaited = None
+        self._open = self._awaited = self._deferred_stop = None
         self.passes, self.is_accumulating = 0, False
 
     def _begin(self, stepping: bool) -> None:
@@ -208,13 +224,6 @@ class Exchanger(ABC):
                 stacklevel=1,
             )
             return False
-        try:
-            pending.handle.wait()
-        except StoppedError:
-            # Left for step(): one rank may run a backward pass of its own after the others' end.
-            return False
-        except Exception:
-            pass  # raised again by _advance(), which cleans up
         return True
 
 
@@ -228,12 +237,14 @@ def _end_backward_pass() -> None:
         exchanger.look_for_parameters()
         exchanger.passes += 1
         if exchanger._waits_in_backward and exchanger.passes >= exchanger.passes_per_step:
-            exchanger._run(may_give_way=True)
-            if not exchanger.is_mid_exchange():
-                exchanger._begin(stepping=False)
-                due.append(exchanger)
+            with exchanger.deferring_stop():
+                exchanger._run(may_give_way=True)
+                if not exchanger.is_mid_exchange():
+                    exchanger._begin(stepping=False)
+                    due.append(exchanger)
     for exchanger in due:
-        exchanger._run(may_give_way=True)
+        with exchanger.deferring_stop():
+            exchanger._run(may_give_way=True)
 
 
 def forget_backward_pass() -> None:

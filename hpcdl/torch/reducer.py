@@ -105,15 +105,16 @@ class GradientReducer(Exchanger):
                 return self._release_on_own_stream(may_send)
         slots, self._latest, self._latest_elements = self._latest, {}, 0
         may_send = may_send and self.may_send_early()
-        for slot in slots:
-            parameter = slot.parameter()
-            gradient = None if parameter is None else parameter.grad
-            if parameter is None or gradient is None or gradient.is_sparse:
-                continue
-            if slot.is_fresh and may_share_storage(gradient):
-                parameter.grad = gradient = gradient.clone()
-            if may_send and slot.pending is None:
-                self._send(slot, gradient)
+        with self.deferring_stop():
+            for slot in slots:
+                parameter = slot.parameter()
+                gradient = None if parameter is None else parameter.grad
+                if parameter is None or gradient is None or gradient.is_sparse:
+                    continue
+                if slot.is_fresh and may_share_storage(gradient):
+                    parameter.grad = gradient = gradient.clone()
+                if may_send and slot.pending is None:
+                    self._send(slot, gradient)
 
     def is_busy(self) -> bool:
         return self.is_mid_exchange() or bool(self._latest or self._in_flight())

@@ -4,7 +4,7 @@ import time
 import warnings
 
 import torch
-from harness import announce, raises, wait_for, wait_until
+from harness import raises, wait_until
 from setting import assert_same_on_all_ranks, batch_of, make_model
 from torch import nn
 from torch.optim import SGD, Adam
@@ -92,19 +92,42 @@ def case_a_subset_waits_for_its_slow_member_while_an_outsider_is_blocked():
     torch.testing.assert_close(seen, flat(each.grad for each in expected.parameters()))
 
 
-def case_one_rank_runs_a_backward_pass_after_the_others_have_left():
-    model = make_model()
-    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1))
-    if hvd.rank() == 0:
-        inputs = batch_of(0, 0).requires_grad_()
-        model(inputs).sum().backward()
-        assert inputs.grad is not None
+def after_the_others_have_left(knows_it, width=8, **options):
+    """Without `knows_it`, the news may arrive at any point of the first pass."""
+
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(5, 8), nn.Linear(8, width))
+
+    def case():
+        model, expected = make(), make()
+        optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), **options)
+        if hvd.rank() != 0:
+            return
+        if knows_it:
+            with raises(hvd.StoppedError):
+                hvd.barrier()
+        for _ in range(2):
+            optimizer.zero_grad()
+            expected.zero_grad()
+            for step in range(2):
+                backward(model, 0, step)
+                backward(expected, 0, step)
+            for own, plain in zip(model.parameters(), expected.parameters()):
+                torch.testing.assert_close(own.grad, plain.grad)
+        if optimizer.op != hvd.Adasum:
+            with raises(hvd.StoppedError, "has shut down"), optimizer.skip_synchronize():
+                optimizer.step()
         with raises(hvd.StoppedError, "has shut down"):
             optimizer.step()
-        announce("alone")
-    else:
-        hvd.shutdown()
-        wait_for("alone")
+
+    return case
+
+
+case_backward_passes_as_the_others_leave = after_the_others_have_left(False)
+case_backward_passes_after_the_others_have_left = after_the_others_have_left(True)
+case_large_backward_passes_after_the_others_have_left = after_the_others_have_left(True, 1 << 17)
+case_adasum_passes_after_the_others_have_left = after_the_others_have_left(True, op=hvd.Adasum)
 
 
 def adasum(vectors):
