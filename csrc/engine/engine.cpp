@@ -4,6 +4,7 @@
 
 #include "common/wire.h"
 #include "engine/text.h"
+#include "engine/unforked.h"
 
 namespace hpcdl {
 namespace {
@@ -58,8 +59,8 @@ std::unique_ptr<Board> open_board(Context& context, Waiter& waiter, const Layout
 }  // namespace
 
 Engine::Engine(EngineOptions options)
-    : context_(std::make_shared<Context>(std::move(options))),
-      messages_(std::make_shared<MessageLane>(context_)) {
+    : context_(make_unforked<Context>(std::move(options))),
+      messages_(make_unforked<MessageLane>(context_)) {
   context_->stall_watch.answer_with(
       [this](const StallWatch::Question& question) { return answer_roll_call(question); });
 }
@@ -125,7 +126,7 @@ ProcessSet Engine::add_set(const std::vector<int>& ranks, const Interrupt& inter
     ++steps;
     const std::lock_guard lock(sets_mutex_);
     return sets_.emplace_back(
-        std::make_shared<SetLane>(context_, key, std::move(layout), std::move(board), tag));
+        make_unforked<SetLane>(context_, key, std::move(layout), std::move(board), tag));
   } catch (const std::exception&) {
     throw context.stop_after_exception();
   }

@@ -1,12 +1,17 @@
+#include <unistd.h>
+
 #include "python/bindings.h"
 #include "python/handle.h"
 
 namespace hpcdl::python {
 namespace {
 
-// Destroying an engine joins threads that may need the GIL.
+// Destroying an engine joins threads that may need the GIL, and that a forked child does not have.
 struct DeleteWithoutGil {
+  pid_t maker = getpid();
+
   void operator()(Engine* engine) const {
+    if (getpid() != maker) return;
     const py::gil_scoped_release release;
     engine->shutdown();
     if (engine->context()->has_stray_transfers() || engine->is_driven_by_this_thread()) return;
@@ -125,10 +130,8 @@ void bind_engine(py::module_& module) {
            [](Engine& engine) { engine.context()->deputy_thread = std::this_thread::get_id(); })
       .def("stop", stop)
       .def("counters", counters_of)
-      .def("disown_after_fork", [](const py::object& self) {
-        // Its threads do not exist here and its memory is the parent's, so it is never destroyed.
-        self.inc_ref();
-        self.cast<Engine&>().context()->membership->side_channel().close_inherited_sockets();
+      .def("disown_after_fork", [](Engine& engine) {
+        engine.context()->membership->side_channel().close_inherited_sockets();
       });
   bind_submit(module.attr("Engine"));
 }

@@ -159,6 +159,31 @@ def test_a_forked_child_knows_its_rank_but_cannot_communicate():
         assert in_parent == [0, 2]
 
 
+@pytest.mark.parametrize("relic", ["state.job", "hpcdl.global_process_set._lane", "pending"])
+def test_a_forked_child_can_free_what_is_left_of_an_earlier_job(relic):
+    source = f"""
+        from hpcdl.runtime import handles, state
+        init()
+        number = hpcdl.allreduce_async(1)
+        pending = handles._in_flight[number]
+        hpcdl.synchronize(number)
+        relic = {relic}
+        del pending
+        for _ in range(2):  # until nothing else refers to the first job
+            hpcdl.shutdown()
+            init()
+            hpcdl.barrier()
+        if (child := os.fork()) == 0:
+            signal.alarm(10)
+            for _ in range(16):  # these take over the stacks of the parent's threads
+                threading.Thread(target=signal.pause, daemon=True).start()
+            del relic
+            os._exit(0)
+        report([os.waitpid(child, 0)[1], hpcdl.allreduce(1, op=hpcdl.Sum)])
+    """
+    assert run_ranks(2, source).results == [[0, 2]] * 2
+
+
 def test_a_rank_that_never_calls_init_is_named():
     source = "report(RANK == 1 or outcome(init)); announce(RANK); RANK == 1 or wait_for(0, 2)"
     first, _, last = run_ranks(3, source).results
