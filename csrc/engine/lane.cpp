@@ -39,7 +39,10 @@ class Lane::DriverWaiter final : public Waiter {
 
 void Lane::submit(const OperationPtr& operation, Urgency urgency) {
   std::unique_lock lock(mutex_);
-  if (auto stopped = context_->membership->own_failure()) throw *stopped;
+  if (const auto cause = context_->membership->own_failure()) {
+    // An unnamed operation has no number yet.
+    throw cause->of(operation->name ? operation->label() : name_of(operation->kind));
+  }
   if (closed_) throw std::invalid_argument("the process set has been removed");
   if (urgency == Urgency::Blocking && driver_ == std::this_thread::get_id()) {
     lock.unlock();
@@ -321,8 +324,7 @@ void Lane::fail_all(const Failure& cause) {
     update_wanted();
   }
   for (const OperationPtr& operation : failed) {
-    operation->failure.emplace(cause.type, operation->label() + " failed because " + cause.what(),
-                               cause.culprit);
+    operation->failure.emplace(cause.of(operation->label()));
   }
   finish(failed);
 }

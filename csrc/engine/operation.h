@@ -96,6 +96,11 @@ struct Failure : std::runtime_error {
   Failure(Type type, const std::string& message, int culprit = -1)
       : std::runtime_error(message), type(type), culprit(culprit) {}
 
+  // This cause as the failure of `activity`. The doctor's log rules know the wording.
+  Failure of(const std::string& activity) const {
+    return {type, activity + " failed because " + what(), culprit};
+  }
+
   Type type;
   int culprit;  // the rank that stopped first, or -1
 };

@@ -129,6 +129,11 @@ void bind_engine(py::module_& module) {
       .def("deputize_this_thread",
            [](Engine& engine) { engine.context()->deputy_thread = std::this_thread::get_id(); })
       .def("stop", stop)
+      .def("raise_if_stopped",
+           [](Engine& engine, const std::string& activity) {
+             const auto cause = engine.context()->membership->own_failure();
+             if (cause) throw cause->of(activity);
+           })
       .def("counters", counters_of)
       .def("disown_after_fork", [](Engine& engine) {
         engine.context()->membership->side_channel().close_inherited_sockets();

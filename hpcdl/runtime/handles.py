@@ -29,6 +29,8 @@ class Pending:
 
 _numbers = itertools.count(1)
 _in_flight: dict[int, Pending] = {}
+forgetters: list[Callable[[], None]] = [_in_flight.clear]
+"""Each lets go of an ended job's operations. Front ends that keep some add their own."""
 
 
 def hand_out(pending: Pending) -> int:
@@ -38,7 +40,8 @@ def hand_out(pending: Pending) -> int:
 
 
 def forget_all() -> None:
-    _in_flight.clear()
+    for forget in forgetters:
+        forget()
 
 
 def poll(handle: int) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from hpcdl.runtime.errors import CollectiveError
 from hpcdl.runtime.operations import Adasum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.exchange import Exchange, Exchanger
@@ -53,6 +55,7 @@ class UpdateReducer(Exchanger):
     def step(self, local_step: Callable[[], Any]) -> Any:
         if not self.has_peers():
             return local_step()
+        self.raise_if_stopped()
         self.note_use()
         trained = {
             label: parameter
@@ -62,18 +65,27 @@ class UpdateReducer(Exchanger):
         }
         starts = [parameter.detach().clone() for parameter in trained.values()]
         loss = local_step()
-        self.synchronize()
         with torch.no_grad():
-            packed = [
-                self._compression.compress(parameter - start)
-                for parameter, start in zip(trained.values(), starts)
-            ]
-            pending = [
-                self.pool_tensor(update, f"update of {label}", Adasum)
-                for label, (update, _) in zip(trained, packed)
-            ]
-            for parameter, start, each, (_, context) in zip(
-                trained.values(), starts, pending, packed
-            ):
-                parameter.copy_(start.add_(self._compression.decompress(each.wait(), context)))
+            try:
+                totals = self._combine(trained, starts)
+            except CollectiveError:
+                for parameter, start in zip(trained.values(), starts):
+                    parameter.copy_(start)  # or this rank would keep an update of its own
+                raise
+            for parameter, start, total in zip(trained.values(), starts, totals):
+                parameter.copy_(start.add_(total))
         return loss
+
+    def _combine(self, trained: dict[str, Tensor], starts: list[Tensor]) -> Iterator[Tensor]:
+        """Waits for all ranks' updates, and then decompresses one at a time."""
+        self.synchronize()
+        packed = [
+            self._compression.compress(parameter - start)
+            for parameter, start in zip(trained.values(), starts)
+        ]
+        pending = [
+            self.pool_tensor(update, f"update of {label}", Adasum)
+            for label, (update, _) in zip(trained, packed)
+        ]
+        totals = [each.wait() for each in pending]
+        return map(self._compression.decompress, totals, (context for _, context in packed))

@@ -16,14 +16,14 @@ from typing import Callable
 import torch
 from torch import Tensor
 
-from hpcdl.runtime import state
+from hpcdl.runtime import handles, state
 from hpcdl.runtime.errors import MismatchError, StoppedError
 from hpcdl.runtime.handles import Pending
 from hpcdl.runtime.operations import BATCHED, Max, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.backward import BackwardEnd
 from hpcdl.torch.identity import ADVICE, Identity, is_mistaken
-from hpcdl.torch.parameters import Slot
+from hpcdl.torch.parameters import Slot, all_slots
 from hpcdl.torch.tensors import operations
 
 Exchange = Generator[Pending, None, bool]
@@ -52,7 +52,6 @@ class Exchanger(ABC):
         self._waits_in_backward = wait
         self._open: Iterator[Pending] | None = None
         self._awaited: Pending | None = None
-        self._deferred_stop: StoppedError | None = None
 
     @property
     def name(self) -> str:
@@ -75,11 +74,11 @@ class Exchanger(ABC):
         return self.process_set._lane is not None and len(self.process_set.ranks) > 1
 
     def is_mid_exchange(self) -> bool:
-        return self._open is not None or self._deferred_stop is not None
+        return self._open is not None
 
     def may_send_early(self) -> bool:
         """Whether this backward pass ends an accumulation, and no exchange is in the way."""
-        return self.passes + 1 >= self.passes_per_step and not self.is_mid_exchange()
+        return self.passes + 1 >= self.passes_per_step and self._open is None
 
     def take_over(self, labels: dict[Slot, str]) -> None:
         """Begins as the owner of these slots."""
@@ -121,9 +120,6 @@ class Exchanger(ABC):
         self.release_latest()
         self.passes = 0
         _in_this_pass.pop(self, None)
-        stop, self._deferred_stop = self._deferred_stop, None
-        if stop is not None:
-            raise stop
         self._run(may_give_way=False)
         if self.has_peers():
             self.note_use()
@@ -133,21 +129,24 @@ class Exchanger(ABC):
     def finish_interrupted_pass(self) -> None:
         """For a backward pass that raised or gave way: the other ranks have a part of it."""
         with self.deferring_stop():
-            if self in _in_this_pass and not self.is_mid_exchange() and self.has_peers():
+            if self in _in_this_pass and self._open is None and self.has_peers():
                 self.release_latest()
                 self._begin(stepping=False)
             self._run(may_give_way=True)
         _in_this_pass.pop(self, None)
-        self._deferred_stop = None  # the gradients that it spoiled are about to be discarded
 
     @contextlib.contextmanager
     def deferring_stop(self) -> Iterator[None]:
         """Leaves the error to `step()`: a rank may run passes of its own after the others' end."""
         try:
             yield
-        except StoppedError as error:
+        except StoppedError:
             self.forget_exchange()
-            self._deferred_stop = error.with_traceback(None)  # the frames hold parameters
+
+    def raise_if_stopped(self) -> None:
+        """Before a step that would not otherwise find out that its gradients are unreduced."""
+        if self.has_peers():
+            state.current_job().engine.raise_if_stopped("step()")
 
     def pool_tensor(self, tensor: Tensor, what: str, op: int = Max) -> Pending:
         pending: Pending = operations.allreduce_in_place(
@@ -182,7 +181,7 @@ class Exchanger(ABC):
 
     def forget_step(self) -> None:
         """After the engine has stopped. The slots forget their part themselves."""
-        self._open = self._awaited = self._deferred_stop = None
+        self._open = self._awaited = None
         self.passes, self.is_accumulating = 0, False
 
     def _begin(self, stepping: bool) -> None:
@@ -247,6 +246,15 @@ def _end_backward_pass() -> None:
             exchanger._run(may_give_way=True)
 
 
+def all_exchangers() -> set[Exchanger]:
+    return {slot.owner for slot in all_slots() if isinstance(slot.owner, Exchanger)}
+
+
+def _forget_exchanges() -> None:
+    for exchanger in all_exchangers():
+        exchanger.forget_exchange()
+
+
 def forget_backward_pass() -> None:
     _in_this_pass.clear()
     _backward_end.forget()
@@ -254,3 +262,4 @@ def forget_backward_pass() -> None:
 
 _in_this_pass: dict[Exchanger, None] = {}
 _backward_end = BackwardEnd(_end_backward_pass)
+handles.forgetters.append(_forget_exchanges)

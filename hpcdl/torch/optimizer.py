@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpcdl.runtime import state
+from hpcdl.runtime.errors import CollectiveError
 from hpcdl.runtime.operations import BLOCKING, Adasum, Average
 from hpcdl.runtime.options import check_groups, check_reduction, checked_passes
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
@@ -95,6 +96,18 @@ class _DistributedOptimizer(Optimizer):
     @never_compiled
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
         """Reduces what remains, and then takes the wrapped optimizer's step."""
+        try:
+            return self._reduce_and_step(closure, *args, **kwargs)
+        except CollectiveError:
+            # GradScaler sets these for a fused optimizer and removes them only if it returns.
+            # It would multiply the next step's scale by this one's.
+            for name in ("grad_scale", "found_inf"):
+                vars(self).pop(name, None)
+            raise
+
+    step.hooked = True  # type: ignore[attr-defined]  # or torch would run step hooks twice
+
+    def _reduce_and_step(self, closure: Closure | None, *args: Any, **kwargs: Any) -> Any:
         local_step = self._tracked_step or super().step
         if state.job is not None and self.process_set.process_set_id is None:
             explain_unusable(self.process_set)  # or each rank would go on alone
@@ -107,6 +120,8 @@ class _DistributedOptimizer(Optimizer):
 
         self._adopt_parameters()
         reducers = self._gradient_reducers()
+        if self._skips_synchronize:
+            self._reducer.raise_if_stopped()
         if not self._skips_synchronize or any(reducer.is_busy() for reducer in reducers):
             for reducer in reducers:
                 reducer.synchronize()
@@ -117,8 +132,6 @@ class _DistributedOptimizer(Optimizer):
             reducer.note_step()
             reducer.is_accumulating = False
         return loss
-
-    step.hooked = True  # type: ignore[attr-defined]  # or torch would run step hooks twice
 
     @never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -184,7 +197,9 @@ class _DistributedOptimizer(Optimizer):
     def _synchronizing(self, closure: Closure) -> Closure:
         def evaluate() -> Any:
             loss = closure()
-            if not self._skips_synchronize:
+            if self._skips_synchronize:
+                self._reducer.raise_if_stopped()
+            else:
                 self.synchronize()
             if not isinstance(self, torch.optim.LBFGS) or not self._reducer.has_peers():
                 return loss

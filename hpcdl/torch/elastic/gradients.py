@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from hpcdl.runtime.operations import BLOCKING, Adasum, Average, Max, Sum
 from hpcdl.torch import exchange, parameters
-from hpcdl.torch.exchange import Exchanger
 from hpcdl.torch.optimizer import _DistributedOptimizer, listed_parameters
 from hpcdl.torch.parameters import Slot
 from hpcdl.torch.tensors import operations
@@ -21,11 +20,10 @@ _ABSENT, _DENSE = 0, 255  # between them lies a sparse gradient's number of spar
 
 def forget_unfinished_step() -> None:
     """For all distributed optimizers, in the state or not. The old engine must have stopped."""
-    slots = parameters.all_slots()
     exchange.forget_backward_pass()
-    for owner in _owners(slots):
+    for owner in exchange.all_exchangers():
         owner.forget_step()
-    for slot in slots:
+    for slot in parameters.all_slots():
         slot.forget_gradient()
 
 
@@ -76,10 +74,6 @@ def install(optimizer: Optimizer, gradients: Gradients | None) -> None:
 def _shares(optimizer: Optimizer) -> int:
     assert isinstance(optimizer, _DistributedOptimizer)
     return len(optimizer.process_set.ranks) if optimizer.op == Sum else 1
-
-
-def _owners(slots: list[Slot]) -> set[Exchanger]:
-    return {slot.owner for slot in slots if isinstance(slot.owner, Exchanger)}
 
 
 def _averaged(optimizer: _DistributedOptimizer) -> Gradients:

@@ -1,5 +1,6 @@
 """DistributedOptimizer where one process is no reference: Adasum, join, subsets and misuse."""
 
+import contextlib
 import time
 import warnings
 
@@ -115,11 +116,15 @@ def after_the_others_have_left(knows_it, width=8, **options):
                 backward(expected, 0, step)
             for own, plain in zip(model.parameters(), expected.parameters()):
                 torch.testing.assert_close(own.grad, plain.grad)
-        if optimizer.op != hvd.Adasum:
-            with raises(hvd.StoppedError, "has shut down"), optimizer.skip_synchronize():
-                optimizer.step()
-        with raises(hvd.StoppedError, "has shut down"):
+        with raises(hvd.StoppedError, "failed because rank", "has shut down"):
             optimizer.step()
+        if optimizer.op != hvd.Adasum:
+            with (
+                raises(hvd.StoppedError, "step() failed because rank"),
+                optimizer.skip_synchronize(),
+            ):
+                optimizer.step()
+        torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
     return case
 
@@ -128,6 +133,65 @@ case_backward_passes_as_the_others_leave = after_the_others_have_left(False)
 case_backward_passes_after_the_others_have_left = after_the_others_have_left(True)
 case_large_backward_passes_after_the_others_have_left = after_the_others_have_left(True, 1 << 17)
 case_adasum_passes_after_the_others_have_left = after_the_others_have_left(True, op=hvd.Adasum)
+
+
+def step_with_a_closure_as_the_others_leave(op):
+    def case():
+        model = make_model()
+        optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), op=op)
+        if hvd.rank() == 0:
+            skipping = (
+                contextlib.nullcontext() if op == hvd.Adasum else optimizer.skip_synchronize()
+            )
+            with raises(hvd.StoppedError, "has shut down"), skipping:
+                optimizer.step(lambda: backward(model, 0))
+            torch.testing.assert_close(model.state_dict(), make_model().state_dict())
+
+    return case
+
+
+case_a_closure_as_the_others_leave = step_with_a_closure_as_the_others_leave(hvd.Average)
+case_an_adasum_closure_as_the_others_leave = step_with_a_closure_as_the_others_leave(hvd.Adasum)
+
+
+def case_a_scaled_step_after_the_others_have_left_and_come_back():
+    if not hasattr(torch.amp, "GradScaler"):  # torch 2.1 has neither it nor a fused SGD for the CPU
+        return
+    model, expected = make_model().float(), make_model().float()
+    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1, fused=True))
+    scaler, inputs = torch.amp.GradScaler(DEVICE), batch_of(0, 0).float()
+
+    def step():
+        model.zero_grad()
+        scaler.scale(model(inputs).sum()).backward()
+        scaler.step(optimizer)
+
+    if hvd.rank() == 0:
+        with raises(hvd.StoppedError):
+            step()
+    hvd.shutdown()
+    hvd.init()
+    step()
+    expected(inputs).sum().backward()
+    SGD(expected.parameters(), 0.1).step()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+def case_gradients_in_flight_as_the_others_leave_and_come_back():
+    model, expected = make_model(), make_model()
+    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), wait_in_backward=False)
+    optimizer.synchronize()
+    if hvd.rank() == 0:
+        backward(model, 0, step=1)
+    hvd.barrier()
+    hvd.shutdown()
+    hvd.init()
+    optimizer.zero_grad()
+    backward(model, 0)
+    optimizer.step()
+    backward(expected, 0)
+    SGD(expected.parameters(), 0.1).step()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
 def adasum(vectors):
