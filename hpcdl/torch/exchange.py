@@ -128,12 +128,13 @@ class Exchanger(ABC):
 
     def finish_interrupted_pass(self) -> None:
         """For a backward pass that raised or gave way: the other ranks have a part of it."""
+        was_interrupted = self in _in_this_pass
+        _in_this_pass.pop(self, None)
         with self.deferring_stop():
-            if self in _in_this_pass and self._open is None and self.has_peers():
+            if was_interrupted and self._open is None and self.has_peers():
                 self.release_latest()
                 self._begin(stepping=False)
             self._run(may_give_way=True)
-        _in_this_pass.pop(self, None)
 
     @contextlib.contextmanager
     def deferring_stop(self) -> Iterator[None]:

@@ -108,6 +108,9 @@ def after_the_others_have_left(knows_it, width=8, **options):
         if knows_it:
             with raises(hvd.StoppedError):
                 hvd.barrier()
+        inputs = batch_of(0, 0).requires_grad_()
+        model(inputs).sum().backward()
+        assert inputs.grad is not None
         for _ in range(2):
             optimizer.zero_grad()
             expected.zero_grad()
