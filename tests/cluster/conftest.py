@@ -1,5 +1,6 @@
 """A user's shell, with or without a real two-node Slurm cluster behind it."""
 
+import contextlib
 import json
 import os
 import re
@@ -144,33 +145,113 @@ def login_shell(shell):
     return shell
 
 
-@pytest.fixture(scope="session")
-def lab(request):
-    """Two nodes, or as many as a test gives by indirect parametrization."""
+@dataclass
+class Controller:
+    """The daemons of a lab. A test that stops one stops it for all of that lab's jobs."""
+
+    lab: Path
+
+    def slurm_lab(self, *arguments, **options):
+        shell = Shell(ROOT, {**os.environ, "SLURM_LAB_DIR": str(self.lab)})
+        return shell.run(SLURM_LAB, *arguments, **options)
+
+    @contextlib.contextmanager
+    def paused(self, daemon="slurmctld"):
+        """It takes requests, and answers them only afterwards. Commands give up within 2 s."""
+        with self._impatient_commands():
+            self.slurm_lab("signal", "STOP", daemon)
+            try:
+                yield
+            finally:
+                self.slurm_lab("signal", "CONT", daemon)
+
+    @contextlib.contextmanager
+    def down(self, daemon="slurmctld"):
+        """It refuses connections, and is then started again."""
+        with self._impatient_commands():
+            self.slurm_lab("signal", "TERM", daemon)
+            try:
+                yield
+            finally:
+                self.slurm_lab("start", daemon)
+
+    @contextlib.contextmanager
+    def _impatient_commands(self):
+        # Each command reads the file as it starts.
+        path = self.lab / "etc" / "slurm" / "slurm.conf"
+        usual = path.read_text()
+        path.with_suffix(".new").write_text(f"{usual}MessageTimeout=2\n")
+        path.with_suffix(".new").replace(path)
+        try:
+            yield
+        finally:
+            path.with_suffix(".new").write_text(usual)
+            path.with_suffix(".new").replace(path)
+
+
+@contextlib.contextmanager
+def running_lab(*options):
     require(os.geteuid() == 0, "the Slurm test cluster needs root")
     require(Path("/usr/sbin/slurmctld").exists(), "needs Slurm: tests/slurm-lab install")
     # Not under pytest's folder, whose paths can be too long for Slurm's sockets.
     folder = Path(tempfile.mkdtemp(prefix="hpcdl-lab-"))
     folder.chmod(0o755)
-    control = Shell(ROOT, {**os.environ, "SLURM_LAB_DIR": str(folder)})
     try:
-        started = control.run(SLURM_LAB, "up", str(getattr(request, "param", 2)), status=None)
+        started = Controller(folder).slurm_lab("up", *options, status=None)
         require(started.returncode == 0, f"the Slurm test cluster is down: {started.stderr}")
         yield folder
     finally:
-        control.run(SLURM_LAB, "down")
+        Controller(folder).slurm_lab("down")
 
 
-@pytest.fixture
-def cluster(login_shell, lab):
-    login_shell.variables.update(
+@contextlib.contextmanager
+def logged_in(shell, lab):
+    shell.variables.update(
         PATH=f"{lab}/bin:/usr/bin:/bin",
         SLURM_CONF=f"{lab}/etc/slurm/slurm.conf",
         OMPI_ALLOW_RUN_AS_ROOT="1",
         OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
     )
-    yield login_shell
-    login_shell.run("scancel", "--user=root")
+    yield shell
+    shell.run("scancel", "--user=root")
+
+
+@pytest.fixture(scope="session")
+def lab(request):
+    """Two nodes, or as many as a test gives by indirect parametrization."""
+    with running_lab(str(getattr(request, "param", 2))) as folder:
+        yield folder
+
+
+@pytest.fixture
+def cluster(login_shell, lab):
+    with logged_in(login_shell, lab):
+        yield login_shell
+
+
+@pytest.fixture
+def controller(lab):
+    return Controller(lab)
+
+
+@pytest.fixture(scope="module")
+def accounting_lab():
+    """The clusters `lab` and `other`, with one slurmdbd."""
+    with running_lab("--accounting") as folder:
+        yield folder
+
+
+@pytest.fixture
+def two_clusters(login_shell, accounting_lab):
+    """A shell on each one's login node, with one home, and the first one's daemons."""
+    with logged_in(login_shell, accounting_lab):
+        variables = {
+            "SLURM_LAB_HOST": "other-login",
+            "SLURM_CONF": f"{accounting_lab}/etc/other-slurm/slurm.conf",
+        }
+        other = Shell(login_shell.directory, login_shell.variables | variables)
+        yield login_shell, other, Controller(accounting_lab)
+        other.run("scancel", "--user=root")
 
 
 @pytest.fixture
