@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import glob
 import os
 import pickle
-import secrets
 import sys
 import time
 import warnings
@@ -51,12 +48,8 @@ class CommitFile:
         return None if size is None else int(size)
 
     def write_if_due(self, state: State) -> None:
-        if time.monotonic() < self._due:
-            return
-        try:
+        if time.monotonic() >= self._due:
             self.write(state)
-        except OSError as error:  # the state is still in memory, and the old file is whole
-            warnings.warn(f"training goes on, but {self.path} is stale: {error}", stacklevel=3)
 
     def write_and_leave(self, state: State) -> NoReturn:
         """After Slurm's warning: the batch script requeues a job that ends in this way."""
@@ -67,21 +60,17 @@ class CommitFile:
         raise SystemExit(0)
 
     def write(self, state: State) -> None:
+        """A failure only warns: raising would cost each rank 0 in turn, and the state with them."""
         if lifecycle.rank() != 0 or self._written == state._commits:
             return
-        saved = {_VERSION_KEY: FORMAT_VERSION, "size": lifecycle.size()}
         try:
-            # An earlier rank 0 may have left a draft, or be cut off and still writing one.
-            for draft in self.path.parent.glob(f".{glob.escape(self.path.name)}.elastic-*.partial"):
-                with contextlib.suppress(OSError):
-                    draft.unlink()
-            checkpoints.write(
-                cloudpickle.dump,
-                {**saved, "contents": state.commit_contents()},
-                self.path,
-                writer=f"elastic-{secrets.token_hex(4)}",
-            )
+            contents = state.commit_contents()
+            saved = {_VERSION_KEY: FORMAT_VERSION, "size": lifecycle.size(), "contents": contents}
+            # An earlier rank 0 may be cut off, and still writing an older commit.
+            checkpoints.write(cloudpickle.dump, saved, self.path, sole_writer=True)
             self._written = state._commits
+        except Exception as error:
+            warnings.warn(f"the job goes on, but {self.path} is stale: {error}", stacklevel=4)
         finally:
             self._due = time.monotonic() + self._seconds
 
@@ -90,7 +79,9 @@ class CommitFile:
         if not os.access(self.path.parent, os.W_OK):
             raise ValueError("its folder is not writable")
         if not self.path.exists():
-            state.commit_contents()  # so that a handler which cannot do this says so now
+            # A state that cannot be written says so now, before any work is at stake.
+            with open(os.devnull, "wb") as nowhere:
+                cloudpickle.dump(state.commit_contents(), nowhere)
             return None
         saved = checkpoints.read(pickle.load, self.path)
         if not isinstance(saved, dict) or _VERSION_KEY not in saved:

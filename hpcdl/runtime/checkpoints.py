@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from hpcdl.runtime.agreement import on_any_rank, own_rank
+from hpcdl.runtime.atomic_files import replacing
 
 __all__ = ["load_checkpoint", "save_checkpoint"]
 
@@ -16,9 +16,29 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "hpcdl_checkpoint"
 
 
+class Pickler(pickle.Pickler):
+    """Refuses a tensor of which the other ranks hold parts, since those would be lost."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kinds = {kind.__name__ for kind in type(value).__mro__ if "torch" in kind.__module__}
+        if "ShardedTensor" in kinds or ("DTensor" in kinds and _is_spread(value)):
+            raise ValueError(
+                "the state has a tensor that is sharded over the ranks, and save_checkpoint would "
+                "keep rank 0's shard alone; save it with torch.distributed.checkpoint"
+            )
+        return NotImplemented
+
+
+def _is_spread(tensor: Any) -> bool:
+    return any(
+        not placement.is_replicate() and tensor.device_mesh.size(dimension) > 1
+        for dimension, placement in enumerate(tensor.placements)
+    )
+
+
 def save_checkpoint(state: Any, path: str | os.PathLike[str]) -> None:
     """Replaces the file at `path` with rank 0's `state`, pickled. All ranks call it."""
-    save_with(lambda contents, file: pickle.dump(contents, file, protocol=5), state, path)
+    save_with(lambda contents, file: Pickler(file, protocol=5).dump(contents), state, path)
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> Any:
@@ -32,8 +52,7 @@ def save_with(
     failure = None
     if own_rank() == 0:
         try:
-            # One name for each job, so that a requeued job overwrites the draft that it left.
-            write(dump, state, path, os.environ.get("SLURM_JOB_ID", str(os.getpid())))
+            write(dump, state, path)
         except Exception as error:
             failure = error
     # Also keeps the other ranks from exiting, and so ending the job, before the file is safe.
@@ -69,17 +88,12 @@ def read(load: Callable[[BinaryIO], Any], path: str | os.PathLike[str]) -> Any:
 
 
 def write(
-    dump: Callable[[Any, BinaryIO], None], state: Any, path: str | os.PathLike[str], writer: str
+    dump: Callable[[Any, BinaryIO], None],
+    state: Any,
+    path: str | os.PathLike[str],
+    *,
+    sole_writer: bool = False,
 ) -> None:
-    """On this rank alone, through a draft that is named after `writer`."""
-    path, contents = Path(path).resolve(), {_VERSION_KEY: FORMAT_VERSION, "state": state}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{writer}.partial")
-    try:
-        with draft.open("wb") as file:
-            dump(contents, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    """On this rank alone."""
+    with replacing(path, sole_writer=sole_writer) as file:
+        dump({_VERSION_KEY: FORMAT_VERSION, "state": state}, file)

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 
-from hpcdl.runtime.checkpoints import load_with, save_with
+from hpcdl.runtime import checkpoints
 
 
 def save_checkpoint(state: Any, path: str | os.PathLike[str]) -> None:
     """Replaces the file at `path` with rank 0's `state`, by `torch.save`. All ranks call it."""
-    save_with(torch.save, state, path)
+    # torch takes its Pickler from the module that it is given.
+    checkpoints.save_with(
+        lambda contents, file: torch.save(contents, file, checkpoints), state, path
+    )
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> Any:
     """What was saved at `path`, or None if there is no such file. All ranks call it."""
     # On the CPU, or every rank would load onto rank 0's GPU.
-    return load_with(lambda file: torch.load(file, "cpu", weights_only=False), path)
+    return checkpoints.load_with(lambda file: torch.load(file, "cpu", weights_only=False), path)

@@ -72,20 +72,67 @@ def test_ranks_that_are_not_connected_are_told_to_connect(shell):
     assert "call hpcdl.init() or torch.distributed.init_process_group() first" in result.stderr
 
 
-def test_a_kill_while_saving_leaves_the_last_checkpoint(shell):
-    program = """
-import hpcdl, signal, sys
+@pytest.mark.parametrize("killed", ["state", "step-2"])
+def test_a_kill_while_saving_leaves_the_last_checkpoint(shell, killed):
+    program = f"""
+import hpcdl, signal
 class Fatal:
     def __reduce__(self):
         signal.raise_signal(signal.SIGKILL)
-hpcdl.save_checkpoint([bytes(1 << 20), Fatal()] if sys.argv[1:] else "whole", "new/state")
+hpcdl.save_checkpoint([bytes(1 << 20), Fatal()], "new/{killed}")
 """
-    save = (sys.executable, "-c", program)
-    shell.run(*save)
-    shell.run(*save, "killed", status=-signal.SIGKILL, SLURM_JOB_ID=7)
-    assert hpcdl.load_checkpoint(shell.directory / "new" / "state") == "whole"
-    shell.run(*save, SLURM_JOB_ID=7)  # the requeued job clears up
-    assert os.listdir(shell.directory / "new") == ["state"]
+    path = shell.directory / "new" / "state"
+    hpcdl.save_checkpoint("whole", path)
+    shell.run(sys.executable, "-c", program, status=-signal.SIGKILL)
+    assert hpcdl.load_checkpoint(path) == "whole" and len(os.listdir(path.parent)) == 2
+    hpcdl.save_checkpoint("next", path)
+    assert os.listdir(path.parent) == ["state"]
+
+
+def test_a_save_spares_one_in_progress_and_other_programs_files(tmp_path):
+    class SavesMeanwhile:
+        def __reduce__(self):
+            hpcdl.save_checkpoint("inner", tmp_path / "state")
+            hpcdl.save_checkpoint("inner", tmp_path / "other")
+            return str, ("outer",)
+
+    (tmp_path / ".data.download.partial").touch()
+    hpcdl.save_checkpoint(SavesMeanwhile(), tmp_path / "state")
+    assert hpcdl.load_checkpoint(tmp_path / "state") == "outer"
+    assert sorted(os.listdir(tmp_path)) == [".data.download.partial", "other", "state"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664], ids=oct)
+def test_a_checkpoint_keeps_its_permissions(tmp_path, mode):
+    class Watcher:
+        def __reduce__(self):
+            return list, ([draft.stat().st_mode & 0o777 for draft in tmp_path.glob(".*")],)
+
+    (path := tmp_path / "state").touch()
+    path.chmod(mode)
+    os.chown(path, -1, group := 4242 if os.geteuid() == 0 else os.getegid())
+    hpcdl.save_checkpoint(Watcher(), path)
+    assert (path.stat().st_mode & 0o777, path.stat().st_gid) == (mode, group)
+    assert hpcdl.load_checkpoint(path) == [0o600]
+
+
+def test_shards_are_not_saved_as_if_they_were_whole(shell):
+    program = """
+import hpcdl, hpcdl.torch as hvd, pytest, torch, torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+dist.init_process_group("hpcdl")
+mesh = init_device_mesh("cpu", (2,))
+shard = torch.nn.Parameter(DTensor.from_local(torch.ones(2), mesh, [Shard(0)]))
+for front_end in (hpcdl, hvd):
+    with pytest.raises((ValueError, OSError), match="rank 0"):
+        front_end.save_checkpoint({"weight": shard}, "state")
+    assert front_end.load_checkpoint("state") is None
+with pytest.raises(ValueError, match="DTensor"):
+    hvd.elastic.run(print)(hvd.elastic.TorchState(torch.nn.ParameterList([shard])))
+hvd.save_checkpoint(DTensor.from_local(torch.ones(2), mesh, [Replicate()]), "state")
+assert hvd.load_checkpoint("state").to_local().tolist() == [1, 1]
+"""
+    run(shell, 2, program)
 
 
 def test_a_failed_save_raises_on_every_rank(shell):

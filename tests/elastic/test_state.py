@@ -1,8 +1,12 @@
 """States and samplers in this process, as a world of one."""
 
 import copy
+import errno
+import os
 import random
+import weakref
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +15,7 @@ import torch
 import hpcdl
 import hpcdl.torch as hvd
 from hpcdl import elastic
-from hpcdl.runtime import lifecycle
+from hpcdl.runtime import lifecycle, preemption
 from hpcdl.torch.elastic import state as handlers
 
 
@@ -231,12 +235,45 @@ def test_training_goes_on_while_the_file_cannot_be_written(tmp_path):
     def train(state):
         folder.rmdir()
         folder.touch()
-        with pytest.warns(UserWarning, match="training goes on, but .* is stale"):
+        with pytest.warns(UserWarning, match="the job goes on, but .* is stale"):
             state.commit()
         folder.unlink()
 
     run(state, train)
     assert (folder / "state").exists()
+
+
+@pytest.mark.parametrize("is_warned", [False, True])
+def test_a_full_disk_at_the_last_write_loses_no_training(tmp_path, monkeypatch, is_warned):
+    state = elastic.ObjectState(step=0)
+    state.keep_on_disk(tmp_path / "state")
+
+    def train(state):
+        state.step = 1
+        state.commit()
+        monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+        monkeypatch.setattr(preemption, "job_was_warned", lambda: is_warned)
+        state.step = 2
+        state.commit()
+        return state.step
+
+    with pytest.warns(UserWarning, match="is stale: .* No space"):
+        if is_warned:
+            monkeypatch.setattr(preemption, "ask_for_requeue", requeue := mock.Mock())
+            with pytest.raises(SystemExit, match="0"):
+                run(state, train)
+            requeue.assert_called_once()
+        else:
+            assert run(state, train) == 2
+    assert hpcdl.load_checkpoint(tmp_path / "state")["contents"]["values"] == {"step": 1}
+    assert os.listdir(tmp_path) == ["state"]
+
+
+def test_a_state_that_does_not_pickle_is_refused_before_training(tmp_path):
+    state = elastic.ObjectState(reference=weakref.ref(tmp_path.__class__))
+    state.keep_on_disk(tmp_path / "state")
+    with pytest.raises(ValueError, match="cannot pickle"):
+        run(state, lambda state: pytest.fail("it trained"))
 
 
 def test_what_cannot_be_kept_is_named(tmp_path):
