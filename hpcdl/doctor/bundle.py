@@ -87,18 +87,15 @@ class Bundle:
         seen = dict.fromkeys(each for text in self._files.values() for each in secrets_in(text))
         redact = Redactor(self._environment, [*self._secrets, *list(seen)[:_MOST_SECRETS_SEEN]])
         about = {"format": FORMAT_VERSION, "system": platform.platform(), "logs": self._logs}
-        texts = {
-            "findings.txt": report + "\n",
-            "environment.txt": _variables(self._environment),
-            "packages.txt": _packages(),
-            **self._files,
-        }
+        texts = {"findings.txt": report + "\n", **self._files}
         documents = {
             "bundle.json": about,
             "findings.json": json.loads(findings.as_json(found)),
             "info.json": _info(),
         }
         texts = {name: redact(text) for name, text in texts.items()}
+        texts["environment.txt"] = _variables(self._environment, redact)
+        texts["packages.txt"] = _packages()
         for name, document in documents.items():
             texts[name] = json.dumps(_redacted(document, redact), indent=2) + "\n"
         descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -114,6 +111,9 @@ def _redacted(value: Any, redact: Redactor) -> Any:
     """String by string, so that it stays valid JSON."""
     if isinstance(value, dict):
         return {key: _redacted(entry, redact) for key, entry in value.items()}
+    if isinstance(value, list) and value and all(isinstance(entry, str) for entry in value):
+        # Lines of evidence, where a value can follow its name's line.
+        return redact("\n".join(value)).split("\n")
     if isinstance(value, list):
         return [_redacted(entry, redact) for entry in value]
     return redact(value) if isinstance(value, str) else value
@@ -127,9 +127,10 @@ def _info() -> object:
     return info.collect()
 
 
-def _variables(environment: Mapping[str, str]) -> str:
+def _variables(environment: Mapping[str, str], redact: Redactor) -> str:
+    shown = {name for name in environment if _RELEVANT.match(name) and not has_secret_name(name)}
     return "".join(
-        f"{name}={value if _RELEVANT.match(name) and not has_secret_name(name) else REMOVED}\n"
+        f"{name}={redact(value) if name in shown else REMOVED}\n"
         for name, value in sorted(environment.items())
     )
 

@@ -6,6 +6,7 @@ import json
 import lzma
 import os
 import random
+import string
 import subprocess
 import tarfile
 import tracemalloc
@@ -164,11 +165,47 @@ SECRET = "s3cr3tV4lue" * 2
         "postgresql://me:p@ss/{}@db/x",
         "+ curl -s -u me:{} https://example.org",
         "+ docker login -u me -p {}",
+        'os.environ["X_API_KEY"] = "{}"',
+        'os.environ.setdefault("X_KEY", "{}")',
+        'api_key: str = "{}"',
+        "[('lr', 0.1), ('api_key', '{}')]",
+        "| api_key | {} |",
+        "\u2502 wandbKey \u2502 {} \u2502",
+        "| password | user |\n|---|---|\n| a | me |\n| {} | you |",
+        "user,password\nme,{}",
+        "API key\t{}",
+        'KEY = "{}"',
+        "[1] Your token is\n[1] \n[1] {}",
+        '0: api_key: str = (\n0:     "abc"\n0:     "{}"\n0: )',
+        "password: |\n  first\n  {}",
+        "--hub-token \\\n  {}",
+        'requests.get(url, auth=("me", "{}"))',
         "-----BEGIN OPENSSH PRIVATE KEY-----\n{}\n-----END OPENSSH PRIVATE KEY-----",
     ],
 )
 def test_secrets_are_removed(text):
     assert SECRET[:8] not in Redactor({}, [])(text.format(SECRET))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "AKIA" + "B" * 16,
+        "ghp_" + "a" * 36,
+        "sk_live_" + "a" * 24,
+        "0123456789abcdef" * 2 + "01234567",
+        "".join(random.Random(0).choices(string.ascii_letters + string.digits, k=40)),
+    ],
+    ids=["aws", "github", "stripe", "wandb", "random"],
+)
+def test_a_key_is_removed_without_its_name(key):
+    assert Redactor({}, [])(f"tried {key} twice") == "tried [removed] twice"
+
+
+def test_only_the_value_goes():
+    text = "[0] api_key:\n[0]   abc\n[0] lr: 0.1\n[0] token=abc lr=1\n[0] step 1"
+    kept = "[0] api_key [removed]\n[0]  [removed]\n[0] lr: 0.1\n[0] token [removed]\n[0] step 1"
+    assert Redactor({}, [])(text) == kept
 
 
 def test_a_known_secret_is_removed_even_if_cut_short():
@@ -177,6 +214,10 @@ def test_a_known_secret_is_removed_even_if_cut_short():
 
 def test_ordinary_output_is_not_taken_for_a_secret():
     text = "tokens=512 tokenizer: gpt2 pad_token_id=0 --max-tokens 9 forward_pass: 3 ms\n"
+    text += 'File "/opt/py-torch-2.1-h4k7mzq2xw3bnc5vtj6ydfge7lrsua2p/credentials.py", line 3\n'
+    text += (
+        "undefined symbol: _ZN3c104impl8GPUTrace13gpuTraceStateEv in Qwen2ForCausalLM\n"
+    )
     text += FAILURE + TIME_LIMIT
     assert Redactor({"PWD": "train.py", "TOKENIZERS_PARALLELISM": "empty batch"}, [])(text) == text
 

@@ -8,7 +8,7 @@ import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
-PACKAGES = ("py-hpcdl", "mvapich2-gdr", "py-msgspec")
+PACKAGES = ("py-hpcdl", "mvapich2-gdr", "py-msgspec", "py-detect-secrets")
 DESCRIBE = """
 import json, spack.environment
 (spec,) = spack.environment.active_environment().concrete_roots()

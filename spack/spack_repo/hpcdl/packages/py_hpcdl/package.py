@@ -66,6 +66,7 @@ class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
     with default_args(type=("build", "run")):
         depends_on("py-click@8.0:")
         depends_on("py-cloudpickle@2:")
+        depends_on("py-detect-secrets@1.5:")
         depends_on("py-jinja2@3.0:")
         depends_on("py-msgspec@0.18:")
         depends_on("py-numpy@1.21:")
