@@ -11,8 +11,9 @@ foreach(name GPU GPU_ARCHITECTURES GPU_HOME NCCL_HOME)
   default_to(HPCDL_${name} "$ENV{HPCDL_${name}}")
 endforeach()
 
-set(horovod_route "$ENV{HOROVOD_GPU_ALLREDUCE}")
-default_to(horovod_route "$ENV{HOROVOD_GPU_OPERATIONS}")
+foreach(name ALLREDUCE OPERATIONS ALLGATHER BROADCAST ALLTOALL REDUCESCATTER)
+  default_to(horovod_route "$ENV{HOROVOD_GPU_${name}}")
+endforeach()
 default_to(HPCDL_GPU_ROUTE "${horovod_route}")
 
 default_to(HPCDL_GPU "$ENV{HOROVOD_GPU}")
@@ -37,6 +38,16 @@ if("$ENV{HOROVOD_WITH_MPI}" AND NOT HPCDL_MPI_HOME)
     set(HPCDL_MPI_HOME "${mpi_home}")
   endif()
 endif()
+
+if(NOT vendor STREQUAL "ROCM")
+  default_to(HPCDL_GPU_ARCHITECTURES "$ENV{HOROVOD_BUILD_CUDA_CC_LIST}")
+endif()
+foreach(name GPU_HOME GPU_ARCHITECTURES GPU_ROUTE)
+  if(NOT HPCDL_GPU AND NOT "${HPCDL_${name}}" MATCHES "^(auto)?$")
+    message(FATAL_ERROR "HPCDL_${name} is ${HPCDL_${name}}, but no GPU was named; add "
+                        "HPCDL_GPU=cuda or HPCDL_GPU=rocm, or HPCDL_GPU=none for a CPU build")
+  endif()
+endforeach()
 
 default_to(HPCDL_GPU none)
 default_to(HPCDL_GPU_ROUTE auto)
