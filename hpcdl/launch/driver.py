@@ -107,7 +107,6 @@ class Driver(Supervisor):
             return
         hosts = [each.host for each in self._workers.values()] + [host for host, _ in places]
         sizes = Counter(hosts)
-        several_machines = len({is_this_machine(host) or host for host in sizes}) > 1
         self._master = self._master or _master_for(list(sizes))
         more_variables = self._plan.place_variables
         for rank, (host, slot) in enumerate(places, len(self._workers)):
@@ -121,7 +120,7 @@ class Driver(Supervisor):
                 **self._master,
                 control.WORKER_VARIABLE: str(number),
             }
-            orders = {"elastic": self.is_elastic, "several_machines": several_machines}
+            orders = {"elastic": self.is_elastic}
             self._agent_on(host).send("start", worker=number, variables=variables, orders=orders)
 
     def _agent_on(self, host: str) -> AgentLink:

@@ -31,12 +31,16 @@ class World:
     rank: int
     hosts: list[str]
     secret: bytes
-    slot: int
+    slots: list[int]
     program: int
     """From 1. A worker that is a shell script may run several, one after another."""
     has_newcomers: bool
     started_late: bool
     """Whether this process joined a job that was already running."""
+
+    @property
+    def slot(self) -> int:
+        return self.slots[self.rank]
 
 
 def orders() -> dict[str, bool] | None:
@@ -129,10 +133,10 @@ class DriverLink:
         def broadcast(key: str, value: Any) -> None:
             self.tell("post", generation=generation, key=key, value=value)
 
-        slot, program = message["slots"][rank], message["programs"][rank]
+        slots, program = message["slots"], message["programs"][rank]
         is_late = self.world.started_late if self.world else generation > 1 and program == 1
         secret, has_newcomers = message["secret"].encode(), message["has_newcomers"]
-        self.world = World(generation, rank, hosts, secret, slot, program, has_newcomers, is_late)
+        self.world = World(generation, rank, hosts, secret, slots, program, has_newcomers, is_late)
         self._bulletin = Bulletin(rank, len(hosts), broadcast)
         self.change, self._engine, self._loss = 0, None, None
         self._answers.put((self.world, self._bulletin))

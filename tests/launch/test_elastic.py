@@ -10,7 +10,6 @@ import pytest
 from hpcdl.cli import main
 from hpcdl.launch import blacklist
 
-from support import framework_variables
 from support.training import IMPATIENT
 
 DISCOVER = "--host-discovery-script discover"
@@ -139,21 +138,15 @@ def test_ranks_lost_before_and_during_init_are_left_out(training):
     training.ends_with(0, "joined 3 0 0 2", "joined 4 1 1 2")
 
 
-@pytest.mark.slow
-def test_a_rank_that_freezes_while_gloo_connects_is_left_out(training):
+def test_a_rank_that_freezes_while_the_ranks_connect_is_left_out(training):
     source = """
-        from hpcdl.runtime import gloo
+        from hpcdl.runtime.host_links import HostLinks
         worker = os.environ["HPCDL_HOSTNAME"] = os.environ["HPCDL_WORKER"]
-        if worker == "1":
-            get = gloo._BulletinStore.get
-            def freeze(store, key):  # once its own address is out
-                if "rank" not in key: time.sleep(0.2); os.kill(os.getpid(), 19)
-                return get(store, key)
-            gloo._BulletinStore.get = freeze
+        if worker == "1":  # once its own address is out
+            HostLinks._call_rank = lambda *_: os.kill(os.getpid(), 19)
         hpcdl.init()
         print("joined", worker, hpcdl.size())
     """
-    framework_variables("torch")
     training.start("-np 3 --min-np 2", command=python(source), **IMPATIENT)
     training.ends_with(0, "worker 1 on localhost was frozen", "joined 0 2", "joined 2 2")
 
