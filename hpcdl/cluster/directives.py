@@ -30,6 +30,19 @@ _RESERVED = {
 }
 # sbatch accepts abbreviations. These look like one of an option above, but are not.
 _NOT_ABBREVIATIONS = ("ntasks", "gpus", "mem", "time", "gres")
+# Of Slurm 22.05 to 26.05. Without its value, such an option takes the next one for it.
+_NEED_A_VALUE = """
+    acctg-freq batch bb bbf begin cluster-constraint clusters comment container container-id
+    container-type context core-spec cores-per-socket cpu-freq cpus-per-gpu deadline delay-boot
+    distribution error exclude export export-file extra extra-node-info gid gpu-bind gpu-freq gpus
+    gpus-per-socket gpus-per-task gres gres-flags hint input kill-on-invalid-dep licenses mail-type
+    mail-user mcs-label mem-bind mem-per-cpu mem-per-gpu mem-update mincpus network nodefile
+    nodelist ntasks ntasks-per-core ntasks-per-gpu ntasks-per-socket ntasks-per-tres open-mode
+    power prefer priority profile reservation resources segment signal sockets-per-node switches
+    thread-spec threads-per-core time-min tmp tres-bind tres-per-task uid wait-all-nodes wckey
+""".split()  # noqa: SIM905
+# Slurm works out the number of nodes from these.
+_DECIDE_NODES = ("ntasks", "nodelist", "nodefile")
 _RANK_COUNTS = ("ntasks", "ntasks-per-gpu", "ntasks-per-socket", "ntasks-per-core")
 
 
@@ -42,14 +55,28 @@ class Shape:
     gpus: int
 
 
+def node_count(request: JobRequest, site: Site) -> int | None:
+    """What -N says or the other options imply, else 1. None if only Slurm can tell."""
+    if request.nodes:
+        return request.nodes
+    extra = _extra_options(request, site)
+    gpus_per_node = _gpu_count(request.gpus_per_node) or gpus_in_gres(extra.get("gres") or "")
+    for name, each in (("ntasks", request.ntasks_per_node), ("gpus", gpus_per_node)):
+        total = (extra.get(name) or "").rpartition(":")[2]
+        if each and total.isdecimal():
+            return -(-int(total) // each)
+    return None if extra.keys() & _DECIDE_NODES else 1
+
+
 def shape_of(request: JobRequest, site: Site) -> Shape:
     extra = _extra_options(request, site)
     gpus = _gpu_count(request.gpus_per_node) or gpus_in_gres(extra.get("gres") or "")
-    if (extra.get("gpus") or "").rpartition(":")[2].isdecimal():
+    if request.nodes and (extra.get("gpus") or "").rpartition(":")[2].isdecimal():
         gpus = int(str(extra["gpus"]).rpartition(":")[2]) // request.nodes
     default_ranks = None if extra.keys() & _RANK_COUNTS else gpus or 1
     ranks = request.ntasks_per_node or default_ranks
-    return Shape(ranks, gpus or _gpu_count(extra.get("gpus-per-task")) * (ranks or 1))
+    gpus = gpus or _gpu_count(extra.get("gpus-per-task")) * (ranks or 1)
+    return Shape(ranks, gpus or int("gpus" in extra and not request.nodes))
 
 
 def directives_for(
@@ -84,8 +111,12 @@ def directives_for(
         if extra.get("no-kill"):
             raise ClusterError("--sbatch cannot pass --no-kill: --elastic sets it")
         extra["no-kill"] = None
-    for name in extra:
+    for name, value in extra.items():
         _refuse_reserved(name, reserved)
+        if value is None and any(_spells(name, option) for option in _NEED_A_VALUE):
+            raise ClusterError(f"sbatch's --{name} needs a value; write --sbatch=--{name}=VALUE")
+    if not request.requeue and not any("open-mode" in each for each in site.forbidden_directives):
+        extra.setdefault("open-mode", "append")  # Slurm also restarts a job that lost a node
     own |= _gpu_options(request, site, tasks)
     if ranks_per_task > 1 and not request.cpus_per_task:
         own["mincpus"] = ranks_per_task

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import resource
@@ -12,14 +13,23 @@ from pathlib import Path
 
 from hpcdl.cluster import limits, lmod, time_limit
 from hpcdl.cluster.containers import check_container, container_words
-from hpcdl.cluster.directives import Directives, Shape, check_site_rules, directives_for, shape_of
+from hpcdl.cluster.directives import (
+    Directives,
+    Shape,
+    check_site_rules,
+    directives_for,
+    node_count,
+    shape_of,
+)
 from hpcdl.cluster.elastic import elastic_launcher
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.job_record import jobs_folder
 from hpcdl.cluster.launchers import Launcher, launcher_for, with_srun_options
 from hpcdl.cluster.module_python import check_module_python
 from hpcdl.cluster.mpi import Mpi, find_mpi
-from hpcdl.cluster.program import check_is_one_rank, check_runnable
+from hpcdl.cluster.mpi_conflicts import check_launcher_suits_library, check_modules_load_no_other
+from hpcdl.cluster.nested_launchers import check_is_one_rank
+from hpcdl.cluster.program import check_runnable
 from hpcdl.cluster.python_environment import python_folder
 from hpcdl.cluster.rank_environment import RankEnvironment, rank_environment
 from hpcdl.cluster.request import JobRequest, with_module_defaults, with_site_defaults
@@ -55,15 +65,10 @@ class Job:
         warnings = list(self.ranks.warnings)
         request = self.request
         wants_mpi = not (self.launcher.has_one_task_per_node or request.container)
-        if request.nodes > 1 and wants_mpi and not self.mpi:
+        if request.nodes != 1 and wants_mpi and not self.mpi:
             warnings.append(
                 "no MPI was found, so between nodes hpcdl.init() uses torch's Gloo, over TCP. For "
                 "the cluster's fast network, give --mpi-home DIR or load the MPI's module."
-            )
-        if Path(request.command[0]).name == "torchrun" and (self.shape.ranks or 1) > 1:
-            warnings.append(
-                f"each of a node's {self.shape.ranks} ranks will run its own torchrun; "
-                "give --launcher torchrun and the command of one rank, as in: -- python train.py"
             )
         # Slurm passes the shell's limits on to the job.
         stack_limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
@@ -76,6 +81,7 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
     """Raises ClusterError for a job that could not run. Asks nothing of Slurm."""
     site, with_modules = _site_and_environment(request, shell)
     request = with_site_defaults(request, site)
+    request = dataclasses.replace(request, nodes=node_count(request, site))
     shape = shape_of(request, site)
     in_container = request.container is not None
     python = None if in_container else python_folder(shell, with_modules)
@@ -95,14 +101,17 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
     if request.run_number is None:
         check_site_rules(directives, site, shell)
         limits.check(directives, shape, site.partitions, "the site profile")
-    check_is_one_rank(request.command)
-    _check_launcher(launcher, request, shape, {**with_modules, "PATH": on_ranks["PATH"]})
+    # A profile's own lines run only in the job, and may change which programs it finds.
+    path = None if site.setup or site.rank_setup else on_ranks["PATH"]
+    check_is_one_rank(request, shape)
+    _check_launcher(launcher, request, shape, path, with_modules)
     _check_warning_time(request)
     options = _srun_options(site, directives, launcher)
     container_command = []
     if request.container is None:
-        check_runnable(request.command, request.directory, on_ranks["PATH"])
-        check_module_python(on_ranks, request.command[0], request.directory)
+        check_runnable(request.command, request.directory, path)
+        if path is not None:
+            check_module_python(on_ranks, request.command[0], request.directory)
     else:
         check_container(request.container, site)
         options += container_words(site.container.srun_options, request, folder)
@@ -110,6 +119,10 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
 
     ranks = rank_environment(request, site, mpi, python, with_modules)
     ranks.bind &= launcher.kind != "srun" and not launcher.torchrun and site.cpu_bind != "none"
+    final_variables = {**on_ranks, **ranks.variables}
+    _check_elastic_checkpoint(request, final_variables)
+    if mpi:
+        check_launcher_suits_library(launcher, mpi, final_variables)
     modules = Modules(
         inherited=list(filter(None, shell.get("LOADEDMODULES", "").split(":"))),
         added=[*site.modules, *request.modules],
@@ -142,11 +155,17 @@ def _mpi_for(
         return None  # the image has its own, and may not see the host's
     stack = request.mpi_stack or ""
     # The shell's PATH first: an MPI module that the user loaded beats an MPI beside Python.
-    in_shell = {**with_modules, **request.variables}
+    in_shell = {
+        **with_modules,
+        **{n: str(v) for n, v in site.variables.items()},
+        **request.variables,
+    }
     mpi = find_mpi(request.mpi_home, in_shell, stack, site.mpi_home, site.mpi_stack)
     mpi = mpi or find_mpi(None, on_ranks, stack, site_stack=site.mpi_stack)
     if request.mpi_stack and not mpi:
         raise ClusterError("--mpi-stack describes an MPI, but none was found; give --mpi-home DIR")
+    if mpi and not request.mpi_home:
+        check_modules_load_no_other(mpi, [*site.modules, *request.modules], in_shell, site)
     return mpi
 
 
@@ -164,13 +183,17 @@ def _srun_options(site: Site, directives: Directives, launcher: Launcher) -> lis
 
 
 def _check_launcher(
-    launcher: Launcher, request: JobRequest, shape: Shape, environment: Mapping[str, str]
+    launcher: Launcher,
+    request: JobRequest,
+    shape: Shape,
+    path: str | None,
+    environment: Mapping[str, str],
 ) -> None:
     has_total = any(option.lstrip("-").startswith("ntasks=") for option in request.sbatch)
     if launcher.torchrun and (shape.ranks is None or has_total):
         raise ClusterError(f"{launcher.name} needs equal nodes; give --ntasks-per-node alone")
     needed = launcher.torchrun if request.container is None else ""
-    if needed and not shutil.which(needed, path=environment["PATH"]):
+    if needed and path is not None and not shutil.which(needed, path=path):
         raise ClusterError(f"{needed} is not on the PATH; activate an environment with torch")
     unquoted = environment.get("LD_LIBRARY_PATH", "")
     if launcher.kind == "mpirun_rsh" and re.search(r"[\s'\"`;&|<>()\\]", unquoted):
@@ -186,4 +209,13 @@ def _check_warning_time(request: JobRequest) -> None:
         raise ClusterError(
             f"the job would be warned as it starts: its limit is {time_limit.in_words(limit)}"
             f", and the warning comes {request.warn_before} s before; lower --warn-before"
+        )
+
+
+def _check_elastic_checkpoint(request: JobRequest, variables: Mapping[str, str]) -> None:
+    if request.array and (path := variables.get("HPCDL_ELASTIC_CHECKPOINT")):
+        raise ClusterError(
+            f"the array's tasks would resume from each other's state in {path}; unset "
+            "HPCDL_ELASTIC_CHECKPOINT, and give --elastic --requeue or call state.keep_on_disk() "
+            "with a path that holds SLURM_ARRAY_TASK_ID"
         )

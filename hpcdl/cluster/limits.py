@@ -31,7 +31,7 @@ def check(
 
 
 def _excess(directives: Directives, shape: Shape, partition: Partition) -> str:
-    nodes = int(directives["nodes"] or 1)
+    nodes = int(directives.get("nodes") or 1)
     if 0 < partition.max_nodes < nodes:
         most = partition.max_nodes
         return f"allows {counted(most, 'node')}, not {nodes}; give -N {most}"

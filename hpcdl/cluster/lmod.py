@@ -1,4 +1,4 @@
-"""Lmod's Python interface, which Environment Modules has too."""
+"""Asks Lmod or Environment Modules what loading a module does."""
 
 from __future__ import annotations
 
@@ -8,13 +8,41 @@ from collections.abc import Mapping, Sequence
 
 from hpcdl.cluster.errors import ClusterError
 
+# In bash, as the job will: a module may run shell code, and define functions for the next one.
+_LOAD = r"""
+for hpcdl_module; do
+  if ! hpcdl_code=$("$0" bash load "$hpcdl_module") || ! eval "$hpcdl_code" >&2; then
+    printf %s "$hpcdl_module"
+    exit 1
+  fi
+done
+exec /usr/bin/env -0
+"""
+
 
 def environment_with(modules: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
     """What `environment` becomes once the modules are loaded, in order."""
-    loaded = dict(environment)
+    if not modules:
+        return dict(environment)
     for module in modules:
-        loaded = _load(module, loaded)
-    return loaded
+        if not module or module.startswith("-"):
+            raise ClusterError(f"--module {module!r} is not the name of a module")
+    program = _program(environment)
+    if program is None:
+        raise ClusterError(
+            "--module needs Lmod or Environment Modules, but neither LMOD_CMD nor MODULES_CMD "
+            "names a program in this shell"
+        )
+    answer = subprocess.run(
+        ["/bin/bash", "--norc", "-c", _LOAD, program, *modules],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+    )
+    output, messages = os.fsdecode(answer.stdout), os.fsdecode(answer.stderr).strip()
+    if answer.returncode != 0 or not output:
+        raise ClusterError(f"cannot load module {output or ' '.join(modules)!r}:\n{messages}")
+    return dict(entry.partition("=")[::2] for entry in output.split("\0")[:-1])
 
 
 def is_set_up(environment: Mapping[str, str]) -> bool:
@@ -36,42 +64,3 @@ def family_member(family: str, environment: Mapping[str, str]) -> str | None:
 def _program(environment: Mapping[str, str]) -> str | None:
     programs = (environment.get(name, "") for name in ("LMOD_CMD", "MODULES_CMD"))
     return next((program for program in programs if os.access(program, os.X_OK)), None)
-
-
-def _load(module: str, environment: Mapping[str, str]) -> dict[str, str]:
-    if not module or module.startswith("-"):
-        raise ClusterError(f"--module {module!r} is not the name of a module")
-    program = _program(environment)
-    if program is None:
-        raise ClusterError(
-            "--module needs Lmod or Environment Modules, but neither LMOD_CMD nor MODULES_CMD "
-            "names a program in this shell"
-        )
-    # Lmod's own env_modules_python loses the exit status, so a failed load would pass unseen.
-    answer = subprocess.run(
-        [program, "python", "load", module], env=environment, capture_output=True
-    )
-    loaded = _apply(os.fsdecode(answer.stdout), environment) if answer.returncode == 0 else None
-    if loaded is None:
-        raise ClusterError(f"cannot load module {module!r}:\n{os.fsdecode(answer.stderr).strip()}")
-    return loaded
-
-
-def _apply(code: str, environment: Mapping[str, str]) -> dict[str, str] | None:
-    """The answer is code that edits os.environ, which is lent to it and then put back.
-
-    Environment Modules reports a failure only in that code; the result is then None.
-    """
-    original = dict(os.environ)
-    names: dict[str, object] = {"os": os, "_mlstatus": True}
-    try:
-        _replace_environment(environment)
-        exec(code, names)
-        return dict(os.environ) if names["_mlstatus"] else None
-    finally:
-        _replace_environment(original)
-
-
-def _replace_environment(environment: Mapping[str, str]) -> None:
-    os.environ.clear()
-    os.environ.update(environment)

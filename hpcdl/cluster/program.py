@@ -12,29 +12,20 @@ from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
 
-_LAUNCHERS = ("srun", "mpiexec", "mpirun", "mpirun_rsh", "horovodrun", "ibrun")
-
 
 def name_for(command: Sequence[str]) -> str:
     """A job name: `train` for `python train.py`."""
     return re.sub(r"[^\w.+-]", "_", Path(_python_script(command) or command[0]).stem) or "hpcdl"
 
 
-def check_is_one_rank(command: Sequence[str]) -> None:
-    program = command[0]
-    if Path(program).name in _LAUNCHERS or (Path(program).name, *command[1:2]) == ("hpcdl", "run"):
-        raise ClusterError(
-            f"hpcdl starts the ranks itself, so each would run its own {program}; "
-            "give only the command of one rank, as in: -- python train.py"
-        )
-
-
-def check_runnable(command: Sequence[str], directory: Path, search_path: str) -> None:
+def check_runnable(command: Sequence[str], directory: Path, search_path: str | None) -> None:
+    """`search_path` is None if only the job will know it."""
     program = command[0]
     found = shutil.which(directory / program if os.sep in program else program, path=search_path)
-    if not found:
+    may_be_found_later = search_path is None and re.fullmatch(r"[\w.+-]+", program)
+    if not found and not may_be_found_later:
         raise ClusterError(f"cannot run {program!r}: {_why_not_runnable(program, directory)}")
-    with contextlib.suppress(OSError), open(found, "rb") as file:
+    with contextlib.suppress(OSError), open(found or os.devnull, "rb") as file:
         if re.fullmatch(rb"#!.*\r\n", file.readline(256)):
             raise ClusterError(
                 f"cannot run {program!r}: its #! line ends in CRLF; run dos2unix on it"

@@ -23,7 +23,8 @@ class JobRequest:
 
     command: tuple[str, ...]
     directory: Path
-    nodes: int = 1
+    nodes: int | None = None
+    """Stays None in a resolved job only if Slurm has to count them."""
     ntasks_per_node: int | None = None
     gpus_per_node: str | None = None
     cpus_per_task: int | None = None

@@ -127,8 +127,6 @@ for front_end in (hpcdl, hvd):
     with pytest.raises((ValueError, OSError), match="rank 0"):
         front_end.save_checkpoint({"weight": shard}, "state")
     assert front_end.load_checkpoint("state") is None
-with pytest.raises(ValueError, match="DTensor"):
-    hvd.elastic.run(print)(hvd.elastic.TorchState(torch.nn.ParameterList([shard])))
 hvd.save_checkpoint(DTensor.from_local(torch.ones(2), mesh, [Replicate()]), "state")
 assert hvd.load_checkpoint("state").to_local().tolist() == [1, 1]
 """

@@ -1,6 +1,7 @@
 """What `hpcdl submit --dry-run` renders and refuses. Needs no cluster."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,16 @@ AWKWARD = [
     "\u2018é\u2019",
     "x\r\nEND_OF_WRAPPER\n",
 ]
+
+
+def with_modules(shell, modulefiles, loaded=""):
+    """The variables of a shell that has these modules, and has loaded some."""
+    for name, text in modulefiles.items():
+        (shell.directory / f"{name}.lua").write_text(text)
+    listing = shell.with_lmod(
+        f'module use "$PWD"; {loaded and "module load"} {loaded}\nenv -0'
+    ).stdout
+    return dict(entry.split("=", 1) for entry in listing.split("\0")[:-1])
 
 
 def test_each_flag_becomes_its_directive(shell, dry_run):
@@ -69,7 +80,7 @@ def test_gpus_are_requested_per_node_so_that_ranks_see_their_peers(dry_run):
 def test_every_srun_line_repeats_cpus_per_task(shell, dry_run, launcher, cpus):
     (shell.directory / "hpcdl.toml").write_text('launchers.own.command = ["srun", "--label"]')
     job = dry_run("--gpus-per-node=4", "-c6", "--launcher", launcher)
-    assert job.launch.startswith("srun --kill-on-bad-exit=1 ")
+    assert job.launch.lstrip().startswith("srun --kill-on-bad-exit=1 ")
     assert f"--cpus-per-task={cpus}" in set(job.launch.split()) & set(job.directives)
 
 
@@ -101,17 +112,15 @@ def test_dry_run_imports_nothing_heavy(shell):
 )
 def test_scripts_pass_shellcheck(login_shell, dry_run, fake_mpi, options):
     require(shutil.which("shellcheck"), "needs shellcheck")
-    (login_shell.directory / "empty.lua").touch()
     (login_shell.directory / "hpcdl.toml").write_text(
         'modules = ["empty"]\ncontainer.command = ["apptainer", "exec", "{image}"]'
     )
-    with_lmod = login_shell.with_lmod('module use "$PWD"; module load empty; env -0').stdout
     job = dry_run(
         *options.split(),
         *("--mpi-home", fake_mpi("MVAPICH2-GDR", name="it's$x", mpirun_rsh=True)),
         *(f"--env=V{index}={value}" for index, value in enumerate(AWKWARD)),
         command=("true", *AWKWARD),
-        **dict(entry.split("=", 1) for entry in with_lmod.split("\0")[:-1]),
+        **with_modules(login_shell, {"empty": ""}, "empty"),
     )
     assert job.wrapper.endswith('exit "$status"')
     for text in (job.script, job.wrapper):
@@ -153,6 +162,10 @@ def test_time_limit_in_words(limit, words):
         (["--sbatch=--exclusive --requeue", "true"], "not one long sbatch option"),
         (["--sbatch=--wrap=id", "true"], "cannot pass --wrap"),
         (["--sbatch=--out=x", "true"], "use hpcdl submit --output"),
+        (["--sbatch=--comment", "--sbatch=--hold", "true"], "--comment needs a value"),
+        (["--sbatch=--reserv", "true"], "--reserv needs a value"),
+        (["--elastic", "--sbatch=--nodelist=a,b", "true"], "give -N"),
+        (["-a", "1-2", "--env=HPCDL_ELASTIC_CHECKPOINT=a", "true"], "each other's state"),
         (["--env", "A;id=1", "true"], "not NAME=VALUE"),
         (["-t", "2h", "true"], "not a time limit"),
         (["--mem", "1.5G", "true"], "whole number"),
@@ -197,9 +210,112 @@ def test_a_shell_script_saved_on_windows_is_refused(shell, dry_run):
     assert "CRLF" in dry_run(command=["./go.sh"], refused=True).messages
 
 
-def test_a_torchrun_for_each_rank_draws_a_warning(dry_run):
-    assert "--launcher torchrun" in dry_run("--gpus-per-node=2", command=["torchrun"]).messages
-    assert "warning" not in dry_run(command=["torchrun"]).messages
+@pytest.mark.parametrize(
+    "command",
+    [
+        "torchrun --nproc-per-node 2 x.py --lr 1",
+        "/opt/bin/torchrun --standalone --nnodes=1 --nproc_per_node=2 x.py --lr 1",
+        "python -u -m torch.distributed.run --nproc-per-node=2 x.py --lr 1",
+        "accelerate launch --num_processes 2 x.py --lr 1",
+        "deepspeed --num_gpus 2 x.py --lr 1",
+        "env A=/b uv run torchrun --nproc-per-node 2 x.py --lr 1",
+        "bash -ec 'cd . && A=1 torchrun --nproc-per-node 2 x.py --lr 1'",
+        "bash go.sh",
+        "./go.sh",
+    ],
+)
+def test_a_launcher_in_each_task_is_refused_with_the_command_to_use(shell, dry_run, command):
+    script = shell.directory / "go.sh"
+    script.write_text("#!/bin/sh\nexec torchrun \\\n  --nproc-per-node 2 x.py --lr 1 # go\n")
+    script.chmod(0o755)
+    refusal = dry_run("-N2", command=shlex.split(command), refused=True).messages
+    assert "hpcdl submit -N 2 --ntasks-per-node 2 -- python x.py --lr 1\n" in refusal
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "refused"),
+    [
+        ("-N1", "torchrun --nproc-per-node 2 x.py", False),
+        ("-N2", "bash -c 'torchrun --nnodes 2 --rdzv-endpoint $MASTER_ADDR x.py'", False),
+        ("-N2 --gpus-per-node=2", "torchrun --nnodes 2 x.py", True),
+        ("-N2", """bash -c '[ "$RANK" ] || torchrun x.py'""", False),
+        ("-N2", """bash -c 'A="--nnodes 2"; torchrun $A x.py'""", False),
+        ("-N2", "bash -c 'if which torchrun; then uv pip install deepspeed six; fi'", False),
+        ("-N2", "env python -c 1 --launcher torchrun", False),
+        ("-N2", "env conda run -n deepspeed python -c 1", False),
+        ("-N2", "python -m hpcdl run -np 2 python x.py", True),
+        ("-N2", "bash -c 'time mpirun -np 2 python x.py'", True),
+        ("--sbatch=--ntasks=2", "torchrun x.py", True),
+    ],
+)
+def test_a_launcher_passes_only_where_it_makes_one_world(dry_run, options, command, refused):
+    messages = dry_run(*options.split(), command=shlex.split(command), refused=refused).messages
+    assert ("starts the ranks itself" in messages) == refused
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes"),
+    [
+        ("", ["--nodes=1"]),
+        ("--sbatch=--ntasks=8 --ntasks-per-node=4", ["--nodes=2"]),
+        ("--sbatch=--ntasks=9 --ntasks-per-node=4", ["--nodes=3"]),
+        ("--sbatch=--gpus=8 --gpus-per-node=4", ["--nodes=2"]),
+        ("--sbatch=--ntasks=8", []),
+        ("--sbatch=--nodelist=a,b", []),
+        ("--sbatch=--ntasks=8 -N4", ["--nodes=4"]),
+    ],
+)
+def test_no_node_count_contradicts_the_other_options(dry_run, options, nodes):
+    assert [each for each in dry_run(*options.split()).directives if "--nodes=" in each] == nodes
+
+
+def test_a_module_may_run_shell_code(login_shell, dry_run, make_venv):
+    programs = make_venv("of-module")
+    (programs / "tool").touch(0o755)
+    modules = {
+        "conda": f'set_shell_function("activate", "source {programs}/activate", "")',
+        "project": 'execute{cmd="echo banner; activate", modeA={"load"}}',
+    }
+    shell = with_modules(login_shell, modules)
+    job = dry_run("--module=conda", "--module=project", command=["tool"], **shell)
+    assert f"export PATH={programs}:" in job.script
+    refusal = dry_run("--module=conda", "--module=absent", refused=True, **shell).messages
+    assert "cannot load module 'absent'" in refusal and "unknown" in refusal
+
+
+def test_a_program_may_come_from_the_profiles_setup(shell, dry_run):
+    (shell.directory / "hpcdl.toml").write_text('setup = ["touch ran", "source venv/bin/activate"]')
+    assert "exec tool" in dry_run(command=["tool"]).wrapper
+    assert not (shell.directory / "ran").exists()
+
+
+def test_parts_of_two_mpis_are_refused(login_shell, dry_run, fake_mpi):
+    mvapich, openmpi = (
+        fake_mpi("MVAPICH Version ", name="a"),
+        fake_mpi("ompi_mpi_comm_world", name="b"),
+    )
+    modules = {
+        "mvapich": f'prepend_path("PATH", "{mvapich}/bin")',
+        "hpcdl": f'prepend_path("PATH", "{openmpi}/bin")\nsetenv("HPCDL_MPI_HOME", "{openmpi}")',
+    }
+    profile = login_shell.directory / "hpcdl.toml"
+    profile.write_text('modules = ["mvapich"]')
+    for loaded, options in (("", ["--module=hpcdl"]), ("hpcdl", []), ("hpcdl mvapich", [])):
+        shell = with_modules(login_shell, modules, loaded)
+        refusal = dry_run(*options, refused=True, **shell).messages
+        assert f"in {mvapich}, but its MPI is Open MPI in {openmpi}" in refusal
+    assert str(openmpi) not in dry_run(f"--mpi-home={mvapich}", **shell).wrapper
+
+    profile.write_text(f'launchers.own.command = ["{mvapich}/bin/mpiexec"]')
+    assert "Open MPI" in dry_run("--module=hpcdl", **shell).messages
+    library = mvapich / "lib64" / "libmpi.so"
+    for option in (
+        "--launcher=own",
+        f"--env=LD_PRELOAD={library}",
+        f"--env=HPCDL_MPI_LIBRARY={library}",
+    ):
+        refusal = dry_run(f"--mpi-home={openmpi}", option, refused=True).messages
+        assert "the job's MPI is Open MPI" in refusal
 
 
 def test_log_paths_can_start_at_home(dry_run):
@@ -234,10 +350,8 @@ def test_python_is_the_active_one_or_else_hpcdls_own(shell, dry_run, make_venv):
 
 def test_a_module_does_not_replace_the_active_environment(login_shell, dry_run, make_venv):
     ours, of_module = make_venv("ours"), make_venv("of-module")
-    (login_shell.directory / "python.lua").write_text(f'prepend_path("PATH", "{of_module}")')
     (login_shell.directory / "hpcdl.toml").write_text('modules = ["python"]')
-    listing = login_shell.with_lmod('module use "$PWD"; env -0').stdout
-    shell = dict(entry.split("=", 1) for entry in listing.split("\0")[:-1])
+    shell = with_modules(login_shell, {"python": f'prepend_path("PATH", "{of_module}")'})
     shell["PATH"] = f"{ours}:{shell['PATH']}"
     for variables, expected in (
         ({"VIRTUAL_ENV": ours.parent}, ours),

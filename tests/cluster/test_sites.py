@@ -230,6 +230,7 @@ def test_defaults_give_way(dry_run, profile):
 def test_published_sites(at_site, site, directives, launch, lines):
     job = at_site(site, "-A", "lab")
     usual = {"--job-name=true", "--nodes=2", "--account=lab", "--output=slurm-%j.out"}
+    usual.add("--open-mode=append")
     assert set(job.directives) - usual == {f"--{each}" for each in directives.split()}
     assert f'{launch} "$hpcdl_job/rank.sh"' in job.launch
     assert [line for line in lines if line not in job.script] == []

@@ -1,0 +1,134 @@
+"""Refuses a command that starts ranks itself, since each task would start a world of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hpcdl.cluster.directives import Shape
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.request import JobRequest
+
+# These take the whole allocation, or hosts that the job cannot name.
+_CLUSTER_LAUNCHER = re.compile(r"(?:srun|mpiexec\S*|mpirun\S*|horovodrun|ibrun|hpcdl run) ")
+# These start one node's ranks, and can be told of the other nodes.
+_NODE_LAUNCHER = re.compile(
+    r"(?:torchrun\S*|torch\.distributed\.(?:run|launch)|accelerate[ -]launch"
+    r"|accelerate\.commands\.launch|deepspeed(?:\.launcher\.\w+)?(?=.*(?:\.py |--module ))"
+    r"|(?:colossalai|fabric|tune) run) (?=\S)"
+)
+_KNOWS_OTHER_NODES = re.compile(r"--(?:nnodes|num[-_]machines|num[-_]nodes)[= ](?!1\b(?!:)|1:1\b)")
+_RANKS_PER_NODE = re.compile(r"--(?:nproc[-_]per[-_]node|num_gpus|num_processes)[= ]([0-9]+) ")
+_PYTHON = re.compile(r"python[0-9.]*")
+_SHELLS = ("bash", "sh", "dash", "zsh")
+# Programs and shell words that the real command follows.
+_PREFIX = re.compile(
+    r"\w+=.*|env|exec|time|timeout|nohup|nice|stdbuf|numactl|taskset|nsys|uv|poetry|pixi|conda"
+    r"|mamba|micromamba|apptainer|singularity|shifter|if|then|else|do"
+)
+# A script that reads these decides by itself what each task does.
+_PLACE_VARIABLE = re.compile(
+    r"\$\{?(?:RANK|LOCAL_RANK|WORLD_SIZE|SLURM_(?:PROCID|LOCALID|NODEID)|PMI_RANK)\b"
+)
+_LONGEST_SCRIPT_BYTES = 1 << 18
+
+
+def check_is_one_rank(request: JobRequest, shape: Shape) -> None:
+    one_task = request.nodes == shape.ranks == 1
+    for words, script in _commands(request.command, request.directory):
+        line = " ".join([Path(words[0]).name, *words[1:], ""])
+        if launcher := _CLUSTER_LAUNCHER.match(line):
+            is_right = one_task and bool(script)
+        elif launcher := _NODE_LAUNCHER.match(line):
+            # A script may keep the launcher's options in a variable.
+            spans_nodes = bool(_KNOWS_OTHER_NODES.search(line + script))
+            is_right = one_task or (shape.ranks == 1 and spans_nodes)
+        else:
+            continue
+        if not is_right:
+            raise ClusterError(
+                f"hpcdl starts the ranks itself, so each would run its own {launcher[0].strip()} "
+                "and train apart from the others. Give the command of one rank:\n"
+                f"  {_advice(request, shape, words, line)}"
+            )
+
+
+def _commands(words: Sequence[str], directory: Path) -> Iterator[tuple[Sequence[str], str]]:
+    """The command, and those of the shell script that it runs, each with that script's text."""
+    if not (words := _without_prefix(words)):
+        return
+    yield words, ""
+    script = _shell_text(words, directory)
+    if _PLACE_VARIABLE.search(script):
+        return
+    for line in re.sub(r"\\\r?\n", " ", script).splitlines():
+        lexer = shlex.shlex(line, posix=True, punctuation_chars=";&|")
+        lexer.whitespace_split = True
+        command: list[str] = []
+        with contextlib.suppress(ValueError):  # a quote that goes on in the next line
+            for word in (*lexer, ";"):
+                if word.strip(";&|"):
+                    command.append(word)
+                    continue
+                if inner := _without_prefix(command):
+                    yield inner, script
+                command = []
+
+
+def _without_prefix(words: Sequence[str]) -> Sequence[str]:
+    """From the program that does the work: past `env A=1`, `uv run` or `python -m`."""
+    if words and _PREFIX.fullmatch(words[0] if "=" in words[0] else Path(words[0]).name):
+        starts = (n for n in range(1, len(words)) if _starts_a_command(words, n))
+        words = words[next(starts, len(words)) :]
+    if words and _PYTHON.fullmatch(Path(words[0]).name):
+        rest = " ".join(words[1:])
+        if options := re.match(r"(?:-[A-Za-z] |-[WX] \S+ )*?-m ", rest):
+            return words[1 + len(options[0].split()) :]
+    return words
+
+
+def _starts_a_command(words: Sequence[str], index: int) -> bool:
+    name = Path(words[index]).name
+    if _PYTHON.fullmatch(name) or name in _SHELLS or words[index].startswith("./"):
+        return True
+    # As in conda run -n deepspeed python.
+    is_a_value = words[index - 1] in ("-n", "--name", "-v", "which", "--with", "--extra")
+    line = " ".join([name, *words[index + 1 :], ""])
+    is_launcher = _CLUSTER_LAUNCHER.match(line) or _NODE_LAUNCHER.match(line)
+    return name.endswith(".sh") or bool(is_launcher and not is_a_value)
+
+
+def _shell_text(words: Sequence[str], directory: Path) -> str:
+    is_shell = Path(words[0]).name in _SHELLS
+    for option, value in zip(words[1:], words[2:]):
+        if is_shell and re.fullmatch(r"-[a-z]*c", option):
+            return value
+    names = [word for word in words[1:] if not word.startswith("-")] if is_shell else words
+    if not (names and (directory / names[0]).is_file()):
+        return ""
+    with contextlib.suppress(OSError), open(directory / names[0], errors="replace") as file:
+        text = file.read(_LONGEST_SCRIPT_BYTES)
+        return text if is_shell or re.match(r"#!.*sh\b", text) else ""
+    return ""
+
+
+def _advice(request: JobRequest, shape: Shape, words: Sequence[str], line: str) -> str:
+    starts = (
+        index
+        for index, word in enumerate(words[1:], 1)
+        if word.endswith(".py") or word in ("-m", "--module") or _PYTHON.fullmatch(Path(word).name)
+    )
+    rest = list(words[next(starts, len(words)) :])
+    if rest[:1] == ["--module"]:
+        rest[0] = "-m"
+    command = rest if rest and _PYTHON.fullmatch(Path(rest[0]).name) else ["python", *rest]
+    given = _RANKS_PER_NODE.search(line)
+    ranks, nodes = int(given[1]) if given else shape.ranks or 1, request.nodes or 1
+    if request.run_number is None:
+        start = f"hpcdl submit -N {nodes} --ntasks-per-node {ranks}"
+    else:
+        start = f"hpcdl run -np {nodes * ranks}"
+    return f"{start} -- {shlex.join(command if rest else [*command, 'train.py'])}"
