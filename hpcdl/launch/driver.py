@@ -39,7 +39,7 @@ class Plan:
     variables: Mapping[str, str] = field(default_factory=dict)
     style: OutputStyle = field(default_factory=OutputStyle)
     reach: Reach = field(default_factory=Reach)
-    place_variables: Callable[[int, list[str], int], Mapping[str, str]] | None = None
+    place_variables: Callable[[int, list[str], list[int]], Mapping[str, str]] | None = None
     """More variables for a rank, given each rank's host and its own slot."""
 
     @property
@@ -106,7 +106,9 @@ class Driver(Supervisor):
         if not places:
             return
         hosts = [each.host for each in self._workers.values()] + [host for host, _ in places]
+        slots = [each.slot for each in self._workers.values()] + [slot for _, slot in places]
         sizes = Counter(hosts)
+        several_machines = len({is_this_machine(host) or host for host in sizes}) > 1
         self._master = self._master or _master_for(list(sizes))
         more_variables = self._plan.place_variables
         for rank, (host, slot) in enumerate(places, len(self._workers)):
@@ -115,12 +117,12 @@ class Driver(Supervisor):
             for descriptor, stream in zip((STDOUT, STDERR), self._streams_for(number, len(hosts))):
                 self._printer.add(number, descriptor, stream)
             variables = {
-                **(more_variables(rank, hosts, slot) if more_variables else {}),
+                **(more_variables(rank, hosts, slots) if more_variables else {}),
                 **rank_variables(rank, len(hosts), slot, max(sizes[host], slot + 1)),
                 **self._master,
                 control.WORKER_VARIABLE: str(number),
             }
-            orders = {"elastic": self.is_elastic}
+            orders = {"elastic": self.is_elastic, "several_machines": several_machines}
             self._agent_on(host).send("start", worker=number, variables=variables, orders=orders)
 
     def _agent_on(self, host: str) -> AgentLink:
@@ -166,6 +168,8 @@ class Driver(Supervisor):
             worker.programs += 1
         elif kind == "ready":
             worker.ready_since = time.monotonic()
+            # A script may ask for more, as by init_process_group(timeout=).
+            self._start_timeout = max(self._start_timeout, message["timeout"])
             if not self.is_elastic:
                 self._folder.clear_blame(worker.number)
         elif kind == "post" and message["generation"] == self._generation:

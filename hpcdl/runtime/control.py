@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl import _core
-from hpcdl.runtime import handshake, job_folder
+from hpcdl.runtime import handshake, job_folder, settings
 from hpcdl.runtime.bulletin import Bulletin
 from hpcdl.runtime.channel import Channel, Message
 from hpcdl.runtime.errors import InitError
@@ -88,7 +88,7 @@ class DriverLink:
 
     def next_world(self) -> tuple[World, Bulletin]:
         """Waits until all other ranks have asked too."""
-        self.tell("ready")
+        self.tell("ready", timeout=settings.START_TIMEOUT.get())
         answer = self._answers.get()
         if isinstance(answer, BaseException):
             self._answers.put(answer)  # it is final

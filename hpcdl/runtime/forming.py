@@ -1,12 +1,14 @@
-"""Forms a world without MPI: shared memory within each node, and TCP between nodes."""
+"""Forms a world without MPI: shared memory within each node, and Gloo between nodes."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import secrets
 import socket
 from dataclasses import dataclass
+from typing import Any
 
 from hpcdl import _core
 from hpcdl.runtime import control, errors, hub, rendezvous, settings
@@ -14,7 +16,6 @@ from hpcdl.runtime.bulletin import Bulletin
 from hpcdl.runtime.discovery import Launch
 from hpcdl.runtime.errors import InitError
 from hpcdl.runtime.host_links import HostLinks, UnreachableError
-from hpcdl.runtime.tcp import TcpTransport
 
 # Failures in a row for which the driver knew no reason, before this rank gives up.
 _ATTEMPTS = 5
@@ -29,11 +30,14 @@ class Formed:
 
 
 def through_hub(launch: Launch, tuning: dict[str, int]) -> Formed:
+    _load_gloo()
     with hub.meeting(launch) as (bulletin, secret):
         return _form(bulletin, secret, None, tuning)
 
 
 def through_driver(orders: dict[str, bool], tuning: dict[str, int]) -> Formed:
+    if orders["several_machines"]:
+        _load_gloo()  # before a running job is interrupted for this rank
     driver = control.link()
     errors.report_culprit = lambda rank: driver.tell("blame", rank=rank)
     errors.report_stall = lambda: driver.tell("stalled")
@@ -61,6 +65,17 @@ def through_driver(orders: dict[str, bool], tuning: dict[str, int]) -> Formed:
             return formed
 
 
+def _load_gloo() -> Any:
+    try:
+        return importlib.import_module("hpcdl.runtime.gloo").GlooTransport
+    except ImportError as error:
+        raise InitError(
+            f"between hosts, hpcdl needs an MPI or PyTorch's Gloo, and here there is no Gloo "
+            f"({error}). Install the extra hpcdl[gloo]. With TensorFlow or MXNet, torch's CPU "
+            "build is enough"
+        ) from None
+
+
 def _form(
     bulletin: Bulletin, secret: bytes, names: list[str] | None, tuning: dict[str, int]
 ) -> Formed:
@@ -75,10 +90,11 @@ def _form(
     with contextlib.ExitStack() as undo:
         network, links = None, {}
         if any(first_ranks):
+            transport_type = _load_gloo()
             mesh = HostLinks(bulletin, first_ranks, hosts, secret)
             undo.callback(mesh.close)
             address = mesh.choose_address(len({each["machine"] for each in ranks}) == 1)
-            transport = TcpTransport(rank, bulletin.size, mesh.link_ranks(address), mesh.close)
+            transport = transport_type(bulletin, address, secret, mesh.close)
             undo.callback(transport.abort)
             links = {peer: undo.enter_context(s) for peer, s in mesh.take_side_channel().items()}
             mesh.watch(transport.fail)

@@ -70,29 +70,6 @@ class HostLinks:
         _keep(self._answered, lambda _, address: address == mine)
         return mine
 
-    def link_ranks(self, address: str) -> dict[int, socket.socket]:
-        """Collective. A connection to each rank of another host. Listens at `address`."""
-        own_host = self._first_rank_of[self._rank]
-        peers = [peer for peer, host in enumerate(self._first_rank_of) if host != own_host]
-        links = {}
-        server = socket.create_server((address, 0))
-        listener = handshake.Listener(server, b"ranks " + self._secret_of(self._rank))
-        with contextlib.ExitStack() as undo:
-            try:
-                places = self._bulletin.gather(server.getsockname())
-                # From the nearest down, so that not all call rank 0 at once.
-                for peer in (peer for peer in reversed(peers) if peer < self._rank):
-                    links[peer] = undo.enter_context(socket.socket())
-                    self._call_rank(links[peer], peer, *places[peer])
-                self._bulletin.gather(None)
-            finally:
-                listener.close()
-                while not listener.arrivals.empty():
-                    peer, link = listener.arrivals.get()
-                    links[peer] = undo.enter_context(link)
-            undo.pop_all()
-        return links
-
     def take_side_channel(self) -> dict[int, socket.socket]:
         """The links between rank 0 and the other hosts."""
         links = self._answered if self._rank == 0 else self._called
@@ -172,18 +149,6 @@ class HostLinks:
             for link in links.values():
                 with link, contextlib.suppress(OSError):
                     link.shutdown(socket.SHUT_RDWR)  # ends its thread
-
-    def _call_rank(self, link: socket.socket, peer: int, address: str, port: int) -> None:
-        self._bulletin.check()
-        try:
-            link.settimeout(settings.HEARTBEAT_TIMEOUT_SECONDS.get())
-            link.connect((address, port))
-            handshake.introduce(link, b"ranks " + self._secret_of(peer), self._rank)
-        except OSError as error:
-            self._bulletin.check()
-            raise InitError(
-                f"rank {self._rank} cannot reach rank {peer} at {address}:{port}: {error}"
-            ) from None
 
     def _explain(self, gaps: list[tuple[int, int]], offers: list[Any]) -> UnreachableError:
         troubles = Counter(host for gap in gaps for host in gap)

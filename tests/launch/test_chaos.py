@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support import framework_variables
 from support.training import IMPATIENT
 
 SIZE = 4
@@ -30,11 +31,13 @@ def resources(pid):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize(("between_ranks", "faults"), [("memory", 14), ("tcp", 4)])
+@pytest.mark.parametrize(("between_ranks", "faults"), [("memory", 14), ("gloo", 4)])
 def test_training_outlasts_random_faults(training, between_ranks, faults):
     faults = int(os.environ.get("TEST_FAULTS", faults))
     chance = random.Random(int(os.environ.get("TEST_SEED", 9)))
-    variables = {"TEST_NODE_EACH": 1} if between_ranks == "tcp" else {}
+    variables = {}
+    if between_ranks == "gloo":
+        variables = {"TEST_NODE_EACH": 1, **framework_variables("torch")}
     slots = SIZE
     training.offer(f"localhost:{slots}")
     training.start("--min-np 1 --host-discovery-script discover", **IMPATIENT, **variables)
@@ -74,7 +77,9 @@ def test_training_outlasts_random_faults(training, between_ranks, faults):
 
     def nothing_has_leaked():
         pairs = zip(in_use(), at_start)
-        spare = {"descriptors": SIZE + 1}  # the last world's side channel stays until shutdown
+        # The last world's side channel stays until the next shutdown, and Gloo's transfers get
+        # threads as they need them.
+        spare = {"descriptors": SIZE + 1, "threads": 2 * SIZE if between_ranks == "gloo" else 0}
         return all(now[k] <= then[k] + spare.get(k, 0) for now, then in pairs for k in now)
 
     try:

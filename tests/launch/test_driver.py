@@ -14,16 +14,21 @@ from support.training import IMPATIENT
 HOSTS = "-H localhost:2,127.0.0.1:1"
 
 
-@pytest.mark.parametrize("nodes", ["", "abb"])
-def test_several_hosts_need_no_torch_and_can_init_again(nodes):
+def test_one_machine_needs_no_torch_and_can_init_again():
     source = """
         for _ in range(2):
             init()
             report([hpcdl.local_size(), hpcdl.allgather(np.array([RANK])), "torch" in sys.modules])
             hpcdl.shutdown()
     """
-    job = run_ranks(3, source, launcher="gloo", nodes=nodes)
+    job = run_ranks(3, source, launcher="gloo")
     assert job.reports == [[[size, [0, 1, 2], False]] * 2 for size in (1, 2, 2)]
+
+
+def test_without_torch_the_error_names_the_extra():
+    source = "sys.modules['torch'] = None; report(outcome(init))"
+    for error in run_ranks(2, source, launcher="gloo", nodes="ab").results:
+        assert "hpcdl[gloo]" in error and "torch's CPU build" in error
 
 
 def test_the_first_cause_is_named_and_its_code_returned():

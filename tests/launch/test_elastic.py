@@ -10,6 +10,7 @@ import pytest
 from hpcdl.cli import main
 from hpcdl.launch import blacklist
 
+from support import framework_variables
 from support.training import IMPATIENT
 
 DISCOVER = "--host-discovery-script discover"
@@ -138,15 +139,21 @@ def test_ranks_lost_before_and_during_init_are_left_out(training):
     training.ends_with(0, "joined 3 0 0 2", "joined 4 1 1 2")
 
 
-def test_a_rank_that_freezes_while_the_ranks_connect_is_left_out(training):
+@pytest.mark.slow
+def test_a_rank_that_freezes_while_gloo_connects_is_left_out(training):
     source = """
-        from hpcdl.runtime.host_links import HostLinks
+        from hpcdl.runtime import gloo
         worker = os.environ["HPCDL_HOSTNAME"] = os.environ["HPCDL_WORKER"]
-        if worker == "1":  # once its own address is out
-            HostLinks._call_rank = lambda *_: os.kill(os.getpid(), 19)
+        if worker == "1":
+            get = gloo._BulletinStore.get
+            def freeze(store, key):  # once its own address is out
+                if "rank" not in key: time.sleep(0.2); os.kill(os.getpid(), 19)
+                return get(store, key)
+            gloo._BulletinStore.get = freeze
         hpcdl.init()
         print("joined", worker, hpcdl.size())
     """
+    framework_variables("torch")
     training.start("-np 3 --min-np 2", command=python(source), **IMPATIENT)
     training.ends_with(0, "worker 1 on localhost was frozen", "joined 0 2", "joined 2 2")
 
@@ -225,3 +232,14 @@ def test_flags_that_make_no_sense_are_refused(flags, words, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["run", *flags.split(), "true"])
     assert words in capsys.readouterr().err
+
+
+def test_local_and_cross_rank_tell_ranks_apart_after_a_loss(training):
+    source = """
+        if os.environ["HPCDL_WORKER"] == "0":
+            sys.exit(1)
+        hpcdl.init()
+        print("place", hpcdl.local_rank(), hpcdl.cross_rank(), hpcdl.cross_size())
+    """
+    training.start("-H localhost:2,127.0.0.1:2 --min-np 3 -np 3", command=python(source))
+    training.ends_with(0, "place 1 0 2", "place 0 0 1", "place 1 1 2")

@@ -15,7 +15,6 @@ from hpcdl.runtime.discovery import Launch
 from hpcdl.runtime.errors import InitError
 from hpcdl.runtime.job_folder import JobFolder
 
-from support.ranks import run_ranks
 from support.training import Training
 
 
@@ -110,45 +109,3 @@ def test_a_channel_skips_what_is_no_message_and_hangs_up_on_an_endless_one():
         theirs.sendall(b'{"kind": "beat"}\n')
         theirs.sendall(b"x" * 2 * channel.LONGEST_MESSAGE_BYTES)
     assert [heard.get(timeout=60), heard.get(timeout=60)] == [{"kind": "beat"}, None]
-
-
-def test_the_ports_between_hosts():
-    """Rank 1 first comes as a stranger to each port that rank 0 has told it of."""
-    source = """
-        import contextlib, socket, struct
-        from hpcdl.runtime import handshake
-
-        introduce, strangers, ports = handshake.introduce, [], []
-
-        def after_strangers(link, secret, rank):
-            if link.family == socket.AF_INET:
-                ports.append(link.getpeername())
-                with socket.create_connection(ports[-1]) as stranger, raises(OSError):
-                    introduce(stranger, b"not the secret", rank)
-                # Nothing, the whole greeting of torch's Gloo, and a message of the transport.
-                for junk in (b"", struct.pack("q", 1), struct.pack("!BiQ", 0, 0, 99) + bytes(99)):
-                    strangers.append(socket.create_connection(ports[-1], 60))
-                    strangers[-1].sendall(junk)
-            introduce(link, secret, rank)
-
-        def heard(stranger):
-            count = 0
-            with stranger, contextlib.suppress(ConnectionResetError):
-                while data := stranger.recv(1000):  # until it is turned away
-                    count += len(data)
-            return count
-
-        def listens():
-            own = {os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd")}
-            rows = [line.split() for line in open("/proc/net/tcp")]
-            return any(row[3] == "0A" and f"[{row[9]}]" in path for row in rows for path in own)
-
-        if RANK == 1:
-            handshake.introduce = after_strangers
-        init()
-        total = hpcdl.allreduce(np.full(1 << 18, RANK + 1.0), op=hpcdl.Sum)
-        report([total.mean(), listens(), len(ports), max(map(heard, strangers), default=0)])
-    """
-    first, second = run_ranks(2, source, launcher="gloo", nodes="ab").results
-    assert first == [3, False, 0, 0]
-    assert second[:3] == [3, False, 2] and second[3] <= 32  # no more than the random challenge

@@ -34,5 +34,5 @@ def build_report() -> str:
     for heading, items in sections.items():
         lines += ["", f"Available {heading}:"]
         lines += [f"    [{'X' if present else ' '}] {name}" for name, present in items.items()]
-    note = f"Provided by hpcdl {__version__}. Gloo stands for running without MPI."
+    note = f"Provided by hpcdl {__version__}. Gloo is needed between hosts only, and is torch's."
     return "\n".join([*lines, "", note])

@@ -8,13 +8,13 @@ RANK_VARIABLE = "HOROVOD_RANK"
 
 
 def place_variables(
-    rank: int, hosts: list[str], controller: str, slot: int | None = None
+    rank: int, hosts: list[str], controller: str, slots: list[int] | None = None
 ) -> dict[str, str]:
-    place = Place.of(rank, hosts)
+    place = Place.of(rank, hosts, slots)
     return {
         RANK_VARIABLE: str(rank),
         "HOROVOD_SIZE": str(place.size),
-        "HOROVOD_LOCAL_RANK": str(place.local_rank if slot is None else slot),
+        "HOROVOD_LOCAL_RANK": str(place.local_rank),
         "HOROVOD_LOCAL_SIZE": str(place.local_size),
         "HOROVOD_CROSS_RANK": str(place.cross_rank),
         "HOROVOD_CROSS_SIZE": str(place.cross_size),
