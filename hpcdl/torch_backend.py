@@ -13,6 +13,7 @@ import warnings
 from typing import Any, Callable
 
 NAME = "hpcdl"
+_FOR_EVER_SECONDS = 1 << 30
 
 
 class _Plugins(dict[str, Any]):
@@ -42,22 +43,46 @@ def register() -> None:
 def _create_group(options: Any, _backend_options: object) -> Any:
     from hpcdl.torch.distributed.creation import create_group
 
-    return create_group(options)
+    call = _arguments_of("_new_process_group_helper")
+    _refuse_mixture(str(call.get("backend")))
+    return create_group(options, _given_timeout(call))
 
 
 def _rendezvous(torch_handler: Callable[..., Any], url: str, **options: Any) -> Any:
     """Stands in for torch's env://, which demands RANK and MASTER_ADDR whatever the backend."""
-    if NAME not in _backend_being_initialized():
+    call = _arguments_of("init_process_group")
+    if NAME not in str(call.get("backend")).lower():
         return torch_handler(url, **options)
+    from hpcdl.torch.distributed.joining import starting_within
     from hpcdl.torch.distributed.rendezvous import from_environment
 
-    return iter([from_environment(torch_handler, url, options)])
+    _refuse_mixture(str(call["backend"]))
+    with starting_within(_given_timeout(call)):
+        return iter([from_environment(torch_handler, url, options)])
 
 
-def _backend_being_initialized() -> str:
-    # torch does not tell a handler. Wrapping init_process_group instead would miss the programs
-    # that have already imported it by name.
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "init_process_group":
-            return str(frame.f_locals.get("backend"))
-    return ""
+def _arguments_of(function: str) -> dict[str, Any]:
+    # torch does not tell a backend. Wrapping its functions instead would miss the programs that
+    # have already imported them by name.
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((each.f_locals for each in frames if each.f_code.co_name == function), {})
+
+
+def _given_timeout(call: dict[str, Any]) -> float:
+    """In seconds, or 0 if the program gave none. An equal one of its own is another object."""
+    timeout = call.get("timeout")
+    if timeout is None or timeout is sys.modules["torch.distributed"].constants.default_pg_timeout:
+        return 0
+    seconds: float = timeout.total_seconds()
+    return seconds if 0 < seconds < _FOR_EVER_SECONDS else _FOR_EVER_SECONDS
+
+
+def _refuse_mixture(backend: str) -> None:
+    """torch lets a group written in Python take all devices, and drops the other backends."""
+    others = {pair.rpartition(":")[2] for pair in backend.lower().split(",")} - {NAME}
+    if ":" in backend and others:
+        raise ValueError(
+            f"hpcdl cannot share a group with another backend, as {backend!r} asks. Give "
+            f'"{NAME}", which takes CPU and GPU tensors, and make a second group with '
+            f'new_group(backend="{min(others)}") if you need one'
+        )

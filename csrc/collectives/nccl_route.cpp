@@ -1,5 +1,7 @@
 #include "collectives/nccl_route.h"
 
+#include <cmath>
+
 namespace hpcdl {
 namespace {
 
@@ -45,6 +47,10 @@ std::optional<NcclRoute::Wire> NcclRoute::wire_for(const Reduction& reduction) {
             {dtype, reduction.op, reduction.prescale},
             {dtype, reduction.op, 1, reduction.postscale}};
   (reduction.prescale < 1 ? wire.after : wire.before).divisor = reduction.divisor;
+  // A sum that shrinks afterwards could overflow although the result fits.
+  if (dtype == DType::Float16 && std::abs(wire.after.postscale) < wire.after.divisor) {
+    return as(real, op);
+  }
   return wire;
 }
 

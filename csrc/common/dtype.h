@@ -26,7 +26,14 @@ enum class DType : uint8_t {
   LongDouble,
   Complex64,
   Complex128,
+
+  // No tensor has these. Reductions that divide or scale 64-bit integers do.
+  WideInt64,
+  WideUInt64,
+  Int128,
 };
+
+inline constexpr size_t kTensorDTypes = static_cast<size_t>(DType::WideInt64);
 
 struct DTypeInfo {
   const char* name;  // as NumPy and torch spell it
@@ -53,6 +60,9 @@ inline constexpr DTypeInfo kDTypes[] = {
     {"float128", sizeof(long double), DType::LongDouble},
     {"complex64", 8, DType::Complex64},
     {"complex128", 16, DType::Complex128},
+    {"int64", 8, DType::Int128},
+    {"uint64", 8, DType::Int128},
+    {"int128", 16, DType::Int128},
 };
 
 inline const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<size_t>(dtype)]; }

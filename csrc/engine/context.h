@@ -1,6 +1,7 @@
 // What the lanes of one engine share.
 #pragma once
 
+#include "engine/claims.h"
 #include "engine/gpu_context.h"
 #include "engine/membership.h"
 #include "engine/stall_watch.h"
@@ -75,6 +76,7 @@ struct Context {
   RingTransport rings;
   Router router;
   Counters counters;
+  Claims claims;
   const std::shared_ptr<Membership> membership;
   const std::shared_ptr<RecentOperations> recent_operations;
   StallWatch stall_watch;

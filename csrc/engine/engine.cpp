@@ -96,15 +96,26 @@ std::optional<RollCallAnswer> Engine::answer_roll_call(const StallWatch::Questio
   return answer;
 }
 
-ProcessSet Engine::add_set(const std::vector<int>& ranks, const Interrupt& interrupt) {
+ProcessSet Engine::add_set(const std::vector<int>& ranks, const Interrupt& interrupt,
+                           Clock::duration timeout) {
   Context& context = *context_;
   const std::lock_guard setup(setup_mutex_);
   const uint64_t key = set_key(ranks, times_added_[ranks]++);
   Membership::Steps& steps = context.membership->steps_of(key);
   Layout layout(ranks, context.options.node_of_rank, context.options.rank);
+  longest_timeout_ = std::max(longest_timeout_.load(), timeout);
+  Clock::duration waited{};
+  auto last_checked = Clock::now();
   CheckedWaiter waiter(context.doorbell, context.router, [&] {
     context.stop_if_interrupted(interrupt);
     context.require(key, ranks);
+    const auto before = std::exchange(last_checked, Clock::now());
+    waited += std::min<Clock::duration>(last_checked - before, kShortestSuspension);
+    if (timeout == Clock::duration::zero() || waited < timeout) return;
+    const Failure cause = context.membership->caused_here(
+        "waited " + whole_seconds(waited) + ", the group's timeout=, for all of " +
+        ranks_text(ranks) + " to make that group");
+    throw context.stop({Failure::Type::Stalled, cause.what(), cause.culprit}, true);
   });
   // Outlives a failure, since the transport may hold on to its buffers until stop().
   PeerGroup members(context.router, kSetupTag, ranks, layout.me);
@@ -126,7 +137,7 @@ ProcessSet Engine::add_set(const std::vector<int>& ranks, const Interrupt& inter
     ++steps;
     const std::lock_guard lock(sets_mutex_);
     return sets_.emplace_back(
-        make_unforked<SetLane>(context_, key, std::move(layout), std::move(board), tag));
+        make_unforked<SetLane>(context_, key, std::move(layout), std::move(board), tag, timeout));
   } catch (const std::exception&) {
     throw context.stop_after_exception();
   }
@@ -166,6 +177,7 @@ Handle Engine::submit(const ProcessSet& set, OperationPtr operation, Urgency urg
     }
   }
   operation->set_key = set->key();
+  operation->timeouts = {set->timeout(), longest_timeout_};
   Handle handle{set, std::move(operation)};
   if (is_message(handle.operation->kind)) handle.lane = messages_;
   handle.lane->submit(handle.operation, urgency);
@@ -187,7 +199,9 @@ bool Engine::wait_or_give_way(const ProcessSet& set, const Handle& handle,
   for (const ProcessSet& each : all_sets) each->add_listeners(1);
   const auto since = Clock::now();
   bool deadlocked = false;
+  IdleWatch::Polling polling = context_->stall_watch.start_polling();
   while (!deadlocked && !handle.lane->wait_for(operation, 10ms)) {
+    polling.go_on(Clock::now());
     context_->stop_if_interrupted(interrupt);
     // Two ranks may be here for different operations. That is rare, so they say so late.
     if (Clock::now() - since > 1s) handle.lane->report_stuck(handle.operation);

@@ -29,8 +29,9 @@ class Engine {
   ~Engine() { shutdown(); }
 
   // Called by the sorted `ranks` alone. Ranks that share several sets add them in one order.
-  // The world is a set like any other.
-  ProcessSet add_set(const std::vector<int>& ranks, const Interrupt& interrupt = {});
+  // The world is a set like any other. A `timeout` limits this call and each operation on the set.
+  ProcessSet add_set(const std::vector<int>& ranks, const Interrupt& interrupt = {},
+                     Clock::duration timeout = {});
   void remove_set(const ProcessSet& set, const Interrupt& interrupt = {});
 
   // Throws std::invalid_argument for misuse, and Failure once the engine has stopped.
@@ -62,6 +63,8 @@ class Engine {
 
   std::mutex sets_mutex_;
   std::vector<ProcessSet> sets_;
+
+  std::atomic<Clock::duration> longest_timeout_{Clock::duration::zero()};
 
   std::mutex setup_mutex_;
   int next_tag_ = kFirstSetTag;

@@ -86,16 +86,21 @@ void reducescatter(const Side& side, Waiter& waiter, const Reduction& reduction,
       split(Region(tensor.input, tensor.bytes()),
             even_bounds(tensor.shape[0], layout.size(), tensor.row_bytes()));
   if (!side.on_gpu) prefer_huge_pages(tensor.output, blocks[layout.me].size());
-  side.route.reducescatter(waiter, reduction, blocks,
-                           Region(tensor.output, blocks[layout.me].size()));
+  side.route_for(reduction).reducescatter(waiter, reduction, blocks,
+                                          Region(tensor.output, blocks[layout.me].size()));
 }
 
 }  // namespace
 
 Reduction reduction_of(const Operation& operation, const Tensor& tensor, size_t members) {
   const bool average = operation.op == ReduceOp::Average;
-  return {tensor.dtype, average ? ReduceOp::Sum : operation.op, operation.prescale,
-          operation.postscale, average ? static_cast<int>(members) : 1};
+  DType dtype = tensor.dtype;
+  if (average || operation.prescale != 1 || operation.postscale != 1) {
+    if (dtype == DType::Int64) dtype = DType::WideInt64;
+    if (dtype == DType::UInt64) dtype = DType::WideUInt64;
+  }
+  return {dtype, average ? ReduceOp::Sum : operation.op, operation.prescale, operation.postscale,
+          average ? static_cast<int>(members) : 1};
 }
 
 size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>& batch) {
@@ -136,7 +141,7 @@ size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>
   }
 
   for (const auto& [reduction, fused] : reductions) {
-    side.route.allreduce(waiter, reduction, fused.inputs.all(), fused.outputs.all());
+    side.route_for(reduction).allreduce(waiter, reduction, fused.inputs.all(), fused.outputs.all());
   }
   for (const auto& [reduction, tensors] : adasums) {
     adasum(side.host, side.route, waiter, reduction, tensors, side.adasum_averages_nodes);

@@ -10,10 +10,14 @@ namespace hpcdl {
 struct Side {
   Communicator& host;  // carries sizes and splits
   Route& route;
+  Route& through_host;  // for 128-bit integers, which GPUs lack
   bool on_gpu = false;
   bool adasum_averages_nodes = false;
 
   bool takes(const Tensor& tensor) const { return tensor.is_on_gpu() == on_gpu; }
+  Route& route_for(const Reduction& reduction) const {
+    return info(reduction.dtype).partial == DType::Int128 ? through_host : route;
+  }
 };
 
 Reduction reduction_of(const Operation& operation, const Tensor& tensor, size_t members);

@@ -45,14 +45,14 @@ size_t GpuRunner::run_on_nccl(Waiter& waiter, const std::vector<OperationPtr>& b
   turn.move_to(time);
   waiter.until(Awaited::Event, [&] { return turn.has_come(); });
 
-  if (!nccl_) connect_nccl(waiter);
+  if (!nccl_) connect_nccl(waiter, batch.front()->timeouts.own_or(context_.options.nccl_timeout));
   context_.nccl_watch.launching({set_key_, step, ranks_, batch.front()});
   const size_t passes = enqueue(*nccl_, waiter, batch);
   context_.nccl_watch.launched();
   return passes;
 }
 
-void GpuRunner::connect_nccl(Waiter& waiter) {
+void GpuRunner::connect_nccl(Waiter& waiter, Clock::duration limit) {
   const GpuOptions& options = context_.options;
   const size_t me = host_.layout().me;
   nccl::UniqueId id{};
@@ -68,17 +68,15 @@ void GpuRunner::connect_nccl(Waiter& waiter) {
   auto connected = connect->get_future();
   start_background_thread("hpcdl-connect", [connect] { (*connect)(); }).detach();
 
-  const auto deadline = options.nccl_timeout.count() > 0 ? Clock::now() + options.nccl_timeout
-                                                         : Clock::time_point::max();
+  const auto deadline = limit.count() > 0 ? Clock::now() + limit : Clock::time_point::max();
   const auto has_ended = [&] {
     return connected.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   };
   waiter.until(Awaited::Event, [&] { return has_ended() || Clock::now() > deadline; });
   if (!has_ended()) {
     throw std::runtime_error(
-        "NCCL did not connect " + ranks_text(*ranks_) + " within " +
-        std::to_string(options.nccl_timeout.count()) +
-        " s; NCCL_DEBUG=INFO shows its progress, and NCCL_SOCKET_IFNAME picks its interface");
+        "NCCL did not connect " + ranks_text(*ranks_) + " within " + whole_seconds(limit) +
+        "; NCCL_DEBUG=INFO shows its progress, and NCCL_SOCKET_IFNAME picks its interface");
   }
   const std::shared_ptr<nccl::Communicator> communicator = connected.get();
   context_.nccl_watch.adopt(communicator);
@@ -90,15 +88,16 @@ size_t GpuRunner::enqueue(Route& route, Waiter& waiter, const std::vector<Operat
   for (const OperationPtr& operation : batch) {
     if (operation->gpu->ready) operation->gpu->ready->precede(gpu.stream());
   }
-  supply_zeros(batch);
-  const size_t passes = execute({host_, route, true, adasum_averages_nodes_}, waiter, batch);
+  supply_identities(waiter, batch);
+  const size_t passes =
+      execute({host_, route, staged_, true, adasum_averages_nodes_}, waiter, batch);
   const Gpu::EventPtr finished = gpu.record();
   for (const OperationPtr& operation : batch) operation->gpu->finished = finished;
   return passes;
 }
 
 // For the operations that stand in for a rank that has joined.
-void GpuRunner::supply_zeros(const std::vector<OperationPtr>& batch) {
+void GpuRunner::supply_identities(Waiter& waiter, const std::vector<OperationPtr>& batch) {
   std::vector<Tensor*> absent;
   size_t bytes = 0;
   for (const OperationPtr& operation : batch) {
@@ -114,6 +113,10 @@ void GpuRunner::supply_zeros(const std::vector<OperationPtr>& batch) {
   for (Tensor* tensor : absent) {
     tensor->input = tensor->output = zeros;
     zeros += round_up(tensor->bytes(), kCacheLine);
+    if (tensor->result.size() == 0) continue;
+    memory_.copy(Region(tensor->result.data(), tensor->bytes()),
+                 Region(tensor->output, tensor->bytes()));
+    memory_.settle(waiter);  // the host's copy goes with the round
   }
 }
 

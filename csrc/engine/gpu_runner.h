@@ -21,9 +21,9 @@ class GpuRunner {
 
  private:
   size_t run_on_nccl(Waiter& waiter, const std::vector<OperationPtr>& batch, uint64_t step);
-  void connect_nccl(Waiter& waiter);
+  void connect_nccl(Waiter& waiter, Clock::duration limit);
   size_t enqueue(Route& route, Waiter& waiter, const std::vector<OperationPtr>& batch);
-  void supply_zeros(const std::vector<OperationPtr>& batch);
+  void supply_identities(Waiter& waiter, const std::vector<OperationPtr>& batch);
 
   GpuContext& context_;
   Communicator& host_;

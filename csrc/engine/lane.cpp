@@ -23,11 +23,12 @@ class Lane::DriverWaiter final : public Waiter {
   DriverWaiter(Lane& lane, const std::function<void()>& while_waiting)
       : Waiter(lane.context_->doorbell, lane.context_->router),
         lane_(lane),
-        while_waiting_(while_waiting) {}
+        while_waiting_(while_waiting),
+        polling_(lane.context_->stall_watch.start_polling()) {}
 
  private:
   void check() override {
-    if (while_waiting_) while_waiting_();
+    while_waiting_ ? while_waiting_() : polling_.go_on(Clock::now());
     lane_.watch_for_stall();
     lane_.check();
   }
@@ -35,6 +36,7 @@ class Lane::DriverWaiter final : public Waiter {
 
   Lane& lane_;
   const std::function<void()>& while_waiting_;
+  IdleWatch::Polling polling_;
 };
 
 void Lane::submit(const OperationPtr& operation, Urgency urgency) {
@@ -105,12 +107,16 @@ void Lane::wait(const OperationPtr& operation, const Interrupt& interrupt) {
   struct Patience {
     const OperationPtr& operation;
     const Interrupt& interrupt;
+    IdleWatch::Polling polling;
     Clock::time_point since{}, last_asked{};
-  } patience{operation, interrupt};
+  } patience{operation, interrupt, context_->stall_watch.start_polling()};
   // Two captures fit a std::function without an allocation.
   const std::function<void()> while_waiting = [this, &patience] {
     const auto now = Clock::now();
-    if (patience.since == Clock::time_point()) patience.since = patience.last_asked = now;
+    if (patience.since == Clock::time_point()) {
+      patience.operation->awaited_since = patience.since = patience.last_asked = now;
+    }
+    patience.polling.go_on(now);
     // Other threads may wait for reasons of their own, without holding the program up.
     const std::thread::id thread = std::this_thread::get_id();
     if (now - patience.since >= kStuckTime &&
@@ -139,6 +145,12 @@ void Lane::wait(const OperationPtr& operation, const Interrupt& interrupt) {
   --blocked_callers_;
   release(*operation);
   if (wanted_ && !is_driven()) call_worker();
+}
+
+bool Lane::call_when_done(Operation& operation, std::function<void(Operation&)>& callback) {
+  const std::lock_guard lock(mutex_);
+  if (!operation.done) operation.on_done.swap(callback);
+  return !operation.done;
 }
 
 bool Lane::wait_for(Operation& operation, Clock::duration longest) {
@@ -198,10 +210,14 @@ bool Lane::is_idle() {
 
 OperationPtr Lane::oldest_pending() {
   const std::lock_guard lock(mutex_);
+  const auto place_of = [now = Clock::now()](const Operation& operation) {
+    const auto since = operation.timed_since();
+    return std::pair(!since || now - *since < operation.timeouts.own, operation.submitted);
+  };
   OperationPtr oldest;
   for (const OperationPtr& operation : pending_) {
     if (operation->kind == Kind::Join) continue;
-    if (!oldest || operation->submitted < oldest->submitted) oldest = operation;
+    if (!oldest || place_of(*operation) < place_of(*oldest)) oldest = operation;
   }
   return oldest;
 }

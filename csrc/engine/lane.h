@@ -29,6 +29,10 @@ class Lane {
   void wait(const OperationPtr& operation, const Interrupt& interrupt);
   bool poll(Operation& operation);
 
+  // From now on the operation counts as collected once it is done, and `callback` is called then.
+  // Returns false, and does neither, if it is done already.
+  bool call_when_done(Operation& operation, std::function<void(Operation&)>& callback);
+
   // Waits without ever driving, and so can stop waiting. Returns whether the operation is done.
   bool wait_for(Operation& operation, Clock::duration longest);
 
@@ -40,8 +44,8 @@ class Lane {
 
   bool is_idle();
 
-  // The pending operation that was submitted first, or null. A join does not count: it may rightly
-  // last for hours.
+  // The pending operation that was submitted first, or null. One whose timeout has passed goes
+  // before the others. A join does not count: it may rightly last for hours.
   OperationPtr oldest_pending();
 
   // Whether an operation with this match key is pending, or a join, which stands for any.

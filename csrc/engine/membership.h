@@ -13,7 +13,7 @@
 
 namespace hpcdl {
 
-enum class Topic : char { Departure, Stall, Timeline };
+enum class Topic : char { Departure, Stall, Idle, Timeline };
 
 class Membership {
  public:

@@ -86,11 +86,13 @@ std::optional<Failure> NcclWatch::find_trouble() {
     return membership_.await_loss(std::chrono::seconds(1))
         .value_or(membership_.caused_here("failed: " + error));
   }
-  if (timeout_.count() == 0 || Clock::now() - last_progress_ < timeout_) return std::nullopt;
-  return membership_.caused_here("gave up on NCCL, which had not finished " +
-                                 oldest.example->label() + " among " + ranks_text(*oldest.ranks) +
-                                 " after " + std::to_string(timeout_.count()) +
-                                 " s (HPCDL_NCCL_TIMEOUT_SECONDS)");
+  const Timeouts& given = oldest.example->timeouts;
+  const Clock::duration limit = given.own_or(timeout_);
+  if (limit.count() == 0 || Clock::now() - last_progress_ < limit) return std::nullopt;
+  return membership_.caused_here(
+      "gave up on NCCL, which had not finished " + oldest.example->label() + " among " +
+      ranks_text(*oldest.ranks) + " after " + whole_seconds(limit) +
+      (limit == timeout_ ? " (HPCDL_NCCL_TIMEOUT_SECONDS)" : " (timeout=)"));
 }
 
 void NcclWatch::watch() {
@@ -98,7 +100,9 @@ void NcclWatch::watch() {
   while (!alarmed_) {
     changed_.wait(lock, [&] { return closing_ || !launches_.empty(); });
     if (launches_.empty()) break;
+    const auto before = Clock::now();
     changed_.wait_for(lock, kNcclWatchPeriod);
+    if (Clock::now() - before > kShortestSuspension) last_progress_ = Clock::now();
     if (const auto trouble = find_trouble()) {
       alarm_(*trouble, !launches_.empty() && launches_.front().number != 0);
       alarmed_ = true;

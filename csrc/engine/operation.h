@@ -1,6 +1,7 @@
 // One request to the engine, from its submission to its result.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <functional>
@@ -105,6 +106,20 @@ struct Failure : std::runtime_error {
   int culprit;  // the rank that stopped first, or -1
 };
 
+// The timeouts that the program has given. Zero stands for none.
+struct Timeouts {
+  using Duration = std::chrono::steady_clock::duration;
+
+  Duration own{};      // of the operation's process set
+  Duration longest{};  // of any, so far: a program that expects such waits may make them anywhere
+
+  // For one of hpcdl's own limits, where zero stands for never.
+  Duration stretch(Duration limit) const {
+    return limit == Duration::zero() ? limit : std::max(limit, longest);
+  }
+  Duration own_or(Duration limit) const { return own == Duration::zero() ? stretch(limit) : own; }
+};
+
 struct Operation {
   Kind kind = Kind::Barrier;
   std::optional<std::string> name;
@@ -130,6 +145,9 @@ struct Operation {
 
   // Set by the engine.
   std::chrono::steady_clock::time_point submitted;
+  std::atomic<std::chrono::steady_clock::time_point> awaited_since{
+      std::chrono::steady_clock::time_point::max()};
+  Timeouts timeouts;
   uint64_t set_key = 0;
   uint64_t ticket = 0;    // numbers the unnamed operations of a set
   int64_t joined_at = 0;  // by the wall clock
@@ -144,6 +162,13 @@ struct Operation {
       if (tensor.ready && !tensor.ready->has_happened()) return false;
     }
     return true;
+  }
+
+  // From when its own timeout runs, if it does. A message may be posted long before it is needed.
+  std::optional<std::chrono::steady_clock::time_point> timed_since() const {
+    const auto start = is_message(kind) ? awaited_since.load() : submitted;
+    if (timeouts.own == Timeouts::Duration::zero() || start == start.max()) return std::nullopt;
+    return start;
   }
 
   // For messages, such as "allreduce 'loss'".

@@ -29,7 +29,8 @@ class RecentOperations {
     entry.state.store(operation.failure ? State::Failed : State::Done, kRelaxed);
   }
 
-  bool is_empty() const { return count_.load(kRelaxed) == 0; }
+  uint64_t count() const { return count_.load(kRelaxed); }
+  bool is_empty() const { return count() == 0; }
 
   // One line, without its end. Safe in a signal handler.
   void describe(FixedText& text) const;

@@ -39,9 +39,10 @@ void write_rider(const Operation& operation, std::string& text) {
     return;
   }
   const Tensor& tensor = operation.tensors[0];
-  const size_t bytes = tensor.elements() * element_bytes(tensor.dtype, Form::Partial);
+  const Reduction reduction = reduction_of(operation, tensor, 1);
+  const size_t bytes = tensor.elements() * element_bytes(reduction.dtype, Form::Partial);
   if (bytes == 0 || bytes > kRiderBytes) return;
-  Rider rider(reduction_of(operation, tensor, 1), bytes);
+  Rider rider(reduction, bytes);
   reduce({rider.reduction, Form::Tensor, Form::Partial, &tensor.input, 1, rider.partials,
           tensor.elements()});
   rider.write(text);

@@ -8,17 +8,17 @@ namespace hpcdl {
 namespace {
 
 // What a rank that has joined contributes to an allreduce.
-OperationPtr zeros_for(const Matcher::Match& match) {
+OperationPtr identity_for(const Matcher::Match& match) {
   OperationPtr operation = read_signature(match.variants[0]->signature);
   operation->ticket = match.ticket;
+  const ReduceOp op = operation->op;
+  const bool adds = op != ReduceOp::Min && op != ReduceOp::Max && op != ReduceOp::Product;
   for (Tensor& tensor : operation->tensors) {
-    if (tensor.is_on_gpu()) {
-      operation->gpu.emplace();  // the GPU's runner supplies these
-      continue;
-    }
+    if (tensor.is_on_gpu()) operation->gpu.emplace();
+    if (tensor.is_on_gpu() && adds) continue;  // the GPU's runner makes zeros, and copies the rest
     tensor.result = Buffer(tensor.bytes());
     tensor.input = tensor.output = tensor.result.data();
-    std::memset(tensor.output, 0, tensor.bytes());
+    fill_with_identity({tensor.dtype, op, operation->prescale}, tensor.output, tensor.elements());
   }
   return operation;
 }
@@ -26,10 +26,11 @@ OperationPtr zeros_for(const Matcher::Match& match) {
 }  // namespace
 
 SetLane::SetLane(std::shared_ptr<Context> context, uint64_t key, Layout layout,
-                 std::unique_ptr<Board> board, int tag)
+                 std::unique_ptr<Board> board, int tag, Clock::duration timeout)
     : Lane(std::move(context)),
       key_(key),
       tag_(tag),
+      timeout_(timeout),
       steps_(context_->membership->steps_of(key)),
       communicator_(std::move(layout), std::move(board), context_->router, tag),
       matcher_(ranks(), communicator_.layout().me, context_->options.cache_capacity) {}
@@ -114,7 +115,7 @@ void SetLane::run_round(Waiter& waiter) {
     }
     std::optional<std::string> objection = objection_to(waiter, match);
     if (!objection) {
-      const OperationPtr operation = match.own ? match.own : zeros_for(match);
+      const OperationPtr operation = match.own ? match.own : identity_for(match);
       if (operation->gpu) objection = objection_to_gpu(waiter, *operation);
       if (!objection) batch_.push_back(operation);
     }
@@ -127,7 +128,7 @@ void SetLane::run_round(Waiter& waiter) {
   }
   size_t passes = 0;
   if (rider.empty()) {
-    passes = execute({communicator_, communicator_}, waiter, batch_);
+    passes = execute({communicator_, communicator_, communicator_}, waiter, batch_);
   } else {
     deliver_rider(rider, ranks().size(), *batch_.at(0));
   }
@@ -150,13 +151,15 @@ void SetLane::run_round(Waiter& waiter) {
 // All members come to the same verdict, so they can ask each other who gave what.
 std::optional<std::string> SetLane::objection_to(Waiter& waiter, const Matcher::Match& match) {
   const Operation& first = *match.variants[0]->example;
+  const bool lacks_identity = first.op == ReduceOp::Product && first.prescale != 1;
   if (match.variants.size() == 1) {
     const bool has_scalar = std::any_of(first.tensors.begin(), first.tensors.end(),
                                         [](const Tensor& tensor) { return tensor.shape.empty(); });
     if (first.kind == Kind::Allgather && has_scalar) {
       return "allgather: a 0-d tensor has no rows to concatenate; reshape it to (1,)";
     }
-    if (match.joined_ranks == 0 || first.kind == Kind::Allreduce || first.kind == Kind::Barrier) {
+    if (match.joined_ranks == 0 || first.kind == Kind::Barrier ||
+        (first.kind == Kind::Allreduce && !lacks_identity)) {
       return std::nullopt;
     }
   }
@@ -177,7 +180,10 @@ std::optional<std::string> SetLane::objection_to(Waiter& waiter, const Matcher::
     if (choices[member] < 0) joined.push_back(ranks()[member]);
   }
   return (match.own ? match.own->label() : first.label()) + " cannot run, because " +
-         ranks_text(joined) + " called join(); only allreduce and barrier can until all ranks have";
+         ranks_text(joined) + " called join(); " +
+         (first.kind == Kind::Allreduce ? "a Product takes no prescale_factor"
+                                        : "only allreduce and barrier can") +
+         " until all ranks have";
 }
 
 std::optional<std::string> SetLane::objection_to_gpu(Waiter& waiter, const Operation& operation) {

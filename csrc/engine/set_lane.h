@@ -14,9 +14,10 @@ namespace hpcdl {
 class SetLane final : public Lane {
  public:
   SetLane(std::shared_ptr<Context> context, uint64_t key, Layout layout,
-          std::unique_ptr<Board> board, int tag);
+          std::unique_ptr<Board> board, int tag, Clock::duration timeout);
 
   uint64_t key() const { return key_; }
+  Clock::duration timeout() const { return timeout_; }
   const std::vector<int>& ranks() const { return communicator_.layout().ranks; }
 
   // Whether one of the sorted `ranks` is blocked on something that this rank has not submitted.
@@ -40,6 +41,7 @@ class SetLane final : public Lane {
 
   const uint64_t key_;
   const int tag_;
+  const Clock::duration timeout_;
   Membership::Steps& steps_;
   std::atomic<GpuRoute> gpu_route_{GpuRoute::Auto};
 

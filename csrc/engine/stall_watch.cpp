@@ -6,6 +6,7 @@
 
 #include "common/wire.h"
 #include "engine/signature.h"
+#include "engine/text.h"
 
 namespace hpcdl {
 namespace {
@@ -13,7 +14,6 @@ namespace {
 constexpr std::chrono::seconds kAnswerTime{2};
 // Ranks that have waited equally long take turns, so that usually only the first one asks.
 constexpr std::chrono::milliseconds kTurnTime{500};
-constexpr std::chrono::seconds kShortestSuspension{2};
 // Every rank may be waiting for something else.
 constexpr int kSubjectsAtATime = 4;
 
@@ -25,22 +25,6 @@ std::string subject_of(const Operation& operation) {
   put_text(subject,
            is_message(operation.kind) ? operation.label() : match_key(operation, operation.ticket));
   return subject;
-}
-
-std::string whole_seconds(Clock::duration time) {
-  return std::to_string(std::chrono::duration_cast<std::chrono::seconds>(time).count()) + " s";
-}
-
-// Slurm may suspend a whole job for hours, and no rank is to blame for that time.
-Clock::duration time_waited(StallWatch::Inquiry& inquiry, const Operation& oldest) {
-  const auto now = Clock::now();
-  const auto start = [&] { return std::max(oldest.submitted, inquiry.earliest_start); };
-  const auto unwatched = now - std::max(std::exchange(inquiry.watched, now), oldest.submitted);
-  if (unwatched > kShortestSuspension) {
-    inquiry.earliest_start = start() + unwatched;
-    inquiry.asked += unwatched;
-  }
-  return now - start();
 }
 
 // Names come from the program.
@@ -59,7 +43,8 @@ StallWatch::StallWatch(Membership& membership, int rank, const std::vector<std::
       hosts_(hosts),
       limits_(limits),
       recent_(recent),
-      locate_(std::move(locate)) {
+      locate_(std::move(locate)),
+      idle_watch_(membership, rank, limits.idle, recent) {
   membership_.listen(Topic::Stall, [this](std::string_view message) { hear(message); });
 }
 
@@ -70,9 +55,23 @@ void StallWatch::answer_with(Responder respond) {
   respond_ = std::move(respond);
 }
 
+// Less any suspension.
+Clock::duration StallWatch::time_waited(Inquiry& inquiry, Clock::time_point since) {
+  const auto now = Clock::now();
+  const auto start = [&] { return std::max(since, inquiry.earliest_start); };
+  const auto unwatched = now - std::max(std::exchange(inquiry.watched, now), since);
+  if (unwatched > kShortestSuspension) {
+    inquiry.earliest_start = start() + unwatched;
+    inquiry.asked += unwatched;
+    idle_watch_.skip(unwatched);
+  }
+  return now - start();
+}
+
 std::optional<Failure> StallWatch::watch(Inquiry& inquiry, const Operation& oldest,
                                          const std::vector<int>& ranks) {
-  const auto waited = time_waited(inquiry, oldest);
+  const auto timed_since = oldest.timed_since();
+  const auto waited = time_waited(inquiry, timed_since.value_or(oldest.submitted));
   const auto position = is_message(oldest.kind)
                             ? rank_
                             : std::lower_bound(ranks.begin(), ranks.end(), rank_) - ranks.begin();
@@ -81,7 +80,16 @@ std::optional<Failure> StallWatch::watch(Inquiry& inquiry, const Operation& olde
   const auto has_passed = [&](Clock::duration limit) {
     return limit != Clock::duration::zero() && waited >= limit + turn;
   };
-  const bool is_fatal = has_passed(limits_.shutdown);
+  bool is_fatal = false;
+  if (timed_since) {
+    idle_watch_.excuse();
+    is_fatal = has_passed(oldest.timeouts.own);
+  } else {
+    const auto idle_limit = oldest.timeouts.stretch(limits_.idle);
+    is_fatal = (oldest.timeouts.own == Clock::duration::zero() && has_passed(limits_.shutdown)) ||
+               (idle_limit != Clock::duration::zero() &&
+                idle_watch_.idle_part_of(waited) >= idle_limit + turn);
+  }
   if (!is_fatal && !has_passed(limits_.warning)) return std::nullopt;
 
   const std::string subject = subject_of(oldest);
@@ -111,7 +119,7 @@ std::optional<Failure> StallWatch::watch(Inquiry& inquiry, const Operation& olde
                                         oldest.label() + ": " + report.findings);
   if (!report.is_left_to_others) {
     const std::string block = "hpcdl: rank " + std::to_string(rank_) + " has " + event + ". " +
-                              ending(is_fatal) + "\n" + report.details;
+                              ending(oldest, is_fatal) + "\n" + report.details;
     std::fwrite(block.data(), 1, block.size(), stderr);
     inquiry.warned_of = oldest.serial;
   }
@@ -125,12 +133,24 @@ void StallWatch::say_it_passed(const Operation& operation) const {
                whole_seconds(Clock::now() - operation.submitted).c_str());
 }
 
-std::string StallWatch::ending(bool is_fatal) const {
-  if (limits_.shutdown == Clock::duration::zero()) {
-    return "Set HPCDL_STALL_SHUTDOWN_SECONDS to end such a job.";
+std::string StallWatch::ending(const Operation& operation, bool is_fatal) const {
+  const auto ends = [&](const char* when, Clock::duration limit) {
+    return "The job ends " + (is_fatal ? "now" : when + whole_seconds(limit));
+  };
+  const Timeouts& timeouts = operation.timeouts;
+  if (operation.timed_since()) {
+    return ends("after ", timeouts.own) + "; the group's timeout= changes that.";
   }
-  return "The job ends " + (is_fatal ? "now" : "after " + whole_seconds(limits_.shutdown)) +
-         "; HPCDL_STALL_SHUTDOWN_SECONDS changes that (0 for never).";
+  if (limits_.shutdown != Clock::duration::zero() && timeouts.own == Clock::duration::zero()) {
+    return ends("after ", limits_.shutdown) +
+           "; HPCDL_STALL_SHUTDOWN_SECONDS changes that (0 for never).";
+  }
+  if (limits_.idle != Clock::duration::zero()) {
+    return (is_fatal ? "The job ends now, since" : "The job ends once") +
+           (" no rank has worked for " + whole_seconds(timeouts.stretch(limits_.idle))) +
+           "; HPCDL_STALL_IDLE_SECONDS changes that (0 for never).";
+  }
+  return "Set HPCDL_STALL_SHUTDOWN_SECONDS to end such a job.";
 }
 
 bool StallWatch::may_ask(const std::string& subject, bool is_fatal, Clock::duration interval) {

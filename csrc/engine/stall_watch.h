@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "engine/idle_watch.h"
 #include "engine/membership.h"
 #include "engine/recent_operations.h"
 #include "engine/stall_report.h"
@@ -13,8 +14,9 @@
 namespace hpcdl {
 
 struct StallLimits {
-  Clock::duration warning{};  // zero: never
-  Clock::duration shutdown{};
+  Clock::duration warning{};   // zero: never
+  Clock::duration shutdown{};  // an operation's own timeout takes its place
+  Clock::duration idle{};      // the same, but only time in which no rank works counts
 };
 
 class StallWatch {
@@ -48,8 +50,7 @@ class StallWatch {
   void answer_with(Responder respond);
 
   // Called several times a second with a lane's oldest operation and the sorted ranks that it
-  // needs. Prints warnings, and returns the cause that should end the job once the shutdown limit
-  // has passed.
+  // needs. Prints warnings, and returns the cause that should end the job once a limit has passed.
   std::optional<Failure> watch(Inquiry& inquiry, const Operation& oldest,
                                const std::vector<int>& ranks);
 
@@ -58,12 +59,15 @@ class StallWatch {
     if (inquiry.warned_of == operation.serial && !operation.failure) say_it_passed(operation);
   }
 
+  IdleWatch::Polling start_polling() { return IdleWatch::Polling(idle_watch_); }
+
  private:
   struct RollCall {
     Clock::time_point time;
     int asker;
   };
 
+  Clock::duration time_waited(Inquiry& inquiry, Clock::time_point since);
   bool may_ask(const std::string& subject, bool is_fatal, Clock::duration interval);
   void note_roll_call(const std::string& subject, bool is_fatal, int asker);
   void ask(Inquiry& inquiry, const Operation& operation, bool is_fatal);
@@ -71,7 +75,7 @@ class StallWatch {
   void answer(uint64_t number, const Question& question);
   void add_details(RollCallAnswer& answer) const;
   void say_it_passed(const Operation& operation) const;
-  std::string ending(bool is_fatal) const;
+  std::string ending(const Operation& operation, bool is_fatal) const;
 
   Membership& membership_;
   const int rank_;
@@ -79,6 +83,7 @@ class StallWatch {
   const StallLimits limits_;
   const RecentOperations& recent_;
   const std::function<Whereabouts()> locate_;
+  IdleWatch idle_watch_;
 
   std::mutex responder_mutex_;
   Responder respond_;

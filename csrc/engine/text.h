@@ -1,11 +1,16 @@
 // Numbers as error messages show them.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <vector>
 
 namespace hpcdl {
+
+inline std::string whole_seconds(std::chrono::steady_clock::duration time) {
+  return std::to_string(std::chrono::duration_cast<std::chrono::seconds>(time).count()) + " s";
+}
 
 // "rank 3" or "ranks 0-2, 5", from sorted ranks.
 inline std::string ranks_text(const std::vector<int>& ranks) {

@@ -1,5 +1,6 @@
 #include "engine/timeline.h"
 
+#include <cstdio>
 #include <utility>
 
 namespace hpcdl {
@@ -105,6 +106,9 @@ void Timeline::keep(TimelineRound round, std::string_view ready_times,
   put(records_, round.second);
   put_text(records_, ready_times);
   put_text(records_, description);
+  if (records_.size() <= kMostRecordBytes) return;
+  std::fprintf(stderr, "hpcdl: the timeline lacks events of rank %d until rank 0 catches up\n",
+               rank_);
 }
 
 std::string Timeline::take_records() {

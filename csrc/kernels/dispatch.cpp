@@ -1,4 +1,6 @@
+#include "kernels/identity.h"
 #include "kernels/kernels.h"
+#include "kernels/wide_integers.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -20,7 +22,21 @@ static const Kernels& best_kernels() {
 }
 
 const char* simd_name() { return best_kernels().name; }
-void reduce(const ReduceJob& job) { best_kernels().reduce(job); }
+
+void reduce(const ReduceJob& job) {
+  if (job.reduction.dtype == DType::WideInt64) return reduce_wide<int64_t>(job);
+  if (job.reduction.dtype == DType::WideUInt64) return reduce_wide<uint64_t>(job);
+  best_kernels().reduce(job);
+}
+
+void fill_with_identity(const Reduction& reduction, char* target, size_t elements) {
+  with_types(reduction.dtype, [&](auto tensor, auto partial) {
+    using T = decltype(tensor);
+    std::fill_n(reinterpret_cast<T*>(target), elements,
+                identity_of<T, decltype(partial)>(reduction));
+  });
+}
+
 void blend(DType dtype, const VectorPair& pair) { best_kernels().blend(dtype, pair); }
 
 Products dot_products(DType dtype, const VectorPair& pair) {

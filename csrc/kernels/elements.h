@@ -122,6 +122,10 @@ void with_types(DType dtype, Visit visit) {
     case DType::Float8E4M3:
     case DType::Float8E5M2:
       __builtin_trap();  // refused at submission
+    case DType::WideInt64:
+    case DType::WideUInt64:
+    case DType::Int128:
+      __builtin_trap();  // wide_integers.h has them
   }
 }
 

@@ -27,4 +27,7 @@ struct ReduceJob {
 void reduce(const ReduceJob& job);
 const char* simd_name();
 
+// With elements that change no result. A Product has none if it is prescaled.
+void fill_with_identity(const Reduction& reduction, char* target, size_t elements);
+
 }  // namespace hpcdl

@@ -18,6 +18,7 @@ void bind_last_words(py::module_& module);
 void bind_timeline(py::module_& module);
 void bind_submit(const py::object& engine_type);
 void bind_transports(py::module_& module);
+void bind_worker_signals(py::module_& module);
 
 // Tells any other thread where the calling one is, without disturbing it.
 std::function<Whereabouts()> locator_of_this_thread();

@@ -23,7 +23,8 @@ using EnginePtr = std::unique_ptr<Engine, DeleteWithoutGil>;
 EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::string> hosts,
                       std::shared_ptr<SharedFile> memory, std::shared_ptr<Transport> network,
                       const std::map<int, int>& sockets, size_t chunk_bytes, size_t cache_capacity,
-                      int stall_warning_seconds, int stall_shutdown_seconds, size_t fusion_bytes) {
+                      int stall_warning_seconds, int stall_shutdown_seconds, int stall_idle_seconds,
+                      size_t fusion_bytes) {
   EngineOptions options;
   options.rank = rank;
   options.node_of_rank = std::move(node_of_rank);
@@ -35,7 +36,8 @@ EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::
   options.fusion_bytes = fusion_bytes;
   options.cache_capacity = cache_capacity;
   options.stall_limits = {std::chrono::seconds(stall_warning_seconds),
-                          std::chrono::seconds(stall_shutdown_seconds)};
+                          std::chrono::seconds(stall_shutdown_seconds),
+                          std::chrono::seconds(stall_idle_seconds)};
   options.locate_program = locator_of_this_thread();
   return EnginePtr(new Engine(std::move(options)));
 }
@@ -76,7 +78,14 @@ void bind_engine(py::module_& module) {
 
   py::class_<PythonHandle>(module, "Handle")
       .def("wait", &PythonHandle::wait)
-      .def("poll", [](const PythonHandle& self) { return self.handle.poll(); })
+      .def("poll", &PythonHandle::poll)
+      .def("call_when_done",
+           [](const PythonHandle& self, const py::object& on_done) {
+             auto callback = callback_from(on_done);
+             return self.handle.lane->call_when_done(*self.handle.operation, callback);
+           })
+      .def_property_readonly("serial",
+                             [](const PythonHandle& self) { return self.handle.operation->serial; })
       .def("succeeded",
            [](const PythonHandle& self) {
              return self.handle.operation->done && !self.handle.operation->failure;
@@ -101,13 +110,26 @@ void bind_engine(py::module_& module) {
       .def(py::init(&make_engine), py::arg("rank"), py::arg("node_of_rank"), py::arg("hosts"),
            py::arg("memory"), py::arg("network"), py::arg("sockets"), py::arg("chunk_bytes"),
            py::arg("cache_capacity"), py::arg("stall_warning_seconds") = 0,
-           py::arg("stall_shutdown_seconds") = 0,
+           py::arg("stall_shutdown_seconds") = 0, py::arg("stall_idle_seconds") = 0,
            py::arg("fusion_bytes") = EngineOptions().fusion_bytes)
-      .def("add_set",
-           [](Engine& engine, const std::vector<int>& ranks) {
-             ProcessSet set;
-             run_interruptibly([&](const Interrupt& stop) { set = engine.add_set(ranks, stop); });
-             return set;
+      .def(
+          "add_set",
+          [](Engine& engine, const std::vector<int>& ranks, double timeout_seconds) {
+            const auto timeout =
+                std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(timeout_seconds));
+            ProcessSet set;
+            run_interruptibly(
+                [&](const Interrupt& stop) { set = engine.add_set(ranks, stop, timeout); });
+            return set;
+          },
+          py::arg("ranks"), py::arg("timeout_seconds") = 0)
+      .def("conflicts_with",
+           [](Engine& engine, const py::object& layout, bool writes) {
+             std::vector<uint64_t> serials;
+             engine.context()->claims.for_each_conflict(
+                 footprint_from(layout), writes,
+                 [&](const Operation& other) { serials.push_back(other.serial); });
+             return serials;
            })
       .def("remove_set",
            [](Engine& engine, const ProcessSet& set) {

@@ -55,10 +55,11 @@ PYBIND11_MODULE(_core, module) {
   bind_engine(module);
   bind_last_words(module);
   bind_timeline(module);
+  bind_worker_signals(module);
   module.def("address_of", address_of);
 
   py::list dtypes, kinds;
-  for (const DTypeInfo& dtype : kDTypes) dtypes.append(dtype.name);
+  for (size_t code = 0; code < kTensorDTypes; ++code) dtypes.append(kDTypes[code].name);
   for (int kind = 0; kind <= static_cast<int>(Kind::Receive); ++kind) {
     kinds.append(name_of(static_cast<Kind>(kind)));
   }

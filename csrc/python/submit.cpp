@@ -43,7 +43,7 @@ std::optional<std::string> name_from(py::handle name) {
 void read_tensor(py::handle description, const Context& context, Tensor& tensor,
                  std::optional<GpuTensors>& on_gpu) {
   const auto field = [&](int index) { return PyTuple_GET_ITEM(description.ptr(), index); };
-  if (!PyTuple_Check(description.ptr()) || PyTuple_GET_SIZE(description.ptr()) != 6 ||
+  if (!PyTuple_Check(description.ptr()) || PyTuple_GET_SIZE(description.ptr()) < 6 ||
       !PyTuple_Check(field(3))) {
     throw py::type_error("not a tensor description");
   }
@@ -65,15 +65,16 @@ void read_tensor(py::handle description, const Context& context, Tensor& tensor,
   if (!on_gpu) on_gpu.emplace(field(4), tensor.device.index);
 }
 
-std::function<void(Operation&)> callback_from(py::handle on_done) {
-  return [callback = share(py::reinterpret_borrow<py::object>(on_done))](Operation&) {
-    const py::gil_scoped_acquire gil;
-    try {
-      (*callback)();
-    } catch (py::error_already_set& error) {
-      error.discard_as_unraisable("an hpcdl completion callback");
-    }
-  };
+// `description` ends with the layout of the program's tensor, if the core has a copy of that.
+void add_claim(py::handle description, const Operation& operation, const Tensor& tensor,
+               std::vector<Claims::Claim>& claims) {
+  Footprint footprint = PyTuple_GET_SIZE(description.ptr()) > 6
+                            ? footprint_from(PyTuple_GET_ITEM(description.ptr(), 6))
+                            : Footprint(reinterpret_cast<uintptr_t>(tensor.input), tensor.bytes());
+  const Kind kind = operation.kind;
+  const bool writes = tensor.output == tensor.input &&
+                      (kind == Kind::Allreduce || kind == Kind::Broadcast || kind == Kind::Receive);
+  if (footprint.span() > 0) claims.push_back({std::move(footprint), writes, &operation});
 }
 
 // An allgather or alltoall whose output is not its input has room there for an even result.
@@ -115,15 +116,21 @@ py::object submit(Engine& engine, const Request& request) {
 
   std::optional<GpuTensors> on_gpu;
   operation->tensors.resize(PyList_GET_SIZE(request.tensors.ptr()));
+  std::vector<Claims::Claim> wanted;
   for (size_t index = 0; index < operation->tensors.size(); ++index) {
-    read_tensor(PyList_GET_ITEM(request.tensors.ptr(), index), *engine.context(),
-                operation->tensors[index], on_gpu);
+    const py::handle description = PyList_GET_ITEM(request.tensors.ptr(), index);
+    read_tensor(description, *engine.context(), operation->tensors[index], on_gpu);
+    add_claim(description, *operation, operation->tensors[index], wanted);
   }
   if (on_gpu) operation->gpu = on_gpu->work();
   expect_even_rows(*operation, set->ranks().size());
 
-  PythonHandle handle(engine.submit(set, std::move(operation), urgency), engine.context(),
-                      py::reinterpret_borrow<py::object>(request.keep_alive), std::move(on_gpu));
+  Claims& claims = engine.context()->claims;
+  for (const Claims::Claim& claim : wanted) claims.refuse_conflicts(claim);
+  Claims::Held held(claims, std::move(wanted));
+  PythonHandle handle(engine.submit(set, operation, urgency), engine.context(),
+                      py::reinterpret_borrow<py::object>(request.keep_alive), std::move(on_gpu),
+                      std::move(held));
   if (urgency == Urgency::Blocking) {
     handle.wait();
     if (!has_more_to_tell(*handle.handle.operation)) return py::none();
@@ -153,6 +160,22 @@ PyObject* call_submit(PyObject* self, PyObject* const* given, py::ssize_t count)
 }
 
 }  // namespace
+
+Footprint footprint_from(py::handle layout) {
+  return std::make_from_tuple<Footprint>(
+      layout.cast<std::tuple<uintptr_t, size_t, Shape, Shape>>());
+}
+
+std::function<void(Operation&)> callback_from(py::handle on_done) {
+  return [callback = share(py::reinterpret_borrow<py::object>(on_done))](Operation&) {
+    const py::gil_scoped_acquire gil;
+    try {
+      (*callback)();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("an hpcdl completion callback");
+    }
+  };
+}
 
 void bind_submit(const py::object& engine_type) {
   static PyMethodDef method{

@@ -14,6 +14,10 @@ namespace hpcdl {
 
 using Clock = std::chrono::steady_clock;
 
+// Slurm may suspend a whole job for hours, and no rank is to blame for that time. It shows as a
+// gap in a wait that otherwise wakes several times a second.
+inline constexpr std::chrono::seconds kShortestSuspension{2};
+
 enum class Awaited {
   Arrival,  // a peer that may be computing for a long time yet
   Data,     // a peer that is known to be inside the same operation

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hpcdl import _core
 from hpcdl.runtime.collectives import Collectives
+from hpcdl.runtime.handles import Layout
 from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
 
 Array = NDArray[Any]
@@ -42,6 +43,11 @@ class ArrayOperations(Operations[Array]):
         address = _core.address_of(source)
         output = address if target is source else _core.address_of(target)
         return address, output, code, source.shape, 0, 0
+
+    def layout_of(self, tensor: Any) -> Layout | None:
+        if not isinstance(tensor, np.ndarray):
+            return None
+        return tensor.ctypes.data, tensor.itemsize, tensor.shape, tensor.strides
 
     def empty(self, like: Array, shape: tuple[int, ...]) -> Array:
         return np.empty(shape, like.dtype)

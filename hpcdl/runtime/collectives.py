@@ -34,9 +34,9 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(device: int = -1) -> int:
-    """For a rank that has run out of data: adds zeros to the others' allreduces until all join.
+    """For a rank that has run out of data: lets the others' allreduces run until all join.
 
-    Returns the rank that joined last. `device` is the GPU for the zeros, if it has used none yet.
+    Returns the rank that joined last. `device` is its GPU, if it has used none yet.
     """
     gpu.prepare_to_join(device)
     return operations.join(global_process_set)

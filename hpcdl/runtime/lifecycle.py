@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import dataclasses
 import os
 import sys
 import threading
@@ -54,10 +53,9 @@ def init(
         handles.forget_all()
         errors.job_stalled = False
         state.job = job = startup.start(comm, transport, launch)
-        state.place = state.Place.of(job.rank, job.hosts)
-        if control.is_elastic() and (world := control.world()):
-            # Scripts choose their GPU by it, so a newcomer must not get a survivor's.
-            state.place = dataclasses.replace(state.place, local_rank=world.slot)
+        # Scripts choose their GPU by the local rank, so a newcomer must not get a survivor's.
+        world = control.world() if control.is_elastic() else None
+        state.place = state.Place.of(job.rank, job.hosts, world.slots if world else None)
         _core.prepare_last_words(job.engine)
         try:
             set_registry.register_at_init(wanted)

@@ -12,12 +12,14 @@ from typing import Any, Callable, Generic, TypeVar
 
 from hpcdl import _core
 from hpcdl.runtime import state
-from hpcdl.runtime.handles import Pending
+from hpcdl.runtime.handles import Layout, Pending, await_dropped, dropped
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable
 
 T = TypeVar("T")
-Description = tuple[int, int, int, tuple[int, ...], object, int]
-"""Input and output address, dtype code, shape, a `gpu.Framework` or 0, and the GPU's index."""
+Description = tuple[Any, ...]
+"""Input and output address, dtype code, shape, a `gpu.Framework` or 0, and the GPU's index. If the
+input is a copy, the `Layout` of the program's tensor may follow.
+"""
 Callback = Callable[[], object]
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
@@ -119,6 +121,10 @@ class Operations(ABC, Generic[T]):
         """A shortcut for `writable` and `describe`, where it applies and a microsecond counts."""
         return None
 
+    def layout_of(self, tensor: Any) -> Layout | None:
+        """For a front end whose operations can work in place, and so spoil each other's input."""
+        return None
+
     def empty_like(self, tensor: T) -> T:
         return self.empty(tensor, self.shape(tensor))
 
@@ -133,18 +139,28 @@ class Operations(ABC, Generic[T]):
         """Moves a new result to the device of `given`, if `readable` took that off it."""
         return result
 
+    def _source(self, tensor: Any, in_place: bool = False) -> T:
+        if dropped and (layout := self.layout_of(tensor)) is not None:
+            await_dropped(layout, in_place)
+        return self.writable(tensor) if in_place else self.readable(tensor)
+
+    def _describe(self, given: Any, source: T, target: T) -> Description:
+        description = self.describe(source, target)
+        layout = None if source is given else self.layout_of(given)
+        return description if layout is None else (*description, layout)
+
     def _same_shape(
         self, tensors: Sequence[T], in_place: bool, single: bool
     ) -> tuple[list[Description], object, Callable[[_core.Handle], Any] | None]:
         if single:  # the hot path
             tensor = tensors[0]
-            source = self.writable(tensor) if in_place else self.readable(tensor)
+            source = self._source(tensor, in_place)
             if source is tensor:
                 target = tensor if in_place else self.empty_like(tensor)
                 return [self.describe(tensor, target)], (target, tensor), None
             sources = [source]
         else:
-            sources = list(map(self.writable if in_place else self.readable, tensors))
+            sources = [self._source(tensor, in_place) for tensor in tensors]
         tensors = list(tensors)
         targets = sources if in_place else list(map(self.empty_like, sources))
 
@@ -156,7 +172,7 @@ class Operations(ABC, Generic[T]):
                     self.copy(result, target)
             return tensors[0] if single else tuple(tensors)
 
-        return list(map(self.describe, sources, targets)), (sources, targets), finish
+        return list(map(self._describe, tensors, sources, targets)), (sources, targets), finish
 
     def _new_results(self, results: Sequence[T], given: Sequence[T], single: bool) -> Any:
         if single:
@@ -197,7 +213,8 @@ class Operations(ABC, Generic[T]):
         urgency: int,
     ) -> Any:
         job, lane = state.job, getattr(process_set, "_lane", None)
-        if job is None or lane is None or (description := self.describe_plain(tensor)) is None:
+        description = None if dropped else self.describe_plain(tensor)
+        if job is None or lane is None or description is None:
             how = name, op, prescale, postscale, process_set, urgency
             return self.allreduce([tensor], *how, True, True)
         handle = job.engine.submit(
@@ -232,19 +249,20 @@ class Operations(ABC, Generic[T]):
         single: bool,
         on_done: Callback | None = None,
     ) -> Any:
-        sources, tensors = list(map(self.readable, tensors)), list(tensors)
+        sources, tensors = list(map(self._source, tensors)), list(tensors)
 
         def finish(handle: _core.Handle) -> Any:
             results = [self._gathered(handle, *each) for each in enumerate(sources)]
             return self._new_results(results, tensors, single)
 
-        described = list(map(self.describe, sources, sources))
+        described = list(map(self._describe, tensors, sources, sources))
         return submit(_ALLGATHER, process_set, urgency, name, described, sources, finish, on_done)
 
     def allgather_into(
         self,
         targets: Sequence[T],
         sources: Sequence[T],
+        name: str | None,
         process_set: ProcessSet,
         urgency: int,
         on_done: Callback | None = None,
@@ -254,7 +272,7 @@ class Operations(ABC, Generic[T]):
         A source may be its own part of the target, unless both then start at one address.
         """
         described, alive = list(map(self.describe, sources, targets)), (targets, sources)
-        return submit(_ALLGATHER, process_set, urgency, None, described, alive, None, on_done)
+        return submit(_ALLGATHER, process_set, urgency, name, described, alive, None, on_done)
 
     def exchange_rows(
         self, tensor: T, gathers: bool, name: str | None, process_set: ProcessSet
@@ -263,11 +281,12 @@ class Operations(ABC, Generic[T]):
         job, lane = state.job, getattr(process_set, "_lane", None)
         if job is None or lane is None:
             explain_unusable(process_set)
-        source = self.readable(tensor)
+        source = self._source(tensor)
         room = self.room_for(source, len(process_set.ranks) if gathers else 1)
         missed = job.engine.submit(
             lane, _ALLGATHER if gathers else _ALLTOALL, BLOCKING, name,
-            [self.describe(source, room)], (source, room), Sum, 1.0, 1.0, 0, 0, None, None,
+            [self._describe(tensor, source, room)], (source, room),
+            Sum, 1.0, 1.0, 0, 0, None, None,
         )  # fmt: skip
         return self.beside(room if missed is None else self._gathered(missed, 0, source), tensor)
 
@@ -281,7 +300,7 @@ class Operations(ABC, Generic[T]):
         on_done: Callback | None = None,
     ) -> Any:
         """The result is the output and the received splits."""
-        source = self.readable(tensor)
+        source = self._source(tensor)
         counts = splits.tolist() if hasattr(splits, "tolist") else splits
         if counts is not None:
             if not isinstance(counts, Sequence) or not counts:
@@ -293,8 +312,8 @@ class Operations(ABC, Generic[T]):
             return output, self.from_splits(handle.received_splits(), splits)
 
         return submit(
-            _ALLTOALL, process_set, urgency, name, [self.describe(source, source)], source,
-            finish, on_done, splits=counts,
+            _ALLTOALL, process_set, urgency, name, [self._describe(tensor, source, source)],
+            (tensor, source), finish, on_done, splits=counts,
         )  # fmt: skip
 
     def reducescatter(
@@ -311,12 +330,12 @@ class Operations(ABC, Generic[T]):
     ) -> Any:
         ranks = _members_of(process_set)
         members, place = len(ranks), ranks.index(state.current_job().rank)
-        sources, targets, described = [], [], []
+        tensors, sources, targets, described = list(tensors), [], [], []
         for tensor in tensors:
-            sources.append(source := self.readable(tensor))
+            sources.append(source := self._source(tensor))
             rows, *rest = self.shape(source) or (0,)  # the core refuses a 0-d tensor
             targets.append(self.empty(source, (rows // members + (place < rows % members), *rest)))
-            described.append(self.describe(source, targets[-1]))
+            described.append(self._describe(tensor, source, targets[-1]))
         return submit(
             _REDUCESCATTER, process_set, urgency, name, described,
             (sources, targets), lambda _: self._new_results(targets, tensors, single), on_done,
@@ -332,10 +351,10 @@ class Operations(ABC, Generic[T]):
         urgency: int,
         on_done: Callback | None = None,
     ) -> Any:
-        source = self.readable(tensor)
+        source = self._source(tensor)
         return submit(
-            _SEND, process_set, urgency, None, [self.describe(source, source)], source,
-            lambda _: None, on_done,
+            _SEND, process_set, urgency, None, [self._describe(tensor, source, source)],
+            (tensor, source), lambda _: None, on_done,
             peer=_whole_number("dst", peer, 32), tag=_whole_number("tag", tag, 64),
         )  # fmt: skip
 

@@ -38,6 +38,13 @@ def add_process_set(
     return process_set
 
 
+def add_group(ranks: list[int], timeout_seconds: float) -> ProcessSet:
+    """As with `members_only`. A timeout other than 0 ends the job if a call waits for so long."""
+    process_set = ProcessSet(ranks)
+    _register(process_set, _FIRST_MEMBERS_ONLY_ID, timeout_seconds)
+    return process_set
+
+
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Called by the ranks that added it. Returns False for the global or an unregistered set."""
     job = state.current_job()
@@ -59,7 +66,7 @@ def _exists(ranks: list[int]) -> bool:
     )
 
 
-def _register(process_set: ProcessSet, first_id: int = 0) -> None:
+def _register(process_set: ProcessSet, first_id: int = 0, timeout_seconds: float = 0) -> None:
     job, ranks = state.current_job(), process_set.ranks
     if process_set.process_set_id is not None:
         raise ValueError(f"{process_set} is already registered")
@@ -68,7 +75,7 @@ def _register(process_set: ProcessSet, first_id: int = 0) -> None:
             f"a process set needs ranks from 0 to {len(job.hosts) - 1}, each once, not {ranks}"
         )
     if process_set.included():
-        process_set._lane = job.engine.add_set(ranks)
+        process_set._lane = job.engine.add_set(ranks, timeout_seconds)
     number = next(number for number in itertools.count(first_id) if number not in _registered)
     process_set.process_set_id = number
     _registered[number] = process_set

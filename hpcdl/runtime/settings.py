@@ -42,9 +42,10 @@ class Setting(Generic[T]):
             raise InitError(f"{variable} is {given!r}, but takes: {self.unit}") from None
 
 
-class _StallShutdown(Setting[int]):
+class _StallIdle(Setting[int]):
     def get(self, environment: Mapping[str, str] = os.environ) -> int:
-        if self.source(environment) is None and environment.get("SLURM_JOB_ID"):
+        is_given = self.source(environment) or STALL_SHUTDOWN_SECONDS.source(environment)
+        if not is_given and environment.get("SLURM_JOB_ID"):
             return max(1800, 2 * STALL_WARNING_SECONDS.get(environment))
         return super().get(environment)
 
@@ -79,13 +80,14 @@ MPI_LIBRARY = Setting("MPI_LIBRARY", "", str, "a file", "The libmpi to load. Bea
 MPI_STACKS = Setting(
     "MPI_STACKS", "", str, "a file", "A site's additions to what `hpcdl submit` knows of MPIs."
 )
+LONGEST_START_SECONDS = 86400
 START_TIMEOUT = Setting(
     "START_TIMEOUT",
     300,
-    _whole_number(1, 86400),
-    "seconds, 1 to 86400",
+    _whole_number(1, LONGEST_START_SECONDS),
+    f"seconds, 1 to {LONGEST_START_SECONDS}",
     "How long `init()` waits for the other ranks, and a launcher for a host. It does not limit "
-    "`MPI_Init`.",
+    "`MPI_Init`. A longer `timeout=` in `init_process_group` raises it.",
     horovod_name="START_TIMEOUT",
 )
 HOSTNAME = Setting(
@@ -117,7 +119,7 @@ PORT = Setting(
     0,
     _whole_number(0, 65535),
     "a port, 0 for one by the job's name",
-    "Where rank 0 awaits the other nodes under torchrun, or srun without MPI.",
+    "Where the nodes meet under torchrun, or srun without MPI.",
 )
 KEY_FILE = Setting(
     "KEY_FILE",
@@ -125,6 +127,14 @@ KEY_FILE = Setting(
     str,
     "a file",
     "Replaces `~/.config/hpcdl/key`, by which those nodes know each other.",
+)
+SEPARATE_WORLDS = Setting(
+    "SEPARATE_WORLDS",
+    0,
+    parse_switch,
+    "0 or 1",
+    "1 lets each task of srun or mpiexec start a job of its own with torchrun, `hpcdl run` or "
+    "`horovodrun`, as in a sweep. Otherwise that is refused.",
 )
 ELASTIC_TIMEOUT = Setting(
     "ELASTIC_TIMEOUT",
@@ -196,7 +206,8 @@ NCCL_TIMEOUT_SECONDS = Setting(
     600,
     _whole_number(0, 1 << 30),
     "seconds, 0 for never",
-    "How long NCCL may take to connect, or over an operation that all ranks have submitted.",
+    "How long NCCL may take to connect, or over an operation that all ranks have submitted. A "
+    "group's `timeout=` beats it.",
 )
 STALL_WARNING_SECONDS = Setting(
     "STALL_WARNING_SECONDS",
@@ -206,21 +217,30 @@ STALL_WARNING_SECONDS = Setting(
     "How long an operation waits before a warning names it and the ranks that have not called it.",
     horovod_name="STALL_CHECK_TIME_SECONDS",
 )
-STALL_SHUTDOWN_SECONDS = _StallShutdown(
+STALL_SHUTDOWN_SECONDS = Setting(
     "STALL_SHUTDOWN_SECONDS",
     0,
     _whole_number(0, 1 << 30),
     "seconds, 0 for never",
-    "How long an operation waits for missing ranks before the job fails. Under Slurm the "
-    "default is 1800, or twice the warning time if that is more.",
+    "How long an operation waits before the job fails, even if the missing ranks are working. A "
+    "group's `timeout=` beats it.",
     horovod_name="STALL_SHUTDOWN_TIME_SECONDS",
+)
+STALL_IDLE_SECONDS = _StallIdle(
+    "STALL_IDLE_SECONDS",
+    0,
+    _whole_number(0, 1 << 30),
+    "seconds, 0 for never",
+    "How long an operation waits [while no rank works](hangs.md#when-a-stall-ends-the-job) before "
+    "the job fails. Under Slurm the default is 1800, or twice the warning time if that is more, "
+    "unless the shutdown time is set.",
 )
 STALL_CHECK_DISABLE = Setting(
     "STALL_CHECK_DISABLE",
     0,
     parse_switch,
     "0 or 1",
-    "1 turns off both the stall warning and the stall shutdown.",
+    "1 turns off the three settings above.",
     horovod_name="STALL_CHECK_DISABLE",
 )
 TIMELINE = Setting(
@@ -251,6 +271,7 @@ ALL: list[Setting[str] | Setting[int]] = [
     NETWORK_INTERFACES,
     PORT,
     KEY_FILE,
+    SEPARATE_WORLDS,
     ELASTIC_TIMEOUT,
     ELASTIC_CHECKPOINT,
     ELASTIC_CHECKPOINT_SECONDS,
@@ -264,10 +285,17 @@ ALL: list[Setting[str] | Setting[int]] = [
     NCCL_TIMEOUT_SECONDS,
     STALL_WARNING_SECONDS,
     STALL_SHUTDOWN_SECONDS,
+    STALL_IDLE_SECONDS,
     STALL_CHECK_DISABLE,
     TIMELINE,
     TIMELINE_MARK_CYCLES,
 ]
+
+
+def stall_limits() -> dict[str, int]:
+    """As the engine takes them."""
+    limits = STALL_WARNING_SECONDS, STALL_SHUTDOWN_SECONDS, STALL_IDLE_SECONDS
+    return {each.name.lower(): 0 if STALL_CHECK_DISABLE.get() else each.get() for each in limits}
 
 
 def reference_table() -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -23,10 +24,16 @@ class Place:
     homogeneous: bool
 
     @staticmethod
-    def of(rank: int, hosts: list[str]) -> Place:
+    def of(rank: int, hosts: list[str], slots: Sequence[int] | None = None) -> Place:
+        """`slots` are the local ranks. By default they count each host's ranks."""
         sizes = Counter(hosts)
-        local_rank = hosts[:rank].count(hosts[rank])
-        cross_hosts = [host for host, size in sizes.items() if size > local_rank]
+        if slots is None:
+            local_rank = hosts[:rank].count(hosts[rank])
+            have_slot = {host for host, size in sizes.items() if size > local_rank}
+        else:
+            local_rank = slots[rank]
+            have_slot = {host for host, slot in zip(hosts, slots) if slot == local_rank}
+        cross_hosts = [host for host in sizes if host in have_slot]
         return Place(
             rank=rank,
             size=len(hosts),

@@ -6,6 +6,7 @@ from typing import Callable
 
 from torch import Tensor
 
+from hpcdl.runtime.handles import hand_out, synchronize
 from hpcdl.runtime.operations import PROMPT
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.torch.autograd import DifferentiableCollectives
@@ -46,7 +47,15 @@ def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Sums or averages sparse COO tensors. Call what it returns to get the result."""
-    return start_sparse_allreduce(tensor, name, op, process_set, PROMPT).wait
+    pending = start_sparse_allreduce(tensor, name, op, process_set, PROMPT)
+    handle = hand_out(pending)  # frees the operation if the function is dropped
+
+    def result() -> Tensor:
+        synchronize(handle)
+        total: Tensor = pending.wait()
+        return total
+
+    return result
 
 
 __all__ = [

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hpcdl import _core
 from hpcdl.runtime import gpu
+from hpcdl.runtime.handles import Layout
 from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
 from hpcdl.torch.gpu import cuda, is_native, note_thread, note_use
 
@@ -58,6 +59,13 @@ class TensorOperations(Operations[Tensor]):
             address = tensor.data_ptr()
             return address, address, code, tensor.shape, 0, 0
         return None
+
+    def layout_of(self, tensor: Any) -> Layout | None:
+        if not isinstance(tensor, Tensor) or tensor.layout is not _STRIDED:
+            return None
+        unit, address = tensor.element_size(), tensor.data_ptr()
+        strides = tuple(unit * step for step in tensor.stride())
+        return (address, unit, tuple(tensor.shape), strides) if address else None
 
     def empty(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return like.new_empty(shape)

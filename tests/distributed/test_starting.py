@@ -107,6 +107,9 @@ def test_the_variables_of_srun_are_enough_on_one_node(run):
 def test_two_nodes_need_a_master_only_for_gloo(run):
     program = """
         from harness import raises, report
+        for mixture in ("cpu:hpcdl,cuda:nccl", "cpu:gloo,cuda:hpcdl"):
+            with raises(ValueError, "cannot share a group"):
+                dist.init_process_group(mixture)
         dist.init_process_group("hpcdl")
         with raises(RuntimeError, "set MASTER_ADDR"):
             dist.new_group(backend="gloo")
@@ -178,3 +181,55 @@ def test_a_rank_that_cleans_up_after_an_exception_holds_nobody_up(run):
     job = run(2, program, launcher="by hand", check=False)
     assert job.returncodes == [0, 1], job.output
     assert "rank 1" in job.results[0] and "bad sample" in job.results[0]
+
+
+def test_a_given_timeout_is_the_limit_of_its_group(run):
+    program = """
+        import time
+        from datetime import timedelta
+        import hpcdl
+        from harness import RANK, announce, outcome, report, wait_for
+
+        def be_late(event, seconds):
+            announce(event) if RANK == 0 else (wait_for(event), time.sleep(seconds))
+
+        announce(RANK)
+        wait_for(0, 1)
+        be_late("starting", 2.5)
+        # As long as torch's default, but given.
+        dist.init_process_group("hpcdl", timeout=timedelta(minutes=30))
+        assert os.environ["HPCDL_START_TIMEOUT"] == "2"
+        short = dist.new_group(timeout=timedelta(seconds=1.5))
+        early = dist.irecv(torch.ones(1), 1, short) if RANK == 0 else None
+        beside = hpcdl.allreduce_async(1) if RANK == 0 else None
+        be_late("preparing", 2.5)
+        report([count(), hpcdl.synchronize(beside) if beside else hpcdl.allreduce(1)])
+        early.wait() if early else dist.send(torch.ones(1), 0, short)
+        if RANK == 0:
+            report(outcome(count, short))
+            announce("failed")
+        wait_for("failed")
+    """
+    job = run(2, program, env={"HPCDL_STALL_IDLE_SECONDS": "1", "HPCDL_START_TIMEOUT": "2"})
+    assert job.reports[0][0] == job.reports[1][0] == [2, 1]
+    assert job.reports[0][1].startswith("StalledError")
+    assert "The job ends now; the group's timeout=" in job.output
+
+
+def test_a_timeout_beats_the_setting_and_torchs_default_is_none(run):
+    program = """
+        import time
+        from datetime import timedelta
+        from harness import RANK, announce, outcome, report, wait_for
+        dist.init_process_group("hpcdl")
+        patient = dist.new_group(timeout=timedelta(hours=3))
+        time.sleep(3 * RANK)
+        report(count(patient))
+        if RANK == 0:
+            report(outcome(count))
+            announce("failed")
+        wait_for("failed")
+    """
+    job = run(2, program, env={"HPCDL_STALL_SHUTDOWN_SECONDS": "2"})
+    assert job.reports[0][0] == 2 and job.reports[0][1].startswith("StalledError")
+    assert "The job ends now; HPCDL_STALL_SHUTDOWN_SECONDS" in job.output

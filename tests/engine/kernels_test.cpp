@@ -125,7 +125,7 @@ void check_kernels_agree(const Reduction& reduction, Form from, Form to, std::mt
 // long double is left out: it has padding bytes, and no vector code.
 TEST(the_simd_kernels_give_the_portable_bits) {
   std::mt19937 random(1);
-  for (size_t code = 0; code < std::size(kDTypes); ++code) {
+  for (size_t code = 0; code < kTensorDTypes; ++code) {
     const DType dtype = static_cast<DType>(code);
     if (dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2 || dtype == DType::LongDouble)
       continue;

@@ -146,7 +146,7 @@ TEST(other_collectives_name_the_joined_ranks) {
   });
 }
 
-TEST(a_joined_rank_gives_zeros_to_every_op) {
+TEST(a_joined_rank_gives_each_op_its_identity) {
   run_on({{{0, 0}}}, [](Rank& me) {
     const auto reduced = [&](ReduceOp op) {
       Call call(Kind::Allreduce, {3, -3});
@@ -155,9 +155,9 @@ TEST(a_joined_rank_gives_zeros_to_every_op) {
     };
     if (me.rank == 0) {
       CHECK(reduced(ReduceOp::Average) == Values{1.5, -1.5});
-      CHECK(reduced(ReduceOp::Min) == Values{0, -3});
-      CHECK(reduced(ReduceOp::Max) == Values{3, 0});
-      CHECK(reduced(ReduceOp::Product) == Values{0, 0});
+      CHECK(reduced(ReduceOp::Min) == Values{3, -3});
+      CHECK(reduced(ReduceOp::Max) == Values{3, -3});
+      CHECK(reduced(ReduceOp::Product) == Values{3, -3});
     }
     me.run({Kind::Join});
   });

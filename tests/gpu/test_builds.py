@@ -80,6 +80,10 @@ def test_another_nccl_interface_fails_the_build(tmp_path):
         ({"HPCDL_GPU": "metal"}, "take cuda, rocm or none, not metal"),
         ({"HOROVOD_GPU_ALLREDUCE": "DDL"}, "not ddl"),
         ({"HOROVOD_NCCL_HOME": "/usr"}, "but no GPU"),
+        ({"HPCDL_GPU_HOME": "/usr"}, "add HPCDL_GPU=cuda"),
+        ({"HPCDL_GPU_ARCHITECTURES": "80"}, "add HPCDL_GPU=cuda"),
+        ({"HOROVOD_BUILD_CUDA_CC_LIST": "80"}, "add HPCDL_GPU=cuda"),
+        ({"HOROVOD_GPU_BROADCAST": "NCCL", "HOROVOD_CUDA_HOME": "/nowhere"}, "needs nvcc"),
     ],
 )
 def test_a_variant_that_cannot_be_built_fails(tmp_path, variables, reason):

@@ -43,6 +43,18 @@ def test_a_hang_times_out_and_names_the_operation():
         assert "had not finished allreduce 'loss' among ranks 0" in error
 
 
+def test_a_groups_timeout_takes_the_place_of_nccls():
+    program = """
+        from hpcdl.runtime.set_registry import add_group
+        patient = add_group([0, 1], 3600)
+        api.allreduce(array([0]), process_set=patient)
+        gpu.occupy(2000)
+        report(api.allreduce(array([1]), op=api.Sum, process_set=patient).numpy())
+    """
+    job = run_on_simulated_gpus("nccl", 2, program, env={"HPCDL_NCCL_TIMEOUT_SECONDS": "1"})
+    assert job.results == [[2], [2]]
+
+
 def test_a_peer_that_dies_under_a_running_kernel_is_named():
     program = """
 if RANK == 1:

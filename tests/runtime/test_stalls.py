@@ -1,6 +1,8 @@
 """An operation that some rank never calls is explained, and can end the job."""
 
 import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -109,8 +111,8 @@ def test_ranks_that_hold_the_gil_show_their_stack_once_and_notice_nothing(launch
     warning, *others = run_ranks(3, program, launcher=launcher, nodes="aaa", env=env).results
     assert others == [[1, [], "ChildProcessError"]] * 2
     assert re.search(
-        r"for allreduce 'loss': ranks 1-2 on a did not call it \(slow\). The job ends after "
-        r"1800 s; HPCDL_STALL_SHUTDOWN_SECONDS changes that \(0 for never\).\n"
+        r"for allreduce 'loss': ranks 1-2 on a did not call it \(slow\). The job ends once "
+        r"no rank has worked for 1800 s; HPCDL_STALL_IDLE_SECONDS changes that \(0 for never\).\n"
         r"hpcdl:   ranks 1-2 on a are here \(asleep\), most recent call last:\n"
         r'hpcdl:     File ".*snippet.py", line 27, in <module>\n'
         r'hpcdl:     File ".*snippet.py", line 13, in load_batch\n'
@@ -155,7 +157,74 @@ def test_the_launcher_blames_the_missing_rank_and_shows_one_waiting_traceback():
     ],
 )
 def test_only_under_slurm_does_a_stall_end_the_job_by_default(variables, seconds):
-    assert settings.STALL_SHUTDOWN_SECONDS.get(variables) == seconds
+    assert settings.STALL_IDLE_SECONDS.get(variables) == seconds
+    assert settings.STALL_SHUTDOWN_SECONDS.get(variables) == 0
+
+
+BUSY_NVML = """
+int nvmlInit_v2() { return 0; }
+int nvmlDeviceGetCount_v2(unsigned* count) { return *count = 1, 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void** device) { return 0; }
+int nvmlDeviceGetUtilizationRates(void* device, unsigned* rates) { return *rates = 90, 0; }
+"""
+WORK = {
+    "cpu": "compute()",
+    "grandchild": "in_child(lambda: in_child(compute))",
+    "disk": "repeat(lambda: open('data', 'wb').write(bytes(1 << 15)))",
+    "gpu": "time.sleep(6)",
+}
+
+
+def test_a_job_goes_on_while_any_rank_works(tmp_path):
+    """Rank 0 waits for rank 1, which waits for the one that works."""
+    program = """
+        def repeat(step):
+            end = time.monotonic() + 6
+            while time.monotonic() < end:
+                step()
+                time.sleep(0.05)
+        def compute():
+            def spin():
+                end = time.thread_time() + 0.02
+                while time.thread_time() < end:
+                    pass
+            repeat(spin)
+        def in_child(function):
+            os.wait() if os.fork() else (function(), os._exit(0))
+        init()
+        if RANK == 1:
+            hpcdl.recv(np.ones(1), 2)
+        if RANK == 2:
+            %s
+            hpcdl.send(np.ones(1), 1)
+        report(hpcdl.allreduce(1, op=hpcdl.Sum))
+    """
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libnvidia-ml.so.1"]
+    subprocess.run(command, input=BUSY_NVML, text=True, check=True, timeout=60)
+
+    def run(kind):
+        env = {**WARN, "HPCDL_STALL_IDLE_SECONDS": "3"}
+        env.update({"LD_LIBRARY_PATH": str(tmp_path)} if kind == "gpu" else {})
+        return run_ranks(3, program % WORK[kind], env=env)
+
+    with ThreadPoolExecutor(len(WORK)) as pool:
+        for job in pool.map(run, WORK):
+            assert job.results == [3] * 3 and "did not call it (slow)" in job.output
+
+
+@pytest.mark.parametrize("launcher", ["hpcdl", pytest.param("mpich", marks=pytest.mark.slow)])
+def test_a_job_ends_once_no_rank_works_although_its_waits_poll(launcher):
+    program = """
+        import subprocess
+        init()
+        with subprocess.Popen("cat", stdin=subprocess.PIPE):  # as a loader's idle worker
+            early = hpcdl.recv_async(np.ones(1), 1 - RANK)
+            report(outcome(hpcdl.allreduce, 1, name=f"only {RANK}"))
+    """
+    env = {"HPCDL_STALL_IDLE_SECONDS": "2", "HPCDL_TRANSPORT": "mpi" * (launcher == "mpich")}
+    job = run_ranks(2, program, launcher=launcher, env=env)
+    assert all(result.startswith("StalledError") for result in job.results)
+    assert "The job ends now, since no rank has worked for 2 s" in job.output
 
 
 def test_a_rank_may_wait_in_join_for_any_time():

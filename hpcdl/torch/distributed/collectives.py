@@ -1,6 +1,6 @@
 """Expresses each of torch's collectives as one operation of the core.
 
-All are unnamed and so share one numbering: a rank that calls another collective than its peers
+Unnamed ones share one numbering: a rank that calls another collective than its peers
 gets an error. Ranks in arguments are the group's.
 """
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from hpcdl.runtime import lifecycle
 from hpcdl.runtime.errors import MismatchError
+from hpcdl.runtime.handles import Layout
 from hpcdl.runtime.operations import BLOCKING, PROMPT, Average, Callback, Max, Min, Product, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.distributed.work import Task
@@ -38,12 +39,19 @@ class _Operations(TensorOperations):
 
     writable = readable
 
+    def layout_of(self, tensor: Any) -> Layout | None:
+        return None if hasattr(tensor, "trigger_wait") else super().layout_of(tensor)
+
 
 operations = _Operations()
 
 
 class Collectives:
-    def __init__(self, process_set: ProcessSet, members: list[int]) -> None:
+    def __init__(
+        self, process_set: ProcessSet, members: list[int], name: str | None = None
+    ) -> None:
+        self.name = name
+        """Sets these calls apart from the group's others. One runs at a time."""
         self.process_set = process_set
         self.members = members
         """hpcdl's rank for each of the group's."""
@@ -61,7 +69,7 @@ class Collectives:
         member = self._member(root)
         return Task(
             lambda urgency, done: operations.broadcast(
-                tensors, member, None, self.process_set, urgency, True, len(tensors) == 1, done
+                tensors, member, self.name, self.process_set, urgency, True, len(tensors) == 1, done
             ),
             tensors,
         )
@@ -76,7 +84,16 @@ class Collectives:
         single = len(tensors) == 1
         return Task(
             lambda urgency, done: operations.allreduce(
-                tensors, None, op, factor, 1.0, self.process_set, urgency, in_place, single, done
+                tensors,
+                self.name,
+                op,
+                factor,
+                1.0,
+                self.process_set,
+                urgency,
+                in_place,
+                single,
+                done,
             ),
             tensors,
         )
@@ -93,7 +110,7 @@ class Collectives:
 
     def _sparse_allreduce(self, tensor: Tensor, op: int) -> Task:
         def start(urgency: int, done: Callback | None) -> Any:
-            pending = start_sparse_allreduce(tensor, None, op, self.process_set, PROMPT, done)
+            pending = start_sparse_allreduce(tensor, self.name, op, self.process_set, PROMPT, done)
             return pending.wait() if urgency == BLOCKING else pending
 
         def deliver(total: Tensor) -> None:
@@ -132,7 +149,9 @@ class Collectives:
         if self._is_sorted and all(map(_takes_directly, outputs, sources)):
             sources = self._safe_to_gather(outputs, sources)
             return Task(
-                functools.partial(operations.allgather_into, outputs, sources, self.process_set),
+                functools.partial(
+                    operations.allgather_into, outputs, sources, self.name, self.process_set
+                ),
                 outputs,
             )
 
@@ -158,7 +177,7 @@ class Collectives:
 
     def _gathering(self, tensors: list[Tensor]) -> Any:
         return lambda urgency, done: operations.allgather(
-            tensors, None, self.process_set, urgency, False, done
+            tensors, self.name, self.process_set, urgency, False, done
         )
 
     def reduce_scatter(self, output: Tensor, inputs: list[Tensor], reduction: Any) -> Task:
@@ -184,7 +203,7 @@ class Collectives:
         op, factor = _arithmetic(reduction)
         return Task(
             lambda urgency, done: operations.reducescatter(
-                sources, None, op, factor, 1.0, self.process_set, urgency, False, done
+                sources, self.name, op, factor, 1.0, self.process_set, urgency, False, done
             ),
             outputs,
             lambda shares: list(map(_fill, outputs, shares)),
@@ -242,7 +261,7 @@ class Collectives:
 
     def _exchanging(self, flat: Tensor, splits: list[int]) -> Any:
         return lambda urgency, done: operations.alltoall(
-            flat, splits, None, self.process_set, urgency, done
+            flat, splits, self.name, self.process_set, urgency, done
         )
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Task:

@@ -13,19 +13,22 @@ from hpcdl.runtime.errors import InitError
 from hpcdl.runtime.objects import allgather_object
 from hpcdl.runtime.operations import BLOCKING, Min
 from hpcdl.runtime.process_sets import ProcessSet
-from hpcdl.runtime.set_registry import add_process_set, remove_process_set
+from hpcdl.runtime.set_registry import add_group, remove_process_set
 from hpcdl.torch.distributed import joining, rendezvous
 from hpcdl.torch.distributed.collectives import Collectives
 from hpcdl.torch.distributed.group import ProcessGroupHpcdl
+from hpcdl.torch.eager import never_compiled
 from hpcdl.torch.tensors import operations
 
 _groups: list[ProcessGroupHpcdl] = []
 
 
-def create_group(options: Any) -> ProcessGroupHpcdl:
-    """Only the members call this."""
-    members = _subgroup_members(options) if dist.is_initialized() else _world_members(options)
-    process_set = add_process_set(members, members_only=True)
+def create_group(options: Any, timeout_seconds: float) -> ProcessGroupHpcdl:
+    """Only the members call this. The timeout is 0 unless the program gave one."""
+    never_compiled(lambda: None)()  # the first call is slow, and no timeout should count that
+    with joining.starting_within(timeout_seconds):
+        members = _subgroup_members(options) if dist.is_initialized() else _world_members(options)
+    process_set = add_group(members, timeout_seconds)
     _free_destroyed_groups(process_set)
     group = ProcessGroupHpcdl(Collectives(process_set, members), options.store)
     _groups.append(group)

@@ -33,7 +33,7 @@ class GpuDelivery:
         self._outputs, self._stream = outputs, _stream_on(self.device)
         self._callers_stream = torch.cuda.current_stream(self.device)
         # The outputs may still be in use, and the core does not know those that it does not fill.
-        self._event = self._callers_stream.record_event()
+        self.event = self._callers_stream.record_event()
 
     @staticmethod
     def of(outputs: list[Tensor]) -> GpuDelivery | None:
@@ -43,23 +43,23 @@ class GpuDelivery:
     @contextlib.contextmanager
     def running(self, pending: Pending) -> Iterator[None]:
         stream, used = self._stream, [*self._outputs]
-        stream.wait_event(self._event)
+        stream.wait_event(self.event)
         try:
             with torch.cuda.device(self.device), torch.cuda.stream(stream), uses_noted_in(used):
                 yield
             used += tree_flatten(pending.handle.hand_over_gpu_tensors())[0]
         finally:
-            self._event = stream.record_event()
+            self.event = stream.record_event()
             self._held = [each for each in used if _is_dense_on_gpu(each)]
 
     def has_ended(self) -> bool:
-        if ended := bool(self._event.query()):
+        if ended := bool(self.event.query()):
             self._held = []
         return ended
 
     def precede_current_stream(self) -> None:
         stream = torch.cuda.current_stream(self.device)
-        stream.wait_event(self._event)
+        stream.wait_event(self.event)
         if stream == self._callers_stream:
             self._held = []
         self._leave_to_the_allocator()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,12 +11,15 @@ from torch import Tensor
 
 from hpcdl.runtime import lifecycle
 from hpcdl.torch.distributed.collectives import Collectives
+from hpcdl.torch.distributed.ordering import Queue
+from hpcdl.torch.distributed.saving import is_saving_in_background
 from hpcdl.torch.distributed.work import Batch, Task, Work, callback_thread
 from hpcdl.torch.eager import methods_never_compiled
 from hpcdl.torch_backend import NAME
 
 T = TypeVar("T")
 Tensors = list[Tensor]
+Call = Callable[[Collectives], Task]
 
 if TYPE_CHECKING:
     ProcessGroup = Any  # its stubs have overloads that differ from release to release
@@ -33,33 +36,45 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
         self._name = self._description = ""
         self._callbacks = callback_thread()
         self._batch: list[Work] | None = None
+        self._collective_queue, self._message_queue = Queue(self._callbacks), Queue(self._callbacks)
+        self._for_saving = Collectives(collectives.process_set, collectives.members, "checkpoint")
 
-    def _run(self, task: Task, opts: Any = None) -> Work:
-        blocking = not getattr(opts, "asyncOp", True) and self._batch is None
-        work = Work(task, blocking, self._callbacks)
+    def _run(self, call: Call, inputs: Tensors, outputs: Tensors, opts: Any) -> Work:
+        blocking = not getattr(opts, "asyncOp", True)
+        if is_saving_in_background():
+            return Work(call(self._for_saving), blocking, self._callbacks)
+        return self._queue(self._collective_queue, call, inputs, outputs, blocking)
+
+    def _queue(
+        self, queue: Queue, call: Call, inputs: Tensors, outputs: Tensors, blocking: bool
+    ) -> Work:
+        blocking = blocking and self._batch is None
+        work = queue.run(lambda: call(self.collectives), inputs, outputs, blocking)
         if self._batch is not None:
             self._batch.append(work)
         return work
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._run(self.collectives.barrier(), opts)
+        return self._run(Collectives.barrier, [], [], opts)
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
-        root = getattr(opts, "rootRank", opts)
-        return self._run(self.collectives.broadcast(_listed(tensors), root), opts)
+        listed, root = _listed(tensors), getattr(opts, "rootRank", opts)
+        return self._run(lambda c: c.broadcast(listed, root), [], listed, opts)
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
-        return self._run(self.collectives.allreduce(_listed(tensors), _reduction(opts)), opts)
+        listed, op = _listed(tensors), _reduction(opts)
+        return self._run(lambda c: c.allreduce(listed, op), [], listed, opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._run(self.collectives.allreduce(tensors, _reduction(opts)), opts)
+        op = _reduction(opts)
+        return self._run(lambda c: c.allreduce(tensors, op), [], tensors, opts)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        task = self.collectives.reduce(_only(tensors), opts.reduceOp, opts.rootRank)
-        return self._run(task, opts)
+        how = _only(tensors), _reduction(opts), opts.rootRank
+        return self._run(lambda c: c.reduce(*how), [], tensors, opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        return self._run(self.collectives.allgather(outputs, inputs), opts)
+        return self._run(lambda c: c.allgather(outputs, inputs), inputs, _joined(outputs), opts)
 
     def allgather_coalesced(
         self, by_rank: list[Tensors], inputs: Tensors, opts: Any = None
@@ -72,11 +87,11 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        return self._run(self.collectives.allgather_single(outputs, inputs), opts)
+        return self._run(lambda c: c.allgather_single(outputs, inputs), inputs, outputs, opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
-        task = self.collectives.reduce_scatter(_only(outputs), _only(inputs), _reduction(opts))
-        return self._run(task, opts)
+        how = _only(outputs), _only(inputs), _reduction(opts)
+        return self._run(lambda c: c.reduce_scatter(*how), inputs[0], outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -84,19 +99,19 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        task = self.collectives.reduce_scatter_single(outputs, inputs, _reduction(opts))
-        return self._run(task, opts)
+        how = outputs, inputs, _reduction(opts)
+        return self._run(lambda c: c.reduce_scatter_single(*how), inputs, outputs, opts)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
-        task = self.collectives.gather(outputs[0] if outputs else [], _only(inputs), opts.rootRank)
-        return self._run(task, opts)
+        how = _joined(outputs), _only(inputs), opts.rootRank
+        return self._run(lambda c: c.gather(*how), inputs, how[0], opts)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        task = self.collectives.scatter(_only(outputs), inputs[0] if inputs else [], opts.rootRank)
-        return self._run(task, opts)
+        how = _only(outputs), _joined(inputs), opts.rootRank
+        return self._run(lambda c: c.scatter(*how), how[1], outputs, opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._run(self.collectives.alltoall(outputs, inputs, "all_to_all"), opts)
+        return self._run(lambda c: c.alltoall(outputs, inputs, "all_to_all"), inputs, outputs, opts)
 
     def all_to_all_single(
         self,
@@ -106,14 +121,16 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
         input_splits: list[int],
         opts: Any = None,
     ) -> Work:
-        task = self.collectives.alltoall_single(output, tensor, output_splits, input_splits)
-        return self._run(task, opts)
+        how = output, tensor, list(output_splits), list(input_splits)
+        return self._run(lambda c: c.alltoall_single(*how), [tensor], [output], opts)
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._run(self.collectives.send(_only(tensors), peer, tag))
+        how = _only(tensors), peer, tag
+        return self._queue(self._message_queue, lambda c: c.send(*how), tensors, [], False)
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._run(self.collectives.recv(_only(tensors), peer, tag))
+        how = _only(tensors), peer, tag
+        return self._queue(self._message_queue, lambda c: c.recv(*how), [], tensors, False)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         if self.collectives.size != 2:
@@ -179,6 +196,10 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
 
 def _listed(tensors: Tensors | Tensor) -> Tensors:
     return [tensors if isinstance(tensors, Tensor) else _only(tensors)]
+
+
+def _joined(lists: list[Tensors]) -> Tensors:
+    return [tensor for each in lists for tensor in each]
 
 
 def _only(items: list[T]) -> T:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import secrets
 import socket
+from collections.abc import Iterator
 from typing import Any
 
-from hpcdl.runtime import discovery, lifecycle, state
+from hpcdl.runtime import discovery, lifecycle, settings, state
 from hpcdl.runtime.errors import InitError
 from hpcdl.runtime.startup import Job
 
@@ -15,6 +18,22 @@ _own_job: Job | None = None
 """A job of processes that the program started itself. The next world may consist of others."""
 _solitary_job: Job | None = None
 """A world of one that was started here, and so may give way to a larger one."""
+
+
+@contextlib.contextmanager
+def starting_within(timeout_seconds: float) -> Iterator[None]:
+    """A long timeout is also for ranks that come late, as after preparing data."""
+    variable = settings.START_TIMEOUT.variables[0]
+    before = os.environ.get(variable)
+    if timeout_seconds > settings.START_TIMEOUT.get():
+        os.environ[variable] = str(min(math.ceil(timeout_seconds), settings.LONGEST_START_SECONDS))
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = before
 
 
 def leave_own_job() -> None:

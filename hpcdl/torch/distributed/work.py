@@ -44,29 +44,44 @@ def callback_thread() -> ThreadPoolExecutor:
 class Work(dist.Work):
     """Runs a task. It advances and delivers its result whether or not anybody waits."""
 
-    def __init__(self, task: Task, blocking: bool, callbacks: ThreadPoolExecutor) -> None:
+    def __init__(self, task: Task | None, blocking: bool, callbacks: ThreadPoolExecutor) -> None:
+        """Without a task, `start_late` follows."""
         super().__init__()
-        self._outputs, self._source = task.outputs, task.source_rank
         self._callbacks = callbacks
         self._error: Exception | None = None
         self._lock = threading.Lock()
         self._listeners: list[Callback] = []
         self._ended = blocking
-        if blocking:
+        self._on_gpu: GpuDelivery | None = None
+        self._pending: Any = None
+        self._started = threading.Event() if task is None else None
+        self._outputs, self._source = (task.outputs, task.source_rank) if task else ([], -1)
+        if task and blocking:
             task.deliver(task.start(BLOCKING, None))
             self._on_gpu = GpuDelivery.of(task.outputs)
-        else:
+        elif task:
             self._start(task)
         if _TORCH_DROPS_WORK:
             _unclaimed[id(self)] = self
             if len(_unclaimed) > _MOST_UNCLAIMED:
                 _unclaimed.pop(next(iter(_unclaimed)), None)
 
+    def start_late(self, make: Callable[[], Task]) -> None:
+        assert self._started is not None
+        try:
+            task = make()
+            self._outputs, self._source = task.outputs, task.source_rank
+            self._start(task)
+        except Exception as error:
+            with self._lock:
+                self._error, self._ended = error, True
+            self._tell_listeners()
+        self._started.set()
+
     def _start(self, task: Task) -> None:
         self._deliver = task.deliver
         self._on_gpu = GpuDelivery.of(task.outputs)
         self._inference = torch.is_inference_mode_enabled()
-        self._pending: Any = None
         self._pending = task.start(PROMPT, self._end)
         if self._pending.handle.poll():  # the callback may have come too early
             self._end()
@@ -85,17 +100,29 @@ class Work(dist.Work):
                 self._error = error
             self._ended, self._pending = True, None
             del self._deliver  # it may hold copies of the tensors
+        self._tell_listeners()
+
+    def _tell_listeners(self) -> None:
         while self._listeners:
             self._listeners.pop()()
 
-    def _when_ended(self, listener: Callback) -> bool:
+    def when_ended(self, listener: Callback) -> bool:
         """Returns False, and drops the listener, if it is too late."""
         with self._lock:
             if not self._ended:
                 self._listeners.append(listener)
             return not self._ended
 
-    def _block(self) -> None:
+    def await_start(self) -> None:
+        if self._started is not None:
+            self._started.wait()
+
+    def gpu_event(self) -> Any:
+        """Once it has ended: what follows the results on the GPU, if it has any there."""
+        return self._on_gpu and self._on_gpu.event
+
+    def await_end(self) -> None:
+        self.await_start()
         pending = None if self._ended else self._pending
         if pending is None:
             return
@@ -110,16 +137,16 @@ class Work(dist.Work):
         _unclaimed.pop(id(self), None)
         if timeout:  # torch's zero means no limit
             ended = threading.Event()
-            if self._when_ended(ended.set) and not ended.wait(timeout.total_seconds()):
+            if self.when_ended(ended.set) and not ended.wait(timeout.total_seconds()):
                 raise RuntimeError(f"the operation timed out after {timeout}, and is still pending")
-        self._block()
+        self.await_end()
         self.result()
         return True
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         _unclaimed.pop(id(self), None)
         if getattr(_this_thread, "calls_back", False):
-            self._block()  # this thread could not complete a future that it waits for
+            self.await_end()  # this thread could not complete a future that it waits for
         devices: list[Any] = [self._on_gpu.device] if self._on_gpu else []
         ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
         # Only an error raised inside then() is one that DDP's C++ sees.
@@ -134,7 +161,7 @@ class Work(dist.Work):
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
                 self._callbacks.submit(set_result)
 
-        if not self._when_ended(complete):
+        if not self.when_ended(complete):
             ended.set_result(None)
         return future
 

@@ -1,6 +1,9 @@
 """Ranks that run out of data."""
 
+import itertools
+
 import numpy as np
+import reference
 from harness import raises
 from world import case
 
@@ -8,7 +11,7 @@ import hpcdl
 
 
 @case
-def joined_ranks_give_zeros_and_the_last_is_returned(world):
+def joined_ranks_change_no_result_and_the_last_is_returned(world):
     api = world.api
     for last in (world.last, 0, world.size // 2):
         # A rank takes one step more than the one before it, counting round from `last`.
@@ -22,10 +25,28 @@ def joined_ranks_give_zeros_and_the_last_is_returned(world):
                 (9, "float64", "Product"),
             ]:
                 mine, parts = world.inputs((count,), dtype, step)
-                parts = [part * (step < steps[rank]) for rank, part in enumerate(parts)]
+                parts = [part for rank, part in enumerate(parts) if step < steps[rank]]
+                parts += [0 * parts[0]] * (world.size - len(parts)) * (op == "Average")
                 world.check_reduced(api.allreduce(mine, op=world.op(op)), parts, dtype, op)
         assert api.join() == last
         world.check_usable()
+
+
+@case(ranks=2)
+def the_last_rank_gets_its_own_extremes_and_products(world):
+    api = world.api
+    for dtype in world.front.dtypes if world.rank == world.last else ():
+        mine, parts = world.inputs((20,), dtype)
+        for op in set(reference.ops_for(dtype)) - {"Average"}:
+            world.check_reduced(api.allreduce(mine, op=world.op(op)), parts[-1:], dtype, op)
+    for dtype in ("int32", "int64", "float32") if world.rank == world.last else ():
+        mine = world.tensor([4, -6], dtype)
+        for op, factor in itertools.product((api.Min, api.Max), (-0.5, 0, 3)):
+            result = api.allreduce(mine, op=op, prescale_factor=factor)
+            world.check(result, [4 * factor, -6 * factor], dtype)
+        with raises(hpcdl.CollectiveError, "called join()", "prescale_factor"):
+            api.allreduce(mine, op=api.Product, prescale_factor=2)
+    api.join()
 
 
 @case(ranks=2)

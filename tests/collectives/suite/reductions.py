@@ -1,5 +1,7 @@
 """The arithmetic of allreduce and reducescatter."""
 
+from fractions import Fraction
+
 import numpy as np
 import reference
 from harness import raises
@@ -84,6 +86,36 @@ def large_integers_keep_every_digit(world):
     value = 2**59 + 1
     both_reductions(world, [value, -value], "int64", [value, -value], op=world.api.Average)
     both_reductions(world, [value], "int64", [value * world.size], op=world.api.Sum)
+
+
+@case
+def averages_of_64_bit_integers_are_exact(world):
+    for dtype in sorted({"int64", "uint64"} & set(world.front.dtypes)):
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        parts = [[2**62 + 1, most, least, most - r, least + r * r] for r in world.ranks]
+        expected = [int(Fraction(sum(column), world.size)) for column in zip(*parts)]
+        mine, expected = np.array(parts[world.rank], dtype), np.array(expected, dtype)
+        both_reductions(world, mine, dtype, expected, op=world.api.Average)
+        world.check(world.api.allreduce(world.tensor(mine[:1], dtype)), expected[:1], dtype)
+
+
+@case
+def scaled_integers_keep_every_digit(world):
+    values = [2**62 + 3, -(2**61) - 7, 2**54 + 1]
+    for pre, post in [(0.5, 1.0), (4.0, 0.25), (-1.0, 0.3), (2.0**20, -(2.0**-21))]:
+        expected = [int(int(each * Fraction(pre)) * Fraction(post)) for each in values]
+        factors = {"prescale_factor": pre, "postscale_factor": post}
+        both_reductions(world, values, "int64", expected, op=world.api.Average, **factors)
+    both_reductions(world, [10], "int64", [3], op=world.api.Max, postscale_factor=0.3)
+
+
+@case
+def a_float16_sum_that_is_scaled_down_does_not_overflow(world):
+    factors = {"prescale_factor": 0.75, "postscale_factor": 4 / 3}
+    both_reductions(world, [60000], "float16", [60000], True, op=world.api.Average, **factors)
+    both_reductions(
+        world, [40000], "float16", [5000 * world.size], op=world.api.Sum, postscale_factor=0.125
+    )
 
 
 @case

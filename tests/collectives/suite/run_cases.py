@@ -11,7 +11,7 @@ from world import CASES, World
 import hpcdl
 
 TOPICS = ("reductions", "movement", "forms", "sizes", "messages", "matching", "mismatches")
-TOPICS += ("process_sets", "joining", "adasum", "economy", "properties")
+TOPICS += ("process_sets", "joining", "sharing", "adasum", "economy", "properties")
 
 
 def main():

@@ -76,6 +76,8 @@ def reductions():
 def averages_and_premultiplied_sums():
     for at in _settings():
         total = sum(_data(rank, 4) for rank in at.ranks)
+        at.run(dist.all_reduce, large := torch.tensor([2**62 + 1]), ReduceOp.AVG)
+        assert large.item() == 2**62 + 1
         at.run(dist.all_reduce, result := _data(at.rank, 4), ReduceOp.AVG)
         _same(result, total / at.size)
         at.run(dist.all_reduce, result := _data(at.rank, 4), dist._make_nccl_premul_sum(0.25))

@@ -57,6 +57,14 @@ def a_rank_that_skips_backward_in_ddp():
         dist.all_reduce(loss.detach()) if ODD else loss.backward()
 
 
+def a_group_that_is_to_have_a_second_backend():
+    for backend in ("cpu:hpcdl,cuda:gloo", "cuda:hpcdl,cpu:nccl"):
+        with raises(ValueError, "cannot share a group", "new_group"):
+            dist.new_group(backend=backend)
+    dist.all_reduce(count := torch.tensor(1), group=dist.new_group(backend="cpu:hpcdl,cuda:hpcdl"))
+    assert count == SIZE
+
+
 def calls_that_are_wrong_on_their_own():
     with raises(ValueError, "need a tensor of"):
         dist.all_gather_into_tensor(torch.ones(2 * SIZE + 1), torch.ones(2))

@@ -71,3 +71,37 @@ def ddp_reduces_during_backward():
         lambda _: wait_until(lambda: ((model[2].bias.grad - mean).abs() < 1e-5).all())
     )
     (ddp(torch.ones(1, 600)).sum() * RANK).backward()
+
+
+def calls_on_one_tensor_run_in_order():
+    for tensor in (torch.ones(3, 2), torch.ones(2, 3).T):
+        is_early = RANK == 0 and tensor.is_cpu  # a GPU's call waits for the one before it
+        event, gathered = f"queued {tensor.stride()}", [torch.zeros(2) for _ in range(SIZE)]
+        if RANK != 0 and tensor.is_cpu:
+            wait_for(event)
+        works = [dist.all_reduce(tensor, async_op=True) for _ in range(2)]
+        works += [dist.all_reduce(other := torch.ones(1), async_op=True)]
+        works += [dist.all_gather(gathered, tensor[1], async_op=True)]
+        works += [dist.all_reduce(gathered[0], async_op=True)]
+        if is_early:
+            announce(event)
+        dist.all_reduce(tensor[0])
+        for work in reversed(works):
+            work.wait()
+        assert tensor[:, 0].tolist() == [SIZE**3, SIZE**2, SIZE**2] and other == SIZE
+        assert [each[0].item() for each in gathered] == [SIZE**3] + [SIZE**2] * (SIZE - 1)
+
+
+def a_send_follows_the_collective_that_fills_its_tensor():
+    tensor, received = torch.ones(2), torch.zeros(2)
+    works = [dist.all_reduce(tensor, async_op=True), dist.isend(tensor, (RANK + 1) % SIZE)]
+    dist.recv(received, (RANK - 1) % SIZE)
+    assert all(work.wait() for work in works) and received.tolist() == [SIZE] * 2
+
+
+def a_call_that_was_held_back_reports_its_error():
+    tensor = torch.ones(2)
+    first = dist.all_reduce(tensor, async_op=True)
+    with raises(ValueError, "integer or bool"):
+        dist.all_reduce(tensor, dist.ReduceOp.BOR, async_op=True).wait()
+    assert first.wait() and tensor.tolist() == [SIZE] * 2

@@ -117,6 +117,25 @@ def _sharded(mesh, seed=0):
     return model
 
 
+def checkpoints_are_saved_in_the_background_on_the_group_that_trains():
+    if _OLD or DEVICE != "cpu":
+        return _OLD or "staging needs a real GPU"
+    saves = [
+        checkpoint.async_save({"step": torch.tensor(step)}, checkpoint_id=FOLDER / f"step{step}")
+        for step in range(2)
+    ]
+    saved = False
+    while not saved:
+        # These are the calls that a save makes, too.
+        dist.all_gather_object(states := [None] * SIZE, (RANK, all(s.done() for s in saves)))
+        assert [rank for rank, _ in states] == list(range(SIZE))
+        saved = all(done for _, done in states)
+    for step, save in enumerate(saves):
+        save.result()
+        checkpoint.load(state := {"step": torch.tensor(-1)}, checkpoint_id=FOLDER / f"step{step}")
+        assert state["step"] == step
+
+
 def fsdp2_and_its_checkpoint():
     if _OLD:
         return _OLD

@@ -1,0 +1,77 @@
+// What this process and its descendants use of the CPU, files and GPUs.
+#pragma once
+
+#include <dlfcn.h>
+#include <glob.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <fstream>
+#include <sstream>
+#include <string>
+#include <vector>
+
+namespace hpcdl {
+
+// Totals since the start. Children that have been waited for still count.
+struct Usage {
+  double cpu_seconds = 0;
+  double file_bytes = 0;
+};
+
+// The numbers in all files that match.
+inline std::vector<long> numbers_in(const std::string& pattern) {
+  std::vector<long> numbers;
+  glob_t found{};
+  glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found);
+  for (size_t index = 0; index < found.gl_pathc; ++index) {
+    std::ifstream file(found.gl_pathv[index]);
+    for (long number; file >> number;) numbers.push_back(number);
+  }
+  globfree(&found);
+  return numbers;
+}
+
+// proc(5) describes these files.
+inline void add_usage_of_tree(long process, Usage& usage) {
+  const std::string folder = "/proc/" + std::to_string(process);
+  std::string text;
+  std::getline(std::ifstream(folder + "/stat"), text, '\0');
+  std::istringstream fields(text.substr(text.rfind(')') + 1));
+  for (int field = 3; field < 14; ++field) fields >> text;
+  double number = 0;
+  for (int field = 14; field <= 17 && fields >> number; ++field) {
+    usage.cpu_seconds += number / static_cast<double>(sysconf(_SC_CLK_TCK));
+  }
+  // Only the first two see a parallel file system, and only the third a mapped file.
+  for (std::ifstream io(folder + "/io"); io >> text >> number;) {
+    if (text == "rchar:" || text == "wchar:" || text == "read_bytes:") usage.file_bytes += number;
+  }
+  for (const long child : numbers_in(folder + "/task/*/children")) add_usage_of_tree(child, usage);
+}
+
+// How busy each GPU is that the job may see, in percent. A GPU that hangs can block this.
+inline std::vector<long> gpu_utilizations() {
+  std::vector<long> percents = numbers_in("/sys/class/drm/card*/device/gpu_busy_percent");  // AMD
+  void* const nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW);
+  const auto call = [&](const char* name, auto... arguments) {
+    void* const function = nvml ? dlsym(nvml, name) : nullptr;
+    return function &&
+           reinterpret_cast<int (*)(decltype(arguments)...)>(function)(arguments...) == 0;
+  };
+  if (!call("nvmlInit_v2")) return percents;
+  unsigned count = 0;
+  call("nvmlDeviceGetCount_v2", &count);
+  for (unsigned index = 0; index < count; ++index) {
+    void* device = nullptr;
+    unsigned cores_and_memory[2] = {};
+    if (call("nvmlDeviceGetHandleByIndex_v2", index, &device) &&
+        call("nvmlDeviceGetUtilizationRates", device, &cores_and_memory)) {
+      percents.push_back(cores_and_memory[0]);
+    }
+  }
+  call("nvmlShutdown");
+  return percents;
+}
+
+}  // namespace hpcdl
