@@ -45,7 +45,7 @@ class UpdateReducer(Exchanger):
         # All are launched before the first is read, which waits for the GPU.
         finite = [] if stepping else [each.isfinite().all() for each in values]
         flags = bytearray([not all(finite)])
-        rank_is_late = yield from self.pool(flags, stepping)
+        rank_is_late = yield from self.pool(flags, [], stepping)
         if flags[0]:
             # A scaler that skipped the step on one rank only would leave the others waiting.
             for each in values:

@@ -29,12 +29,12 @@ def check_consistency(
             owner = names.get(id(parameter), f"#{index}")
             state = consistency.with_names(optimizer.state.get(parameter, {}))
             named += [(f"{key} of {owner}", value) for key, value in state]
-    consistency.check(named, _bits_of, process_set)
+    consistency.check(named, bits_of, process_set)
 
 
-def _bits_of(value: Any) -> Any:
+def bits_of(value: Any) -> Any:
     if isinstance(value, (list, tuple)):  # as in L-BFGS's history
-        return repr([consistency.digest(_bits_of(each)) for each in value])
+        return repr([consistency.digest(bits_of(each)) for each in value])
     if not isinstance(value, torch.Tensor) or is_lazy(value):
         return repr(value)
     dense = value.detach().cpu().to_dense().resolve_conj().resolve_neg()

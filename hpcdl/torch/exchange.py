@@ -10,7 +10,7 @@ import contextlib
 import warnings
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, MutableSequence
 from typing import Callable
 
 import torch
@@ -22,7 +22,7 @@ from hpcdl.runtime.handles import Pending
 from hpcdl.runtime.operations import BATCHED, Max, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.backward import BackwardEnd
-from hpcdl.torch.identity import ADVICE, Identity, is_mistaken
+from hpcdl.torch.identity import ADVICE, INTRODUCTION_LENGTH, Identity, is_mistaken, sample_of
 from hpcdl.torch.parameters import Slot, all_slots
 from hpcdl.torch.tensors import operations
 
@@ -107,8 +107,13 @@ class Exchanger(ABC):
 
     def note_use(self) -> None:
         if not self._identity.is_named():
-            self._identity.take_name(slot.parameter() for slot in self.slots)
+            rivals = (e for e in all_exchangers() if e._identity.is_rival_of(self._identity))
+            weights = self._sample_of_weights()
+            self._identity.take_name(weights, weights in map(Exchanger._sample_of_weights, rivals))
             self._name_slots()
+
+    def _sample_of_weights(self) -> int:
+        return sample_of(slot.parameter() for slot in self.slots)
 
     def note_gradient(self) -> None:
         if self not in _in_this_pass:
@@ -144,6 +149,11 @@ class Exchanger(ABC):
         except StoppedError:
             self.forget_exchange()
 
+    def notice_stop(self) -> None:
+        """For a rank that does not wait, and so would go on counting on the others."""
+        with self.deferring_stop():
+            self.raise_if_stopped()
+
     def raise_if_stopped(self) -> None:
         """Before a step that would not otherwise find out that its gradients are unreduced."""
         if self.has_peers():
@@ -155,10 +165,16 @@ class Exchanger(ABC):
         )
         return pending
 
-    def pool(self, flags: bytearray, stepping: bool) -> Generator[Pending, None, bool]:
-        """Replaces each flag by the largest of all ranks. Returns whether to wait for a rank."""
+    def pool(
+        self, flags: bytearray, numbers: MutableSequence[int], stepping: bool
+    ) -> Generator[Pending, None, bool]:
+        """Replaces each flag and number by the largest of all ranks.
+
+        Returns whether to wait for a rank.
+        """
         introduction, self._identity.introduction = self._identity.introduction, []
-        count, identities = array("i", [1]), array("q", introduction or [0] * 4)
+        count = array("i", [1])
+        identities = array("q", [*(introduction or [0] * INTRODUCTION_LENGTH), *numbers])
         flags.append(not stepping)
         pooling = [
             self.pool_tensor(torch.frombuffer(identities, dtype=torch.int64), "identity"),
@@ -167,9 +183,9 @@ class Exchanger(ABC):
         ]
         yield from pooling[:2]
         if is_mistaken(identities.tolist()):
-            raise MismatchError(f"{self.name} has other weights on other ranks. {ADVICE}")
+            raise MismatchError(f"{self.name} is another optimizer on other ranks. {ADVICE}")
         yield pooling[2]
-        self.present = count[0]
+        self.present, numbers[:] = count[0], identities[INTRODUCTION_LENGTH:]
         return stepping and bool(flags[-1])
 
     def _name_slots(self) -> None:
@@ -242,6 +258,8 @@ def _end_backward_pass() -> None:
                 if not exchanger.is_mid_exchange():
                     exchanger._begin(stepping=False)
                     due.append(exchanger)
+        else:
+            exchanger.notice_stop()
     for exchanger in due:
         with exchanger.deferring_stop():
             exchanger._run(may_give_way=True)

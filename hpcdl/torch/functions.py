@@ -6,36 +6,44 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from hpcdl.runtime import state
+from hpcdl.runtime.consistency import digest
 from hpcdl.runtime.errors import MismatchError
-from hpcdl.runtime.objects import broadcast_object
+from hpcdl.runtime.objects import allgather_object, broadcast_object
 from hpcdl.runtime.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
-from hpcdl.torch.state_dicts import broadcast_state_dict
+from hpcdl.torch.consistency import bits_of
+from hpcdl.torch.state_dicts import broadcast_state_dict, replace_each
 from hpcdl.torch.tensors import operations
+from hpcdl.torch.wrappers import listed_parameters, load_in_place, omitted_state
+
+_EXTRA_STATE = "._extra_state"
 
 
 def broadcast_parameters(
-    params: Mapping[str, Any] | Iterable[Tensor | tuple[str, Tensor]],
+    params: torch.nn.Module | Mapping[str, Any] | Iterable[Tensor | tuple[str, Tensor]],
     root_rank: int,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Overwrites the tensors of `state_dict()`, `named_parameters()` or a list with the root's."""
+    """Overwrites a module, its `state_dict()`, `named_parameters()` or a list with the root's."""
+    module = params if isinstance(params, torch.nn.Module) else None
+    params, extras = params if module is None else module.state_dict(), {}
     if isinstance(params, Mapping):
-        # A module's extra state is only a copy, which writing to would not reach the module.
-        named = [(str(key), params[key]) for key in params if not str(key).endswith("_extra_state")]
-    elif isinstance(params, Iterable) and not isinstance(params, (Tensor, torch.nn.Module)):
+        extras = {key: params[key] for key in params if f".{key}".endswith(_EXTRA_STATE)}
+        named = [(str(key), params[key]) for key in params if key not in extras]
+    elif isinstance(params, Iterable) and not isinstance(params, Tensor):
         named = [
             each if isinstance(each, tuple) else (f"#{index}", each)
             for index, each in enumerate(params)
         ]
     else:
         raise ValueError(
-            f"params takes model.state_dict() or named_parameters(), not {type(params)}"
+            f"params takes a model, its state_dict() or named_parameters(), not {type(params)}"
         )
     for name, value in named:
         if not isinstance(value, Tensor) or is_lazy(value):
@@ -43,7 +51,8 @@ def broadcast_parameters(
     named.sort(key=lambda pair: "" if pair[0].startswith("#") else pair[0])
     named = [(name, part) for name, value in named for part in _writable_parts(name, value)]
     names = [name for name, _ in named]
-    root_names = broadcast_object(names, root_rank, "parameter names", process_set)
+    outline = names, sorted(extras)
+    root_names, root_extras = broadcast_object(outline, root_rank, "parameter names", process_set)
     # One operation, so that models which differ give a mismatch and not a hang. An extra tensor
     # makes that so for all ranks when only the names differ.
     tensors = [value for _, value in named]
@@ -53,6 +62,33 @@ def broadcast_parameters(
         operations.broadcast(tensors, root_rank, "parameters", process_set, BLOCKING, True, False)
     except MismatchError as error:
         raise MismatchError(_with_names(str(error), names, root_names)) from None
+    if root_extras:
+        _share_extra_state(module, extras, root_rank, process_set)
+
+
+def _share_extra_state(
+    module: torch.nn.Module | None, extras: dict[str, Any], root_rank: int, process_set: ProcessSet
+) -> None:
+    """A state dict has only a copy of it, which writing to would not reach the module."""
+    if module is not None:
+        device = _device_of([*module.parameters(), *module.buffers()])
+        received = broadcast_state_dict(extras, root_rank, device, "extra state", process_set)
+        for key, value in received.items() if received is not extras else ():
+            module.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
+        return
+    comparable = replace_each(extras, Tensor, lambda tensor: digest(bits_of(tensor)))
+    own = {key: cloudpickle.dumps(value) for key, value in comparable.items()}
+    everyone = allgather_object(own, "extra state", process_set)
+    odd = {key for theirs in everyone for key, _ in theirs.items() ^ everyone[0].items()}
+    if odd:
+        raise MismatchError(
+            f"the ranks differ in {sorted(odd)}, which a state dict cannot overwrite. Give "
+            "broadcast_parameters the model itself, or take these keys out to let them differ"
+        )
+
+
+def _device_of(tensors: list[Tensor]) -> torch.device:
+    return next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
 
 
 def _writable_parts(name: str, tensor: Tensor) -> list[Tensor]:
@@ -93,14 +129,9 @@ def broadcast_optimizer_state(
     `model` is accepted for Horovod's sake.
     """
     is_root = state.current_place().rank == root_rank
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    own_device = next((each.device for each in parameters if not each.is_cpu), torch.device("cpu"))
     own = optimizer.state_dict() if is_root else None
-    received = broadcast_state_dict(own, root_rank, own_device, "optimizer state", process_set)
+    contents = (own, omitted_state(optimizer, own)) if is_root else None
+    device = _device_of(listed_parameters(optimizer))
+    received = broadcast_state_dict(contents, root_rank, device, "optimizer state", process_set)
     if not is_root:
-        groups = optimizer.param_groups
-        optimizer.load_state_dict(received)
-        # Loading makes new dictionaries, but programs hold on to the old ones.
-        for group, loaded in zip(groups, optimizer.param_groups):
-            group.update(loaded)
-        optimizer.param_groups = groups
+        load_in_place(optimizer, *received)

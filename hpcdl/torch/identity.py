@@ -15,13 +15,15 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from hpcdl.runtime import state
+from hpcdl.runtime.checksums import LARGEST, bounds, ranks_differ
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
-from hpcdl.torch.fingerprint import LARGEST, bounds, fingerprint, ranks_differ
+from hpcdl.torch.fingerprint import fingerprint
 
 ADVICE = (
     "Ranks pair their optimizers by the first of named_parameters, and then by order of first "
     "use. If they begin with different ones, call synchronize() on each right after making it"
 )
+INTRODUCTION_LENGTH = 5
 _SAMPLE_SIZE = 16
 
 
@@ -58,18 +60,32 @@ class Identity:
     def is_named(self) -> bool:
         return self._named_in is _current_census()
 
-    def take_name(self, parameters: Iterable[Tensor | None]) -> None:
+    def is_rival_of(self, other: Identity) -> bool:
+        """Whether this one would get the name that `other` is about to take."""
+        return self is not other and self._kind == other._kind and not self.is_named()
+
+    def take_name(self, weights: int, has_twin: bool) -> None:
+        """A twin is a rival with the same weights."""
         self._named_in = census = _current_census()
         self.name = f"optimizer{census.used[self._kind]}({self._kind[1]})"
         census.used[self._kind] += 1
-        weights = sum(
-            fingerprint(each.detach().flatten()[:_SAMPLE_SIZE].cpu())
-            for each in parameters
-            if each is not None and not is_lazy(each) and each.layout is torch.strided
-        )
-        self.introduction = [*bounds(self._number_made), *bounds(weights % LARGEST)]
+        self.introduction = [*bounds(self._number_made), *bounds(weights), not has_twin]
+
+
+def sample_of(parameters: Iterable[Tensor | None]) -> int:
+    """A checksum of some of the weights."""
+    checksums = (
+        fingerprint(each.detach().flatten()[:_SAMPLE_SIZE].cpu())
+        for each in parameters
+        if each is not None and not is_lazy(each) and each.layout is torch.strided
+    )
+    return sum(checksums) % LARGEST
 
 
 def is_mistaken(introductions: list[int]) -> bool:
-    """Either difference alone is innocent: a spare optimizer, or weights not yet broadcast."""
-    return ranks_differ(*introductions[:2]) and ranks_differ(*introductions[2:])
+    """Either difference alone is innocent: a spare optimizer, or weights not yet broadcast.
+
+    But equal weights prove nothing if every rank has a twin.
+    """
+    may_differ = ranks_differ(*introductions[2:4]) or not introductions[4]
+    return ranks_differ(*introductions[:2]) and may_differ

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import itertools
 import operator
@@ -27,6 +28,7 @@ from hpcdl.torch.eager import never_compiled
 from hpcdl.torch.parameters import Slot
 from hpcdl.torch.reducer import GradientReducer
 from hpcdl.torch.tensors import operations
+from hpcdl.torch.wrappers import is_optimizer, listed_parameters, nest_of
 
 Closure = Callable[[], Any]
 
@@ -120,14 +122,19 @@ class _DistributedOptimizer(Optimizer):
 
         self._adopt_parameters()
         reducers = self._gradient_reducers()
+        for reducer in reducers if closure is None else ():
+            reducer.raise_if_left_unreduced()
         if self._skips_synchronize:
             self._reducer.raise_if_stopped()
         if not self._skips_synchronize or any(reducer.is_busy() for reducer in reducers):
             for reducer in reducers:
                 reducer.synchronize()
-        if closure is not None:
-            args = (self._synchronizing(closure), *args)
-        loss = local_step(*args, **kwargs)
+        if closure is None:
+            loss = local_step(*args, **kwargs)
+        else:
+            searching = [each for each in nest_of(self) if isinstance(each, torch.optim.LBFGS)]
+            with _undoing_on_failure(searching if self._reducer.has_peers() else []):
+                loss = local_step(self._synchronizing(closure, bool(searching)), *args, **kwargs)
         for reducer in reducers:
             reducer.note_step()
             reducer.is_accumulating = False
@@ -138,6 +145,7 @@ class _DistributedOptimizer(Optimizer):
         """Discards the gradients, and the count of accumulated passes."""
         self._adopt_parameters()
         for reducer in self._gradient_reducers():
+            reducer.notice_stop()
             if reducer.is_busy():
                 reducer.finish_interrupted_pass()
                 if reducer.is_busy():
@@ -194,16 +202,18 @@ class _DistributedOptimizer(Optimizer):
                 reducers.append(owner)
         return reducers
 
-    def _synchronizing(self, closure: Closure) -> Closure:
+    def _synchronizing(self, closure: Closure, reduces_loss: bool) -> Closure:
         def evaluate() -> Any:
             loss = closure()
+            for reducer in self._gradient_reducers():
+                reducer.raise_if_left_unreduced()
             if self._skips_synchronize:
                 self._reducer.raise_if_stopped()
             else:
                 self.synchronize()
-            if not isinstance(self, torch.optim.LBFGS) or not self._reducer.has_peers():
+            if not reduces_loss or not self._reducer.has_peers():
                 return loss
-            # It decides by the loss how often to call the closure, so all ranks need the same.
+            # LBFGS decides by the loss how often to call the closure, so all ranks need the same.
             self._reducer.note_use()
             name = f"{self._reducer.name} loss"
             local = (
@@ -216,6 +226,29 @@ class _DistributedOptimizer(Optimizer):
             )
 
         return evaluate
+
+
+@contextlib.contextmanager
+def _undoing_on_failure(optimizers: list[Any]) -> Iterator[None]:
+    """For LBFGS, which moves the weights between its calls of the closure."""
+
+    def copied(value: Any) -> Any:
+        return value.clone() if isinstance(value, Tensor) else copy.copy(value)
+
+    weights = [(p, p.detach().clone()) for each in optimizers for p in listed_parameters(each)]
+    states = [
+        {p: {key: copied(value) for key, value in own.items()} for p, own in each.state.items()}
+        for each in optimizers
+    ]
+    try:
+        yield
+    except CollectiveError:
+        for parameter, start in weights:
+            parameter.detach().copy_(start)
+        for optimizer, before in zip(optimizers, states):
+            optimizer.state.clear()
+            optimizer.state.update(before)
+        raise
 
 
 def DistributedOptimizer(
@@ -238,6 +271,7 @@ def DistributedOptimizer(
     `backward_passes_per_step` returns; with `wait_in_backward=False`, after `synchronize()`.
     `groups` and `num_groups` are checked, but hpcdl fuses by itself.
     """
+    _check_optimizer(optimizer)
     check_reduction(op, gradient_predivide_factor, process_set)
     check_groups(num_groups, groups, torch.is_tensor)
     names = _names_by_id(optimizer, named_parameters)
@@ -256,10 +290,7 @@ def DistributedOptimizer(
 
 def _wrap(optimizer: Optimizer, options: _Options, labels: list[str]) -> _DistributedOptimizer:
     """Saved optimizers refer to this function and to `_Options` by name."""
-    base: type = type(optimizer)
-    wrapped: _DistributedOptimizer = object.__new__(_distributed_class(base))
-    # One dictionary, so that a scheduler made for `optimizer` goes on working, also after a load.
-    wrapped.__dict__ = optimizer.__dict__
+    wrapped = _distributed_twin(optimizer)
     wrapped._wrapped_with, wrapped._skips_synchronize = options, False
     wrapped._adopted = listed_parameters(optimizer)
     wrapped._reducer = options.make_reducer()
@@ -274,21 +305,51 @@ def _wrap(optimizer: Optimizer, options: _Options, labels: list[str]) -> _Distri
     return wrapped
 
 
+def distributed_in(optimizer: Any) -> list[_DistributedOptimizer]:
+    """The distributed optimizers that it is, wraps, or shares its attributes with."""
+    found, taken = [], set[int]()
+    for each in nest_of(optimizer):
+        parameters = set(map(id, listed_parameters(each)))
+        if isinstance(vars(each).get("_wrapped_with"), _Options) and not parameters <= taken:
+            found.append(
+                each if isinstance(each, _DistributedOptimizer) else _distributed_twin(each)
+            )
+            taken |= parameters
+    return found
+
+
+def _distributed_twin(optimizer: Optimizer) -> _DistributedOptimizer:
+    base: type = type(optimizer)
+    twin: _DistributedOptimizer = object.__new__(_distributed_class(base))
+    # One dictionary, so that a scheduler made for `optimizer` goes on working, also after a load.
+    twin.__dict__ = optimizer.__dict__
+    return twin
+
+
 def _adopt_if_alive(reference: weakref.ref[_DistributedOptimizer]) -> None:
     if (optimizer := reference()) is not None:
         optimizer._adopt_parameters()
 
 
-def listed_parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 @functools.cache
 def _distributed_class(base: type) -> type:
+    bases = tuple(dict.fromkeys([_DistributedOptimizer, base, Optimizer]))
     # Lightning recognises a wrapped optimizer by the word "horovod" in its class.
-    return type(
-        base.__name__, (_DistributedOptimizer, base), {"__module__": "horovod.torch.optimizer"}
-    )
+    return type(base.__name__, bases, {"__module__": "horovod.torch.optimizer"})
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if isinstance(optimizer, _DistributedOptimizer):
+        raise ValueError("this optimizer is a DistributedOptimizer already")
+    if not is_optimizer(optimizer):
+        raise ValueError(f"expected an optimizer, not {optimizer!r}")
+    # Optimizer's own would hide what such a wrapper hands on in __getattr__.
+    for method in ("zero_grad", "state_dict", "load_state_dict"):
+        if hasattr(optimizer, method) and not hasattr(type(optimizer), method):
+            raise ValueError(
+                f"the class {type(optimizer).__name__} has no {method}(); "
+                "put it around the DistributedOptimizer, and not inside"
+            )
 
 
 def _names_by_id(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -> dict[int, str]:

@@ -52,6 +52,8 @@ class Slot:
         """Such a total was discarded, and the other ranks have not been told."""
         self.fingerprint: int | None = None
         """Of a summed total, just before more was accumulated."""
+        self.withheld: Tensor | None = None
+        """The other ranks' shares of that total, in case these ranks never send them."""
 
         self._node_hook: RemovableHandle | None = None
         # A lazy parameter refuses all calls, but keeps its hooks when it gets its shape.
@@ -81,12 +83,25 @@ class Slot:
     def note_discard(self) -> None:
         self.dropped |= self.keeps
         self.keeps = self.has_news = False
-        self.total = self.fingerprint = None
+        self.total = self.fingerprint = self.withheld = None
         self.abandoned = self.sent is not None
 
     def end_flight(self) -> None:
         self.sent = self.pending = self.largest = None
         self.set_aside = self.abandoned = self.needs_full_precision = False
+
+    def abort_flight(self) -> None:
+        """Gives `.grad` back what was left out of it for a reduction that has failed."""
+        parameter, parts = self.parameter(), [self.withheld]
+        if self.pending is not None:
+            self.pending.handle.poll()  # frees the name
+            self.has_news |= not self.abandoned
+            parts.append(self.sent if self.set_aside and not self.abandoned else None)
+            self.end_flight()
+        self.withheld = None
+        for part in parts:
+            if part is not None and parameter is not None:
+                parameter.grad = part if parameter.grad is None else part + parameter.grad
 
     def forget_gradient(self) -> None:
         """As if no backward pass had ever run. Whatever was travelling must have stopped."""

@@ -14,16 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcdl.runtime import float16
-from hpcdl.runtime.errors import MismatchError
+from hpcdl.runtime import double_sums, float16, state
+from hpcdl.runtime.checksums import bounds, combined, ranks_differ
+from hpcdl.runtime.errors import MismatchError, StoppedError
 from hpcdl.runtime.handles import Pending
 from hpcdl.runtime.operations import BATCHED, Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch import review
 from hpcdl.torch.aliasing import may_share_storage, separate_gradients
+from hpcdl.torch.by_hand import count_allreduces
 from hpcdl.torch.compression import FP16Compressor, NoneCompressor, escapes_float16, is_wide
 from hpcdl.torch.exchange import Exchange, Exchanger
-from hpcdl.torch.fingerprint import fingerprint
+from hpcdl.torch.fingerprint import fingerprint, fingerprints
 from hpcdl.torch.gpu import cuda, note_use
 from hpcdl.torch.parameters import Slot
 from hpcdl.torch.sparse import sparse_allreduce_under_join, start_sparse_allreduce
@@ -58,10 +60,17 @@ class GradientReducer(Exchanger):
         self._divisor = 1.0
         """Turns a total into this rank's share of it."""
         self._steps = 0
-        self._wants_review = self._always_reviews = False
+        self._wants_review = self._waits_for_late_rank = False
         self._problem: Exception | None = None
+        self._watch = double_sums.Watch()
+        if op == Sum:
+            count_allreduces()
 
     def before_accumulation(self, slot: Slot, parameter: Tensor) -> None:
+        if state.job is None and (slot.has_news or slot.pending):
+            self.forget_exchange()
+            if parameter.grad is None or not fingerprint(parameter.grad):
+                slot.note_discard()
         stream = None
         if parameter.is_cuda:
             stream = (index := parameter.get_device()), cuda.current_stream(index)
@@ -73,7 +82,7 @@ class GradientReducer(Exchanger):
         self._latest_elements += parameter.numel()
         slot.is_fresh = parameter.grad is None
         if slot.is_fresh:
-            if slot.total or slot.keeps or slot.sent is not None:
+            if slot.total or slot.keeps or slot.has_news or slot.sent is not None:
                 slot.note_discard()
         elif slot.sent is not None or (slot.total and (slot.keeps or self._divisor != 1)):
             slot.if_accumulating(self._make_room)
@@ -119,6 +128,18 @@ class GradientReducer(Exchanger):
     def is_busy(self) -> bool:
         return self.is_mid_exchange() or bool(self._latest or self._in_flight())
 
+    def raise_if_left_unreduced(self) -> None:
+        """After `shutdown()`, an optimizer steps alone, but only on gradients made since."""
+        if state.job is not None or len(self.process_set.ranks) < 2:
+            return
+        self.forget_exchange()
+        for slot in self.slots:
+            if slot.has_news and slot.gradient() is not None:
+                raise StoppedError(
+                    f"step() failed because shutdown() came before the gradient of '{slot.name}' "
+                    "was reduced; to train on alone, call optimizer.zero_grad() first"
+                )
+
     def note_step(self) -> None:
         self._steps += 1
         for slot in self.slots:
@@ -129,11 +150,10 @@ class GradientReducer(Exchanger):
 
     def forget_exchange(self) -> None:
         super().forget_exchange()
-        self._problem = None
-        for slot in self._in_flight():
-            assert slot.pending is not None
-            slot.pending.handle.poll()  # frees the name
-            slot.end_flight()
+        self._problem, self._waits_for_late_rank = None, False
+        for slot in self.slots:
+            if slot.owner is self:
+                slot.abort_flight()
 
     def forget_step(self) -> None:
         super().forget_step()
@@ -144,6 +164,7 @@ class GradientReducer(Exchanger):
         slots = self.slots
         unsent: list[Slot] = []
         flags = bytearray([self._offer(slot, stepping, unsent) for slot in slots])
+        by_hand = self._vote_on_set_by_hand(unsent, stepping)
         if unsent:
             self._send_late(unsent)
         if self._compression is FP16Compressor:
@@ -152,16 +173,23 @@ class GradientReducer(Exchanger):
                 _UNCOMPRESSED if slot.needs_full_precision and flag else flag
                 for slot, flag in zip(slots, flags)
             )
-        flags.append(self._wants_review or (stepping and self._audit_is_due()))
+        flags.append(self._wants_review)
         flags.append(any(slot.has_news or slot.abandoned for slot in self._in_flight()))
+        own = [slot for slot in slots if slot.owner is self]
+        compares = stepping and not self._wants_review
+        numbers = [*bounds(review.checksum_of_totals(own) if compares else None), *by_hand]
         self._wants_review = False
-        rank_is_late = yield from self.pool(flags, stepping)
+        rank_is_late = yield from self.pool(flags, numbers, stepping)
         needs_review, has_more = flags[len(slots) : len(slots) + 2]
+        needs_review |= ranks_differ(*numbers[:2])
+        if double_sums.were_reduced(numbers[2:]):
+            self._problem = double_sums.refusal()
         size = len(self.process_set.ranks)
         self._divisor = {Average: self.present / size, Sum: self.present}.get(self.op, 1)
 
         used = {slot: flag for slot, flag in zip(slots, flags) if flag != _UNUSED}
-        edited = (yield from self._review(slots, used)) if needs_review else {}
+        edited = (yield from self._review(slots, used, stepping)) if needs_review else {}
+        self._waits_for_late_rank = rank_is_late
         used.update(edited)
         missing = [slot for slot in used if slot.pending is None]
         separate_gradients([_parameter_of(slot) for slot in missing])
@@ -180,6 +208,14 @@ class GradientReducer(Exchanger):
         if self._problem is not None:
             raise self._problem  # only now, so that no operation is left half done
         return rank_is_late or bool(has_more)
+
+    def _vote_on_set_by_hand(self, unsent: list[Slot], stepping: bool) -> list[int]:
+        if self.op != Sum or not stepping:
+            return double_sums.NO_SUSPICION
+        unaccumulated = (slot.gradient() for slot in unsent if not slot.has_news)
+        gradients = [each for each in unaccumulated if each is not None]
+        elements = sum(each.numel() for each in gradients)
+        return self._watch.vote(elements, lambda: combined(fingerprints(gradients)))
 
     def _in_flight(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.pending is not None and slot.owner is self]
@@ -229,18 +265,16 @@ class GradientReducer(Exchanger):
             slot.needs_full_precision = float16.escapes(largest, growth, shrinkage)
             slot.largest = None
 
-    def _audit_is_due(self) -> bool:
-        """Edits through `.data` leave no trace, so steps 1, 2, 4, 8... look for them anyway."""
-        return self._always_reviews or self._is_routine_step()
-
     def _is_routine_step(self) -> bool:
+        """Steps 1, 2, 4, 8 and so on."""
         return self._steps & (self._steps + 1) == 0
 
     def _review(
-        self, slots: list[Slot], used: dict[Slot, int]
+        self, slots: list[Slot], used: dict[Slot, int], stepping: bool
     ) -> Generator[Pending, None, dict[Slot, int]]:
         """Returns the flags of the totals that have to be reduced again."""
-        findings = review.examine([slot for slot in slots if slot.owner is self])
+        own = [slot for slot in slots if slot.owner is self]
+        findings = review.examine(own, stepping, self._waits_for_late_rank)
         mine = [findings.get(slot, review.Finding()) for slot in slots]
         table = torch.tensor(mine, dtype=torch.int64, device="cpu")
         yield self.pool_tensor(table, "review")
@@ -250,6 +284,8 @@ class GradientReducer(Exchanger):
                 break
             if finding.kept and finding.dropped:
                 self._problem = MismatchError(review.discarded_unevenly(slot.name))
+            elif finding.differs() and finding.unseen:
+                self._problem = MismatchError(review.edited_too_early(slot.name))
             elif (
                 finding.differs()
                 and self.op == Sum
@@ -258,7 +294,6 @@ class GradientReducer(Exchanger):
                 self._problem = MismatchError(review.sum_edited_unevenly(slot.name))
             elif finding.differs() and slot not in used:
                 edited[slot] = finding.sparse_dim or _DENSE
-                self._always_reviews = True
         return edited
 
     def _differs_by_rounding(
@@ -294,9 +329,9 @@ class GradientReducer(Exchanger):
             if edited and not number:  # zeroed
                 slot.note_discard()
             if self.op == Sum:
-                slot.fingerprint = number
-                self._wants_review |= edited
+                slot.fingerprint, self._wants_review = number, True
         if self._divisor != 1:
+            slot.withheld = gradient.detach() * (1 - 1 / self._divisor)
             gradient.detach().div_(self._divisor)
         slot.total, slot.has_news = None, True
 
@@ -374,7 +409,7 @@ class GradientReducer(Exchanger):
         total, set_aside, abandoned = slot.pending.wait(), slot.set_aside, slot.abandoned
         slot.end_flight()
         later = None if parameter is None else parameter.grad
-        slot.keeps, slot.fingerprint = True, None
+        slot.keeps, slot.fingerprint, slot.withheld = True, None, None
         if abandoned or parameter is None or later is None:
             slot.keeps, slot.dropped = False, True
             return

@@ -1,14 +1,17 @@
 """Compares what the ranks' programs have done to their totals since these were reduced.
 
-It takes one small allreduce, so clipping, which does the same on all ranks, sends no gradient
-again.
+A step's first vote has one checksum of them all. If that differs, or the program is known to have
+changed a total, one more small allreduce finds which. So clipping sends no gradient again.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from hpcdl.torch.fingerprint import bounds, fingerprints, ranks_differ
+from torch import Tensor
+
+from hpcdl.runtime.checksums import bounds, combined, ranks_differ
+from hpcdl.torch.fingerprint import fingerprints
 from hpcdl.torch.parameters import Slot
 
 
@@ -20,18 +23,32 @@ class Finding(NamedTuple):
     most: int = 0
     complement_of_least: int = 0
     sparse_dim: int = 0
+    unseen: int = False
+    """The total arrived while the rank waited in `step()`, where its program cannot change it."""
 
     def differs(self) -> bool:
         return ranks_differ(self.most, self.complement_of_least)
 
 
-def examine(slots: list[Slot]) -> dict[Slot, Finding]:
-    """Afterwards the slots' discards and edits count as told."""
-    totals = {
+def checksum_of_totals(slots: list[Slot]) -> int | None:
+    """Before a step. Edits through `.data` or NumPy leave no other trace."""
+    totals = _totals(slots, stepping=True)
+    return combined(fingerprints([*totals.values()])) if totals else None
+
+
+def _totals(slots: list[Slot], stepping: bool) -> dict[Slot, Tensor]:
+    """A step also uses a sum that is left over from the one before."""
+    return {
         slot: gradient
         for slot in slots
-        if slot.keeps and slot.total is not None and (gradient := slot.gradient()) is not None
+        if (slot.keeps or stepping) and slot.total is not None
+        if (gradient := slot.gradient()) is not None
     }
+
+
+def examine(slots: list[Slot], stepping: bool, unseen: bool) -> dict[Slot, Finding]:
+    """Afterwards the slots' discards and edits count as told."""
+    totals = _totals(slots, stepping)
     findings = {
         slot: Finding(slot.keeps, slot.dropped, *bounds(slot.fingerprint)) for slot in slots
     }
@@ -39,7 +56,8 @@ def examine(slots: list[Slot]) -> dict[Slot, Finding]:
         # All zeros: zeroed in place, or zero all along.
         dropped = slot.dropped if number else slot.was_edited(gradient)
         sparse_dim = gradient.sparse_dim() if gradient.is_sparse else 0
-        findings[slot] = Finding(number != 0, dropped, *bounds(number), sparse_dim)
+        kept = slot.keeps and number != 0
+        findings[slot] = Finding(kept, dropped, *bounds(number), sparse_dim, unseen)
         slot.mark_total(gradient)
     for slot in slots:
         slot.dropped = False
@@ -51,6 +69,14 @@ def discarded_unevenly(name: str) -> str:
         f"some ranks discarded the gradient of '{name}' after it was reduced, and others kept it "
         "with those ranks' share inside. All ranks have to discard a backward pass together; for "
         "a gradient that only one rank wants, use torch.autograd.grad()"
+    )
+
+
+def edited_too_early(name: str) -> str:
+    return (
+        f"the gradient of '{name}' was changed, as by clipping, while a rank that had run fewer "
+        "backward passes was in step() already. Call optimizer.synchronize() on all ranks before "
+        "the change"
     )
 
 

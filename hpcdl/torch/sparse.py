@@ -78,7 +78,20 @@ def _entries(tensor: Tensor, op: int) -> Tensor:
 def _assembled(
     indices: Tensor, values: Tensor, shape: torch.Size, op: int, process_set: ProcessSet
 ) -> Tensor:
-    if op == Average:
-        rounding = None if values.is_floating_point() or values.is_complex() else "trunc"
-        values = values.div(len(process_set.ranks), rounding_mode=rounding)
-    return torch.sparse_coo_tensor(indices.T, values, shape, check_invariants=False)
+    def sparse(terms: Tensor) -> Tensor:
+        return torch.sparse_coo_tensor(indices.T, terms, shape, check_invariants=False)
+
+    size = len(process_set.ranks)
+    if op != Average:
+        return sparse(values)
+    if values.is_floating_point() or values.is_complex():
+        return sparse(values / size)
+    # Quotients and remainders are added apart, so that nothing overflows or is rounded away.
+    wide = values.long()
+    quotients = sparse(wide.div(size, rounding_mode="floor")).coalesce()
+    remainders = sparse(wide.remainder(size)).coalesce().values()
+    floors = quotients.values() + remainders // size
+    truncated = floors + ((floors < 0) & (remainders % size > 0))
+    return torch.sparse_coo_tensor(
+        quotients.indices(), truncated.to(values.dtype), shape, check_invariants=False
+    )

@@ -11,7 +11,7 @@ from support.gpu import torch_gpus
 from support.ranks import run_ranks
 
 CASES = Path(__file__).parent / "cases"
-MODULES = ("idioms", "edits", "optimizer", "lifetime", "layers")
+MODULES = ("idioms", "edits", "optimizer", "lifetime", "layers", "wrappers")
 NAMES = [
     name
     for module in MODULES

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from hpcdl.runtime.operations import BLOCKING, Adasum, Average, Max, Sum
 from hpcdl.torch import exchange, parameters
-from hpcdl.torch.optimizer import _DistributedOptimizer, listed_parameters
+from hpcdl.torch.optimizer import _DistributedOptimizer, distributed_in
 from hpcdl.torch.parameters import Slot
 from hpcdl.torch.tensors import operations
+from hpcdl.torch.wrappers import listed_parameters
 
 Gradients = list["Tensor | None"]
-"""For each of an optimizer's parameters, the gradient over all ranks that no step has used yet."""
+"""For each distributed parameter, the gradient over all ranks that no step has used yet."""
 
 _ABSENT, _DENSE = 0, 255  # between them lies a sparse gradient's number of sparse dimensions
 
@@ -27,27 +29,51 @@ def forget_unfinished_step() -> None:
         slot.forget_gradient()
 
 
-def is_accumulating(optimizer: Optimizer) -> bool:
-    if not isinstance(optimizer, _DistributedOptimizer):
-        return False
-    reducer = optimizer._reducer
-    return reducer.is_accumulating and any(slot.gradient() is not None for slot in reducer.slots)
+def is_accumulating(optimizer: Any) -> bool:
+    return any(
+        reducer.is_accumulating and any(slot.gradient() is not None for slot in reducer.slots)
+        for reducer in (each._reducer for each in distributed_in(optimizer))
+    )
 
 
-def pooled(optimizer: Optimizer) -> Gradients:
+def pooled(optimizer: Any) -> Gradients:
     """All ranks call it. Accumulation then goes on to the result that it would have had anyway."""
-    assert isinstance(optimizer, _DistributedOptimizer)
+    return [total for each in distributed_in(optimizer) for total in _pooled(each)]
+
+
+def copied(optimizer: Any) -> Gradients:
+    """Without communication, and so exact only where the ranks' gradients are alike."""
+    return [total for each in distributed_in(optimizer) for total in _copied(each)]
+
+
+def install(optimizer: Any, gradients: Gradients | None) -> None:
+    """Replaces the gradients by this rank's share of those given, if any."""
+    for parameter in listed_parameters(optimizer):
+        parameter.grad = None  # a wrapper's zero_grad() may take no arguments
+    totals = iter(gradients or ())
+    for each in distributed_in(optimizer):
+        each.zero_grad()
+        if gradients is None:
+            continue
+        for parameter, total in zip(listed_parameters(each), totals):
+            if total is not None:
+                parameter.grad = total.to(parameter.device) / _shares(each)
+                Slot.of(parameter).has_news = True
+        # Any further pass may be the last. To reduce after each is right, and only slower.
+        reducer = each._reducer
+        reducer.is_accumulating, reducer.passes = True, reducer.passes_per_step - 1
+
+
+def _pooled(optimizer: _DistributedOptimizer) -> Gradients:
     if optimizer.op == Adasum and optimizer._reducer.has_peers():
         return _averaged(optimizer)  # in copies, since Adasum depends on how the ranks differ
     passes = optimizer._reducer.passes
     optimizer.synchronize()
     optimizer._reducer.passes = passes
-    return copied(optimizer)
+    return _copied(optimizer)
 
 
-def copied(optimizer: Optimizer) -> Gradients:
-    """Without communication, and so exact only where the ranks' gradients are alike."""
-
+def _copied(optimizer: _DistributedOptimizer) -> Gradients:
     def total(parameter: Tensor) -> Tensor | None:
         if parameter.grad is None:
             return None
@@ -57,22 +83,7 @@ def copied(optimizer: Optimizer) -> Gradients:
     return list(map(total, listed_parameters(optimizer)))
 
 
-def install(optimizer: Optimizer, gradients: Gradients | None) -> None:
-    """Replaces the gradients by this rank's share of those given, if any."""
-    optimizer.zero_grad(set_to_none=True)
-    if gradients is None or not isinstance(optimizer, _DistributedOptimizer):
-        return
-    for parameter, total in zip(listed_parameters(optimizer), gradients):
-        if total is not None:
-            parameter.grad = total.to(parameter.device) / _shares(optimizer)
-            Slot.of(parameter).has_news = True
-    reducer = optimizer._reducer
-    # Any further pass may be the last. To reduce after each is right, and only slower.
-    reducer.is_accumulating, reducer.passes = True, reducer.passes_per_step - 1
-
-
-def _shares(optimizer: Optimizer) -> int:
-    assert isinstance(optimizer, _DistributedOptimizer)
+def _shares(optimizer: _DistributedOptimizer) -> int:
     return len(optimizer.process_set.ranks) if optimizer.op == Sum else 1
 
 

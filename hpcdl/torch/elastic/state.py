@@ -10,13 +10,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpcdl.elastic.handlers import SamplerStateHandler, StateDictHandler, StateHandler
+from hpcdl.elastic.handlers import (
+    SamplerStateHandler,
+    StateDictHandler,
+    StateHandler,
+    has_state_dict,
+)
 from hpcdl.elastic.state import ObjectState
 from hpcdl.runtime import lifecycle
 from hpcdl.torch.elastic import gradients, snapshots
 from hpcdl.torch.elastic.sampler import ElasticSampler
-from hpcdl.torch.optimizer import listed_parameters
 from hpcdl.torch.state_dicts import replace_each
+from hpcdl.torch.wrappers import is_optimizer, listed_parameters, load_in_place, omitted_state
 
 __all__ = [
     "ModelStateHandler",
@@ -114,11 +119,25 @@ class OptimizerStateHandler(_TensorsHandler):
     def reset(self) -> None:
         gradients.install(self.value, self._saved["gradients"])
 
+    def load_commit_contents(self, contents: Any) -> None:
+        # An older file has the bare state dict of a wrapper that is no Optimizer, and no "groups".
+        if not {"optimizer", "gradients"} <= contents.keys():
+            contents = {"optimizer": contents, "gradients": None}
+        groups = contents["optimizer"].get("param_groups", self.value.param_groups)
+        super().load_commit_contents({"groups": groups, "omitted": [], **contents})
+
     def _read(self) -> Any:
         unused, self._pooled = self._pooled, None
         if unused is None and self.has_local_gradients():
             unused = gradients.copied(self.value)
-        return {"optimizer": self.value.state_dict(), "gradients": unused, "added": self._added()}
+        own = self.value.state_dict()
+        return {
+            "optimizer": own,
+            "omitted": omitted_state(self.value, own),
+            "groups": [{**group, "params": []} for group in self.value.param_groups],
+            "gradients": unused,
+            "added": self._added(),
+        }
 
     def _held(self) -> list[Tensor]:
         return [parameter for holder in self.holders for parameter in holder._parameters()]
@@ -134,7 +153,7 @@ class OptimizerStateHandler(_TensorsHandler):
         }
 
     def _add_missing_groups(self, contents: Any) -> None:
-        groups, added = contents["optimizer"]["param_groups"], contents.get("added", {})
+        groups, added = contents["groups"], contents.get("added", {})
         missing = range(len(self.value.param_groups), len(groups))
         if not all(number in added for number in missing):
             raise ValueError(
@@ -148,17 +167,10 @@ class OptimizerStateHandler(_TensorsHandler):
             self.value.add_param_group({**groups[number], "params": parameters})
 
     def _write(self, contents: Any) -> None:
-        optimizer, saved = self.value, snapshots.snapshot(contents["optimizer"])
+        optimizer = self.value
         self._add_missing_groups(contents)
-        groups = optimizer.param_groups
-        del groups[len(saved["param_groups"]) :]  # added by the step that is being undone
-        optimizer.load_state_dict(saved)
-        # Loading makes new dictionaries, but programs hold on to the old ones.
-        for group, loaded in zip(groups, optimizer.param_groups):
-            options = dict(loaded)
-            group.clear()
-            group.update(options)
-        optimizer.param_groups = groups
+        del optimizer.param_groups[len(contents["groups"]) :]  # added by the step being undone
+        load_in_place(optimizer, *snapshots.snapshot((contents["optimizer"], contents["omitted"])))
         self._pooled = None
         gradients.install(optimizer, contents["gradients"])
 
@@ -217,6 +229,8 @@ class TorchState(ObjectState):
         for kind, handler in _registry:
             if isinstance(value, kind):
                 return handler(value)
+        if is_optimizer(value) and has_state_dict(value):
+            return OptimizerStateHandler(value)
         return super()._make_handler(value)
 
     def _copy_of(self, name: str, value: Any) -> Any:

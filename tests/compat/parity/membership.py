@@ -64,7 +64,7 @@ def join():
     results = []
     for last in (0, hvd.size() - 1):
         if hvd.rank() == last:
-            x = noise(4) + 1
+            x = noise(4).abs()  # Horovod's joined ranks give Max zeros
             results += [
                 hvd.allreduce(x, name=f"j{op}", op=op) for op in (hvd.Average, hvd.Sum, hvd.Max)
             ]

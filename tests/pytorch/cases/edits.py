@@ -1,10 +1,12 @@
 """Programs that share, edit or discard gradients while hpcdl has a stake in them."""
 
 import contextlib
+import itertools
 import os
 import random
 import time
 import warnings
+from unittest import mock
 
 import torch
 from harness import raises
@@ -119,7 +121,7 @@ def case_all_ranks_cancel_one_gradient(setting):
 
 
 def editing(edit, steps=range(7), only_rank=None):
-    """`edit` adds a rank's own term to a gradient. Steps 5 and 6 get no routine comparison."""
+    """`edit` adds a rank's own term to a gradient."""
 
     def idiom(setting):
         torch.manual_seed(0)
@@ -142,7 +144,17 @@ def editing(edit, steps=range(7), only_rank=None):
 case_edits_in_place = editing(lambda each, term: each.grad.add_(term), steps=[5])
 case_edits_on_one_rank = editing(lambda each, term: each.grad.add_(term), [5], only_rank=1)
 case_edits_by_assignment = editing(lambda each, term: setattr(each, "grad", each.grad + term), [5])
-case_edits_through_data = editing(lambda each, term: each.grad.data.add_(term))
+case_edits_through_data = editing(lambda each, term: each.grad.data.add_(term), [2])
+case_edits_of_one_rank_through_data = editing(lambda each, term: each.grad.data.add_(term), [5], 1)
+case_data_is_rebound = editing(lambda each, term: setattr(each.grad, "data", each.grad + term), [5])
+
+
+def add_through_numpy(each, term):
+    values = each.grad.numpy() if each.is_cpu else each.grad.data
+    values += term.numpy() if each.is_cpu else term
+
+
+case_edits_through_numpy = editing(add_through_numpy, [5])
 
 
 def case_clipping_sends_no_gradient_again():
@@ -153,28 +165,66 @@ def case_clipping_sends_no_gradient_again():
         names.append(name)
         return Operations.allreduce_in_place(operations, tensor, name, *rest)
 
-    operations.allreduce_in_place = allreduce
-    try:
+    with mock.patch.object(operations, "allreduce_in_place", allreduce):
         for step in range(3):
             optimizer.zero_grad()
             backward(model, step)
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             optimizer.step()
-    finally:
-        del operations.allreduce_in_place
     assert sum(name.endswith("2.weight") for name in names) == 3
 
 
 def case_edits_of_a_sum_that_differ_raise_on_all_ranks():
-    for passes_afterwards in (0, 1):
+    for passes_afterwards, through_data in itertools.product((0, 1), repeat=2):
         model = make_model()
         optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), op=hvd.Sum)
+        for _ in range(2):
+            backward(model)
+            optimizer.step()
         backward(model)
-        model[0].bias.grad.add_(hvd.rank())
+        gradient = model[0].bias.grad
+        (gradient.data if through_data else gradient).add_(hvd.rank())
         with raises(hvd.MismatchError, "changed differently", "#1"):
             for _ in range(passes_afterwards):
                 backward(model)
             optimizer.step()
+
+
+def case_a_sum_that_is_overwritten_through_data_after_its_step_is_refused():
+    model = make_model()
+    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), op=hvd.Sum)
+    backward(model)
+    optimizer.step()
+    model[0].bias.grad.data.fill_(hvd.rank())
+    with raises(hvd.MismatchError, "changed differently", "zero_grad()"):
+        optimizer.step()
+
+
+def case_gradients_that_were_summed_by_hand_are_not_summed_again():
+    weight = nn.Parameter(torch.zeros(3))
+    optimizer = hvd.DistributedOptimizer(SGD([weight], 1), op=hvd.Sum)
+    hvd.allreduce(torch.ones(()))  # a metric
+    weight.grad = torch.ones(3)  # equal on all ranks, and yet each rank's own
+    optimizer.step()
+    for reduce in (hvd.allreduce, hvd.allreduce_):
+        optimizer.zero_grad()
+        weight.grad = reduce(torch.arange(3.0) + hvd.rank(), op=hvd.Sum)
+        nn.utils.clip_grad_norm_([weight], 1)
+        with raises(hvd.MismatchError, "would sum it again"):
+            optimizer.step()
+    assert weight.tolist() == [-hvd.size()] * 3
+
+
+def case_clipping_while_a_rank_with_fewer_passes_steps_is_refused():
+    for fewer in (0, 1):
+        model = make_model()
+        optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1))
+        for step in range(fewer + (hvd.rank() > 0)):
+            backward(model, step)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        with raises(hvd.MismatchError, "fewer backward passes", "synchronize()"):
+            optimizer.step()
+        torch.testing.assert_close(model.state_dict(), make_model().state_dict())
 
 
 @equals_one_process

@@ -111,6 +111,13 @@ def case_r08_each_index_travels_once():
     assert_close(result.to_dense(), hvd.allreduce(sparse.to_dense()))
 
 
+def case_a_sparse_average_of_integers_is_exact():
+    dense = torch.tensor([1, 2**62 + 1, -1 - hvd.rank(), 3 * hvd.rank() - 1])
+    result = hvd.sparse_allreduce_async(dense.to_sparse(), "integers", hvd.Average)()
+    expected = {2: [1, 2**62 + 1, -1, 0], 3: [1, 2**62 + 1, -2, 2]}[hvd.size()]
+    assert result.to_dense().tolist() == expected
+
+
 def case_parameters_come_in_every_form():
     for form in (
         nn.Module.state_dict,
@@ -129,7 +136,25 @@ def case_different_models_are_named():
     with raises(hvd.MismatchError, "Mismatched", "'old'" if hvd.rank() == 1 else ""):
         hvd.broadcast_parameters({"old" if hvd.rank() == 1 else "new": torch.ones(1)}, 0)
     with raises(ValueError, "state_dict()"):
-        hvd.broadcast_parameters(make_model(), 0)
+        hvd.broadcast_parameters(torch.ones(1), 0)
+
+
+def case_extra_state_is_broadcast_or_found_equal():
+    class Calibrated(nn.Linear):
+        def get_extra_state(self):
+            return {"count": self.count, "range": torch.full((2,), self.count)}
+
+        def set_extra_state(self, extra):
+            self.count = extra["count"]
+
+    model = nn.Sequential(Calibrated(2, 2))
+    model[0].count = hvd.rank() + 1
+    with raises(hvd.MismatchError, "0._extra_state", "the model itself"):
+        hvd.broadcast_parameters(model.state_dict(), 1)
+    model[0].bias.data.fill_(hvd.rank())
+    hvd.broadcast_parameters(model, 1)
+    assert model[0].count == 2 and model[0].bias.tolist() == [1, 1]
+    hvd.broadcast_parameters(model.state_dict(), 0)
 
 
 def case_r10_optimizer_state():

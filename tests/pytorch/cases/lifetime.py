@@ -68,8 +68,8 @@ def case_ranks_make_optimizers_in_different_orders(setting):
     return model
 
 
-def tasks_by_rank(setting, synchronize):
-    heads = nn.ModuleList(make_model(seed) for seed in range(2))
+def tasks_by_rank(setting, synchronize, seeds=(0, 1)):
+    heads = nn.ModuleList(map(make_model, seeds))
     optimizers = [sgd(setting, head, wait_in_backward=not synchronize) for head in heads]
     for optimizer in optimizers if synchronize else []:
         setting.synchronize(optimizer)
@@ -88,6 +88,11 @@ def case_ranks_begin_with_different_optimizers_after_synchronize(setting):
 def case_ranks_that_begin_with_different_optimizers_are_told():
     with raises(hvd.MismatchError, "order of first use", "synchronize()"):
         tasks_by_rank(Distributed(), synchronize=False)
+
+
+def case_ranks_that_begin_with_different_twins_are_told():
+    with raises(hvd.MismatchError, "order of first use", "synchronize()"):
+        tasks_by_rank(Distributed(), synchronize=False, seeds=(0, 0))
 
 
 def case_a_model_is_freed():

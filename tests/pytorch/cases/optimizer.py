@@ -8,7 +8,7 @@ import torch
 from harness import raises, wait_until
 from setting import assert_same_on_all_ranks, batch_of, make_model
 from torch import nn
-from torch.optim import SGD, Adam
+from torch.optim import LBFGS, SGD, Adam
 from torch_device import DEVICE
 
 import hpcdl.torch as hvd
@@ -136,6 +136,74 @@ case_backward_passes_as_the_others_leave = after_the_others_have_left(False)
 case_backward_passes_after_the_others_have_left = after_the_others_have_left(True)
 case_large_backward_passes_after_the_others_have_left = after_the_others_have_left(True, 1 << 17)
 case_adasum_passes_after_the_others_have_left = after_the_others_have_left(True, op=hvd.Adasum)
+case_summed_passes_after_the_others_have_left = after_the_others_have_left(True, op=hvd.Sum)
+case_unawaited_passes_after_the_others_have_left = after_the_others_have_left(
+    True, wait_in_backward=False
+)
+
+
+def lone_passes_on_top_of_a_total(**options):
+    def case():
+        model, expected = make_model(), make_model()
+        optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), op=hvd.Sum, **options)
+        backward(model, hvd.rank())
+        optimizer.synchronize()
+        if hvd.rank() != 0:
+            return
+        for rank in range(hvd.size()):
+            backward(expected, rank)
+        for step in (1, 2):
+            backward(model, 0, step)
+            backward(expected, 0, step)
+        if options:  # without a wait, the news may not have come yet
+            with raises(hvd.StoppedError):
+                optimizer.synchronize()
+        gradients = [flat(each.grad for each in one.parameters()) for one in (model, expected)]
+        torch.testing.assert_close(*gradients)
+
+    return case
+
+
+case_lone_passes_on_top_of_a_sum = lone_passes_on_top_of_a_total()
+case_lone_unawaited_passes_on_top_of_a_sum = lone_passes_on_top_of_a_total(wait_in_backward=False)
+
+
+def case_after_shutdown_only_new_gradients_are_stepped_on():
+    for options in ({}, {"wait_in_backward": False}, {"backward_passes_per_step": 2}):
+        model, expected = make_model(), make_model()
+        optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), **options)
+        optimizer.synchronize()
+        if hvd.rank() == 0:
+            backward(model, 0)
+            hvd.shutdown()
+            with raises(hvd.StoppedError, "shutdown() came before", "zero_grad()"):
+                optimizer.step()
+            model.zero_grad(set_to_none=bool(options))
+            for one, stepping in ((model, optimizer), (expected, SGD(expected.parameters(), 0.1))):
+                backward(one, 0, step=1)
+                stepping.step()
+            torch.testing.assert_close(model.state_dict(), expected.state_dict())
+        hvd.shutdown()
+        hvd.init()
+
+
+def case_a_line_search_that_loses_a_rank_leaves_the_weights():
+    model, calls = make_model(), []
+    optimizer = hvd.DistributedOptimizer(LBFGS(model.parameters()))
+
+    def closure():
+        calls.append(optimizer.zero_grad())
+        if hvd.rank() and len(calls) == 3:
+            raise InterruptedError
+        loss = model(batch_of(hvd.rank(), 0)).square().mean()
+        loss.backward()
+        return loss
+
+    with raises(InterruptedError if hvd.rank() else hvd.StoppedError):
+        optimizer.step(closure)
+    if hvd.rank() == 0:
+        torch.testing.assert_close(model.state_dict(), make_model().state_dict(), rtol=0, atol=0)
+        assert not optimizer.state
 
 
 def step_with_a_closure_as_the_others_leave(op):
