@@ -6,9 +6,14 @@ This module has the collectives on NumPy arrays, and `hpcdl.torch` those on PyTo
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+if "HPCDL_WARNING_FILE" in os.environ:
+    # Under `hpcdl submit --requeue`. Workers often start before the first `preempted()`.
+    importlib.import_module("hpcdl.runtime.workers").protect()
 
 if TYPE_CHECKING:
     from hpcdl.runtime.arrays import *  # noqa: F403

@@ -15,6 +15,8 @@ _PLACE = Place(["RANK"], ["WORLD_SIZE"], ["LOCAL_RANK"], ["LOCAL_WORLD_SIZE"])
 
 def elastic_launcher(request: JobRequest, site: Site, shape: Shape) -> Launcher:
     _check(request, site)
+    if request.nodes is None:
+        raise ClusterError("--elastic needs the number of nodes; give -N")
     has_total = any(option.lstrip("-").startswith("ntasks=") for option in request.sbatch)
     if shape.ranks is None or has_total:
         raise ClusterError("--elastic needs equal nodes; give --ntasks-per-node alone")
@@ -30,7 +32,7 @@ def elastic_launcher(request: JobRequest, site: Site, shape: Shape) -> Launcher:
 
 
 def _check(request: JobRequest, site: Site) -> None:
-    if request.min_nodes > request.nodes:
+    if request.nodes and request.min_nodes > request.nodes:
         raise ClusterError(f"--min-nodes {request.min_nodes} is more than -N {request.nodes}")
     for name in ("launcher", "mpi_home", "mpi_stack"):
         if getattr(request, name):

@@ -57,6 +57,11 @@ class Launcher:
         return bool(self.torchrun) or self.kind == "elastic"
 
     @property
+    def has_rank_per_srun_task(self) -> bool:
+        """Only then do Slurm's own variables describe a rank."""
+        return self.kind == "srun" and not self.torchrun
+
+    @property
     def needs_plain_paths(self) -> bool:
         return self.kind in ("mpirun_rsh", "site")
 

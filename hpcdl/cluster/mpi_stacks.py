@@ -41,6 +41,7 @@ class MpiStack(Table, frozen=True):
     srun_mpi: Text = ""
     mpiexec_options: tuple[Text, ...] = ()
     starts_on_own_node: bool = False
+    launch_agents: dict[VariableName, Text] = {}  # noqa: RUF012
     variables: dict[VariableName, Text] = {}  # noqa: RUF012
     rules: tuple[Rule, ...] = ()
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,13 +20,31 @@ _PARTS = ("directives", "setup", "launch")
 
 def batch_script(job: Job) -> bytes:
     """Bytes, since paths and arguments need not be valid text."""
-    values = {"job": job, "version": __version__, "first_set": _first_set}
+    values = {
+        "job": job,
+        "version": __version__,
+        "python": sys.executable,
+        "first_set": _first_set,
+        "logs_to_empty": _logs_to_empty(job),
+    }
     parts = {
         name: render("slurm_templates", f"{name}.sh.j2", **values).strip("\n") for name in _PARTS
     }
     if job.site.template:
         return os.fsencode(_from_site_template(Path(job.site.template), parts))
     return os.fsencode(render("slurm_templates", "job.sbatch.j2", job=job, **parts))
+
+
+def _logs_to_empty(job: Job) -> list[int]:
+    """The descriptors of those that may hold an earlier job's text, since hpcdl alone chose to
+    append. Under --requeue that text is kept.
+    """
+    request, directives = job.request, job.directives
+    is_asked_for = any("open-mode" in option for option in (*job.site.sbatch, *request.sbatch))
+    if request.requeue or request.run_number is not None or is_asked_for:
+        return []
+    patterns = {1: directives.get("output"), 2: directives.get("error")}
+    return [n for n, name in patterns.items() if name and not re.search(r"%[0-9]*[AjJ]", name)]
 
 
 def _first_set(names: Sequence[str]) -> str:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import signal
 import threading
 import time
 from pathlib import Path
 
+from hpcdl.runtime import workers
 from hpcdl.runtime.agreement import on_any_rank, own_rank
 
-# Set by the batch script, which writes into that file and looks for another beside it.
+# Set by the batch script, which writes into that file and looks for others beside it.
 WARNING_FILE_VARIABLE = "HPCDL_WARNING_FILE"
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _FILE_INTERVAL_SECONDS = 0.25
@@ -19,6 +21,7 @@ _FILE_INTERVAL_SECONDS = 0.25
 _signalled = False
 _agreed = False
 _next_look = 0.0
+_reported: str | None = None
 
 
 def preempted() -> bool:
@@ -79,10 +82,25 @@ def _note_signal(_number: int, _frame: object) -> None:
 
 def _catch_signals() -> None:
     """Leaves the program's own handlers alone."""
+    if "SLURM_JOB_ID" in os.environ:
+        workers.protect()
     if threading.current_thread() is threading.main_thread():
         for number in _SIGNALS:
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, _note_signal)
+    _report_handler()
+
+
+def _report_handler() -> None:
+    """Tells the batch script that the program can resume, and whether exit code 0 after a SIGTERM
+    means that it has finished. A handler of its own may have ended it early.
+    """
+    global _reported
+    handler = "" if signal.getsignal(signal.SIGTERM) is _note_signal else "own handler\n"
+    if handler != _reported and not _reported and (warning_file := _own_warning_file()):
+        _reported = handler
+        with contextlib.suppress(OSError):
+            Path(f"{warning_file}.checked").write_text(handler)
 
 
 @atexit.register

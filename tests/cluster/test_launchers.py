@@ -1,5 +1,6 @@
 """What ranks really get under each launcher, on a real Slurm cluster."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -22,13 +23,29 @@ def places(shell):
     return [[report[name] for name in PLACE] for report in shell.reports()]
 
 
+def check_slurm_variables(shell):
+    """Those that Lightning, JAX and submitit read, as srun gives them to two nodes of two ranks."""
+    assert len(shell.reports()) == 4
+    for rank, report in enumerate(shell.reports()):
+        expected = {
+            **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), 4),
+            **dict.fromkeys(("NNODES", "JOB_NUM_NODES", "STEP_NUM_NODES", "NTASKS_PER_NODE"), 2),
+            **dict.fromkeys(("NODELIST", "JOB_NODELIST", "STEP_NODELIST"), "node[1-2]"),
+            **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), "2(x2)"),
+            **{"PROCID": rank, "LOCALID": rank % 2, "NODEID": rank // 2},
+        }
+        found = {name: report.get(f"SLURM_{name}") for name in expected}
+        assert found == {name: str(value) for name, value in expected.items()}
+        assert (report["SLURMD_NODENAME"], report["NODE_RANK"]) == (report["host"], str(rank // 2))
+
+
 def test_ranks_get_their_place_arguments_and_environment(cluster, launchers):
     name = 'a "b" #c \\ d'
     ports = []
     # Names that a shell script might use for itself.
     exported = dict.fromkeys(("threads", "hosts", "ranks", "node", "guard", "pid"), "a, 'b'\n$c")
 
-    def check(shell, launcher, options):
+    def check(shell, _name, options):
         shell = shell.inside('it\'s 100%j "$here" #é=1,a:b')
         shell.submit(
             *("-N2", "--gpus-per-node=2", "-c2", "-J", name, "--wait", *options),
@@ -51,7 +68,7 @@ def test_ranks_get_their_place_arguments_and_environment(cluster, launchers):
             "MASTER_ADDR": "node1",
             "OMP_NUM_THREADS": "2",
             "PYTHONUNBUFFERED": "1",
-            "SLURM_CPUS_PER_TASK": "4" if launcher == "torchrun" else "2",
+            "SLURM_CPUS_PER_TASK": "2",
             "SLURM_JOB_NAME": name,
             **{f"V{index}": value for index, value in enumerate(AWKWARD)},
         }
@@ -59,11 +76,62 @@ def test_ranks_get_their_place_arguments_and_environment(cluster, launchers):
             expected
         ] * 4
         assert places(shell) == TWO_BY_TWO
+        check_slurm_variables(shell)
         [port] = {rank["MASTER_PORT"] for rank in shell.reports()}
         ports.append(port)
 
     cluster.for_each(launchers, check)
     assert len(set(ports)) == len(launchers)
+
+
+def test_the_python_that_a_profile_activates_wins(cluster, launchers, make_venv):
+    venv = make_venv("activated")
+    lines = {
+        "venv": f"setup = ['source {venv}/activate']",
+        "per_rank": f"rank_setup = ['source {venv}/activate']",
+        # As conda does when its base is active behind another environment.
+        "conda": f"setup = ['export CONDA_PREFIX={venv.parent} PATH=$PATH:{venv}']",
+    }
+    cases = {name: ("venv", options) for name, options in launchers.items() if name != "torchrun"}
+    cases |= {name: (name, launchers["srun"]) for name in ("per_rank", "conda")}
+    cases["elastic"] = ("venv", ("--elastic",))
+
+    def check(shell, _name, case):
+        kind, options = case
+        (shell.directory / "hpcdl.toml").write_text(lines[kind])
+        shell.submit("-N2", "--ntasks-per-node=2", *options, "--wait", *REPORT)
+        assert {rank["prefix"] for rank in shell.reports()} == {str(venv.parent)}
+        check_slurm_variables(shell)
+
+    cluster.for_each(cases, check)
+
+
+def test_ranks_get_the_gpus_of_their_own_node(cluster, launchers):
+    cluster.run("sbatch", "--nodelist=node2", "--gres=gpu:1", "--wrap=touch held; sleep 999")
+    cluster.wait_until((cluster.directory / "held").exists)
+
+    def check(shell, _name, options):
+        shell.submit("-N2", "--gpus-per-node=1", *options, "--wait", *REPORT)
+        assert [rank["CUDA_VISIBLE_DEVICES"] for rank in shell.reports()] == ["0", "1"]
+
+    cluster.for_each({name: launchers[name] for name in ("mpirun_rsh", "mpirun", "ibrun")}, check)
+
+
+def test_ranks_meet_on_rank_0s_node_at_a_free_port(cluster):
+    (cluster.directory / "order").write_text("node2\nnode1\n")
+    # Takes the job's usual port before its ranks start.
+    listen = (
+        "import os, socket, subprocess, sys\n"
+        "taken = socket.create_server(('', 20000 + int(os.environ['SLURM_JOB_ID']) % 10000))\n"
+        "exit(subprocess.call(sys.argv[1:]))"
+    )
+    words = json.dumps(["srun", "-m", "arbitrary", "-w", "./order", sys.executable, "-c", listen])
+    (cluster.directory / "hpcdl.toml").write_text(f"launchers.own.command = {words}")
+    cluster.submit("-N2", "--launcher=own", "--wait", *REPORT)
+    first, second = cluster.reports()
+    assert first["host"] == first["MASTER_ADDR"] == second["MASTER_ADDR"] == "node2"
+    usual = str(20000 + int(first["SLURM_JOB_ID"]) % 10000)
+    assert first["MASTER_PORT"] == second["MASTER_PORT"] != usual
 
 
 def test_a_failed_rank_ends_the_job_with_its_exit_code(cluster, launchers):
@@ -177,6 +245,7 @@ def test_a_container_runs_each_rank(cluster, launchers):
         options = ("--site=../site.toml", f"--launcher={launcher}", "--container=it's $a:b")
         shell.submit("-N2", "--ntasks-per-node=2", *options, "--wait", *REPORT)
         assert places(shell) == TWO_BY_TWO
+        check_slurm_variables(shell)
         assert {(rank["IMAGE"], rank["PYTHONNOUSERSITE"]) for rank in shell.reports()} == {
             ("it's $a:b", "1")
         }

@@ -9,6 +9,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 TRAIN = ("python", Path(__file__).with_name("train.py"))
+PREEMPT = ("python", Path(__file__).with_name("preempt.py"))
 
 
 def saves(log):
@@ -47,6 +48,16 @@ def test_what_does_and_does_not_requeue(cluster):
         assert [run for run, _ in saves(log)] == [0, 1]
         assert "not requeued: --max-restarts is 1" in log
 
+    def too_slow_for_the_limit(shell):
+        program = (
+            "import hpcdl, os, time\n"
+            "if 'SLURM_RESTART_COUNT' in os.environ: exit(print('resumed'))\n"
+            "hpcdl.preempted(); print('dawdling'); time.sleep(999)"
+        )
+        job = submit_dawdler(shell, program=("python", "-c", program))
+        shell.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+        shell.wait_until(lambda: "resumed" in (shell.directory / "log").read_text())
+
     def cancelled(shell):
         job = submit_dawdler(shell)
         shell.hpcdl("cancel", job)
@@ -72,35 +83,107 @@ def test_what_does_and_does_not_requeue(cluster):
         log = shell.submit("--array=4", "--requeue", "--wait", *command).stdout
         assert len(saves(log)) == 1 and (shell.directory / "weights.npy").exists()
 
-    cases = (time_limit, cancelled, finished_after_the_warning, failed_while_saving, array_task)
+    cases = (time_limit, too_slow_for_the_limit, cancelled, finished_after_the_warning)
+    cases += (failed_while_saving, array_task)
     cluster.for_each({case.__name__: case for case in cases}, lambda shell, _, case: case(shell))
 
 
-def test_preempted_jobs_save_and_run_again(cluster, launchers):
-    saves_state = (
-        "import hpcdl, time\n"
-        "hpcdl.init()\n"
-        "if hpcdl.load_checkpoint('checkpoint'): print('resumed'); exit()\n"
-        "while not hpcdl.preempted(): print('dawdling'); time.sleep(0.2)\n"
-        "hpcdl.save_checkpoint(True, 'checkpoint'); print('saved')"
+def test_preempted_jobs_save_and_end_once(cluster, launchers):
+    def bash(first_run):
+        return ("bash", "-c", f"[[ ! $SLURM_RESTART_COUNT ]] || exec echo resumed; {first_run}")
+
+    finishes = (
+        "import hpcdl, os, time\n"
+        "hpcdl.preempted(); print('dawdling')\n"
+        "while not open(os.environ['HPCDL_WARNING_FILE']).read(): time.sleep(0.2)\n"
+        "print('finished')"
     )
-    never_asks = "[[ ! $SLURM_RESTART_COUNT ]] || exec echo resumed; echo dawdling; exec sleep 999"
-    # Together they fill the cluster.
-    jobs = {name: ("-N2", *launchers[name]) for name in ("srun", "mpiexec", "mpirun_rsh")}
-    jobs["torchrun"] = ("--sbatch=--nodelist=node1", "--launcher=torchrun")
-    jobs["never_asks"] = ("--sbatch=--nodelist=node2",)
+    jobs = {
+        name: ("-N2", *launchers[name], *PREEMPT)
+        for name in ("srun", "mpiexec", "mpirun", "mpirun_rsh", "ibrun", "torchrun")
+    }
+    jobs |= {
+        "loaders": (*PREEMPT, "fork", "spawn"),
+        "no_exec": bash(f"python {PREEMPT[1]}; exit 9"),
+        "never_asks": bash("echo dawdling; exec sleep 999"),
+        "own_handler": bash("trap 'exit 0' TERM; echo dawdling; sleep 999 & wait"),
+    }
+    finishers = {
+        name: (f"--launcher={name}", "python", "-c", finishes) for name in ("srun", "torchrun")
+    }
+    jobs |= {f"finishes-{name}": words for name, words in finishers.items()}
     numbers = {}
 
-    def start(shell, name, options):
-        program = (
-            ("bash", "-c", never_asks) if name == "never_asks" else ("python", "-c", saves_state)
-        )
-        numbers[name] = submit_dawdler(shell, "-p", "spare", *options, program=program)
+    def start(shell, name, words):
+        numbers[name] = submit_dawdler(shell, "-p", "spare", program=words)
 
+    cluster.run("scontrol", "update", "PartitionName=spare", "OverSubscribe=FORCE:4")
     cluster.for_each(jobs, start)
     cluster.submit("-N2", "--sbatch=--exclusive", "--wait", "true")
     for name, job in numbers.items():
         log = cluster.hpcdl("logs", "-f", job).stdout
-        assert "resumed" in log and ("saved" in log or name == "never_asks"), log
+        if name.startswith("finishes"):
+            assert log.count("dawdling") == 1 and "requeueing" not in log, log
+            continue
+        assert "saved" in log or name in ("never_asks", "own_handler"), log
         # Slurm itself would requeue it only at the end of the grace time.
-        assert log.count("hpcdl: requeueing") == 1, log
+        assert log.count("hpcdl: requeueing") == 1 and "death signal" not in log, log
+        assert log.count("resumed") == (2 if name in launchers else 1), log
+
+
+def test_a_finished_job_that_is_restarted_keeps_its_log_and_does_not_run(cluster):
+    def check(shell, _name, options):
+        log = shell.directory / "log"
+        log.write_text("of an earlier job\n")
+        job = shell.submit(*options, "--parsable", "-o", "log", "echo", "trained").stdout.strip()
+        shell.hpcdl("logs", "-f", job)
+        shell.run("scontrol", "requeue", job)
+        shell.wait_until(lambda: log.read_text().count("\n") > 1 + ("--requeue" in options))
+        text = shell.hpcdl("logs", "-f", job).stdout
+        assert text.count("trained") == 1 and "has finished already" in text
+        assert ("earlier" in text) == ("--requeue" in options)
+        [script] = {path.resolve() for path in shell.directory.glob(".hpcdl/jobs/*/job.sbatch")}
+        shell.run("sbatch", "--wait", "-o", "again", script)
+        assert "trained" in (shell.directory / "again").read_text()
+
+    cluster.for_each({"plain": (), "elastic": ("--elastic", "--requeue")}, check)
+
+
+def test_jobs_wait_for_a_paused_controller(cluster, controller, launchers):
+    """It stops as some are about to start their ranks, and as others end."""
+    (cluster.directory / "late.toml").write_text(
+        "setup = ['echo dawdling', 'until [[ -e ../paused ]]; do sleep 0.1; done']"
+    )
+    stops = (
+        "[[ ! $SLURM_RESTART_COUNT ]] || exec echo finished\n"
+        "echo dawdling; until [[ -e ../paused ]]; do sleep 0.1; done\n"
+    )
+    warns_itself = "from hpcdl import *; import os; preempted(); os.kill(0, 10); preempted()"
+    jobs = {
+        name: ("-N2", *launchers[name], "--site=../late.toml", "echo", "finished")
+        for name in ("srun", "mpiexec", "mpirun")
+    }
+    jobs["saves"] = (
+        "--sbatch=--nodelist=node1",
+        "bash",
+        "-c",
+        f"{stops}exec python -c '{warns_itself}'",
+    )
+    jobs["fails"] = ("--sbatch=--nodelist=node2", "bash", "-c", f"{stops}exit 7")
+    numbers = {}
+
+    def start(shell, name, words):
+        # The user's habits must not hide the job from its script.
+        shell.variables.update(SQUEUE_PARTITION="short", SQUEUE_STATES="PENDING")
+        numbers[name] = submit_dawdler(shell, program=words)
+
+    def has_failed_twice(name):
+        return (cluster.directory / name / "log").read_text().count("Socket timed out") >= 2
+
+    cluster.for_each(jobs, start)
+    with controller.paused():
+        (cluster.directory / "paused").touch()
+        cluster.wait_until(lambda: all(map(has_failed_twice, jobs)))
+    for name, job in numbers.items():
+        log = cluster.hpcdl("logs", "-f", job, status=7 if name == "fails" else 0).stdout
+        assert ("finished" in log, "requeueing" in log) == (name != "fails", name == "saves"), log

@@ -72,3 +72,21 @@ def test_nothing_outlives_a_killed_wrapper(rank, send):
     send(rank.pid, signal.SIGKILL)
     # The pipe closes only when the program and its worker are gone.
     assert rank.communicate(timeout=30)[0] == ""
+
+
+def test_a_program_under_a_shell_script_gets_the_signals_and_time_to_save(wrapper_for):
+    program = """
+import signal, time
+signal.signal(signal.SIGUSR1, lambda *_: print("USR1"))
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(2), print("saved"), exit()))
+print("ready")
+time.sleep(100)
+"""
+    command = ("bash", "-c", 'python -c "$0" | cat; echo went on', program)
+    wrapper, variables = wrapper_for(command=command)
+    with subprocess.Popen(wrapper, env=variables, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGUSR1)
+        assert process.stdout.readline() == "USR1\n"
+        process.terminate()
+        assert process.communicate(timeout=30)[0] == "saved\n"

@@ -1,0 +1,56 @@
+// Keeps a rank's worker alive through the SIGTERM with which Slurm announces a preemption.
+// This is not in Python, whose handlers cannot tell who sent a signal.
+
+#include <pybind11/pybind11.h>
+#include <signal.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "python/bindings.h"
+
+namespace hpcdl::python {
+namespace {
+
+// A process has one handler for a signal.
+struct sigaction previous;
+pid_t parent;
+
+void on_term(int number, siginfo_t* info, void* context) {
+  const int interrupted_errno = errno;
+  const pid_t sender = info->si_pid;  // 0 for one outside the container
+  const bool is_own = sender == parent || (sender != 0 && getpgid(sender) == getpgrp());
+  const bool obeys = is_own || kill(parent, 0) != 0;
+  errno = interrupted_errno;
+  if (!obeys || previous.sa_handler == SIG_IGN) return;
+  if (previous.sa_handler == SIG_DFL) {
+    sigaction(number, &previous, nullptr);
+    raise(number);
+  } else if (previous.sa_flags & SA_SIGINFO) {
+    previous.sa_sigaction(number, info, context);
+  } else {
+    previous.sa_handler(number);
+  }
+}
+
+// While `parent_pid` lives, SIGTERM has its present effect only if it comes from that process or
+// from this one's group.
+void ignore_outside_term(pid_t parent_pid) {
+  parent = parent_pid;
+  struct sigaction action;
+  sigaction(SIGTERM, nullptr, &action);
+  if (action.sa_sigaction == on_term) return;
+  previous = action;
+  if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) action.sa_flags = SA_RESTART;
+  action.sa_flags |= SA_SIGINFO;
+  action.sa_sigaction = on_term;
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+}  // namespace
+
+void bind_worker_signals(pybind11::module_& module) {
+  module.def("ignore_outside_term", ignore_outside_term);
+}
+
+}  // namespace hpcdl::python
