@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import click
 
 from hpcdl.cli.job_options import refusals
 from hpcdl.cluster import slurm
-from hpcdl.cluster.job_status import JobStatus, record_of, status_of
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.job_lookup import FoundJob, find_job
 from hpcdl.cluster.waiting import describe
 
 
@@ -18,18 +20,28 @@ def command(jobs: tuple[str, ...]) -> None:
     """End JOB, such as 123 or 123_4. It is not requeued."""
     with refusals():
         # All are looked up first, so that a mistyped id cancels nothing.
-        found = {job: status_of(job, Path.cwd()) for job in map(slurm.JobId.parse, jobs)}
-        for job, statuses in found.items():
-            if all(status.is_final for status in statuses):
-                click.echo(f"Job {job.number} had already ended as {describe(statuses)}")
+        ids = dict.fromkeys(map(slurm.JobId.parse, jobs))
+        for job in [slurm.patiently(partial(_find, each)) for each in ids]:
+            if job.is_final:
+                click.echo(f"Job {job.id.number} had already ended as {describe(job.statuses)}")
             else:
-                _cancel(job, statuses)
-                click.echo(f"Cancelled job {job.number}")
+                _cancel(job)
+                click.echo(f"Cancelled job {job.id.number}")
 
 
-def _cancel(job: slurm.JobId, statuses: list[JobStatus]) -> None:
-    slurm.cancel(job)
-    if record := record_of(job, statuses, Path.cwd()):
-        running = (each.job for each in statuses if each.has_started and not each.is_final)
-        for name in {job.number, *running}:
-            record.task(name).mark_cancelled()
+def _find(job_id: slurm.JobId) -> FoundJob:
+    job = find_job(job_id, Path.cwd())
+    if job.is_final and any(status.state == "UNKNOWN" for status in job.statuses):
+        raise ClusterError(
+            f"cannot cancel job {job.id.number}, which Slurm does not list here; it is "
+            f"{describe(job.statuses)}. If it is on another cluster, cancel it there."
+        )
+    return job
+
+
+def _cancel(job: FoundJob) -> None:
+    slurm.patiently(lambda: slurm.cancel(job.id))
+    if job.record:
+        running = (each.job for each in job.statuses if each.has_started and not each.is_final)
+        for name in {job.id.number, *running}:
+            job.record.task(name).mark_cancelled()

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
 from hpcdl.cli.job_options import refusals, report
-from hpcdl.cluster.job_status import status_of
-from hpcdl.cluster.slurm import JobId
-from hpcdl.cluster.waiting import JobLogs, describe, wait_for
+from hpcdl.cluster.job_lookup import FoundJob, find_job
+from hpcdl.cluster.slurm import JobId, patiently
+from hpcdl.cluster.waiting import PATIENCE_SECONDS, JobLogs, describe, wait_for
 
 
 @click.command("logs")
@@ -24,16 +25,18 @@ def command(job: str, follows: bool) -> None:
     with refusals():
         job_id = JobId.parse(job)
         if follows:
-            sys.exit(follow(job_id))
-        statuses = status_of(job_id, Path.cwd())
-        if not JobLogs(job_id, sys.stdout.buffer).copy_news(statuses):
+            sys.exit(follow(job_id, lambda: find_job(job_id, Path.cwd())))
+        found = patiently(lambda: find_job(job_id, Path.cwd()))
+        logs, statuses = JobLogs(sys.stdout.buffer), found.statuses
+        if not patiently(lambda: logs.locate(found)):
             expected = f" at {statuses[0].log}" if statuses[0].log else ""
             raise click.ClickException(f"job {job} is {describe(statuses)}: no log{expected}")
+        logs.copy_news(statuses)
 
 
-def follow(job: JobId) -> int:
+def follow(job: JobId, find: Callable[[], FoundJob]) -> int:
     try:
-        return wait_for(job, Path.cwd(), sys.stdout.buffer, report)
+        return wait_for(patiently(find, PATIENCE_SECONDS), sys.stdout.buffer, report)
     except KeyboardInterrupt:
         report(f"stopped waiting, but the job goes on; to end it: hpcdl cancel {job.number}")
         return 130

@@ -9,8 +9,9 @@ from pathlib import Path
 import click
 
 from hpcdl.cli.job_options import json_option, refusals
-from hpcdl.cluster.job_status import JobStatus, recent_statuses, status_of
-from hpcdl.cluster.slurm import JobId
+from hpcdl.cluster.job_lookup import find_job, recent_statuses
+from hpcdl.cluster.job_status import JobStatus
+from hpcdl.cluster.slurm import JobId, patiently
 from hpcdl.cluster.waiting import describe
 
 _HEADINGS = ["JOB", "NAME", "STATE", "EXIT", "TIME", "LIMIT", "NODES", "LOG"]
@@ -23,7 +24,10 @@ def command(job: str | None, as_json: bool) -> None:
     """Show JOB, such as 123 or 123_4, or your current and recent jobs."""
     with refusals():
         here = Path.cwd()
-        statuses = recent_statuses(here) if job is None else status_of(JobId.parse(job), here)
+        if job is None:
+            statuses = patiently(lambda: recent_statuses(here))
+        else:
+            statuses = patiently(lambda: find_job(JobId.parse(job), here)).statuses
     if as_json:
         click.echo(json.dumps([dataclasses.asdict(status) for status in statuses], indent=2))
         return
@@ -36,5 +40,6 @@ def command(job: str | None, as_json: bool) -> None:
 
 def _row(status: JobStatus) -> list[str]:
     code = "" if status.exit_code is None else str(status.exit_code)
-    cells = [status.job, status.name, describe([status]), code, status.elapsed, status.time_limit]
+    job = str(JobId(status.job, status.cluster))
+    cells = [job, status.name, describe([status]), code, status.elapsed, status.time_limit]
     return [cell or "-" for cell in (*cells, status.nodes, status.log)]

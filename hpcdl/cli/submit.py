@@ -31,7 +31,7 @@ class _Submit(click.Command):
 
 
 @click.command("submit", cls=_Submit, context_settings={"allow_interspersed_args": False})
-@click.option("-N", "--nodes", default=1, help="Number of nodes (default 1).", **_COUNT)
+@click.option("-N", "--nodes", help="Number of nodes (default 1).", **_COUNT)
 @click.option("--ntasks-per-node", help="Ranks per node (default: one per GPU, or 1).", **_COUNT)
 @click.option("--gpus-per-node", metavar="[TYPE:]N", help="GPUs per node.")
 @click.option("-c", "--cpus-per-task", help="CPUs per rank.", **_COUNT)
@@ -103,6 +103,7 @@ def _give_to_slurm(job: Job, test_only: bool, parsable: bool, wait: bool) -> Non
     # Imported here, so that a dry run answers sooner.
     from hpcdl.cli.logs import follow
     from hpcdl.cluster.job_log import log_path
+    from hpcdl.cluster.job_lookup import submitted_job
     from hpcdl.cluster.submission import estimate, submit
 
     if test_only:
@@ -113,15 +114,15 @@ def _give_to_slurm(job: Job, test_only: bool, parsable: bool, wait: bool) -> Non
     if submission.remarks:
         click.echo(submission.remarks, err=True)
     click.echo(submission.id if parsable else f"Submitted batch job {number}")
-    for warning in submission.warnings:
-        report(f"warning: {warning}")
+    if submission.id.cluster:
+        report(f"cluster: {submission.id.cluster}")
     report(f"log: {log_path(job.request.directory, job.directives, number)}")
     if wait:
-        sys.exit(follow(submission.id))
+        sys.exit(follow(submission.id, lambda: submitted_job(submission.id, submission.record)))
 
 
 def announce(job: Job) -> None:
-    parts = [counted(job.request.nodes, "node")]
+    parts = [counted(job.request.nodes, "node") if job.request.nodes else "nodes counted by Slurm"]
     if job.shape.ranks:
         parts.append(f"{counted(job.shape.ranks, 'rank')} per node")
     parts.append(f"started by {job.launcher.name}")

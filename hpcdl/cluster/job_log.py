@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from hpcdl.cluster import slurm
 from hpcdl.cluster.directives import Directives
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.job_record import JobRecord
 
 _SYMBOL = re.compile(r"%([0-9]*)(.)")
 
@@ -19,7 +21,8 @@ _SYMBOL = re.compile(r"%([0-9]*)(.)")
 def log_path(
     directory: Path, directives: Directives, job: str | None = None, started: Sequence[str] = ()
 ) -> Path:
-    """Expands sbatch's file name pattern. A symbol whose value is not known yet stays.
+    """Expands sbatch's file name pattern. A symbol whose value is not known yet stays,
+    as do %b, %r and %S, which only some versions of Slurm have.
 
     `job` is as in 123 or 123_4, and `started` is what the job's record says.
     """
@@ -39,6 +42,41 @@ def log_path(
         return getpass.getuser() if match[2] == "u" else words.get(match[2]) or match[0]
 
     return directory / _SYMBOL.sub(expand, pattern)
+
+
+def logs_of(record: JobRecord, stream: str) -> list[Path]:
+    """A job's files of "output" or of "error", oldest first: those it has opened, or will."""
+    settings = record.readable_settings()
+    expected = []
+    if settings and (pattern := settings.directives.get(stream)):
+        directives = {**settings.directives, "output": pattern}
+        expected = [log_path(settings.directory, directives, record.job, record.started())]
+    # The user's name for a file is kept, which may pass through links.
+    names = {path.resolve(): path for path in expected}
+    return [names.get(path, path) for path in record.logs(stream) if path.is_file()] or expected
+
+
+def logs_known_to_controller(job: slurm.JobId) -> dict[str, list[Path]]:
+    """The files of output and of errors, for a job or for each task of an array."""
+    text = slurm.output_of(["scontrol", *job.cluster_option, "show", "job", job.number])
+    logs = {}
+    for block in re.split(r"^(?=JobId=)", text, flags=re.MULTILINE)[1:]:
+        fields = dict(reversed(re.findall(r"(\w+)=(\S*)", block)))
+        name, directives = fields["JobId"], {"job-name": fields.get("JobName")}
+        if "HetJobId" in fields:
+            name = f"{fields['HetJobId']}+{fields['HetJobOffset']}"
+        elif "ArrayTaskId" in fields:
+            name, directives["array"] = f"{fields['ArrayJobId']}_{fields['ArrayTaskId']}", None
+        started = [fields["JobId"], fields.get("BatchHost", "")]
+        paths = [re.search(rf"^ +Std{end}=(.+)$", block, re.MULTILINE) for end in ("Out", "Err")]
+        # Which symbols scontrol has expanded already depends on its version.
+        logs[name] = [
+            Path(path)
+            if os.path.exists(path)
+            else log_path(Path(), {**directives, "output": path}, name.partition("+")[0], started)
+            for path in dict.fromkeys(found[1] for found in paths if found)
+        ]
+    return logs
 
 
 def prepare_log_folder(directory: Path, directives: Directives) -> None:

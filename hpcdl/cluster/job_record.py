@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import re
-import time
-from collections.abc import Callable
+import secrets
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,12 +18,14 @@ import platformdirs
 from hpcdl import __version__
 from hpcdl.cluster.directives import Directives
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.slurm import base_of, identity_in
 
 FORMAT_VERSION = 1
 _PLAIN_PATH = re.compile(r"[\w/.+@-]+", re.ASCII)
 _MARKS = ("started", "exit-code", "cancelled")
-# More than the clocks of a working cluster differ by.
-_OLD_MARK_SECONDS = 600
+_FOLDER_NAME = re.compile(r"([0-9]+)(_[0-9]+)?(\.[0-9a-f]{8})?")
+# An hpcdl whose folders have no suffix takes every link that starts with a digit for a number.
+_LINK_PREFIX = "job-"
 
 
 def jobs_folder(directory: Path, from_site: str, must_be_plain: bool) -> Path:
@@ -60,15 +63,36 @@ def prepare_jobs_folder(folder: Path) -> None:
         )
 
 
+def new_suffix() -> str:
+    return secrets.token_hex(4)
+
+
+def with_suffix(script: bytes, suffix: str) -> bytes:
+    """Fills in the line that folder.sh.j2 leaves open."""
+    return script.replace(b"\nhpcdl_suffix=\n", f"\nhpcdl_suffix={suffix}\n".encode(), 1)
+
+
+def submitted_name(suffix: str) -> str:
+    """For the file that sbatch reads. Slurm lists it, which ties a job to its folder."""
+    return f"hpcdl-{suffix}.sbatch"
+
+
+def suffix_in(command: str) -> str:
+    found = re.search(r"/hpcdl-([0-9a-f]{8})\.sbatch$", command.rstrip())
+    return found[1] if found else ""
+
+
 class Settings(NamedTuple):
     name: str
     directory: Path
     directives: Directives
+    cluster: str | None
+    """What sbatch answered, if it was asked for one by name."""
 
 
 @dataclass(frozen=True)
 class JobRecord:
-    """An array has one for its script and settings, and one beside that for each task."""
+    """A folder JOB.SUFFIX. An array has one for its script and settings, and one for each task."""
 
     folder: Path
 
@@ -76,58 +100,88 @@ class JobRecord:
     def save(cls, folder: Path, settings: dict[str, Any], script: bytes) -> JobRecord:
         # Private, because --env values are in it. The job itself may have got here first.
         folder.mkdir(mode=0o700, exist_ok=True)
-        if (folder / "job.json").exists():
-            cls(folder)._drop_old_marks()
         (folder / "job.sbatch").write_bytes(script)
         settings = {"format": FORMAT_VERSION, "hpcdl": __version__, **settings}
         (folder / "job.json").write_text(json.dumps(settings, indent=2) + "\n")
         return cls(folder)
 
-    @classmethod
-    def find(
-        cls, job: str, directory: Path, fits: Callable[[JobRecord], bool] = lambda _: True
-    ) -> JobRecord | None:
-        """The newest that fits. Numbers recur on clusters that share a home, and after a reset."""
-        places = (parent / job.partition("_")[0] for parent in (_beside(directory), _index()))
-        folders = dict.fromkeys(place.resolve() for place in places if os.access(place, os.R_OK))
-        newest_first = sorted(folders, key=os.path.getmtime, reverse=True)
-        return next(filter(fits, (cls(folder.with_name(job)) for folder in newest_first)), None)
+    @property
+    def job(self) -> str:
+        return self.folder.stem
+
+    @property
+    def suffix(self) -> str:
+        return self.folder.suffix[1:]
 
     def remember(self) -> None:
-        """Lets `find` succeed from any directory. A read-only home only loses that."""
-        link = _index() / self.folder.name
+        """Lets it be found by its number, and from any directory. A read-only home loses that."""
+        with contextlib.suppress(OSError):  # raised also for a folder of that name, which stays
+            self.folder.with_name(self.job).unlink(missing_ok=True)
+            self.folder.with_name(self.job).symlink_to(self.folder.name)
         with contextlib.suppress(OSError):
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.unlink(missing_ok=True)
-            link.symlink_to(self.folder)
+            _index().mkdir(parents=True, exist_ok=True)
+            (_index() / f"{_LINK_PREFIX}{self.folder.name}").symlink_to(self.folder)
 
     def task(self, job: str) -> JobRecord:
-        return JobRecord(self.folder.with_name(job))
+        return JobRecord(self.folder.with_stem(job.partition("+")[0]))
 
-    def jobs(self) -> list[str]:
-        """The tasks that have started, if this is an array; else the job itself."""
-        tasks = [
-            folder.name
-            for folder in self._task_folders()
-            if any(map(JobRecord(folder)._read, _MARKS))
-        ]
-        return tasks or ([self.folder.name] if self.folder.is_dir() else [])
+    def tasks(self) -> list[str]:
+        """Those that have started or were cancelled, if this is an array."""
+        folders = self._task_folders()
+        return [folder.stem for folder in folders if any(map(JobRecord(folder)._read, _MARKS))]
+
+    def was_submitted(self) -> bool:
+        """Not so for a script that was run with plain sbatch."""
+        return os.path.exists(self._whole().folder / "job.json")
 
     def settings(self) -> Settings | None:
-        """None for a script that was run again with plain sbatch."""
-        path = self.folder.with_name(self.folder.name.partition("_")[0]) / "job.json"
+        path = self._whole().folder / "job.json"
         try:
             saved = json.loads(path.read_text())
             if saved["format"] != FORMAT_VERSION:
                 raise ClusterError(
                     f"{path} has format {saved['format']}, and this hpcdl reads {FORMAT_VERSION}"
                 )
-            directives = saved["directives"]
-            return Settings(directives["job-name"], Path(saved["request"]["directory"]), directives)
+            directives, directory = saved["directives"], Path(saved["request"]["directory"])
+            return Settings(directives["job-name"], directory, directives, saved.get("cluster"))
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError):
             raise ClusterError(f"{path} is damaged") from None
+
+    def readable_settings(self) -> Settings | None:
+        try:
+            return self.settings()
+        except ClusterError:
+            return None
+
+    def clusters(self) -> list[str]:
+        """Where the job may be, if it was sent to a cluster by name."""
+        settings = self.readable_settings()
+        if not settings or (self.suffix and not settings.cluster):
+            return []
+        names = settings.cluster or clusters_in(settings.directives)
+        return names.split(",") if names else []
+
+    def note_cluster(self, configuration: str) -> None:
+        lines = (f"{key} = {value}\n" for key, value in identity_in(configuration).items())
+        (self.folder / "cluster").write_text("".join(lines))
+
+    def submitted_on(self) -> dict[str, str]:
+        """The cluster's identity, or nothing if that is not known."""
+        text = self._read("cluster")
+        if not text and not self.was_submitted():
+            text = "".join(JobRecord(task)._read("cluster") for task in self._task_folders()[:1])
+        return identity_in(text)
+
+    def last_change(self) -> float:
+        folders = [self.folder] if self.folder.is_dir() else self._task_folders()
+        return max(map(os.path.getmtime, folders), default=0)
+
+    def logs(self, stream: str) -> list[Path]:
+        """The files that each run had as its "output" or its "error", as its node called them."""
+        names = self._read("logs").split("\0")[:-1]
+        return list(map(Path, dict.fromkeys(names[stream == "error" :: 2])))
 
     def started(self) -> list[str]:
         """Slurm's own number for the job and its batch host, once the script has begun."""
@@ -146,30 +200,53 @@ class JobRecord:
     def was_cancelled(self) -> bool:
         return bool(self._read("cancelled"))
 
-    def _task_folders(self) -> list[Path]:
-        return list(self.folder.parent.glob(f"{self.folder.name}_*"))
+    def has_ended(self) -> bool:
+        return self.exit_code() is not None or self.was_cancelled()
 
-    def _drop_old_marks(self) -> None:
-        """Those of an earlier job with this number, which would pass for the new one's."""
-        for folder in (self.folder, *self._task_folders()):
-            for mark in (folder / name for name in _MARKS):
-                with contextlib.suppress(FileNotFoundError):
-                    if mark.stat().st_mtime < time.time() - _OLD_MARK_SECONDS:
-                        mark.unlink()
-        os.utime(self.folder)  # for `find`, since overwriting its files leaves its time alone
+    def _whole(self) -> JobRecord:
+        return self.task(base_of(self.job))
+
+    def _task_folders(self) -> list[Path]:
+        found = self.folder.parent.glob(f"{self.job}_*{self.folder.suffix}")
+        return [
+            folder
+            for folder in found
+            if folder.suffix == self.folder.suffix and not folder.is_symlink()
+        ]
 
     def _read(self, name: str) -> str:
         try:
             # NFS remembers that a file was missing, until the folder is listed.
-            return (self.folder / name).read_text() if name in os.listdir(self.folder) else ""
-        except FileNotFoundError:
+            exists = name in os.listdir(self.folder)
+            return os.fsdecode((self.folder / name).read_bytes()) if exists else ""
+        except (FileNotFoundError, PermissionError):
             return ""
 
 
-def remembered_jobs() -> list[str]:
-    """This user's jobs whose folders still exist, oldest first."""
-    links = sorted(_index().glob("[0-9]*"), key=lambda link: link.lstat().st_mtime)
-    return [link.name for link in links if os.path.exists(link)]
+def clusters_in(directives: Directives) -> str | None:
+    """sbatch takes --clusters, --cluster and their abbreviations."""
+    return next((text for name, text in directives.items() if "clusters".startswith(name)), None)
+
+
+def find_records(numbers: Collection[str], directory: Path) -> dict[str, list[JobRecord]]:
+    """For each number, the newest first."""
+    found: dict[str, set[JobRecord]] = {number: set() for number in numbers}
+    for parent in (_beside(directory), _index()):
+        for name in os.listdir(parent) if os.access(parent, os.R_OK) else ():
+            match = _FOLDER_NAME.fullmatch(name.removeprefix(_LINK_PREFIX))
+            if match and match[1] in found and os.access(parent / name, os.R_OK):
+                found[match[1]].add(JobRecord((parent / name).resolve()).task(match[1]))
+    return {
+        number: sorted(records, key=JobRecord.last_change, reverse=True)
+        for number, records in found.items()
+    }
+
+
+def remembered_records(count: int) -> list[JobRecord]:
+    """This user's last jobs whose folders still exist."""
+    links = sorted(_index().glob("*"), key=lambda link: link.lstat().st_mtime, reverse=True)
+    folders = (link.resolve() for link in links if os.path.exists(link))
+    return [JobRecord(folder) for folder in itertools.islice(folders, count)]
 
 
 def _beside(directory: Path) -> Path:

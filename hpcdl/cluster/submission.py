@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
+import time
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from hpcdl.cluster import limits, lmod, site_survey, slurm
+from hpcdl.cluster import job_record, limits, lmod, site_survey, slurm
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.job import Job
+from hpcdl.cluster.job_listing import from_controller
 from hpcdl.cluster.job_log import prepare_log_folder
+from hpcdl.cluster.job_lookup import Lookup
 from hpcdl.cluster.job_record import JobRecord, prepare_jobs_folder
 from hpcdl.cluster.script import batch_script
+from hpcdl.cluster.slurm import JobId, NoAnswerError
+
+# A controller that has caught up with squeue may still be busy with the submission.
+_LOOKUP_PAUSES_SECONDS = (0, 2, 4, 8, 16)
+# Longer than the five minutes for which munge's signature on a request is valid.
+_LOOKUP_PATIENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class Submission:
-    id: slurm.JobId
+    id: JobId
+    record: JobRecord
     remarks: str
-    warnings: list[str]
 
 
 def estimate(job: Job) -> str:
@@ -35,16 +48,27 @@ def submit(job: Job) -> Submission:
     _check_against_cluster(job, script)
     prepare_log_folder(job.request.directory, job.directives)
     prepare_jobs_folder(job.jobs_folder)
-    job_id, remarks = slurm.submit(script, job.directives)
+    suffix = job_record.new_suffix()
+    job_id, remarks = _queue(job, job_record.with_suffix(script, suffix), suffix)
+    folder = job.jobs_folder / f"{job_id.number}.{suffix}"
     try:
-        save_record(job, job_id.number, script).remember()
+        # Without the suffix, so that plain sbatch makes another job of it, with another folder.
+        record = JobRecord.save(folder, {**_settings(job), "cluster": job_id.cluster}, script)
     except OSError as error:
         raise ClusterError(f"job {job_id} is queued, but was not recorded: {error}") from error
-    return Submission(job_id, remarks, _dependency_warnings(job, job_id.cluster))
+    record.remember()
+    if not job_id.cluster:
+        # The job is queued, and its id must still be printed.
+        with contextlib.suppress(ClusterError, OSError):
+            record.note_cluster(slurm.output_of(["scontrol", "show", "config"]))
+    return Submission(job_id, record, remarks)
 
 
 def save_record(job: Job, name: str, script: bytes) -> JobRecord:
-    return JobRecord.save(job.jobs_folder / name, msgspec.to_builtins(job, enc_hook=str), script)
+    """For a run in an allocation, which starts from the saved script."""
+    suffix = job_record.new_suffix()
+    folder = job.jobs_folder / f"{name}.{suffix}"
+    return JobRecord.save(folder, _settings(job), job_record.with_suffix(script, suffix))
 
 
 def check_launcher(job: Job) -> None:
@@ -56,26 +80,83 @@ def check_launcher(job: Job) -> None:
             raise ClusterError(f"the site's launcher {job.launcher.command[0]} is not on the PATH")
 
 
-def _dependency_warnings(job: Job, cluster: str | None) -> list[str]:
-    """Slurm takes a job that it does not know, such as a mistyped one, for a finished one."""
-    numbers = set(re.findall(r":([0-9]+)", job.request.dependency or ""))
-    if not numbers or cluster:
-        return []
-    query = ["squeue", "-h", "--all", "--states=all", "-o%A %F", f"--jobs={','.join(numbers)}"]
+def _settings(job: Job) -> dict[str, Any]:
+    return dict(msgspec.to_builtins(job, enc_hook=str))
+
+
+def _queue(job: Job, script: bytes, suffix: str) -> tuple[JobId, str]:
+    path = job.jobs_folder / job_record.submitted_name(suffix)
     try:
-        unknown = numbers - set(slurm.output_of(query).split())
-    except ClusterError:
-        return []  # the job is queued, and its id must still be printed
-    return [
-        f"Slurm does not know job {n}, so this one does not wait for it" for n in sorted(unknown)
-    ]
+        path.touch(mode=0o600)
+        path.write_bytes(script)
+        return slurm.submit(path, job.directives)
+    except NoAnswerError as silence:
+        with contextlib.suppress(ClusterError, KeyboardInterrupt):
+            for seconds in _LOOKUP_PAUSES_SECONDS:
+                time.sleep(seconds)
+                if job_id := slurm.patiently(
+                    lambda: _queued_with(job, suffix), _LOOKUP_PATIENCE_SECONDS
+                ):
+                    return job_id, f"hpcdl: {silence}\nhpcdl: Slurm has queued the job all the same"
+        raise ClusterError(
+            f"{silence}\nThe job was not found in the queue, but may yet appear there. "
+            "Look at hpcdl status before you submit it again."
+        ) from None
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _queued_with(job: Job, suffix: str) -> JobId | None:
+    clusters = _clusters_of(job)
+    for listing in from_controller(f"--user={os.getuid()}", clusters):
+        if job_record.suffix_in(listing.command) == suffix:
+            return JobId(slurm.base_of(listing.job), listing.cluster if clusters else None)
+    return None
+
+
+def _clusters_of(job: Job) -> str | None:
+    from_shell = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
+    return job_record.clusters_in(job.directives) or from_shell
+
+
+def _check_dependency(kind: str, job: JobId, directory: Path) -> None:
+    """Slurm takes a job that its controller does not list for one that has ended as hoped."""
+    if from_controller(f"--jobs={job.number}", job.cluster):
+        return
+    found = Lookup().by_number(job, directory)
+    states = {status.state for status in found.statuses} if found else {"UNKNOWN"}
+    if "UNKNOWN" in states:
+        raise ClusterError(
+            f"Slurm does not know job {job.number}, and would not wait for it; "
+            "correct --dependency, or leave that job out if it has ended"
+        )
+    succeeded = states == {"COMPLETED"}
+    if kind in (("afternotok",) if succeeded else ("afterok", "aftercorr")):
+        raise ClusterError(
+            f"the dependency {kind}:{job.number} can never be met: "
+            f"that job has ended as {' and '.join(sorted(states))}"
+        )
+
+
+def _check_dependencies(job: Job) -> None:
+    cluster = _clusters_of(job)
+    if cluster and (cluster == "all" or "," in cluster):
+        cluster = None  # which makes sense only in a federation, where any cluster can tell
+    for kind, numbers in re.findall(r"(after\w*)(:[^,?]*)", job.request.dependency or ""):
+        for number in re.findall(r":([0-9]+(?:_[0-9]+)?)", numbers):
+            other = JobId(number, cluster)
+            slurm.patiently(partial(_check_dependency, kind, other, job.request.directory))
 
 
 def _check_against_cluster(job: Job, script: bytes) -> None:
     """Many sites accept a job that is past a limit, and leave it pending for ever."""
     check_launcher(job)
+    slurm.check_switches(job.directives)
+    _check_dependencies(job)
     try:
-        partitions, default = site_survey.partitions()
+        partitions, default = slurm.patiently(site_survey.partitions)
+    except NoAnswerError as error:
+        raise ClusterError(f"{error}; nothing was submitted") from None
     except ClusterError:
         return  # sbatch will say what is wrong
     try:

@@ -9,73 +9,97 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.job_log import LogFollower
-from hpcdl.cluster.job_status import JobStatus, log_known_to_controller, status_of, status_since
-from hpcdl.cluster.slurm import JobId
+from hpcdl.cluster.job_log import LogFollower, logs_known_to_controller
+from hpcdl.cluster.job_lookup import FoundJob, refreshed
+from hpcdl.cluster.job_status import JobStatus
 
+# Jobs outlive an outage of the controller, and so does the wait.
+PATIENCE_SECONDS = 3600
 _LOG_INTERVAL_SECONDS = 0.2
-_LONGEST_QUERY_INTERVAL_SECONDS = 10
-_CONTROLLER_PATIENCE_SECONDS = 600
+# Everyone shares the controller, so the pause between two queries doubles, within these bounds.
+_FIRST_PAUSE_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 10.0
+_PAUSE_AFTER_EXIT_SECONDS = 0.5
 
 
 class JobLogs:
-    def __init__(self, job: JobId, destination: BinaryIO) -> None:
-        self._job = job
+    def __init__(self, destination: BinaryIO) -> None:
         self._destination = destination
-        self._logs: dict[str, tuple[Path, LogFollower]] = {}
+        self._followers: dict[str, dict[Path, LogFollower]] = {}
         self._finished: set[str] = set()
 
-    def copy_news(self, statuses: list[JobStatus]) -> bool:
-        """Returns whether any log exists."""
-        for status in statuses:
-            if status.job not in self._logs and (path := self._path(status)):
-                label = "" if status.job == self._job.number else f"[{status.job}] "
-                self._logs[status.job] = path, LogFollower(self._destination, label)
-            if status.job in self._logs and status.job not in self._finished:
-                path, follower = self._logs[status.job]
-                follower.copy_news(path, status.is_final)
-                if status.is_final and status.job != self._job.number:
-                    self._finished.add(status.job)  # an array can have thousands
-        return bool(self._logs)
-
-    def _path(self, status: JobStatus) -> Path | None:
-        if status.log:
+    def locate(self, job: FoundJob) -> bool:
+        """Returns whether any log exists. Asks Slurm at most once."""
+        from_controller = None
+        for status in job.statuses:
             # Until the job has started, a file of that name is an earlier job's.
             has_run = status.has_started or status.state in ("COMPLETED", "FAILED")
-            path: str | None = status.log if has_run else None
-        elif status.state == "PENDING":
-            path = None
-        else:
-            path = log_known_to_controller(JobId(status.job, self._job.cluster))
-        return Path(path) if path and Path(path).is_file() else None
+            may_have_run = has_run if status.log else status.state != "PENDING"
+            if not (may_have_run and status.has_script) or status.job in self._finished:
+                continue
+            paths = [Path(name) for name in (*status.earlier_logs, status.log) if name]
+            if not any(map(Path.is_file, paths)) and status.job not in self._followers:
+                if from_controller is None:
+                    from_controller = logs_known_to_controller(job.id) if job.is_queued else {}
+                paths = from_controller.get(status.job, [])[:1]
+            is_task = "_" in status.job and status.job != job.id.number
+            for path in filter(Path.is_file, paths):
+                follower = LogFollower(self._destination, f"[{status.job}] " if is_task else "")
+                self._followers.setdefault(status.job, {}).setdefault(path.resolve(), follower)
+        return bool(self._followers)
+
+    def copy_news(self, statuses: list[JobStatus]) -> None:
+        for status in statuses:
+            if status.job in self._followers and status.job not in self._finished:
+                for path, follower in self._followers[status.job].items():
+                    follower.copy_news(path, status.is_final)
+                if status.is_final and "_" in status.job:
+                    self._finished.add(status.job)  # an array can have thousands
 
 
-def wait_for(job: JobId, directory: Path, log: BinaryIO, report: Callable[[str], None]) -> int:
+def wait_for(job: FoundJob, log: BinaryIO, report: Callable[[str], None]) -> int:
     """Copies the job's log to `log`, reports each change of state, and returns the exit code.
 
     That of an array is its first task's that is not 0.
     """
-    logs = JobLogs(job, log)
-    started = time.monotonic()
-    reported = ""
-    statuses = status_of(job, directory)
-    while not all(status.is_final for status in statuses):
-        if (description := describe(statuses)) != reported:
-            report(f"job {job.number} is {description}")
-            reported = description
-        # Everyone shares the controller, so the longer a job lasts, the less often it is asked.
-        now = time.monotonic()
-        next_query = now + min((now - started) / 10, _LONGEST_QUERY_INTERVAL_SECONDS)
+    logs, number = JobLogs(log), job.id.number
+    reported, pause, last_answer = "", _FIRST_PAUSE_SECONDS, time.monotonic()
+    is_fresh, had_exited = True, False
+    while True:
+        try:
+            job = job if is_fresh else refreshed(job)
+            logs.locate(job)
+            if job.is_final:
+                break
+            news, last_answer = f"job {number} is {describe(job.statuses)}", time.monotonic()
+            is_answered = True
+        except ClusterError as error:
+            if time.monotonic() > last_answer + PATIENCE_SECONDS:
+                raise
+            news, is_answered = f"{error}; trying again", False
+        if news != reported:
+            report(news)
+        reported, is_fresh = news, False
+        # The job's folder costs Slurm nothing to watch, and tells when it is worth asking.
+        has_exited = _has_exited(job)
+        if has_exited and not had_exited:
+            pause = _PAUSE_AFTER_EXIT_SECONDS
+        had_exited, next_query = has_exited, time.monotonic() + pause
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         while time.monotonic() < next_query:
+            logs.copy_news(job.statuses)
             time.sleep(_LOG_INTERVAL_SECONDS)
-            logs.copy_news(statuses)
-        statuses = _patient_status_since(statuses, job, directory, report)
+            if is_answered and (_has_just_started(job) or _has_exited(job) != had_exited):
+                break
 
-    logs.copy_news(statuses)
-    if any(status.exit_code is None for status in statuses):
-        raise ClusterError(f"Slurm has forgotten job {job.number}, which left no exit code")
-    exit_code = next((status.exit_code for status in statuses if status.exit_code), 0)
-    report(f"job {job.number} ended as {describe(statuses)}, exit code {exit_code}")
+    logs.copy_news(job.statuses)
+    if any(status.exit_code is None for status in job.statuses):
+        raise ClusterError(
+            f"job {number} is {describe(job.statuses)}: Slurm does not list it, "
+            "and it left no exit code"
+        )
+    exit_code = next((status.exit_code for status in job.statuses if status.exit_code), 0)
+    report(f"job {number} ended as {describe(job.statuses)}, exit code {exit_code}")
     return exit_code
 
 
@@ -87,16 +111,15 @@ def describe(statuses: list[JobStatus]) -> str:
     return f"{status.state} ({status.reason})" if status.reason else status.state
 
 
-def _patient_status_since(
-    earlier: list[JobStatus], job: JobId, directory: Path, report: Callable[[str], None]
-) -> list[JobStatus]:
-    """Jobs outlive a restart of the controller, and so does the wait."""
-    deadline = time.monotonic() + _CONTROLLER_PATIENCE_SECONDS
-    while True:
-        try:
-            return status_since(earlier, job, directory)
-        except ClusterError as error:
-            if time.monotonic() > deadline:
-                raise
-            report(f"{error}; trying again")
-            time.sleep(_LONGEST_QUERY_INTERVAL_SECONDS)
+def _has_just_started(job: FoundJob) -> bool:
+    """Of an array, only the first task counts."""
+    first = job.statuses[0]
+    if not job.record or first.has_started or first.is_final or not first.has_script:
+        return False
+    return bool(job.record.task(first.job).started())
+
+
+def _has_exited(job: FoundJob) -> bool:
+    record = job.record
+    unfinished = (status.job for status in job.statuses if not status.is_final)
+    return record is not None and all(record.task(name).has_ended() for name in unfinished)

@@ -158,7 +158,7 @@ class Controller:
     @contextlib.contextmanager
     def paused(self, daemon="slurmctld"):
         """It takes requests, and answers them only afterwards. Commands give up within 2 s."""
-        with self._impatient_commands():
+        with self.impatient_commands():
             self.slurm_lab("signal", "STOP", daemon)
             try:
                 yield
@@ -168,25 +168,34 @@ class Controller:
     @contextlib.contextmanager
     def down(self, daemon="slurmctld"):
         """It refuses connections, and is then started again."""
-        with self._impatient_commands():
-            self.slurm_lab("signal", "TERM", daemon)
-            try:
+        self.slurm_lab("signal", "TERM", daemon)
+        try:
+            with self.impatient_commands():
                 yield
-            finally:
-                self.slurm_lab("start", daemon)
+        finally:
+            self.slurm_lab("start", daemon)
+
+    def forget_jobs(self, next_number):
+        """As after MinJobAge, or with a number that was given out before, as after a reset."""
+        with self.down():
+            for path in self.lab.glob("state/job_state*"):
+                path.unlink()
+            self._configure("FirstJobId", next_number)
 
     @contextlib.contextmanager
-    def _impatient_commands(self):
-        # Each command reads the file as it starts.
-        path = self.lab / "etc" / "slurm" / "slurm.conf"
-        usual = path.read_text()
-        path.with_suffix(".new").write_text(f"{usual}MessageTimeout=2\n")
-        path.with_suffix(".new").replace(path)
+    def impatient_commands(self):
+        self._configure("MessageTimeout", 2)
         try:
             yield
         finally:
-            path.with_suffix(".new").write_text(usual)
-            path.with_suffix(".new").replace(path)
+            self._configure("MessageTimeout", 10)
+
+    def _configure(self, key, value):
+        # Each command reads the file as it starts.
+        path = self.lab / "etc" / "slurm" / "slurm.conf"
+        others = re.sub(rf"(?m)^{key}=.*\n", "", path.read_text())
+        path.with_suffix(".new").write_text(f"{others}{key}={value}\n")
+        path.with_suffix(".new").replace(path)
 
 
 @contextlib.contextmanager
@@ -244,13 +253,14 @@ def accounting_lab():
 @pytest.fixture
 def two_clusters(login_shell, accounting_lab):
     """A shell on each one's login node, with one home, and the first one's daemons."""
-    with logged_in(login_shell, accounting_lab):
+    shell = Shell(login_shell.directory, dict(login_shell.variables))
+    with logged_in(shell, accounting_lab):
         variables = {
             "SLURM_LAB_HOST": "other-login",
             "SLURM_CONF": f"{accounting_lab}/etc/other-slurm/slurm.conf",
         }
-        other = Shell(login_shell.directory, login_shell.variables | variables)
-        yield login_shell, other, Controller(accounting_lab)
+        other = Shell(shell.directory, shell.variables | variables)
+        yield shell, other, Controller(accounting_lab)
         other.run("scancel", "--user=root")
 
 

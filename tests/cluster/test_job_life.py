@@ -49,22 +49,24 @@ def test_a_dependent_array_waits_and_can_be_cancelled_in_part(cluster):
     assert "ended as CANCELLED" in (cluster.directory / "waiting").read_text()
     cluster.hpcdl("cancel", f"{job}_3")
     states = [(each["job"], each["state"]) for each in cluster.status(job)]
-    assert states == [(f"{job}_1", "PENDING"), (f"{job}_3", "CANCELLED")]
+    assert states == [(f"{job}_1", "PENDING"), (f"{job}_2", "CANCELLED"), (f"{job}_3", "CANCELLED")]
+    assert "never be met" in cluster.submit("-d", f"afterok:{job}_2", "true", status=1).stderr
     cluster.run("scontrol", "release", first)
     assert cluster.hpcdl("logs", "-f", f"{job}_1").stdout == "ran\n"
     assert len(list(cluster.directory.glob("*.log"))) == 1
     assert "already ended as COMPLETED" in cluster.hpcdl("cancel", first).stdout
 
 
-def test_a_dependency_on_an_unknown_job_draws_a_warning(cluster):
+def test_a_dependency_on_an_unknown_job_is_refused(cluster):
     known = cluster.submit("--parsable", "--sbatch=--hold", "true").stdout.strip()
-    assert "warning" not in cluster.submit("-d", f"after:{known}+5,singleton", "true").stderr
-    assert "know job 99999" in cluster.submit("-d", f"afterok:{known}:99999", "true").stderr
+    cluster.submit("-d", f"after:{known}+5,singleton", "true")
+    refusal = cluster.submit("-d", f"afterok:{known}:99999", "true", status=1)
+    assert "know job 99999" in refusal.stderr and not refusal.stdout
 
 
 def test_a_record_that_cannot_be_read_blocks_nothing(cluster):
     job = cluster.submit("--parsable", "--sbatch=--hold", "true").stdout.strip()
-    record = cluster.directory / ".hpcdl" / "jobs" / job / "job.json"
+    record = (cluster.directory / ".hpcdl" / "jobs" / job / "job.json").resolve()
     record.write_text('{"format": 2}')
     cluster.hpcdl("cancel", job)
     assert "has format 2, and this hpcdl reads 1" in cluster.status(job)[0]["reason"]
@@ -75,20 +77,14 @@ def test_a_record_that_cannot_be_read_blocks_nothing(cluster):
 def test_a_job_that_the_controller_has_forgotten(cluster):
     job = cluster.submit("--parsable", "--wait", "-o", "log", "false", status=1).stdout.split()[0]
     jobs = cluster.directory / ".hpcdl" / "jobs"
-    (jobs / job).rename(jobs / "88888")
+    folder = (jobs / job).resolve()
+    folder = folder.rename(folder.with_stem("88888"))
     [status] = cluster.status("88888")
     assert (status["state"], status["exit_code"], status["name"]) == ("FAILED", 1, "false")
     assert "failed with exit code 1" in cluster.hpcdl("logs", "-f", "88888", status=1).stdout
-    (jobs / "88888" / "exit-code").unlink()
+    (folder / "exit-code").unlink()
     assert cluster.status("88888")[0]["state"] == "UNKNOWN"
-
-    # The test cluster has no accounting database, so this line stands in for one.
-    sacct = cluster.directory / "sacct"
-    sacct.write_text("#!/bin/sh\necho '88888|CANCELLED by 1000|0:15|00:01:02|01:00:00|2|a|b'\n")
-    sacct.chmod(0o755)
-    cluster.variables["PATH"] = f"{cluster.directory}:{cluster.variables['PATH']}"
-    [status] = cluster.status("88888")
-    assert (status["state"], status["exit_code"], status["nodes"]) == ("CANCELLED", 143, "2")
+    assert "cannot cancel" in cluster.hpcdl("cancel", "88888", status=1).stderr
 
 
 def leave_an_old_record(folder, directory):
@@ -118,17 +114,36 @@ def test_an_old_record_with_the_same_number_is_passed_over(cluster):
     assert not (old / "cancelled").exists()
 
 
-def test_a_new_job_in_an_old_one_s_folder_keeps_only_its_own_marks(tmp_path):
-    leave_an_old_record(tmp_path / "7", "/old")
-    leave_an_old_record(tmp_path / "7_1", "/old")
-    (tmp_path / "7" / "started").write_text("7 node2")  # the new job has got here first
-    record = JobRecord.save(tmp_path / "7", {}, b"")
-    assert (record.jobs(), record.started(), record.exit_code()) == (["7"], ["7", "node2"], None)
+def test_a_job_that_the_last_release_queued(cluster):
+    stored = ROOT / "tests" / "stored" / "v1" / "jobs" / "1"
+    script, settings = (
+        (stored / name).read_text().replace("/home/user/project", str(cluster.directory))
+        for name in ("job.sbatch", "job.json")
+    )
+    job = cluster.run("sbatch", "--parsable", "--hold", stdin=script).stdout.strip()
+    folder = cluster.directory / ".hpcdl" / "jobs" / job
+    folder.mkdir(parents=True)
+    (folder / "job.json").write_text(settings)
+    [status] = cluster.status(job)
+    assert (status["state"], status["log"]) == ("PENDING", f"{cluster.directory}/train-{job}.log")
+    cluster.run("scontrol", "release", job)
+    assert cluster.hpcdl("logs", "-f", job, status=7).stdout.startswith("loss 0.5\n")
 
 
-def test_logs_of_a_job_from_plain_sbatch(cluster):
-    job = cluster.run("sbatch", "--parsable", "--wrap=echo plain; exit 7").stdout.strip()
-    assert cluster.hpcdl("logs", "-f", job, status=7).stdout == "plain\n"
+def test_logs_are_found_under_every_pattern(cluster):
+    def check(shell, name, _):
+        pattern = f"{name} %j-%r-%b-%S-%3a-%A-%J-%N-%n-%s-%t-%u-%x-%%.out"
+        if name == "sbatch":
+            submit = ("sbatch", "--parsable", "-o", pattern, "--wrap=echo found; exit 7")
+        else:
+            options = ("-o", pattern, *["--array=13"] * (name == "array"))
+            submit = (*HPCDL, "submit", "--parsable", *options, "bash", "-c", "echo found; exit 7")
+        job = shell.run(*submit).stdout.strip() + "_13" * (name == "array")
+        assert shell.hpcdl("logs", "-f", job, status=7).stdout.startswith("found\n")
+        if name != "sbatch":
+            assert [Path(shell.status(job)[0]["log"])] == list(shell.directory.glob("*.out"))
+
+    cluster.for_each(dict.fromkeys(("job", "array", "sbatch")), check)
 
 
 def test_site_init_describes_the_cluster_and_submit_uses_it(cluster):

@@ -130,6 +130,7 @@ def test_test_only_queues_nothing(cluster):
         ("--gpus-per-node=2 -c3", "has 4 CPUs a node, not 6; give -c 2"),
         ("-p short -t 1:00:00", "allows 30 minutes, not 1 hour"),
         ("--dependency=later:1", "Slurm refused the job"),
+        ("--sbatch=--no-such-switch", "unrecognized option"),
         ("--output=%j/log", "cannot be created in advance"),
         ("--output=.", "names the directory"),
     ],

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl.cluster import slurm
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.job_log import log_path
+from hpcdl.cluster.job_log import logs_known_to_controller, logs_of
+from hpcdl.cluster.job_lookup import find_job
 from hpcdl.cluster.job_record import JobRecord
-from hpcdl.cluster.job_status import JobStatus, record_of, status_of
+from hpcdl.cluster.job_status import JobStatus
 from hpcdl.cluster.slurm import JobId
 from hpcdl.cluster.waiting import describe
 from hpcdl.doctor.findings import Finding, Severity
@@ -27,29 +27,38 @@ class Job:
     statuses: list[JobStatus]
     record: JobRecord | None
     """Of the whole array, for a task of one."""
+    is_queued: bool
+    """If not, a job of this number that the controller lists is another one."""
 
     @classmethod
     def find(cls, text: str, directory: Path) -> Job:
-        job = JobId.parse(text)
-        statuses = status_of(job, directory)
-        record = record_of(job, statuses, directory)
-        return cls(job, directory, statuses, record and record.task(job.number.partition("_")[0]))
+        job = slurm.patiently(lambda: find_job(JobId.parse(text), directory))
+        statuses = [status for status in job.statuses if status.has_script] or job.statuses
+        return cls(job.id, directory, statuses, job.record, job.is_queued)
 
     @functools.cached_property
     def script(self) -> str:
         """Of a job that plain sbatch submitted, only the controller has it."""
         if self.record and (path := self.record.folder / "job.sbatch").is_file():
             return path.read_text(errors="ignore")
-        options = [*self.id.cluster_option, "write", "batch_script", self.id.number, "-"]
         try:
-            return slurm.output_of(["scontrol", *options])
+            return self._ask("write", "batch_script", self.id.base, "-")
+        except slurm.NoAnswerError:
+            raise
         except ClusterError:
             return ""  # it has none, or is another user's
 
-    def details(self, task: str | None = None) -> str:
+    def details(self) -> str:
         """Empty once the controller has forgotten the job."""
-        options = [*self.id.cluster_option, "show", "job", task or self.id.number]
-        return slurm.output_of(["scontrol", *options])
+        return self._ask("show", "job", self.id.number)
+
+    def _ask(self, *words: str) -> str:
+        command = ["scontrol", *self.id.cluster_option, *words]
+        return slurm.patiently(lambda: slurm.output_of(command)) if self.is_queued else ""
+
+    @functools.cached_property
+    def _logs_known_to_controller(self) -> dict[str, list[Path]]:
+        return slurm.patiently(lambda: logs_known_to_controller(self.id)) if self.is_queued else {}
 
     def findings(self, new_diagnosis: Callable[[], Diagnosis], logs: list[Path]) -> list[Finding]:
         """`logs` are read in addition to those that Slurm wrote."""
@@ -86,18 +95,14 @@ class Job:
 
     def _logs_of(self, status: JobStatus) -> list[Path]:
         if not (self.record and status.log):
-            pattern = r"^ +Std(?:Out|Err)=(.+)$"
-            paths = re.findall(pattern, self.details(status.job), re.MULTILINE)
-            return list(map(Path, dict.fromkeys(sorted(paths, reverse=True))))
+            return self._logs_known_to_controller.get(status.job, [])
         if not status.has_started and status.state == "CANCELLED":
             return []  # a file of that name is an earlier job's
-        logs = [Path(status.log)]
-        settings = self.record.settings()
-        if settings and (errors := settings.directives.get("error")):
-            directives = {**settings.directives, "output": errors}
-            started = self.record.task(status.job).started()
-            logs.append(log_path(settings.directory, directives, status.job, started))
-        return logs
+        task = self.record.task(status.job)
+        logs = list(dict.fromkeys((*logs_of(task, "output"), *logs_of(task, "error"))))
+        if any(map(Path.is_file, logs)):
+            return logs
+        return self._logs_known_to_controller.get(status.job) or logs
 
     def __str__(self) -> str:
         return f"job {self.id.number}, which is {describe(self.statuses)}"
