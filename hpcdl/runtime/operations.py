@@ -157,7 +157,7 @@ class Operations(ABC, Generic[T]):
             source = self._source(tensor, in_place)
             if source is tensor:
                 target = tensor if in_place else self.empty_like(tensor)
-                return [self.describe(tensor, target)], (target, tensor), None
+                return [self._describe(tensor, tensor, target)], (target, tensor), None
             sources = [source]
         else:
             sources = [self._source(tensor, in_place) for tensor in tensors]

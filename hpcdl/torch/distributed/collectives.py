@@ -18,13 +18,24 @@ from torch import Tensor
 from hpcdl.runtime import lifecycle
 from hpcdl.runtime.errors import MismatchError
 from hpcdl.runtime.handles import Layout
-from hpcdl.runtime.operations import BLOCKING, PROMPT, Average, Callback, Max, Min, Product, Sum
+from hpcdl.runtime.operations import (
+    BLOCKING,
+    PROMPT,
+    Average,
+    Callback,
+    Description,
+    Max,
+    Min,
+    Product,
+    Sum,
+)
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.distributed.work import Task
 from hpcdl.torch.sparse import start_sparse_allreduce
 from hpcdl.torch.tensors import TensorOperations
 
 T = TypeVar("T")
+_NO_MEMORY: Layout = (0, 0, (), ())
 _Op: Any = dist.ReduceOp
 _ARITHMETIC = {_Op.SUM: Sum, _Op.AVG: Average, _Op.MIN: Min, _Op.MAX: Max, _Op.PRODUCT: Product}
 _BITWISE = {_Op.BAND: torch.bitwise_and, _Op.BOR: torch.bitwise_or, _Op.BXOR: torch.bitwise_xor}
@@ -43,7 +54,14 @@ class _Operations(TensorOperations):
         return None if hasattr(tensor, "trigger_wait") else super().layout_of(tensor)
 
 
-operations = _Operations()
+class _RootOperations(_Operations):
+    """A root only reads, so it may also be sending the tensor. The core would refuse that."""
+
+    def _describe(self, given: Any, source: Tensor, target: Tensor) -> Description:
+        return (*self.describe(source, target), _NO_MEMORY)
+
+
+operations, _root_operations = _Operations(), _RootOperations()
 
 
 class Collectives:
@@ -67,8 +85,9 @@ class Collectives:
 
     def broadcast(self, tensors: list[Tensor], root: int) -> Task:
         member = self._member(root)
+        run = (_root_operations if root == self.rank else operations).broadcast
         return Task(
-            lambda urgency, done: operations.broadcast(
+            lambda urgency, done: run(
                 tensors, member, self.name, self.process_set, urgency, True, len(tensors) == 1, done
             ),
             tensors,

@@ -59,7 +59,8 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
         listed, root = _listed(tensors), getattr(opts, "rootRank", opts)
-        return self._run(lambda c: c.broadcast(listed, root), [], listed, opts)
+        inputs, outputs = (listed, []) if root == self.collectives.rank else ([], listed)
+        return self._run(lambda c: c.broadcast(listed, root), inputs, outputs, opts)
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
         listed, op = _listed(tensors), _reduction(opts)
@@ -71,7 +72,8 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         how = _only(tensors), _reduction(opts), opts.rootRank
-        return self._run(lambda c: c.reduce(*how), [], tensors, opts)
+        outputs = tensors if opts.rootRank == self.collectives.rank else []
+        return self._run(lambda c: c.reduce(*how), tensors, outputs, opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         return self._run(lambda c: c.allgather(outputs, inputs), inputs, _joined(outputs), opts)

@@ -27,6 +27,7 @@ class _Use:
     start: int
     end: int
     writes: bool
+    device: torch.device
     work: Work | None = None
     event: Any = None
     """Takes the place of `work` once that is on a GPU's stream."""
@@ -59,7 +60,7 @@ class Queue:
             if must_wait and not blocking and all(each.is_cpu for each in inputs + outputs):
                 return self._hold(make, uses, earlier)
         if last_held is not None:
-            last_held.await_start()
+            last_held._await_start()
         _follow(earlier)
         work = Work(make(), blocking, self._callbacks)
         if not blocking:
@@ -79,7 +80,7 @@ class Queue:
             work, make, earlier, inference = self._held[0]
             _follow(earlier)
             with torch.inference_mode(inference), torch.no_grad():
-                work.start_late(make)
+                work._start_late(make)
             with _lock:
                 self._held.popleft()
                 if not self._held:
@@ -89,13 +90,13 @@ class Queue:
 def _uses_of(tensors: Tensors, writes: bool) -> Iterator[_Use]:
     for tensor in tensors:
         if tensor.layout is not torch.strided or type(tensor) not in (Tensor, torch.nn.Parameter):
-            yield _Use(id(tensor), 0, 1, writes)
+            yield _Use(id(tensor), 0, 1, writes, tensor.device)
         elif span := tensor.numel():
             if not tensor.is_contiguous():
                 span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
             start, unit = tensor.data_ptr(), tensor.element_size()
             storage = start - int(tensor.storage_offset()) * unit
-            yield _Use(storage, start, start + span * unit, writes)
+            yield _Use(storage, start, start + span * unit, writes, tensor.device)
 
 
 def _conflicts(use: _Use) -> list[_Use]:
@@ -109,14 +110,14 @@ def _conflicts(use: _Use) -> list[_Use]:
 def _follow(earlier: list[_Use]) -> None:
     for use in earlier:
         if (work := use.work) is not None:
-            work.await_end()
-        if (event := use.event if work is None else work.gpu_event()) is not None:
-            torch.cuda.current_stream().wait_event(event)
+            work._await_end()
+        if (event := use.event if work is None else work._gpu_event()) is not None:
+            torch.cuda.current_stream(use.device).wait_event(event)
 
 
 def _note(work: Work, uses: list[_Use]) -> None:
     def end() -> None:
-        event = work.gpu_event()
+        event = work._gpu_event()
         with _lock:
             for use in uses:
                 use.event, use.work = event, None
@@ -128,7 +129,7 @@ def _note(work: Work, uses: list[_Use]) -> None:
         for use in uses:
             use.work = work
             _uses.setdefault(use.storage, {})[use] = None
-    if not work.when_ended(end):
+    if not work._when_ended(end):
         end()
 
 

@@ -45,7 +45,7 @@ class Work(dist.Work):
     """Runs a task. It advances and delivers its result whether or not anybody waits."""
 
     def __init__(self, task: Task | None, blocking: bool, callbacks: ThreadPoolExecutor) -> None:
-        """Without a task, `start_late` follows."""
+        """Without a task, `_start_late` follows."""
         super().__init__()
         self._callbacks = callbacks
         self._error: Exception | None = None
@@ -66,7 +66,7 @@ class Work(dist.Work):
             if len(_unclaimed) > _MOST_UNCLAIMED:
                 _unclaimed.pop(next(iter(_unclaimed)), None)
 
-    def start_late(self, make: Callable[[], Task]) -> None:
+    def _start_late(self, make: Callable[[], Task]) -> None:
         assert self._started is not None
         try:
             task = make()
@@ -106,23 +106,23 @@ class Work(dist.Work):
         while self._listeners:
             self._listeners.pop()()
 
-    def when_ended(self, listener: Callback) -> bool:
+    def _when_ended(self, listener: Callback) -> bool:
         """Returns False, and drops the listener, if it is too late."""
         with self._lock:
             if not self._ended:
                 self._listeners.append(listener)
             return not self._ended
 
-    def await_start(self) -> None:
+    def _await_start(self) -> None:
         if self._started is not None:
             self._started.wait()
 
-    def gpu_event(self) -> Any:
+    def _gpu_event(self) -> Any:
         """Once it has ended: what follows the results on the GPU, if it has any there."""
         return self._on_gpu and self._on_gpu.event
 
-    def await_end(self) -> None:
-        self.await_start()
+    def _await_end(self) -> None:
+        self._await_start()
         pending = None if self._ended else self._pending
         if pending is None:
             return
@@ -137,16 +137,16 @@ class Work(dist.Work):
         _unclaimed.pop(id(self), None)
         if timeout:  # torch's zero means no limit
             ended = threading.Event()
-            if self.when_ended(ended.set) and not ended.wait(timeout.total_seconds()):
+            if self._when_ended(ended.set) and not ended.wait(timeout.total_seconds()):
                 raise RuntimeError(f"the operation timed out after {timeout}, and is still pending")
-        self.await_end()
+        self._await_end()
         self.result()
         return True
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         _unclaimed.pop(id(self), None)
         if getattr(_this_thread, "calls_back", False):
-            self.await_end()  # this thread could not complete a future that it waits for
+            self._await_end()  # this thread could not complete a future that it waits for
         devices: list[Any] = [self._on_gpu.device] if self._on_gpu else []
         ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
         # Only an error raised inside then() is one that DDP's C++ sees.
@@ -161,7 +161,7 @@ class Work(dist.Work):
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
                 self._callbacks.submit(set_result)
 
-        if not self.when_ended(complete):
+        if not self._when_ended(complete):
             ended.set_result(None)
         return future
 

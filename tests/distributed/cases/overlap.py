@@ -99,6 +99,16 @@ def a_send_follows_the_collective_that_fills_its_tensor():
     assert all(work.wait() for work in works) and received.tolist() == [SIZE] * 2
 
 
+def a_root_may_be_sending_what_it_broadcasts():
+    tensor, received = torch.full((2,), RANK + 1), torch.zeros(2, dtype=torch.int64)
+    sending = dist.isend(tensor, 1) if RANK == 0 else None
+    dist.broadcast(tensor, 0)
+    if RANK == 1:
+        dist.recv(received, 0)
+        assert received.tolist() == tensor.tolist() == [1, 1]
+    assert sending is None or sending.wait()
+
+
 def a_call_that_was_held_back_reports_its_error():
     tensor = torch.ones(2)
     first = dist.all_reduce(tensor, async_op=True)
