@@ -163,13 +163,11 @@ def test_jobs_wait_for_a_paused_controller(cluster, controller, launchers):
         name: ("-N2", *launchers[name], "--site=../late.toml", "echo", "finished")
         for name in ("srun", "mpiexec", "mpirun")
     }
-    jobs["saves"] = (
-        "--sbatch=--nodelist=node1",
-        "bash",
-        "-c",
-        f"{stops}exec python -c '{warns_itself}'",
-    )
-    jobs["fails"] = ("--sbatch=--nodelist=node2", "bash", "-c", f"{stops}exit 7")
+    # Not under srun, which would itself wait a minute for the controller.
+    ends = {"saves": f"exec python -c '{warns_itself}'", "fails": "exit 7"}
+    for node, (name, end) in enumerate(ends.items(), 1):
+        jobs[name] = (*launchers["mpirun_rsh"], f"--sbatch=--nodelist=node{node}")
+        jobs[name] += ("bash", "-c", stops + end)
     numbers = {}
 
     def start(shell, name, words):
