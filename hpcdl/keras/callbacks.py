@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any, Callable
 
 import numpy as np
 
-from hpcdl.keras.functions import shared_variables
+from hpcdl.keras.functions import build_optimizers_alike, shared_variables, weights_so_far
 from hpcdl.keras.library import backend, keras, multiply, value_of
-from hpcdl.runtime import control
+from hpcdl.keras.optimizer import distribution_of
+from hpcdl.runtime import consistency, control
+from hpcdl.runtime.errors import DriftError, MismatchError
+from hpcdl.runtime.gradients import name_of
 from hpcdl.runtime.lifecycle import rank, size
 from hpcdl.runtime.objects import allgather_object
+from hpcdl.runtime.process_sets import global_process_set
 
 __all__ = [
     "BestModelCheckpoint",
@@ -34,7 +39,8 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self.root_rank = root_rank
         self.broadcast_done = False
         self._local = list(local_variables or ())
-        self._weights_sent: int | None = None
+        self._sent: set[int] = set()
+        self._watched: dict[int, Any] = {}
         self._world: control.World | None = None
 
     def register_local_var(self, var: Any) -> None:
@@ -49,29 +55,73 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
             self.broadcast_done = True
             return
         # A rank that has loaded a checkpoint has variables which the others have yet to create.
-        counts = allgather_object(len(self._variables()) if self.model.built else None)
+        counts = allgather_object(None if self._unbuilt_layers() else len(self._variables()))
         if None in counts or len(set(counts)) > 1:
-            backend.once_built(self.model, self._broadcast_if_complete)
+            backend.once_built(self.model, self._broadcast_all)
         else:
-            self._broadcast()
+            self._broadcast_all()
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if not self.broadcast_done and self._weights_sent != len(self.model.weights):
-            self._broadcast()
+        if self.broadcast_done:
+            return
         self.broadcast_done = True
+        while self._watched:
+            vars(self._watched.popitem()[1]).pop("call", None)
+        if late := self._unsent():
+            self._check_alike([each for each in late if each.trainable])
+            backend.broadcast_variables(late, self.root_rank)
 
     def _variables(self) -> list[Any]:
         # Not model.variables, which has the seeds by which the ranks' dropout differs.
-        return shared_variables(self.model, self.model.weights, self._local)
+        return shared_variables(self.model, weights_so_far(self.model), self._local)
 
-    def _broadcast_if_complete(self) -> None:
-        """Otherwise it has to follow the first step, which creates what some ranks still lack."""
-        if len(set(allgather_object(len(self._variables())))) == 1:
-            self._broadcast()
+    def _unsent(self) -> list[Any]:
+        unsent = set(map(id, weights_so_far(self.model))) - self._sent
+        return [each for each in self._variables() if id(each) in unsent] if unsent else []
 
-    def _broadcast(self) -> None:
-        backend.broadcast_variables(self._variables(), self.root_rank)
-        self._weights_sent = len(self.model.weights)
+    def _unbuilt_layers(self) -> list[Any]:
+        return [layer for layer in self.model._flatten_layers() if not layer.built]
+
+    def _broadcast_all(self) -> None:
+        counts = allgather_object(len(weights_so_far(self.model)))
+        if len(set(counts)) > 1:
+            raise MismatchError(
+                f"the ranks' models have from {min(counts)} to {max(counts)} weights. Where one "
+                "has loaded a checkpoint, the others must build all their layers before fit"
+            )
+        build_optimizers_alike(self.model)
+        self._broadcast(self._variables())
+
+    def _broadcast(self, variables: list[Any]) -> None:
+        if variables:
+            backend.broadcast_variables(variables, self.root_rank)
+        self._sent = set(map(id, weights_so_far(self.model)))
+        for layer in self._unbuilt_layers():
+            if "call" not in vars(layer):
+                self._broadcast_when_called(layer)
+
+    def _broadcast_when_called(self, layer: Any) -> None:
+        """For a layer that a model's own eager `train_step` builds, just before it calls it."""
+        call = layer.call
+
+        @functools.wraps(call)
+        def broadcast_and_call(*args: Any, **kwargs: Any) -> Any:
+            if backend.is_running():
+                self._broadcast(self._unsent())
+            return call(*args, **kwargs)
+
+        self._watched[id(layer)] = layer
+        vars(layer)["call"] = backend.never_compiled(broadcast_and_call)
+
+    def _check_alike(self, weights: list[Any]) -> None:
+        try:
+            consistency.check([(name_of(w), w) for w in weights], value_of, global_process_set)
+        except DriftError as error:
+            raise DriftError(
+                f"the first step made weights and used them before they could be broadcast; make "
+                f"them before fit. {error}",
+                error.ranks,
+            ) from None
 
 
 class MetricAverageCallback(keras.callbacks.Callback):
@@ -131,7 +181,8 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
             return
         if not self.staircase:
-            self._set_rate(self.initial_lr * self.multiplier(epoch + batch / self._steps()))
+            first = batch - batch % self._passes()  # of those that make one update
+            self._set_rate(self.initial_lr * self.multiplier(epoch + first / self._steps()))
         elif batch == 0:
             self._set_rate(self.initial_lr * self.multiplier(epoch))
 
@@ -149,6 +200,15 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
                 "steps_per_epoch"
             )
         return steps
+
+    def _passes(self) -> int:
+        optimizer = self.model.optimizer
+        inner, distribution = (
+            getattr(optimizer, "inner_optimizer", optimizer),
+            distribution_of(optimizer),
+        )
+        by_keras = getattr(inner, "gradient_accumulation_steps", None)
+        return int(by_keras or (distribution.reducer.passes_per_step if distribution else 1))
 
     def _rate(self) -> float:
         return float(value_of(self.model.optimizer.learning_rate))
@@ -175,7 +235,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         verbose: int = 0,
     ) -> None:
         def multiplier(epoch: float) -> float:
-            progress = min(1, (epoch + 1 / self._steps()) / warmup_epochs)
+            progress = min(1, (epoch + self._passes() / self._steps()) / warmup_epochs)
             return (1 + (size() - 1) * progress) / size()
 
         super().__init__(

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hpcdl.keras.library import BACKEND, backend, framework, keras, value_of
+from hpcdl.keras import saving
+from hpcdl.keras.library import BACKEND, KERAS_3, backend, framework, keras, value_of
 from hpcdl.keras.optimizer import DistributedOptimizer, distribution_of
 from hpcdl.runtime import consistency
 from hpcdl.runtime.collectives import reduce_op
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.gradients import is_variable, name_of
+from hpcdl.runtime.objects import allgather_object
 from hpcdl.runtime.operations import Average
 from hpcdl.runtime.process_sets import global_process_set
 
@@ -75,7 +77,7 @@ def load_model(
     compression: Any = NoneCompressor,
     legacy_opts: bool = False,
 ) -> Any:
-    """Loads a model, and wraps its optimizer with the state that it was saved with.
+    """Loads a model, and wraps its optimizer with the state and the options that it was saved with.
 
     `legacy_opts` is accepted for Horovod's sake: the file says which optimizer it has.
     """
@@ -83,7 +85,13 @@ def load_model(
     model = keras.models.load_model(filepath, custom_objects={**known, **(custom_objects or {})})
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and distribution_of(optimizer) is None:
-        model.optimizer = DistributedOptimizer(optimizer, compression=compression)
+        nest = (optimizer, getattr(optimizer, "inner_optimizer", optimizer))
+        names = (each.get_config().get("name", "") for each in nest)
+        options = {key: value for name in names for key, value in saving.options_in(name).items()}
+        local = options.pop("local", None)
+        model.optimizer = DistributedOptimizer(optimizer, compression=compression, **options)
+        if local is not None:
+            model.optimizer._distribution.restore_local(model.trainable_weights, *local)
     return model
 
 
@@ -116,6 +124,54 @@ def _optimizers_of(model: Any) -> list[Any]:
         if distribution_of(value) is not None:
             found[id(value)] = value
     return list(found.values())
+
+
+def weights_so_far(model: Any) -> list[Any]:
+    try:
+        return list(model.weights)
+    except ValueError:  # tf-keras lists none while a model inside has yet to be built
+        layers = model._flatten_layers()
+        return [w for each in layers for w in each._trainable_weights + each._non_trainable_weights]
+
+
+def is_built(optimizer: Any) -> bool:
+    stepping = _stepping(optimizer)
+    if hasattr(stepping, "get_slot"):  # a legacy one
+        return bool(stepping.weights)
+    return bool(stepping.built if KERAS_3 else getattr(stepping, "_built", False))
+
+
+def build(optimizer: Any, weights: list[Any]) -> None:
+    stepping = _stepping(optimizer)
+    (getattr(stepping, "_create_all_weights", None) or stepping.build)(weights)
+
+
+def build_optimizers_alike(model: Any) -> None:
+    """Where one rank has loaded an optimizer's state, the others create its variables too."""
+    optimizers, weights = _optimizers_of(model), weights_so_far(model)
+    own = [_built_on(each, weights) if is_built(each) else None for each in optimizers]
+    for optimizer, places, everyone in zip(optimizers, own, zip(*allgather_object(own))):
+        most = max((each for each in everyone if each is not None), key=len, default=None)
+        if most is not None and places != most:
+            build(optimizer, [weights[at] for at in most])
+
+
+def _stepping(optimizer: Any) -> Any:
+    """The loss scaler of tf-keras has no state to build."""
+    return optimizer if KERAS_3 else getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def _built_on(optimizer: Any, weights: list[Any]) -> list[int]:
+    """The places of its weights, in its own order."""
+    stepping = _stepping(optimizer)
+    if KERAS_3:
+        own: list[Any] = list(map(id, weights))
+        keys = map(id, stepping._trainable_variables)
+    else:
+        own = [getattr(each, "_unique_id", None) for each in weights]
+        keys = stepping._slots if hasattr(stepping, "get_slot") else stepping._index_dict
+    places = {key: at for at, key in enumerate(own)}
+    return [places[key] for key in keys if key in places]
 
 
 def _slots(optimizer: Any, weights: list[Any]) -> list[Any]:

@@ -11,9 +11,17 @@ from hpcdl.tensorflow import functions
 from hpcdl.tensorflow.graphs import no_autograph as never_compiled
 from hpcdl.tensorflow.reducer import TensorReducer as Reducer
 
-__all__ = ["Reducer", "broadcast_variables", "never_compiled", "once_built", "to_tensor"]
+__all__ = [
+    "Reducer",
+    "broadcast_variables",
+    "is_running",
+    "never_compiled",
+    "once_built",
+    "to_tensor",
+]
 
 to_tensor = tf.convert_to_tensor
+is_running = tf.executing_eagerly
 
 
 def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
@@ -30,7 +38,8 @@ def once_built(model: Any, action: Callable[[], None]) -> None:
         return
     is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
     if is_eager and type(model).train_step is not tf.keras.Model.train_step:
-        return  # only running it would tell which variables it makes
+        action()  # only running it would tell which variables it makes
+        return
     train_step, pending = model.train_step, [action]
 
     def build_first(data: Any) -> Any:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
+from hpcdl.keras import saving
 from hpcdl.keras.library import BACKEND, KERAS_3, backend, keras
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.gradients import Gradients, is_variable
@@ -20,10 +22,28 @@ Method = Callable[..., Any]
 class Distribution:
     """An optimizer's state, in an object that neither Keras nor a checkpoint looks into."""
 
-    def __init__(self, reducer: Any) -> None:
+    def __init__(self, reducer: Any, options: dict[str, Any]) -> None:
         self.reducer = reducer
+        self._options = options
+        self._variables: list[Any] = []
         self.applying = False
         self.minimizing = False
+
+    def options_to_save(self) -> dict[str, Any]:
+        """Local variables are given by their places among all that it has trained."""
+        are_local = self.reducer.are_local(self._variables)
+        places = [at for at, is_local in enumerate(are_local) if is_local]
+        return {**self._options, "local": [places, len(are_local)]} if places else self._options
+
+    def restore_local(self, variables: list[Any], places: list[int], count: int) -> None:
+        if count != len(variables):
+            raise ValueError(
+                f"the saved optimizer had local variables among {count}, but the model trains "
+                f"{len(variables)}; load with Keras, and wrap model.optimizer again"
+            )
+        self._variables = variables
+        for at in places:
+            self.reducer.add_local(variables[at])
 
     @contextlib.contextmanager
     def during(self, activity: str) -> Iterator[None]:
@@ -45,10 +65,9 @@ class Distribution:
         if KERAS_3 and not optimizer.built and self.reducer.passes_per_step > 1:
             with keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(variables)  # which cannot be done under a condition
+        self._variables = variables
         with self.during("applying"):
-            return self.reducer.apply(
-                gradients, variables, step, lambda: optimizer.iterations.assign_add(1)
-            )
+            return self.reducer.apply(gradients, variables, step)
 
 
 def distribution_of(optimizer: Any) -> Distribution | None:
@@ -144,6 +163,15 @@ def _distributed_class(base: Any, distribution: Distribution) -> type:
         own = base.variables
         return _CallableList(own.fget(self) if isinstance(own, property) else own(self))  # type: ignore[misc]
 
+    def get_config(self: Any) -> dict[str, Any]:
+        config: dict[str, Any] = base.get_config(self)
+        inner = config.get("inner_optimizer", {}).get("config", {})
+        options = distribution.options_to_save()
+        for each in (config, inner):  # the loss scaler of tf-keras has no name
+            if "name" in each:
+                each["name"], options = saving.name_with(each["name"], options), {}
+        return config
+
     members = {
         name: wrap(getattr(base, name)) for name, wrap in _WRAPPERS.items() if hasattr(base, name)
     }
@@ -157,6 +185,7 @@ def _distributed_class(base: Any, distribution: Distribution) -> type:
             # Keras saves the optimizer as this class, so that the file loads without hpcdl.
             "__class__": property(lambda _: base),
             "_distribution": distribution,
+            "get_config": get_config,
             "register_local_var": lambda _, var: distribution.reducer.add_local(var),
             "variables": property(variables),
         },
@@ -220,10 +249,24 @@ def DistributedOptimizer(
         passes_per_step=backward_passes_per_step,
         average_passes=average_aggregated_gradients,
     )
+    given = {
+        "sparse_as_dense": bool(sparse_as_dense),
+        "gradient_predivide_factor": float(gradient_predivide_factor),
+        "op": int(op),
+        "backward_passes_per_step": reducer.passes_per_step,
+        "average_aggregated_gradients": bool(average_aggregated_gradients),
+        "scale_local_gradients": bool(scale_local_gradients),
+    }
+    usual = inspect.signature(DistributedOptimizer).parameters
+    options: dict[str, Any] = {k: value for k, value in given.items() if value != usual[k].default}
+    if process_set is not global_process_set:
+        options["process_set"] = process_set.ranks
     _reduce_ahead_of_loss_scalers()
     if BACKEND == "torch":  # torch.compile finds methods through `__class__`, the plain one
         _reduce_in_apply_of(optimizer.__class__)
-    wrapped: Any = object.__new__(_distributed_class(type(optimizer), Distribution(reducer)))
+    wrapped: Any = object.__new__(
+        _distributed_class(type(optimizer), Distribution(reducer, options))
+    )
     object.__setattr__(wrapped, "__dict__", optimizer.__dict__)
     return wrapped
 

@@ -148,6 +148,7 @@ class DistributedTrainer(mx.gluon.Trainer):
             optimizer = optimizer._optimizer
         self._reducer = _Reducer(compression, gradient_predivide_factor, process_set)
         self._name = f"{prefix or ''}gradients"
+        self._summed: dict[int, Any] = {}
         super().__init__(params, optimizer, optimizer_params, kvstore=None)
         if len(self._contexts or ()) > 1:
             raise ValueError(f"start a rank for each device, not one for {self._contexts}")
@@ -162,10 +163,16 @@ class DistributedTrainer(mx.gluon.Trainer):
     def _allreduce_grads(self) -> None:
         # A weight that layers share is listed for each of them.
         trained = list({id(p): p for p in self._params if p.grad_req != "null"}.values())
-        # What backward() has not touched is left over from an earlier step.
+        # What backward() has not touched is left over from an earlier step, or is a sum already.
         gradients = [each.grad() if each.data()._fresh_grad else None for each in trained]
         for parameter, total in zip(trained, self._reducer.totals(gradients, trained, self._name)):
             if total is not None:
                 if total is not parameter.grad():
                     operations.copy(parameter.grad(), total)
-                parameter.data()._fresh_grad = True
+                parameter.data()._fresh_grad = False
+                self._summed[id(parameter)] = parameter
+
+    def _update(self, ignore_stale_grad: bool = False) -> None:
+        while self._summed:
+            self._summed.popitem()[1].data()._fresh_grad = True
+        super()._update(ignore_stale_grad)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import re
 import weakref
 from abc import ABC, abstractmethod
@@ -11,7 +13,8 @@ from typing import Any, Callable, ClassVar, NamedTuple
 
 import numpy as np
 
-from hpcdl.runtime import arrays, float16
+from hpcdl.runtime import arrays, double_sums, float16
+from hpcdl.runtime.checksums import combined
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.errors import MismatchError
 from hpcdl.runtime.operations import BLOCKING, Average, Max, Operations, Sum
@@ -87,7 +90,9 @@ class StepReducer(ABC):
         self._local_layers: list[Any] = []
         self._accumulated: dict[tuple[int, ...], tuple[int, Gradients]] = {}
         self._resumed: list[tuple[int, Gradients]] = []
-        _reducers.add(self)
+        self._watch = double_sums.Watch()
+        if passes_per_step > 1:
+            accumulating[next(_numbers)] = self
 
     @abstractmethod
     def dense(self, gradient: Any, variable: Any) -> Any:
@@ -101,6 +106,14 @@ class StepReducer(ABC):
 
     def tensor(self, array: Any) -> Any:
         """For a front end that resumes steps."""
+        raise NotImplementedError
+
+    def array(self, tensor: Any) -> arrays.Array:
+        """The reverse."""
+        return np.asarray(tensor)
+
+    def checksum(self, gradient: Any) -> int:
+        """For a front end whose optimizers take op=Sum."""
         raise NotImplementedError
 
     def key(self, variable: Any) -> int:
@@ -134,15 +147,42 @@ class StepReducer(ABC):
         return self.process_set.included() and len(self.process_set.ranks) > 1
 
     def apply(
+        self, gradients: Gradients, variables: Sequence[Any], step: Callable[[Gradients], Any]
+    ) -> Any:
+        """Calls `step` with the totals, unless more passes are to be accumulated."""
+        sums = self.accumulate(gradients, variables)
+        if sums is None:
+            return None
+        if self.op == Sum and self.has_peers():
+            self.refuse_second_sum(sums, variables)
+        return step(self.totals(sums, variables))
+
+    def refuse_second_sum(
         self,
         gradients: Gradients,
         variables: Sequence[Any],
-        step: Callable[[Gradients], Any],
-        skip: Callable[[], Any],
-    ) -> Any:
-        """Calls `step` with the totals, or `skip` while passes are being accumulated."""
-        sums = self.accumulate(gradients, variables)
-        return skip() if sums is None else step(self.totals(sums, variables))
+        name: str | None = None,
+        reduced: Sequence[int] = (),
+        are_own: bool = False,
+    ) -> None:
+        """A front end may know the places of `reduced` gradients, or that all are this rank's."""
+        shared = [
+            at
+            for at, is_local in enumerate(self.are_local(variables))
+            if not is_local and gradients[at] is not None
+        ]
+        elements = 0 if are_own else sum(math.prod(variables[at].shape) for at in shared)
+        checksums = (self.checksum(gradients[at]) for at in shared)
+        vote = self._watch.vote(elements, lambda: combined(checksums))
+        votes = np.array([max(set(reduced).intersection(shared), default=-1), *vote], np.int64)
+        arrays.operations.allreduce(
+            [votes], name and f"{name}.votes", Max, 1, 1, self.process_set, BLOCKING, True, True
+        )
+        if 0 <= votes[0] < len(variables):
+            what = f"a gradient of {name_of(variables[votes[0]])} that holds a reduced one"
+            raise double_sums.refusal(what)
+        if double_sums.were_reduced(votes[1:].tolist()):
+            raise double_sums.refusal()
 
     def accumulate(self, gradients: Gradients, variables: Sequence[Any]) -> Gradients | None:
         """Returns this rank's sums on the last pass of a step, and otherwise None."""
@@ -157,7 +197,7 @@ class StepReducer(ABC):
         if passes + 1 < self.passes_per_step:
             self._accumulated[keys] = passes + 1, sums
             return None
-        return [_divided(each, passes + 1) for each in sums] if self._average_passes else sums
+        return [divided(each, passes + 1) for each in sums] if self._average_passes else sums
 
     def unfinished_steps(self) -> list[tuple[int, Gradients]]:
         """The passes so far and their sums, for each list of variables that has any."""
@@ -190,7 +230,7 @@ class StepReducer(ABC):
         results, shared = list(gradients), []
         for at, is_local in enumerate(self.are_local(variables)):
             if is_local:
-                results[at] = _divided(results[at], self.local_divisor())
+                results[at] = divided(results[at], self.local_divisor())
             else:
                 shared.append(at)
 
@@ -252,15 +292,17 @@ class StepReducer(ABC):
         gathered = self.operations.allgather(parts, name, self.process_set, BLOCKING, False)
         totals = list(map(Rows, gathered[::2], gathered[1::2]))
         size = len(self.process_set.ranks)
-        return totals if self.op == Sum else [_divided(rows, size) for rows in totals]
+        return totals if self.op == Sum else [divided(rows, size) for rows in totals]
 
 
-_reducers: weakref.WeakSet[StepReducer] = weakref.WeakSet()
+_numbers = itertools.count()
+accumulating: weakref.WeakValueDictionary[int, StepReducer] = weakref.WeakValueDictionary()
+"""The reducers that take several passes for a step, numbered as they were made."""
 
 
 def forget_steps() -> None:
     """For a new world, in which a rank that has just started must be like the others."""
-    for reducer in list(_reducers):
+    for reducer in list(accumulating.values()):
         reducer.resume_steps([])
 
 
@@ -276,7 +318,7 @@ def _form(gradient: Any) -> int:
     return _MISSING if gradient is None else _SPARSE if isinstance(gradient, Rows) else _DENSE
 
 
-def _divided(gradient: Any, divisor: int) -> Any:
+def divided(gradient: Any, divisor: int) -> Any:
     if isinstance(gradient, Rows):
         return Rows(gradient.values / divisor, gradient.indices)
     return gradient if gradient is None or divisor == 1 else gradient / divisor

@@ -6,7 +6,7 @@ The gradients' scaling is Horovod's, on which scripts have been tuned. docs/api.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import tensorflow as tf
 
@@ -18,6 +18,8 @@ from hpcdl.tensorflow.graphs import Label, any_rows, of_world, run, with_gradien
 from hpcdl.tensorflow.tensors import host_view, operations
 
 _eager = Collectives(operations)
+Observer = Callable[[Sequence[Any], Sequence[Any]], None]
+"""Sees the inputs and the results each time that the operation runs."""
 
 
 def allreduce(
@@ -27,11 +29,14 @@ def allreduce(
     prescale: float = 1.0,
     postscale: float = 1.0,
     compression: Any = NoneCompressor,
+    observe: Observer = lambda *_: None,
 ) -> list[Any]:
     def body(inputs: list[Any], name: str | None) -> Sequence[Any]:
-        return _eager.grouped_allreduce(
+        results = _eager.grouped_allreduce(
             inputs, None, name, compression, op, prescale, postscale, label.process_set
         )
+        observe(inputs, results)
+        return results
 
     def backward(gradients: list[Any]) -> list[Any]:
         return allreduce(gradients, label.for_gradient(), op, prescale, postscale, compression)
@@ -39,9 +44,11 @@ def allreduce(
     return with_gradient(tensors, run(label, body, tensors, tensors), backward) if tensors else []
 
 
-def allgather(tensors: list[Any], label: Label) -> list[Any]:
+def allgather(tensors: list[Any], label: Label, observe: Observer = lambda *_: None) -> list[Any]:
     def body(inputs: list[Any], name: str | None) -> Sequence[Any]:
-        return _eager.grouped_allgather(inputs, name, label.process_set)
+        results = _eager.grouped_allgather(inputs, name, label.process_set)
+        observe(inputs, results)
+        return results
 
     def backward(gradients: list[Any]) -> list[Any]:
         own = tf.stack([tf.shape(each, tf.int64)[0] for each in tensors])

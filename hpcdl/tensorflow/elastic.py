@@ -9,6 +9,7 @@ from typing import Any, cast
 import tensorflow as tf
 
 from hpcdl.elastic import HostsUpdatedInterrupt, ObjectState, State, StateLostError, retry
+from hpcdl.elastic.accumulations import AccumulationsHandler
 from hpcdl.elastic.handlers import StateHandler
 from hpcdl.elastic.retry import F
 from hpcdl.elastic.variables import VariablesHandler
@@ -39,6 +40,13 @@ def run(func: F) -> F:
     return cast(F, retry.run(with_own_errors))
 
 
+class _ListHandler(AccumulationsHandler):
+    """A list of variables does not tell which optimizers train them, so all of them count."""
+
+    def _reducers(self) -> dict[int, gradients.StepReducer]:
+        return dict(gradients.accumulating)
+
+
 class TensorFlowState(ObjectState):
     """`variables` are by default the global ones of a `tf.compat.v1` graph.
 
@@ -58,7 +66,7 @@ class TensorFlowState(ObjectState):
             raise ValueError("variables takes a list of variables, such as model.variables")
         super().__init__(**kwargs)
         self.variables = listed
-        self._handlers["variables"] = VariablesHandler(listed, list, session)
+        self._handlers["variables"] = _ListHandler(listed, list, session)
 
     def _make_handler(self, value: Any) -> StateHandler | None:
         if isinstance(value, tf.Variable):

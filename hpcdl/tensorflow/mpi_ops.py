@@ -5,18 +5,20 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Iterable
 from typing import Any, Callable
 
 import tensorflow as tf
 
-from hpcdl.runtime import lifecycle, operations, set_registry
+from hpcdl.runtime import double_sums, lifecycle, operations, set_registry
 from hpcdl.runtime.collectives import reduce_op
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.gradients import check_sparse_reduction
 from hpcdl.runtime.operations import BLOCKING, Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
-from hpcdl.tensorflow import differentiable
+from hpcdl.tensorflow import differentiable, samples
 from hpcdl.tensorflow.graphs import Label, finished, no_autograph, of_world, run
 
 __all__ = [
@@ -85,13 +87,17 @@ def grouped_allreduce(
     dense = [each for each in tensors if not isinstance(each, tf.IndexedSlices)]
     if sparse:
         check_sparse_reduction(op, prescale_factor, postscale_factor)
+    note = functools.partial(samples.note_allreduce, op=op, process_set=process_set)
     totals = iter(
         differentiable.allreduce(
-            _converted(dense), label, op, prescale_factor, postscale_factor, compression
+            _converted(dense), label, op, prescale_factor, postscale_factor, compression, note
         )
     )
     parts = _converted(part for each in sparse for part in (each.values, each.indices))
-    gathered = iter(differentiable.allgather(parts, label))
+    # A few rows may stand for a gradient of any size.
+    gathered = iter(
+        differentiable.allgather(parts, label, lambda *_: double_sums.note_allreduce(sys.maxsize))
+    )
 
     def next_slices(like: Any) -> Any:
         values, indices = next(gathered), next(gathered)

@@ -50,17 +50,14 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
 
     @no_autograph
     def apply_gradients(self, grads_and_vars: Pairs, global_step: Any = None, **kwargs: Any) -> Any:
-        """Reduces what has not been. `global_step` advances on every call."""
+        """Reduces what has not been. `global_step` counts updates, and not passes."""
         gradients, variables = map(list, zip(*grads_and_vars))
 
         def step(totals: list[Any]) -> Any:
             pairs = list(zip(totals, variables))
             return self._optimizer.apply_gradients(pairs, global_step, **kwargs)
 
-        def skip() -> Any:
-            return None if global_step is None else global_step.assign_add(1, read_value=False)
-
-        return self._reducer.apply(gradients, variables, step, skip)
+        return self._reducer.apply(gradients, variables, step)
 
     def get_slot(self, *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.get_slot(*args, **kwargs)

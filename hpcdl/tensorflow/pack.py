@@ -6,6 +6,7 @@ the core still gets each gradient where it lies, and only writes its result some
 
 from __future__ import annotations
 
+import ctypes
 import math
 import sys
 from collections.abc import Sequence
@@ -48,6 +49,17 @@ _IN_THE_PACK = object()
 
 def unbound(gradient: Any) -> Any:
     return gradient.tensor if type(gradient) is Bound else gradient
+
+
+def values_of(total: Any, gradient: Any) -> Array:
+    """Of a gradient's dense total, wherever the core has written it."""
+    if total is not _IN_THE_PACK:
+        return tensors.host_view(unbound(total))
+    dtype = gradient.tensor.dtype
+    memory = (ctypes.c_char * (math.prod(gradient.shape) * dtype.size)).from_address(
+        gradient.address
+    )
+    return np.frombuffer(memoryview(memory), dtype.as_numpy_dtype)
 
 
 class _BoundOperations(tensors.TensorOperations):

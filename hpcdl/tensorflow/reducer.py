@@ -14,8 +14,9 @@ import tensorflow as tf
 
 from hpcdl.runtime import control, float16
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.gradients import Gradients, Rows, StepReducer, name_of
-from hpcdl.tensorflow import marks, pack
+from hpcdl.runtime.gradients import Gradients, Rows, StepReducer, divided, name_of
+from hpcdl.runtime.operations import Sum
+from hpcdl.tensorflow import marks, pack, samples
 from hpcdl.tensorflow.compression import WIDE_FLOATS, FP16Compressor
 from hpcdl.tensorflow.errors import as_tensorflow_errors
 from hpcdl.tensorflow.graphs import Label, any_rows, run
@@ -43,6 +44,9 @@ class TensorReducer(StepReducer):
 
     def tensor(self, array: Any) -> Any:
         return tf.convert_to_tensor(array)
+
+    def checksum(self, gradient: Any) -> int:
+        return marks.checksum(gradient)
 
     def resume_steps(self, steps: list[tuple[int, Gradients]]) -> None:
         super().resume_steps(steps)
@@ -72,27 +76,31 @@ class TensorReducer(StepReducer):
         return list(zip(self.compute([gradient for gradient, _ in listed], variables), variables))
 
     def apply(
-        self,
-        gradients: Gradients,
-        variables: Sequence[Any],
-        step: Callable[[Gradients], Any],
-        skip: Callable[[], Any],
+        self, gradients: Gradients, variables: Sequence[Any], step: Callable[[Gradients], Any]
     ) -> Any:
         is_due, totals = self._run(self._take_in, gradients, variables)
         if isinstance(is_due, bool):
-            return step(totals) if is_due else skip()
-        return tf.cond(is_due, lambda: _after(step(totals)), lambda: _after(skip()))
+            return step(totals) if is_due else None
+        return tf.cond(is_due, lambda: _after(step(totals)), lambda: _after(None))
 
     def _hand_out(
         self, gradients: Gradients, variables: Sequence[Any], name: str | None, fixed_forms: bool
     ) -> Gradients | None:
         sums = self.accumulate(gradients, variables)
         totals = None if sums is None else self.totals(sums, variables, name, fixed_forms)
-        for variable, is_local in zip(variables, self.are_local(variables)):
+        for at, (variable, is_local) in enumerate(zip(variables, self.are_local(variables))):
             self._is_due[self.key(variable)] = totals is not None
-            if totals is not None:
-                marks.mark(self.process_set, variable, is_local)
+            if sums is not None and totals is not None:
+                note = marks.Mark(is_local, self._sampled(sums[at], totals[at]))
+                marks.mark(self.process_set, variable, note)
         return totals
+
+    def _sampled(self, gradient: Any, total: Any) -> samples.Reduction | None:
+        own = pack.unbound(gradient)
+        if own is None or not samples.are_wanted(self.op, own):
+            return None
+        values = pack.values_of(total.values if isinstance(total, Rows) else total, gradient)
+        return samples.Reduction(samples.sample_of_gradient(own), samples.sample_of(values))
 
     def _take_in(
         self, gradients: Gradients, variables: Sequence[Any], name: str | None, fixed_forms: bool
@@ -106,23 +114,58 @@ class TensorReducer(StepReducer):
         if sums is None:
             return None
 
-        are_local = [marks.take_mark(self.process_set, variable) for variable in variables]
-        final = {at for at, is_local in enumerate(are_local) if is_local}
-        marked = [at for at, is_local in enumerate(are_local) if is_local is False]
-        if marked and self.has_peers():
-            # The program may since have put other gradients in the place of those it was given.
-            given = [pack.unbound(sums[at]) for at in marked]
-            equal = marks.equal_everywhere(given, self.op, name, self.process_set)
-            final.update(compress(marked, equal))
-        rest = [at for at in range(len(variables)) if at not in final]
+        notes = [marks.take_mark(self.process_set, variable) for variable in variables]
+        by_hand = samples.take_allreduces(self.process_set)
+        final = {at for at, note in enumerate(notes) if note and note.is_local}
+        marked = [at for at, note in enumerate(notes) if note and not note.is_local]
         results = list(sums)
+        if marked and self.has_peers():
+            # The program may since have changed what it was given, or put others in its place.
+            given = [pack.unbound(sums[at]) for at in marked]
+            final.update(compress(marked, marks.equal_everywhere(given, name, self.process_set)))
+        rest = [at for at in range(len(variables)) if at not in final]
+        if self.op == Sum and rest and self.has_peers():
+            samples.has_summing_optimizer = True
+            given, listed = [sums[at] for at in rest], [variables[at] for at in rest]
+            terms = self._terms(given, listed, [notes[at] for at in rest], by_hand, name)
+            for at, term in zip(rest, terms):
+                results[at] = term
         if rest:
             totals = self.totals(
-                [sums[at] for at in rest], [variables[at] for at in rest], name, fixed_forms
+                [results[at] for at in rest], [variables[at] for at in rest], name, fixed_forms
             )
             for at, total in zip(rest, totals):
                 results[at] = total
         return results
+
+    def _terms(
+        self,
+        gradients: Gradients,
+        variables: Sequence[Any],
+        notes: list[marks.Mark | None],
+        by_hand: list[samples.Reduction],
+        name: str | None,
+    ) -> Gradients:
+        """This rank's terms of the sums. Raises if a gradient holds a sum already."""
+        terms, given = list(gradients), list(map(pack.unbound, gradients))
+        if marked := [at for at, note in enumerate(notes) if note]:
+            # A norm, and so clipping, can depend on a rank's CPU and its number of threads.
+            alike, ranks = marks.equal_but_for_rounding(
+                [given[at] for at in marked], name, self.process_set
+            )
+            for at in compress(marked, alike):
+                terms[at], given[at] = divided(given[at], ranks), None
+        reduced, are_own = [], bool(by_hand)
+        for at, (gradient, note) in enumerate(zip(given, notes)):
+            of_tape = note.reduction if note else None
+            if gradient is None or not (of_tape or by_hand):
+                continue
+            sample = samples.sample_of_gradient(gradient)
+            are_own = are_own and any(sample.equals(each.own) for each in by_hand)
+            if (of_tape and of_tape.nearly_gave(sample)) or any(e.gave(sample) for e in by_hand):
+                reduced.append(at)
+        self.refuse_second_sum(given, variables, name, reduced, are_own)
+        return terms
 
     def _run(
         self, stage: Stage, gradients: Gradients, variables: Sequence[Any]

@@ -23,7 +23,9 @@ def build(optimizer=None, seed=0):
 
 
 def make_optimizer():
-    return keras.optimizers.SGD(0.05, momentum=0.9)
+    return keras.optimizers.SGD(
+        keras.optimizers.schedules.ExponentialDecay(0.05, 1, 0.8), momentum=0.9
+    )
 
 
 def check(model, sizes, passes=1):
@@ -123,7 +125,8 @@ def session():
 
     with tf.Graph().as_default(), tf.compat.v1.Session() as running:
         weight = tf.compat.v1.get_variable("weight", initializer=float(hvd.rank()))
-        optimizer = hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(1))
+        descent = tf.compat.v1.train.GradientDescentOptimizer(1)
+        optimizer = hvd.DistributedOptimizer(descent, backward_passes_per_step=4)
         step = optimizer.minimize(-weight * tf.cast(hvd.rank_op() + 1, tf.float32))
         running.run(tf.compat.v1.global_variables_initializer())
         running.graph.finalize()
@@ -132,7 +135,7 @@ def session():
         def train(state):
             while state.steps < 4:
                 running.run(step)
-                if state.steps == 0:
+                if state.steps == 2:  # the commit before has half of a step's passes
                     stumble("session", 1)
                 state.steps += 1
                 if state.steps % 2 == 0:

@@ -1,7 +1,7 @@
 """What only tf-keras has."""
 
 import tensorflow as tf
-from common import Counting, close, own
+from common import BATCH, Counting, close, own
 from harness import FOLDER, RANK
 from keras_setting import (
     INPUTS,
@@ -23,6 +23,19 @@ def case_a_legacy_optimizer_fits_and_loads():
     loaded = hvd.load_model(FOLDER / f"legacy{RANK}.h5", legacy_opts=True)
     assert isinstance(loaded.optimizer, optimizers.legacy.Adam)
     assert "horovod._keras" in str(loaded.optimizer) and loaded.optimizer.iterations == 4
+
+
+def case_a_legacy_optimizer_counts_updates():
+    def wrap(optimizer):
+        options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+        return hvd.DistributedOptimizer(optimizer, **options)
+
+    model = check_fit(lambda: optimizers.legacy.Nadam(0.05), wrap, batch=BATCH // 2)
+    model.save(FOLDER / f"accumulating{RANK}.h5")
+    loaded = hvd.load_model(FOLDER / f"accumulating{RANK}.h5")
+    for each in (model, loaded):
+        fit_on_own_rows(each, batch=BATCH // 2)
+    check_equal(loaded, model)
 
 
 def case_fit_in_a_v1_graph():

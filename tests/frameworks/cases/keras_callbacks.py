@@ -1,7 +1,7 @@
 """The callbacks, on every Keras."""
 
 import numpy as np
-from common import close
+from common import BATCH, close
 from harness import FOLDER, RANK, SIZE, raises
 from keras_setting import (
     STEPS,
@@ -15,7 +15,7 @@ from keras_setting import (
 
 import hpcdl.keras as hvd
 from hpcdl.keras import callbacks
-from hpcdl.keras.library import keras
+from hpcdl.keras.library import BACKEND, keras
 
 EAGER = {"run_eagerly": True}
 
@@ -59,6 +59,23 @@ def case_warmup_then_a_schedule():
         unknown_length.on_train_begin()
 
 
+def case_the_rate_of_accumulated_batches_is_that_of_one_large_batch():
+    def schedule():
+        return [
+            callbacks.LearningRateWarmupCallback(0.2, warmup_epochs=1),
+            callbacks.LearningRateScheduleCallback(0.1, lambda e: 1 / e, 1, staircase=False),
+        ]
+
+    model, reference = make_model(), make_model()
+    options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0, 0.9), **options)
+    fit_on_own_rows(
+        model, optimizer, batch=BATCH // 2, compile=EAGER, callbacks=schedule(), epochs=2
+    )
+    fit_alone(reference, optimizers.SGD(1.0, 0.9), callbacks=schedule(), epochs=2)
+    check_equal(model, reference)
+
+
 def case_momentum_follows_the_rate():
     """With the rate at zero, a corrected velocity is zero too, and an uncorrected one coasts."""
     for correct in (True, False):
@@ -77,6 +94,65 @@ def case_an_eager_model_is_built_and_broadcast_before_its_first_step():
     reference = make_model(1)
     fit_alone(reference, optimizers.Adam())
     check_equal(model, reference)
+
+
+class OwnStep(keras.Model):
+    """As in a GAN, only its step builds its body and its optimizer."""
+
+    def __init__(self, body, optimizer):
+        super().__init__()
+        self.body, self.stepping = body, optimizer
+
+    def call(self, inputs):
+        return inputs[:, :2]
+
+    def train_step(self, data):
+        if BACKEND == "torch":
+            self.zero_grad()
+            (self.body(data[0]) - data[1]).square().mean().backward()
+            gradients = [each.value.grad for each in self.trainable_weights]
+        else:
+            import tensorflow as tf
+
+            with tf.GradientTape() as tape:
+                value = tf.reduce_mean(tf.square(self.body(data[0]) - data[1]))
+            gradients = tape.gradient(value, self.trainable_weights)
+        self.stepping.apply_gradients(zip(gradients, self.trainable_weights))
+        return {}
+
+
+def fit_own_step(model, root_rank):
+    model.stepping = hvd.DistributedOptimizer(model.stepping)
+    model.compile("sgd", **EAGER)
+    fit_on_own_rows(model, callbacks=[callbacks.BroadcastGlobalVariablesCallback(root_rank)])
+    return model
+
+
+def case_layers_that_an_eager_step_builds_are_broadcast_before_their_use():
+    model, reference = OwnStep(make_model(RANK, built=False), optimizers.Adam(0.05)), make_model(1)
+    fit_alone(reference, optimizers.Adam(0.05))
+    check_equal(fit_own_step(model, 1), reference)
+    with raises(hvd.MismatchError, "must build all their layers"):
+        fit_own_step(OwnStep(make_model(built=RANK == 1), optimizers.Adam()), 1)
+
+
+def case_the_first_step_of_ones_own_has_the_state_that_the_root_has_resumed():
+    model, reference = OwnStep(make_model(RANK), optimizers.Adam(0.05)), make_model()
+    if RANK == 0:
+        fit_alone(model.body, model.stepping)
+    fit_alone(reference, optimizers.Adam(0.05), epochs=2)
+    close(values(fit_own_step(model, 0).trainable_weights), values(reference.weights))
+
+
+def case_a_weight_that_the_first_step_makes_and_uses_must_be_alike():
+    class Late(OwnStep):
+        def train_step(self, data):
+            if not self.body.built:
+                self.body.build((None, 3))
+            return {}
+
+    with raises(hvd.DriftError, "before they could be broadcast", "kernel"):
+        fit_own_step(Late(make_model(RANK, built=False), optimizers.SGD()), 0)
 
 
 def case_a_second_optimizer_that_only_the_root_has_resumed():

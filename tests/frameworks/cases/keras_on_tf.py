@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import tensorflow as tf
 from common import BATCH, Counting, close, normal, own
-from harness import RANK, SIZE
+from harness import RANK, SIZE, raises
 from keras_setting import (
     INPUTS,
     TARGETS,
@@ -81,7 +81,62 @@ def case_any_change_of_one_rank_is_seen_but_rounding_is_not_summed():
         close([result[at - 1 : at + 1]], [[1, 1.005]])
     rows = tf.IndexedSlices(tf.ones((1, 1)), tf.constant([RANK]), tf.constant([3000, 1]))
     close([step(hvd.Average, lambda _: rows)[:3]], [[0.5, 0.5, 0]])
-    close([step(hvd.Sum, lambda g: g * (1 + 3e-7 * RANK))], [np.full(3000, SIZE)])
+    rounded = step(hvd.Sum, lambda g: g * (1 + 3e-7 * RANK))
+    close([rounded], [np.full(3000, SIZE)])
+    assert np.array_equal(*hvd.allgather_object(rounded))
+    tiny = tf.one_hot(7, 3000)[:, None]
+    assert step(hvd.Average, lambda g: g * (1 - tiny) + 2**-30 * RANK * tiny)[7] == 2**-31
+
+
+def case_a_gradient_that_holds_a_sum_is_not_summed_again():
+    variables = [tf.Variable(tf.zeros(shape)) for shape in [(), (5,), (3, 2), (4,), (6,)]]
+    optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), op=hvd.Sum)
+    optimizer.build(variables)
+
+    def own_gradients(seed=RANK):
+        return [tf.constant(normal(*each.shape, seed=seed)) for each in variables]
+
+    def by_hand():
+        return hvd.grouped_allreduce(own_gradients(), op=hvd.Sum)
+
+    def by_tape():
+        with hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Sum) as tape:
+            terms = [tf.reduce_sum(v * slope) for v, slope in zip(variables, own_gradients())]
+        return tape.gradient(terms, variables)
+
+    def clipped(gradients):
+        return tf.clip_by_global_norm(gradients, 0.1)[0]
+
+    def one_by_hand():
+        return [hvd.allreduce(own_gradients()[0], op=hvd.Sum), *own_gradients()[1:]]
+
+    def step(make):
+        optimizer.apply_gradients(zip(make(), variables))
+
+    faulty = [
+        lambda: [each + RANK for each in clipped(by_hand())],
+        lambda: [each + RANK for each in by_tape()],
+        lambda: [tf.clip_by_value(each, -0.1, 0.1) for each in by_hand()],
+        by_hand,
+        one_by_hand,
+        lambda: [each + 0.01 * (RANK + 1) for each in by_tape()],
+    ]
+    for make in faulty:
+        with raises(hvd.MismatchError, "would sum it again"):
+            step(make)
+    for make in faulty[:3]:
+        with raises(tf.errors.OpError, "would sum it again"):
+            tf.function(step, autograph=False)(make)
+    close(values(variables), [np.zeros(each.shape) for each in variables])
+
+    def only_looked_at(gradients):
+        hvd.grouped_allreduce(gradients, op=hvd.Sum)
+        return gradients
+
+    step(lambda: clipped(only_looked_at(own_gradients())))
+    step(lambda: only_looked_at(own_gradients(seed=9)))  # equal, and yet each rank's own
+    terms = [*(clipped(own_gradients(rank)) for rank in range(SIZE)), *[own_gradients(9)] * SIZE]
+    close(values(variables), [-sum(each) for each in zip(*terms)])
 
 
 def case_a_variable_does_not_inherit_the_mark_of_a_dead_one():

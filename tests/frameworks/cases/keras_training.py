@@ -17,9 +17,10 @@ from keras_setting import (
 )
 
 import hpcdl.keras as hvd
-from hpcdl.keras.library import KERAS_3, keras
+from hpcdl.keras.library import KERAS_3, backend, keras
 
 LossScaler = keras.mixed_precision.LossScaleOptimizer
+EAGER = {"run_eagerly": True}
 
 
 def broadcast():
@@ -68,13 +69,50 @@ def case_accumulation():
             average_aggregated_gradients=True,
         )
 
-    model = check_fit(lambda: optimizers.SGD(0.5, 0.9, clipnorm=0.1), wrap, batch=BATCH // 2)
-    assert (int(model.optimizer.iterations.numpy()), counting.count) == (2 * STEPS, 4 * STEPS)
+    def counting_steps():
+        """Bias correction, the schedule and the moving average all read `iterations`."""
+        rate = optimizers.schedules.ExponentialDecay(0.1, 1, 0.7)
+        average = {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 3}
+        return optimizers.AdamW(rate, weight_decay=0.1, clipnorm=0.1, **average)
+
+    model = check_fit(counting_steps, wrap, batch=BATCH // 2)
+    assert (int(model.optimizer.iterations.numpy()), counting.count) == (STEPS, 4 * STEPS)
     if KERAS_3:
         accumulating = lambda: optimizers.Adam(0.05, gradient_accumulation_steps=2)  # noqa: E731
         check_fit(accumulating)
         with raises(ValueError, "either"):
             wrap(accumulating())
+
+
+def case_a_loaded_optimizer_has_its_options():
+    def wrapped(optimizer):
+        return hvd.DistributedOptimizer(optimizer, op=hvd.Sum, backward_passes_per_step=2)
+
+    def scaling(optimizer):
+        return LossScaler(optimizer, dynamic_growth_steps=3)
+
+    path = FOLDER / f"options{RANK}.keras"
+    for make in (wrapped, lambda o: wrapped(scaling(o)), lambda o: scaling(wrapped(o))):
+        model, reference = make_model(), make_model()
+        fit_on_own_rows(model, make(optimizers.SGD(0.1)), batch=BATCH // 2, compile=EAGER)
+        model.save(path)
+        loaded = hvd.load_model(path)
+        loaded.run_eagerly = True
+        fit_on_own_rows(loaded, batch=BATCH // 2)
+        fit_alone(reference, optimizers.SGD(0.1 * 2 * SIZE), epochs=2)
+        check_equal(loaded, reference)
+    assert "horovod" not in str(keras.models.load_model(path).optimizer)
+
+
+def case_a_sum_that_the_program_has_taken_is_refused():
+    (weight,) = make_model().weights[1:2]
+    optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), op=hvd.Sum)
+    ones = backend.to_tensor(np.ones(4, "float32"))
+    hvd.allreduce(1.0)  # a metric
+    optimizer.apply_gradients([(ones, weight)])  # equal on all ranks, and yet each rank's own
+    with raises(Exception, "would sum it again"):
+        optimizer.apply_gradients([(hvd.allreduce(ones * (RANK + 1), op=hvd.Sum) / 7, weight)])
+    close(values([weight]), [[-SIZE] * 4])
 
 
 def case_an_embedding_with_repeated_rows():
@@ -115,6 +153,8 @@ def case_local_layers_keep_their_weights_and_state():
     hvd.check_consistency(model)
     close(values(local.weights), start, 1e-3)
     assert not np.array_equal(local.kernel.numpy(), start[0])
+    model.save(FOLDER / f"local{RANK}.keras")
+    hvd.check_consistency(hvd.load_model(FOLDER / f"local{RANK}.keras"))
 
 
 def case_the_optimizer_keeps_its_class_and_state():

@@ -93,6 +93,23 @@ def case_clipping_sees_the_sum():
     close(actual, alone(clip=2))
 
 
+def case_gradients_are_summed_once_however_often_it_is_asked_for():
+    net = make_net()
+    trainer = with_trainer(net.collect_params())
+    with mock.patch.object(trainer, "update", trainer.step):
+        close(train(net, trainer, rows=own, clip=2), alone(clip=2))
+
+    weight = parameter("weight")
+    trainer = hvd.DistributedTrainer([weight], "sgd", {"learning_rate": 1})
+    for slope in (100, RANK + 1):  # the first is summed, looked at and discarded
+        with autograd.record():
+            loss = weight.data().sum() * slope
+        loss.backward()
+        trainer.allreduce_grads()
+    trainer.step(1)
+    close([weight.data().asnumpy()], [np.full((3, 2), -(SIZE + 1) / 2)])
+
+
 def case_compression_and_a_wrapped_optimizer():
     expected, net = alone(("sgd", {"learning_rate": 0.05})), make_net()
     with warnings.catch_warnings(record=True) as caught:

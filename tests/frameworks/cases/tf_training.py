@@ -234,7 +234,7 @@ def train_in_session(make_optimizer, rows, how="minimize", passes=1, hooks=(), s
                 for part in range(passes):
                     data = [rows(whole[at])[part::passes] for whole in (TOKENS, TARGETS)]
                     session.run(train, dict(zip((tokens, targets), data)))
-            assert session.run(steps) == STEPS * passes
+            assert session.run(steps) == STEPS
             return session.run(variables)
 
 
@@ -276,6 +276,29 @@ def case_a_v1_optimizer_reduces_once_however_it_is_driven():
     check_v1("apply only", 2)
     check_v1("clip", 1)
     check_v1("clip", 2)
+
+
+def case_a_v1_optimizer_counts_updates_and_not_passes():
+    def adam():
+        steps = v1.train.get_or_create_global_step()
+        return v1.train.AdamOptimizer(v1.train.exponential_decay(0.1, steps, 1, 0.5))
+
+    options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    actual = train_in_session(lambda: hvd.DistributedOptimizer(adam(), **options), own, passes=2)
+    close(actual, train_in_session(adam, lambda whole: whole))
+
+
+def case_a_v1_optimizer_does_not_sum_what_the_program_has():
+    with tf.Graph().as_default():
+        x = tf.Variable(tf.ones((3, 2)))
+        (rows,) = tf.gradients(tf.gather(x, [RANK]), x)
+        optimizer = hvd.DistributedOptimizer(momentum(), op=hvd.Sum)
+        totals = [hvd.allreduce(each, op=hvd.Sum) for each in (rows, tf.convert_to_tensor(rows))]
+        steps = [optimizer.apply_gradients([(tf.clip_by_norm(each, 0.1), x)]) for each in totals]
+        with v1.train.MonitoredSession() as session:
+            for step in steps:
+                with raises(tf.errors.OpError, "would sum it again"):
+                    session.run(step)
 
 
 def case_a_v1_optimizer_with_adasum_combines_updates():
