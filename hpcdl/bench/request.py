@@ -12,6 +12,8 @@ from hpcdl.bench.job import BenchError
 from hpcdl.bench.worker.plan import MULTI_WORKER, Plan
 
 PEERS = {"pytorch": ("horovod", "gloo", "mpi4py"), "tensorflow": (MULTI_WORKER,)}
+# MultiWorkerMirroredStrategy starts a server that listens on all interfaces, for anyone.
+DEFAULT_PEERS = {**PEERS, "tensorflow": ("none",)}
 GPU_PEERS = ("nccl",)
 SIZES = "4,1KiB,16KiB,64KiB,256KiB,1MiB,4MiB,16MiB,128MiB"
 QUICK_SIZES = "4,64KiB,1MiB,16MiB"

@@ -17,6 +17,7 @@ from hpcdl.bench.job import BenchError
 from hpcdl.bench.plot import draw
 from hpcdl.bench.request import (
     DEFAULT_PARTS,
+    DEFAULT_PEERS,
     PART_SIZES,
     PARTS,
     PEERS,
@@ -81,7 +82,7 @@ from hpcdl.cli.bench_options import request_from
     "--peers",
     metavar="LIST",
     help="Libraries to compare with, where present, or none.  [default: "
-    + "; ".join(f"{','.join(peers)} for {name}" for name, peers in PEERS.items())
+    + "; ".join(f"{','.join(peers)} for {name}" for name, peers in DEFAULT_PEERS.items())
     + "; mpi4py with --hosts]",
 )
 @click.option("--quick", is_flag=True, help=f"Few, short trials; sizes default to {QUICK_SIZES}.")
@@ -118,8 +119,9 @@ from hpcdl.cli.bench_options import request_from
 def command(tuning: bool, plot: Path | None, as_json: bool, **options: Any) -> None:
     """Time allreduce and training steps, and more on request, beside other libraries.
 
-    With PyTorch these are Horovod, Gloo and mpi4py. With TensorFlow, steps are timed beside
-    MultiWorkerMirroredStrategy. Every result is checked. The default parts take about two minutes.
+    With PyTorch these are Horovod, Gloo and mpi4py. With TensorFlow, --peers multiworker adds
+    MultiWorkerMirroredStrategy, whose server anyone who can reach this host may use while it runs.
+    Every result is checked. The default parts take about two minutes.
     """
     if tuning and (options["parts"] is not None or options["peers"] is not None or plot):
         raise click.UsageError("--tune goes without --parts, --peers and --plot")

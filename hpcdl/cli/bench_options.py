@@ -13,6 +13,7 @@ import click
 
 from hpcdl.bench.request import (
     DEFAULT_PARTS,
+    DEFAULT_PEERS,
     EXTRA_PARTS,
     GPU_PEERS,
     PART_SIZES,
@@ -72,7 +73,8 @@ def request_from(
     known_peers = GPU_PEERS if device == "cuda" else PEERS[framework]
     known_models = [*MODELS, RESNET, GPT] if framework == "pytorch" else list(MODELS)
     if peers is None:
-        peers = "mpi4py" if host_names else ",".join(known_peers)
+        usual_peers = GPU_PEERS if device == "cuda" else DEFAULT_PEERS[framework]
+        peers = "mpi4py" if host_names else ",".join(usual_peers)
     if steps is None:
         usual = [*MODELS, RESNET] if device == "cuda" else MODELS
         steps = "all" if parts == "all" else ",".join(usual)

@@ -71,10 +71,23 @@ def test_every_peer_is_measured_in_one_run(tmp_path):
     assert results["memory"]["extra_peak_bytes"] > 0
 
 
+def test_tensorflows_open_server_is_started_only_on_request(monkeypatch):
+    peers = []
+
+    def note_and_stop(_, request):
+        peers.append(list(request.peers))
+        sys.exit()
+
+    monkeypatch.setattr("hpcdl.cli.bench._measure", note_and_stop)
+    for words in ([], ["--peers", "multiworker"]):
+        CliRunner().invoke(command, ["--framework", "tensorflow", *words])
+    assert peers == [[], ["multiworker"]]
+
+
 @pytest.mark.slow
 def test_tensorflow_steps_are_measured_beside_the_multi_worker_strategy():
     module = {**os.environ, **framework_variables("tensorflow"), "HPCDL_FRAMEWORK": "tensorflow"}
-    results = json.loads(bench("--json", "--steps", "deep", env=module))
+    results = json.loads(bench("--json", "--steps", "deep", "--peers", "all", env=module))
     (step,) = results["steps"]
     seconds = {name: timing["seconds"] for name, timing in step["timings"].items()}
     assert set(seconds) == {"hpcdl", "multiworker", "no_communication"}
