@@ -62,7 +62,7 @@ def test_a_node_dies_under_several_jobs(cluster, lab):
         "shrinking": ("-N2", "--sbatch=--exclude=node3", "--ntasks-per-node=2"),
         "too_small": ("-N2", "--sbatch=--exclude=node3", "--min-nodes=2", *on_disk),
         "driverless": ("-N2", "--sbatch=--exclude=node1", *on_disk),
-        "warned": ("--sbatch=--nodelist=node3", "--requeue"),
+        "warned": ("-N1", "--sbatch=--nodelist=node3", "--requeue"),
     }
     shells = {name: cluster.inside(name) for name in options}
     hold = shells["shrinking"].directory / "hold"
@@ -73,8 +73,8 @@ def test_a_node_dies_under_several_jobs(cluster, lab):
     cluster.run("scancel", "--batch", "--signal=USR1", jobs["warned"])
     cluster.run(ROOT / "tests" / "slurm-lab", "kill-node", "node2", SLURM_LAB_DIR=lab)
 
-    bug = ("--sbatch=--nodelist=node3", "--elastic", "--requeue", "--wait", "bash", "-c", "exit 3")
-    assert "requeueing" not in cluster.submit(*bug, status=3).stdout
+    bug = ("-N1", "--sbatch=--nodelist=node3", "--elastic", "--requeue", "--wait")
+    assert "requeueing" not in cluster.submit(*bug, "bash", "-c", "exit 3", status=3).stdout
     assert worlds(shells["warned"], jobs["warned"]) == [(0, 1), (1, 1)]
     for name, words in {"too_small": "requeueing", "driverless": "has lost node2"}.items():
         wait_for(shells[name], words)

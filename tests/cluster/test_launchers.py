@@ -92,7 +92,7 @@ def test_the_python_that_a_profile_activates_wins(cluster, launchers, make_venv)
         # As conda does when its base is active behind another environment.
         "conda": f"setup = ['export CONDA_PREFIX={venv.parent} PATH=$PATH:{venv}']",
     }
-    cases = {name: ("venv", options) for name, options in launchers.items() if name != "torchrun"}
+    cases = {name: ("venv", launchers[name]) for name in ("srun", "mpirun", "mpirun_rsh")}
     cases |= {name: (name, launchers["srun"]) for name in ("per_rank", "conda")}
     cases["elastic"] = ("venv", ("--elastic",))
 
