@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import select
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from hpcdl.launch.output_file import OutputFile
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 
@@ -37,7 +37,9 @@ class Console:
         self._on_closed_pipe = on_closed_pipe
         self._terminals = {stream for stream in (STDIN, STDOUT, STDERR) if os.isatty(stream)}
         self._cursors = {STDOUT: _Cursor(), STDERR: _Cursor()}
+        self._files = {STDOUT: OutputFile(STDOUT, "stdout"), STDERR: OutputFile(STDERR, "stderr")}
         if os.path.sameopenfile(STDOUT, STDERR):
+            self._files[STDERR] = self._files[STDOUT]
             self._cursors[STDERR] = self._cursors[STDOUT]
 
     @property
@@ -47,7 +49,10 @@ class Console:
     def write(self, source: Source, text: bytes) -> None:
         """Takes any amount of text. An unfinished line is continued if nobody interrupts it."""
         output = b"".join(self._place(source, piece) for piece in _PIECE.findall(text))
-        self._write_all(source.descriptor, output)
+        try:
+            self._files[source.descriptor].write(output)
+        except ConnectionError:
+            self._on_closed_pipe()
 
     def end_line(self, source: Source) -> None:
         if source.line_is_open:
@@ -78,19 +83,6 @@ class Console:
         cursor.owner = source if source.line_is_open else None
         cursor.needs_prefix = piece.endswith(b"\r")
         return lead + piece
-
-    def _write_all(self, descriptor: int, output: bytes) -> None:
-        rest = memoryview(output)
-        # A full disk or a lost terminal costs the output, not the training run.
-        with contextlib.suppress(OSError):
-            while rest:
-                try:
-                    rest = rest[os.write(descriptor, rest) :]
-                except BlockingIOError:
-                    select.select([], [descriptor], [])
-                except (BrokenPipeError, ConnectionResetError):
-                    self._on_closed_pipe()
-                    return
 
 
 def _open_missing_standard_streams() -> None:

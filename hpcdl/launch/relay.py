@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import selectors
 import threading
@@ -37,8 +36,7 @@ class Stream:
 
     def feed(self, data: bytes) -> None:
         if self._copy:
-            with contextlib.suppress(OSError):  # A full disk costs the copy, not the run.
-                self._copy.write(data)
+            self._copy.write(data)
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if end:
             self._unfinished += data[:end]
@@ -59,7 +57,9 @@ class Stream:
         self._flush()
         self._console.end_line(self._source)
         if self._copy:
-            self._copy.close()
+            self._copy.flush()
+            os.close(self._copy.descriptor)
+            self._copy = None
 
     def _flush(self) -> None:
         if self._unfinished:

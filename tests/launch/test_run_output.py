@@ -1,7 +1,9 @@
 """How the ranks' output reaches the user."""
 
+import functools
 import os
 import pty
+import resource
 import select
 import subprocess
 
@@ -103,8 +105,30 @@ def test_unwritable_output_does_not_end_the_job(jobs):
     with open("/dev/full", "wb") as full_disk:
         on_full_disk = jobs.run(1, source, stdout=full_disk)
     with_closed_stdout = jobs.run(1, source, preexec_fn=lambda: os.close(1))
-    for result in (on_full_disk, with_closed_stdout):
-        assert (result.returncode, result.stderr) == (0, "[0] done\n")
+    assert (with_closed_stdout.returncode, with_closed_stdout.stderr) == (0, "[0] done\n")
+    (kept,) = jobs.temporary.glob("hpcdl-output-*")
+    assert on_full_disk.returncode == 0 and str(kept) in on_full_disk.stderr
+    assert kept.read_text() == f"[0] {'x' * 200_000}\n"
+    assert kept.stat().st_mode & 0o777 == 0o600
+    kept.unlink()
+
+
+def test_output_that_found_no_room_follows_when_there_is(jobs):
+    source = """
+        import resource
+        print("x" * 2000)
+        wait_until(lambda: os.path.getsize("log") == 1000)
+        resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, (-1, -1))
+        print("end")
+    """
+    log = jobs.path / "log"
+    with log.open("wb") as file:
+        limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1000, -1))
+        result = jobs.run(
+            1, source, stdout=file, preexec_fn=limit, env={"PYTHONDONTWRITEBYTECODE": "1"}
+        )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert log.read_text() == f"[0] {'x' * 2000}\n[0] end\n"
 
 
 def test_a_stalled_reader_does_not_keep_a_failed_job_alive(jobs):
