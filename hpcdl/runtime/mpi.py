@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpcdl import _core
-from hpcdl.runtime import mpi_library
+from hpcdl.runtime import mpi_library, slurm_pmi
 from hpcdl.runtime.discovery import ALONE, Launch
 from hpcdl.runtime.errors import InitError
 
@@ -79,7 +79,8 @@ def start(launch: Launch) -> int:
     mpi = load()
     # Should mpi4py be imported later, it must not load another MPI.
     os.environ.setdefault("MPI4PY_LIBMPI", mpi.found.path)
-    level = mpi.library.start()
+    with slurm_pmi.shorter_values() if launch.launcher == "srun" else contextlib.nullcontext():
+        level = mpi.library.start()
     rank, size = mpi.library.place_in_world()
     if launch is not ALONE and launch.size not in (None, size):
         raise InitError(_wrong_launcher(launch, mpi, size))
