@@ -9,9 +9,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpcdl import _core
 from hpcdl.bench.job import BenchError, Launcher, rank_environment
 from hpcdl.bench.request import Request
-from hpcdl.runtime.mpi_library import library_in
+from hpcdl.launch.reach import for_mpiexec
+from hpcdl.runtime.errors import InitError
+from hpcdl.runtime.mpi_library import find_with_launcher
 
 # Every launcher then places ranks as `hpcdl run` does: unbound, however many, whoever asks.
 _MPIEXEC_DEFAULTS = {
@@ -26,6 +29,8 @@ _MPIEXEC_DEFAULTS = {
 
 # What ranks on other hosts need. Open MPI passes on only its own variables.
 _PASSED_ON = ("HPCDL_", "HOROVOD_", "MPI4PY_", "GLOO_", "LD_LIBRARY_PATH", "PYTHONPATH")
+
+_NO_MPIEXEC = "no mpiexec on PATH; pass --mpi-home"
 
 _MPI4PY_PROBE = """
 from mpi4py import MPI
@@ -66,18 +71,23 @@ def _python_on_mpi(
     ranks: int, mpi_home: Path | None, links_folder: Path, hosts: Sequence[str]
 ) -> Launcher:
     """`links_folder` must last as long as the launcher is used."""
-    mpiexec = _find_mpiexec(_bin(mpi_home), os.environ.get("PATH"), Path(sys.executable).parent)
+    try:
+        found = find_with_launcher(_core.SITE_MPI_HOME, mpi_home)
+    except InitError as error:
+        raise BenchError(str(error)) from None
+    if found is None:
+        raise BenchError(_NO_MPIEXEC)
+    mpiexec, library = found
     environment = _MPIEXEC_DEFAULTS | rank_environment(bool(hosts))
-    home = mpi_home or mpiexec.resolve().parents[1]
-    if library := library_in(home):
+    if library:
         # mpi4py's wheels ask for these names, and MVAPICH 4 has neither. Links, unlike the whole
         # of lib/, cannot replace the C++ or OpenMP runtime under torch.
-        name = "libmpi.so.40" if (home / "bin/ompi_info").exists() else "libmpi.so.12"
+        name = "libmpi.so.40" if _is_open_mpi(mpiexec) else "libmpi.so.12"
         (links_folder / name).unlink(missing_ok=True)
         (links_folder / name).symlink_to(library)
         search_path = filter(None, [str(links_folder), environment.get("LD_LIBRARY_PATH")])
         environment |= {
-            "HPCDL_MPI_HOME": str(home),
+            "HPCDL_MPI_LIBRARY": str(library),
             "LD_LIBRARY_PATH": os.pathsep.join(search_path),
             "MPI4PY_LIBMPI": str(library),
         }
@@ -100,15 +110,19 @@ def horovod_mpiexec(
 def _mpiexec(
     mpiexec: Path, ranks: int, hosts: Sequence[str], python: Path, environment: dict[str, str]
 ) -> Launcher:
-    words = [str(mpiexec), "-n", str(ranks)]
+    words, environment = [str(mpiexec), "-n", str(ranks)], for_mpiexec(environment, hosts)
     if hosts:
         words += ["-host", ",".join(f"{host}:{ranks // len(hosts)}" for host in hosts)]
-    if hosts and mpiexec.resolve().with_name("ompi_info").exists():
+    if hosts and _is_open_mpi(mpiexec):
         words += ["--map-by", f"ppr:{ranks // len(hosts)}:node"]  # Or it fills the first host.
         for name in environment:
             if name.startswith(_PASSED_ON) or name.endswith("_NUM_THREADS"):
                 words += ["-x", name]
     return Launcher(str(mpiexec), [*words, str(python)], environment, bool(hosts))
+
+
+def _is_open_mpi(mpiexec: Path) -> bool:
+    return mpiexec.resolve().with_name("ompi_info").exists()
 
 
 def _bin(home: Path | None) -> Path | None:
@@ -118,5 +132,5 @@ def _bin(home: Path | None) -> Path | None:
 def _find_mpiexec(*places: Path | str | None) -> Path:
     found = shutil.which("mpiexec", path=os.pathsep.join(str(place) for place in places if place))
     if not found:
-        raise BenchError("no mpiexec on PATH; pass --mpi-home")
+        raise BenchError(_NO_MPIEXEC)
     return Path(found).absolute()

@@ -13,8 +13,9 @@ import click
 
 from hpcdl.cli.host_options import ELASTIC_ONLY, host_options, take_host_options
 from hpcdl.cli.job_options import launch_options, refusals
-from hpcdl.launch.command import LaunchError
+from hpcdl.launch.command import LaunchError, refuse_separate_worlds
 from hpcdl.launch.local import run_local
+from hpcdl.runtime import ancestry
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -50,6 +51,8 @@ def command(
     """
     if not words:
         raise click.UsageError("no command to run. Example: hpcdl run -np 2 python train.py")
+    with _start_failures():
+        refuse_separate_worlds("hpcdl run")
     variables = {"HPCDL_TRANSPORT": transport} if transport else {}
     placement = take_host_options(launch)
     has_launch_options = any(launch.values())
@@ -115,10 +118,9 @@ def _allocated_slots(ranks: int | None, per_host: int | None) -> dict[str, int]:
 
 def _holds_allocation() -> bool:
     """True in the shell of salloc, sbatch or `srun --pty`, but not in a task that they launched."""
-    is_task = "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_PTY_PORT" not in os.environ
     is_rank = "HPCDL_JOB_RANK" in os.environ or "HPCDL_RANK" in os.environ
     in_job = "SLURM_JOB_ID" in os.environ and "SLURM_JOB_NODELIST" in os.environ
-    return in_job and not (is_task or is_rank)
+    return in_job and not (is_rank or ancestry.is_srun_task(os.environ))
 
 
 def _is_its_only_node() -> bool:

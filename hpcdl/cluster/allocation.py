@@ -17,6 +17,7 @@ from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.script import batch_script
 from hpcdl.cluster.site import load_site
 from hpcdl.cluster.submission import check_launcher, save_record
+from hpcdl.runtime import ancestry
 
 # What `srun --pty bash` tells its shell, and the ranks must not inherit.
 _STEP_VARIABLE = re.compile(
@@ -30,7 +31,7 @@ def request_in_allocation(ranks: int | None, shell: Mapping[str, str], **fields:
     gpus = _gpus_per_node(fields.get("site"), shell)
     # `srun --pty` counts its own shell as the one task.
     tasks = int(shell.get("SLURM_NTASKS", "0"))
-    tasks = 0 if "SLURM_PTY_PORT" in shell and tasks <= nodes else tasks
+    tasks = 0 if ancestry.is_in_pty_shell(shell) and tasks <= nodes else tasks
     total = ranks or tasks or nodes * (gpus or 1)
     if total % nodes and total != tasks:
         raise ClusterError(f"{total} ranks do not divide among the allocation's {nodes} nodes")
@@ -62,7 +63,8 @@ def _gpus_per_node(site_choice: str | None, shell: Mapping[str, str]) -> int:
     if per_task := shell.get("SLURM_GPUS_PER_TASK"):
         return gpus_in_gres(f"gpu:{per_task}") * int(shell.get("SLURM_NTASKS", nodes)) // nodes
     # No variable reports --gres.
-    gres = slurm.output_of(["squeue", "--noheader", f"--jobs={job}", "--format=%T %b"]).split()
+    command = ["squeue", "--noheader", f"--jobs={job}", "--format=%T %b"]
+    gres = slurm.patiently(lambda: slurm.output_of(command)).split()
     if "RUNNING" not in gres:
         raise ClusterError(f"this shell's allocation, job {job}, has ended; leave the shell")
     site = load_site(site_choice, Path.cwd(), shell).site

@@ -8,6 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from hpcdl.launch.command import LaunchError
@@ -27,6 +28,10 @@ _OF_THIS_MACHINE = re.compile(
 _OF_ANOTHER_STEP = re.compile(
     r"(SLURM|SRUN)_(NTASKS|NPROCS|CPUS_PER_|TRES_PER_|GPUS$|GPUS_PER_TASK|THREADS_PER_|HINT|PTY_"
     r"|STEP|CPU_BIND|DISTRIBUTION|LABELIO|UNBUFFEREDIO|STD(IN|OUT|ERR)MODE|KILL_BAD_EXIT)|PMI_"
+)
+# These have an mpiexec take its hosts from Slurm, and start its helpers through srun.
+_OF_THE_ALLOCATION = re.compile(
+    r"SLURM_|(HYDRA_(BOOTSTRAP|LAUNCHER_EXTRA_ARGS)|I_MPI_HYDRA_BOOTSTRAP(_EXEC_EXTRA_ARGS)?)$"
 )
 _STEP = "--nodes=1 --ntasks=1 --overlap --whole --cpu-bind=none --mpi=none --export=ALL --quiet"
 
@@ -64,6 +69,19 @@ class Reach:
         remote = shlex.join(["exec", "env", *needed, *_AGENT])
         forwarded = {name: text for name, text in own.items() if not _OF_THIS_MACHINE.match(name)}
         return Route("ssh", [*ssh, "--", host, remote], own, forwarded)
+
+
+def for_mpiexec(environment: Mapping[str, str], hosts: Collection[str]) -> dict[str, str]:
+    """The environment in which an mpiexec starts ranks on these hosts, or without any on this one.
+
+    An allocation is hidden from it unless it has all the hosts, since srun would wait for ever.
+    """
+    if "SLURM_JOB_ID" not in environment:
+        return dict(environment)
+    if not hosts or not set(hosts) <= set(allocated_nodes()):
+        return {k: text for k, text in environment.items() if not _OF_THE_ALLOCATION.match(k)}
+    kept = {name: text for name, text in environment.items() if not _OF_ANOTHER_STEP.match(name)}
+    return kept | {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_CPU_BIND": "none"}
 
 
 def allocated_nodes() -> list[str]:

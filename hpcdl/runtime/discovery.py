@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from hpcdl.runtime import ancestry, settings
 from hpcdl.runtime.errors import InitError
 
 
@@ -33,6 +35,10 @@ class _Launcher:
     local_size: str | None = None
     job_name: tuple[str, ...] = ()
 
+    def has_set(self, environment: Mapping[str, str], parents: Mapping[str, str]) -> bool:
+        names = (self.marker, self.size)
+        return any(environment.get(name) != parents.get(name) for name in names)
+
 
 def _mvapich(name: str, marker: str, prefix: str) -> _Launcher:
     world = f"{prefix}_COMM_WORLD"
@@ -41,8 +47,7 @@ def _mvapich(name: str, marker: str, prefix: str) -> _Launcher:
 
 _TORCH_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 
-# Innermost first: a launcher inherits the variables of whatever started it. Slurm's are wrong
-# under every launcher but srun.
+# The likeliest to be innermost first, for when the processes that started this one do not tell.
 _LAUNCHERS = (
     _Launcher(
         "hpcdl run",
@@ -65,27 +70,21 @@ _LAUNCHERS = (
     _Launcher("Hydra's mpiexec", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
     _mvapich("mpirun_rsh", "MV2_COMM_WORLD_RANK", "MV2"),
     _mvapich("mpirun_rsh", "MVP_COMM_WORLD_RANK", "MVP"),
-    # The batch shell has SLURM_PROCID and SLURM_NTASKS too, but not this one.
-    _Launcher(
-        "srun",
-        "SLURM_STEP_NUM_TASKS",
-        "SLURM_PROCID",
-        "SLURM_STEP_NUM_TASKS",
-        job_name=("SLURM_JOB_ID", "SLURM_STEP_ID"),
-    ),
-    _Launcher("a PMI launcher", "PMI_SIZE", "PMI_RANK", "PMI_SIZE"),
 )
+_SRUN = _Launcher(
+    "srun",
+    "SLURM_STEP_NUM_TASKS",
+    "SLURM_PROCID",
+    "SLURM_STEP_NUM_TASKS",
+    job_name=("SLURM_JOB_ID", "SLURM_STEP_ID"),
+)
+_PMI = _Launcher("a PMI launcher", "PMI_SIZE", "PMI_RANK", "PMI_SIZE")
 _BY_HAND = _Launcher("RANK and WORLD_SIZE", "RANK", "RANK", "WORLD_SIZE", None, _TORCH_JOB)
 
 
 def discover(environment: Mapping[str, str]) -> Launch:
-    launch = next(
-        (_read(launcher, environment) for launcher in _LAUNCHERS if launcher.marker in environment),
-        ALONE,
-    )
-    if launch.launcher == "srun" and "SLURM_PTY_PORT" in environment:
-        launch = ALONE  # what is typed into `srun --pty bash` runs on one task only
-    if launch is ALONE and "PMIX_RANK" in environment and "SLURM_PTY_PORT" not in environment:
+    launch = next(_launches(environment), ALONE)
+    if launch is ALONE and "PMIX_RANK" in environment and _SRUN.marker not in environment:
         return Launch("a PMIx launcher", _number(environment, "PMIX_RANK"), None, False)
     if launch.size == 1 and "RANK" in environment and "WORLD_SIZE" in environment:
         by_hand = _read(_BY_HAND, environment)  # the one process has spawned ranks of its own
@@ -93,11 +92,62 @@ def discover(environment: Mapping[str, str]) -> Launch:
     return launch
 
 
+def check_launcher(name: str, environment: Mapping[str, str]) -> None:
+    """For a launcher that is about to start a job: another may have started several of it."""
+    _refuse_several(next(_launches(environment), ALONE), name, environment)
+
+
+def check_torchrun(environment: Mapping[str, str]) -> None:
+    """For a rank of torchrun: another launcher may have started more torchruns than have met."""
+    own, outer, *_ = (*_launches(environment), ALONE, ALONE)
+    if (outer.rank, outer.size) == (own.rank, own.size) or "GROUP_WORLD_SIZE" not in environment:
+        return  # the wrapper of `hpcdl submit` makes Slurm's variables describe the rank
+    met = _number(environment, "GROUP_WORLD_SIZE")
+    may_shrink = environment.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if met < (outer.size or 1) and not (may_shrink and met > 1):
+        _refuse_several(outer, "torchrun", environment)
+
+
+def _refuse_several(outer: Launch, inner: str, environment: Mapping[str, str]) -> None:
+    task = ancestry.slurm_task(environment)
+    if outer.launcher == _SRUN.name and task not in (os.getpid(), *ancestry.ancestors()):
+        return  # the variables were copied from some step, as over ssh
+    if outer.size != 1 and not settings.SEPARATE_WORLDS.get(environment):
+        raise InitError(
+            f"{outer.launcher} has started {outer.size} processes, and under each {inner} would "
+            "make a separate world. Leave out one of the two launchers. If separate trainings are "
+            "meant, as in a sweep, set HPCDL_SEPARATE_WORLDS=1"
+        )
+
+
+def _launches(environment: Mapping[str, str]) -> Iterator[Launch]:
+    """Innermost first. A launcher passes on the variables of whatever started it."""
+    rest = [launcher for launcher in _LAUNCHERS if launcher.marker in environment]
+    process = os.getpid()
+    for parent in ancestry.ancestors():
+        # The parent lacks what it has set itself. Slurm sets no other launcher's variables.
+        if process == ancestry.slurm_task(environment):
+            parents = ancestry.first_environment(process)
+            rest = [launcher for launcher in rest if launcher.has_set(environment, parents)]
+            break
+        if rest:
+            parents = ancestry.first_environment(parent)
+            for launcher in [each for each in rest if each.has_set(environment, parents)]:
+                rest.remove(launcher)
+                yield _read(launcher, environment)
+        process = parent
+    yield from (_read(launcher, environment) for launcher in rest)
+    if ancestry.is_srun_task(environment):
+        yield _read(_SRUN, environment)
+    elif _PMI.marker in environment and _SRUN.marker not in environment:
+        yield _read(_PMI, environment)
+
+
 def _read(launcher: _Launcher, environment: Mapping[str, str]) -> Launch:
     rank, size = _number(environment, launcher.rank), _number(environment, launcher.size)
     if not 0 <= rank < size:
         raise InitError(f"{launcher.rank} is {rank}, but {launcher.size} is {size}")
-    if launcher.name == "srun":
+    if launcher is _SRUN:
         on_one_node = environment.get("SLURM_STEP_NUM_NODES", "1") == "1"
     else:
         local_size = launcher.local_size or "LOCAL_WORLD_SIZE"

@@ -1,4 +1,4 @@
-"""Under torchrun or srun there is no driver, so rank 0 passes the bulletin's entries on."""
+"""Under torchrun or srun there is no driver, so one rank passes the bulletin's entries on."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ from hpcdl.runtime.host_links import notice_silence
 _PORTS = range(10000, 20000)  # below those of MASTER_PORT and of outgoing connections
 _RETRY_SECONDS = 0.05
 _SHORTEST_KEY = 16
+_HUB = -1  # the others do not know its rank
 
 
 @contextlib.contextmanager
@@ -39,26 +40,27 @@ def meeting(launch: Launch) -> Iterator[tuple[Bulletin, bytes]]:
     name = launch.job_name.encode()
     secret = hmac.digest(_user_key(), name, "sha256")
     port = settings.PORT.get() or _PORTS[int(hashlib.sha256(name).hexdigest(), 16) % len(_PORTS)]
-    if launch.rank == 0:
-        links = _admit_all(port, launch.size, secret)
+    if is_hub := _is_hub(launch):
+        links = _admit_all(port, set(range(launch.size)) - {launch.rank}, secret)
     else:
-        links = {0: _call(launch.first_host or _first_host(launch), port, launch.rank, secret)}
+        links = {_HUB: _call(_hub_host(launch), port, launch.rank, secret)}
     channels = {rank: Channel(notice_silence(link)) for rank, link in links.items()}
     in_order = threading.Lock()
 
     def hear(peer: int, message: Message | None) -> None:
         message = message or {"kind": "left", "rank": peer}
         with in_order:
-            for channel in channels.values() if launch.rank == 0 else ():
+            for channel in channels.values() if is_hub else ():
                 channel.send(**message)
             if message["kind"] == "post":
                 bulletin.deliver(message["key"], message["value"])
             else:
-                bulletin.cancel(f"rank {message['rank']} failed or was cut off")
+                who = "the first node" if message["rank"] == _HUB else f"rank {message['rank']}"
+                bulletin.cancel(f"{who} failed or was cut off")
 
     def broadcast(key: str, value: Any) -> None:
         message = {"kind": "post", "key": key, "value": value}
-        hear(0, message) if launch.rank == 0 else channels[0].send(**message)
+        hear(launch.rank, message) if is_hub else channels[_HUB].send(**message)
 
     bulletin = Bulletin(launch.rank, launch.size, broadcast)
     for rank, channel in channels.items():
@@ -94,33 +96,43 @@ def _user_key() -> bytes:
     return key
 
 
-def _first_host(launch: Launch) -> str:
+def _is_hub(launch: Launch) -> bool:
+    """Slurm tells no task where rank 0 is, so there it is the first task of the first node."""
+    if launch.launcher != "srun":
+        return launch.rank == 0
+    own = os.environ.get("SLURMD_NODENAME"), os.environ.get("SLURM_LOCALID")
+    return own == (_hub_host(launch), "0") if all(own) else launch.rank == 0
+
+
+def _hub_host(launch: Launch) -> str:
     nodes = os.environ.get("SLURM_STEP_NODELIST", "") if launch.launcher == "srun" else ""
-    host = re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0] or os.environ.get("MASTER_ADDR")
+    first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0]
+    host = launch.first_host or first_node or os.environ.get("MASTER_ADDR")
     if not host:
         raise InitError("the ranks are on several nodes, so set MASTER_ADDR to that of rank 0")
     return host
 
 
-def _admit_all(port: int, size: int, secret: bytes) -> dict[int, socket.socket]:
+def _admit_all(port: int, ranks: set[int], secret: bytes) -> dict[int, socket.socket]:
+    host = socket.gethostname()
     try:
         server = socket.create_server(("", port))
     except OSError as error:
-        raise InitError(f"rank 0 cannot listen on port {port}: {error}. Set HPCDL_PORT") from None
+        raise InitError(f"{host} cannot listen on port {port}: {error}. Set HPCDL_PORT") from None
     timeout = settings.START_TIMEOUT.get()
     deadline = time.monotonic() + timeout
     links: dict[int, socket.socket] = {}
     listener = handshake.Listener(server, secret)
     with contextlib.closing(listener), contextlib.suppress(queue.Empty):
-        while len(links) < size - 1:
+        while ranks - links.keys():
             rank, link = listener.arrivals.get(timeout=max(0, deadline - time.monotonic()))
             link.settimeout(None)
             links[rank] = link
-    if missing := sorted(set(range(1, size)) - links.keys()):
+    if missing := sorted(ranks - links.keys()):
         for link in links.values():
             link.close()
         raise InitError(
-            f"rank {', '.join(map(str, missing))} did not reach rank 0 on port {port} within "
+            f"rank {', '.join(map(str, missing))} did not reach {host} on port {port} within "
             f"{timeout} s. If they are only slow to start, raise HPCDL_START_TIMEOUT"
         )
     return links
@@ -136,7 +148,7 @@ def _call(host: str, port: int, rank: int, secret: bytes) -> socket.socket:
         except OSError as error:
             if time.monotonic() > deadline:
                 raise InitError(
-                    f"rank {rank} could not reach rank 0 at {host}:{port} for {timeout} s: {error}"
+                    f"rank {rank} could not reach {host}:{port} for {timeout} s: {error}"
                 ) from None
             time.sleep(_RETRY_SECONDS)
     try:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import shutil
+import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdl.runtime import settings
+from hpcdl.runtime import ancestry, settings
 from hpcdl.runtime.errors import InitError
 from hpcdl.runtime.loaded_libraries import find_loaded
 
@@ -54,15 +56,48 @@ def find(site_home: str) -> Found | None:
     return next((Found(str(path), reason) for path, reason in _guesses(site_home) if path), None)
 
 
+def find_with_launcher(site_home: str, home: Path | None = None) -> tuple[Path, Path | None] | None:
+    """An mpiexec and the library for its ranks: that of `home`, or else what `find` chooses."""
+    if home:
+        library = library_in(home)
+    else:
+        found = find(site_home)
+        library = Path(found.path) if found else None
+    folders = [str(home / "bin")] if home else []
+    if library:
+        prefixes = (each.parent for each in library.parents if each.name in ("lib", "lib64"))
+        folders += [str(prefix / "bin") for prefix in itertools.islice(prefixes, 1)]
+    # Debian keeps both families in one folder.
+    names = ("mpiexec", "mpiexec.openmpi", "mpiexec.mpich") if library else ("mpiexec",)
+    for folder in (*folders, *os.get_exec_path(), str(Path(sys.executable).parent)):
+        for program in filter(None, (shutil.which(name, path=folder) for name in names)):
+            own = _library_beside(Path(program))
+            if not (library and own) or _is_open_mpi(own) == _is_open_mpi(library):
+                return Path(program).absolute(), library or own
+    return None
+
+
+def _library_beside(program: Path) -> Path | None:
+    program = program.resolve()
+    debians_mpich = program.parent.parent / _LIBRARY_FOLDERS[-1] / "libmpich.so.12"
+    if "hydra" in program.name and debians_mpich.is_file():
+        return debians_mpich
+    return library_in(program.parent.parent)
+
+
+def _is_open_mpi(library: Path) -> bool:
+    return library.resolve().name.startswith("libmpi.so.40")
+
+
 def _guesses(site_home: str) -> Iterator[tuple[Path | None, str]]:
     if site_home:
         yield library_in(Path(site_home)), "chosen when hpcdl was built"
     for program in _ancestor_programs():
         if program.name.startswith(_LAUNCHER_PROGRAMS):
-            yield library_in(program.parent.parent), f"beside the launcher, {program.name}"
+            yield _library_beside(program), f"beside the launcher, {program.name}"
     for name in ("mpiexec", "mpirun_rsh", "mpicc"):
         if on_path := shutil.which(name):
-            yield library_in(Path(on_path).resolve().parent.parent), f"beside {name} on the PATH"
+            yield _library_beside(Path(on_path)), f"beside {name} on the PATH"
     for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):
         for name in LIBRARY_NAMES:
             if Path(folder, name).is_file():
@@ -70,8 +105,6 @@ def _guesses(site_home: str) -> Iterator[tuple[Path | None, str]]:
 
 
 def _ancestor_programs() -> Iterator[Path]:
-    process = os.getppid()
     with contextlib.suppress(OSError):  # the chain ends at another user's daemon
-        while process > 1:
+        for process in ancestry.ancestors():
             yield Path(os.readlink(f"/proc/{process}/exe"))
-            process = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])

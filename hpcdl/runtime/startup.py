@@ -45,6 +45,8 @@ def start(comm: Any, transport: Transport | None, launch: discovery.Launch | Non
         return _over_network(_core.Transport(transport), transport.rank, transport.size, None)
 
     launch = launch or discovery.discover(os.environ)
+    if launch.launcher == "torchrun":
+        discovery.check_torchrun(os.environ)
     communicator = comm if mpi.is_communicator(comm) else None
     # Before a rank outside `comm` is turned away, since MPI starts on all ranks or on none.
     level = mpi.start(launch) if communicator is not None or _needs_mpi(launch) else None
@@ -104,13 +106,11 @@ def _host() -> str:
 
 
 def _tuning() -> dict[str, int]:
-    watches = not settings.STALL_CHECK_DISABLE.get()
     return {
         "chunk_bytes": settings.CHUNK_BYTES.get(),
         "fusion_bytes": settings.FUSION_BYTES.get(),
         "cache_capacity": settings.CACHE_CAPACITY.get(),
-        "stall_warning_seconds": settings.STALL_WARNING_SECONDS.get() if watches else 0,
-        "stall_shutdown_seconds": settings.STALL_SHUTDOWN_SECONDS.get() if watches else 0,
+        **settings.stall_limits(),
     }
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from hpcdl.runtime.mpi_library import library_in
+
 from support import conda_prefix
 
 HOROVODRUN = Path(sys.executable).with_name("horovodrun")
@@ -61,6 +63,14 @@ def test_mpi_starts_the_ranks_when_asked(horovodrun, tmp_path, mpi):
     result = horovodrun(flags, PLACE, HPCDL_MPI_HOME=conda_prefix(mpi))
     assert printed(result) == expected_places("localhost", "127.0.0.1", True)
     assert (tmp_path / "out" / "rank.2" / "stderr").read_text().endswith("done\n")
+
+
+@pytest.mark.parametrize(("named", "on_path"), [("mpich", "openmpi"), ("openmpi", "mvapich")])
+def test_the_launcher_is_that_of_the_named_library(horovodrun, named, on_path):
+    library, path = library_in(conda_prefix(named)), f"{conda_prefix(on_path)}/bin:/usr/bin:/bin"
+    result = horovodrun("--mpi -np 2 --verbose", PLACE, HPCDL_MPI_LIBRARY=library, PATH=path)
+    assert [place[1] for place in printed(result)] == [2, 2]
+    assert f"{conda_prefix(named)}/bin/mpiexec" in result.stderr
 
 
 def test_other_machines_go_through_mpi(horovodrun):

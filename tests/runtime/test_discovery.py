@@ -1,10 +1,12 @@
 """Which rank a process takes itself for, under each launcher."""
 
+import contextlib
 import importlib.util
+import os
 
 import pytest
 
-from hpcdl.runtime.discovery import ALONE, discover
+from hpcdl.runtime.discovery import ALONE, check_torchrun, discover
 from hpcdl.runtime.errors import InitError
 
 from support import require
@@ -19,6 +21,7 @@ BATCH_SHELL = variables("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTA
 # Hydra and Open MPI start their daemons with srun, one task on each node.
 DAEMON_STEP = {**BATCH_SHELL, **variables("SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2")}
 SRUN = variables("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4")
+INTERACTIVE_STEP = SRUN | variables("SLURM_STEP_ID=4294967290 SLURM_PROCID=0 PMIX_RANK=0")
 LAUNCHERS = {
     "hpcdl run": "HPCDL_RANK=3 HPCDL_SIZE=4 HPCDL_LOCAL_SIZE={0} RANK=3 WORLD_SIZE=4",
     "torchrun": "TORCHELASTIC_RUN_ID=x RANK=3 WORLD_SIZE=4 LOCAL_WORLD_SIZE={0}",
@@ -43,7 +46,7 @@ def test_a_launcher_beats_the_slurm_variables_that_it_inherited(name, stale):
         assert (launch.rank, launch.size, launch.on_one_node) == (3, 4, local_size == 4)
 
 
-@pytest.mark.parametrize("plugin", ["", "PMI_RANK=3 PMI_SIZE=4", "PMIX_RANK=3"])
+@pytest.mark.parametrize("plugin", ["", "PMI_RANK=3 PMI_SIZE=4", "PMIX_RANK=3", "SLURM_PTY_PORT=1"])
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_srun(plugin, nodes):
     launch = discover(
@@ -62,11 +65,30 @@ def test_steps_and_restarts_are_different_jobs():
 
 @pytest.mark.parametrize(
     "environment",
-    [{}, BATCH_SHELL, {**SRUN, "SLURM_PTY_PORT": "1", "PMIX_RANK": "0"}, {"RANK": "captain"}],
-    ids=["empty", "batch shell", "srun --pty", "an unrelated RANK"],
+    [{}, BATCH_SHELL, INTERACTIVE_STEP, {"RANK": "captain"}],
+    ids=["empty", "batch shell", "use_interactive_step", "an unrelated RANK"],
 )
 def test_no_launcher(environment):
     assert discover(environment) is ALONE
+
+
+@pytest.mark.parametrize(
+    ("text", "is_refused"),
+    [
+        ("GROUP_WORLD_SIZE=4", False),
+        ("GROUP_WORLD_SIZE=2", True),
+        ("GROUP_WORLD_SIZE=1 HPCDL_SEPARATE_WORLDS=1", False),
+        ("GROUP_WORLD_SIZE=3 TORCHELASTIC_MAX_RESTARTS=3", False),  # elastic, and a node is lost
+        ("GROUP_WORLD_SIZE=1 TORCHELASTIC_MAX_RESTARTS=3", True),
+        ("GROUP_WORLD_SIZE=2 RANK=3 WORLD_SIZE=4", False),  # as under hpcdl submit
+    ],
+)
+def test_four_torchruns_must_have_met(text, is_refused):
+    environment = SRUN | variables(f"TORCHELASTIC_RUN_ID=x RANK=1 WORLD_SIZE=8 {text}")
+    environment["SLURM_TASK_PID"] = str(os.getppid())
+    refusal = pytest.raises(InitError, match="srun has started 4 processes")
+    with refusal if is_refused else contextlib.nullcontext():
+        check_torchrun(environment)
 
 
 def test_under_bare_pmix_only_mpi_knows_the_size():

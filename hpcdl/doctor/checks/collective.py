@@ -115,7 +115,8 @@ def _usable_gpus(survey: Survey) -> int:
 
 def _outside_slurm() -> dict[str, str]:
     shell = children.without_launcher(os.environ)
-    return {name: text for name, text in shell.items() if not name.startswith("SLURM")}
+    # Slurm also sets the variables by which Hydra chooses srun.
+    return {k: text for k, text in shell.items() if not re.match("SLURM|(I_MPI_)?HYDRA_BOOT", k)}
 
 
 def _failure(trial: Trial, outcome: children.Outcome, where: str) -> Finding:

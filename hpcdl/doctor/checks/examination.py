@@ -14,6 +14,7 @@ from hpcdl.doctor.checks import allocation as slurm
 from hpcdl.doctor.checks import children, collective, comparison
 from hpcdl.doctor.checks.comparison import Survey, host_list
 from hpcdl.doctor.findings import Finding, Severity, most_severe_first
+from hpcdl.runtime import ancestry
 
 # Innermost first, as in runtime/discovery.py, which needs a core that may be what is broken.
 _RANK_VARIABLES = (
@@ -22,7 +23,6 @@ _RANK_VARIABLES = (
     "OMPI_COMM_WORLD_RANK",
     "MV2_COMM_WORLD_RANK",
     "MVP_COMM_WORLD_RANK",
-    "PMI_RANK",
 )
 
 
@@ -74,9 +74,11 @@ def examine(options: Options) -> Examination:
 
 
 def _own_rank() -> str | None:
-    if "SLURM_PTY_PORT" in os.environ and "HPCDL_JOB_RANK" not in os.environ:
-        return None  # the shell of `srun --pty` or salloc
-    names = [*_RANK_VARIABLES, *["SLURM_PROCID"] * ("SLURM_STEP_NUM_TASKS" in os.environ)]
+    names = list(_RANK_VARIABLES)
+    if ancestry.is_srun_task(os.environ):
+        names += ["PMI_RANK", "SLURM_PROCID"]
+    elif "MPI_LOCALNRANKS" in os.environ or "SLURM_STEP_NUM_TASKS" not in os.environ:
+        names.append("PMI_RANK")  # or else it is what srun gave to this shell
     return next((os.environ[name] for name in names if name in os.environ), None)
 
 

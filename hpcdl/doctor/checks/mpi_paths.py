@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
@@ -30,8 +30,8 @@ def check(node: Node) -> Iterator[Finding]:
         yield from _stale_wrappers(node.mpi)
 
 
-def launcher_on_path(names: Sequence[str] = _LAUNCHERS) -> Path | None:
-    return next((Path(path) for path in map(shutil.which, names) if path), None)
+def _launcher_on_path() -> Path | None:
+    return next((Path(path) for path in map(shutil.which, _LAUNCHERS) if path), None)
 
 
 def preloads() -> list[str]:
@@ -77,7 +77,7 @@ def twin_in_other_lib(library: Path) -> Path | None:
 
 
 def _mismatch(mpi: Mpi) -> list[Finding]:
-    launcher = launcher_on_path()
+    launcher = _launcher_on_path()
     # An MPI that was built for srun has no launcher, so the system's shows through.
     if launcher is None or (launcher.parent in _SYSTEM_FOLDERS and not mpi.program("mpiexec")):
         return []
@@ -134,7 +134,7 @@ def _several(mpi: Mpi) -> list[Finding]:
 
 
 def _libraries_on_paths() -> Iterator[tuple[Path, str]]:
-    first = launcher_on_path()
+    first = _launcher_on_path()
     for folder in folders_in("PATH"):
         # Behind another one, the system's is harmless, and no user can remove it.
         if folder in _SYSTEM_FOLDERS and (first is None or first.parent != folder):

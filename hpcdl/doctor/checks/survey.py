@@ -8,6 +8,7 @@ import re
 import socket
 from collections.abc import Iterator
 
+from hpcdl import _core
 from hpcdl.doctor.checks import (
     children,
     frameworks,
@@ -21,6 +22,7 @@ from hpcdl.doctor.checks import (
 )
 from hpcdl.doctor.checks.node import Node
 from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.runtime import mpi_library
 
 _AREAS = (mpi_paths, mpi_probe, mvapich, packages, frameworks, resources, interfaces, variables)
 
@@ -46,11 +48,17 @@ def main(accelerator: str, node_count: str, probe_seconds: str) -> None:
         "traits": node.traits,
         "accelerator": node.accelerator,
         "is_login": node.is_login,
-        "mpiexec": str(mpi_paths.launcher_on_path(["mpiexec"]) or ""),
+        "mpiexec": _mpiexec(node),
         "srun_plugin": node.mpi.stack.srun_mpi if node.mpi else "",
         "visible_gpus": _visible_gpus(node),
     }
     children.tell(place, survey)
+
+
+def _mpiexec(node: Node) -> str:
+    """The one that horovodrun would take."""
+    found = node.mpi and mpi_library.find_with_launcher(_core.SITE_MPI_HOME)
+    return str(found[0]) if found else ""
 
 
 def _likely_accelerator(node: Node) -> str:

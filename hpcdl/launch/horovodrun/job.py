@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from hpcdl.launch.command import refuse_separate_worlds
 from hpcdl.launch.driver import Plan
 from hpcdl.launch.environment import HOSTS_VARIABLE
 from hpcdl.launch.horovodrun import mpiexec
@@ -42,14 +43,15 @@ class Job:
     def run(self, command: Sequence[str]) -> Ending:
         label = ("{time}" if self.timestamps else "") + "[{rank}]<{stream}>:"
         style = OutputStyle(PROGRAM, label, self.output_folder)
-        if program := self._choose_mpiexec():
-            return self._run_through(program, command, style)
+        refuse_separate_worlds(PROGRAM)
+        if found := self._choose_mpiexec():
+            return self._run_through(*found, command, style)
 
         if self.mpi_arguments:
             say("the arguments for MPI are ignored, because no mpiexec starts this job; see --mpi")
 
-        def place_of(rank: int, hosts: list[str], slot: int | None = None) -> dict[str, str]:
-            return place_variables(rank, hosts, "gloo", slot)
+        def place_of(rank: int, hosts: list[str], slots: list[int] | None = None) -> dict[str, str]:
+            return place_variables(rank, hosts, "gloo", slots)
 
         if self.request.is_elastic or self.may_use_other_machines:
             if self.verbose:
@@ -62,7 +64,9 @@ class Job:
         places = [shared | place_of(rank, hosts) for rank in range(len(hosts))]
         return supervise_local(command, places, style)
 
-    def _run_through(self, program: str, command: Sequence[str], style: OutputStyle) -> Ending:
+    def _run_through(
+        self, program: str, library: Mapping[str, str], command: Sequence[str], style: OutputStyle
+    ) -> Ending:
         request, is_local = self.request, not self.may_use_other_machines
         # They mean nothing on one machine, but between machines the user counts on them.
         if not is_local and (
@@ -72,20 +76,22 @@ class Job:
                 "the ssh port, identity file and network interfaces are not passed to mpiexec; "
                 "use ~/.ssh/config and --mpi-args, or --gloo"
             )
-        plan = mpiexec.Plan(request.hosts_of_ranks(), is_local, self.variables, style)
+        plan = mpiexec.Plan(
+            request.hosts_of_ranks(), is_local, {**self.variables, **library}, style
+        )
         words = mpiexec.command_line(program, plan, self.mpi_arguments, command)
         if self.verbose:
             say(shlex.join(words))
         return mpiexec.run(words, plan)
 
-    def _choose_mpiexec(self) -> str | None:
+    def _choose_mpiexec(self) -> tuple[str, dict[str, str]] | None:
         if self.request.is_elastic and self.controller == "mpi":
             raise ValueError("an elastic job cannot use MPI, which does not survive a lost rank")
         if self.request.is_elastic or self.controller == "gloo":
             return None
         if self.controller is None and not self.may_use_other_machines:
             return None
-        program = mpiexec.find()
-        if program is None and self.controller == "mpi":
+        found = mpiexec.find()
+        if found is None and self.controller == "mpi":
             say("found no mpiexec; starting without MPI")
-        return program
+        return found

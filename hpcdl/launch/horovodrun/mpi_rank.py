@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -25,7 +26,8 @@ def _run(command: Sequence[str]) -> int:
     plan = json.loads(os.environ.pop(PLAN_VARIABLE))
     hosts, style = place_ranks(plan["slots"], None), OutputStyle(**plan["style"])
     rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
-    environment = {**os.environ, **place_variables(rank, hosts, "mpi")}
+    hidden = plan["variables"] | plan["by_machine"].get(socket.gethostname(), {})
+    environment = {**hidden, **os.environ, **place_variables(rank, hosts, "mpi")}
     if len(plan["slots"]) > 1:
         environment[settings.HOSTNAME.variables[0]] = hosts[rank]
 
