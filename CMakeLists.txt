@@ -117,6 +117,7 @@ if(SKBUILD)
     csrc/python/timeline.cpp
     csrc/python/transports.cpp
     csrc/python/whereabouts.cpp
+    csrc/python/worker_signals.cpp
   )
   set_target_properties(_core PROPERTIES UNITY_BUILD ON)
   target_link_libraries(_core PRIVATE engine pybind11::headers)

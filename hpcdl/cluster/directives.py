@@ -65,7 +65,7 @@ def node_count(request: JobRequest, site: Site) -> int | None:
         total = (extra.get(name) or "").rpartition(":")[2]
         if each and total.isdecimal():
             return -(-int(total) // each)
-    return None if extra.keys() & _DECIDE_NODES else 1
+    return None if extra.keys() & _DECIDE_NODES and not request.elastic else 1
 
 
 def shape_of(request: JobRequest, site: Site) -> Shape:

@@ -15,8 +15,7 @@ _PLACE = Place(["RANK"], ["WORLD_SIZE"], ["LOCAL_RANK"], ["LOCAL_WORLD_SIZE"])
 
 def elastic_launcher(request: JobRequest, site: Site, shape: Shape) -> Launcher:
     _check(request, site)
-    if request.nodes is None:
-        raise ClusterError("--elastic needs the number of nodes; give -N")
+    assert request.nodes is not None
     has_total = any(option.lstrip("-").startswith("ntasks=") for option in request.sbatch)
     if shape.ranks is None or has_total:
         raise ClusterError("--elastic needs equal nodes; give --ntasks-per-node alone")

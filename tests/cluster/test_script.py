@@ -164,7 +164,6 @@ def test_time_limit_in_words(limit, words):
         (["--sbatch=--out=x", "true"], "use hpcdl submit --output"),
         (["--sbatch=--comment", "--sbatch=--hold", "true"], "--comment needs a value"),
         (["--sbatch=--reserv", "true"], "--reserv needs a value"),
-        (["--elastic", "--sbatch=--nodelist=a,b", "true"], "give -N"),
         (["-a", "1-2", "--env=HPCDL_ELASTIC_CHECKPOINT=a", "true"], "each other's state"),
         (["--env", "A;id=1", "true"], "not NAME=VALUE"),
         (["-t", "2h", "true"], "not a time limit"),
@@ -262,6 +261,7 @@ def test_a_launcher_passes_only_where_it_makes_one_world(dry_run, options, comma
         ("--sbatch=--gpus=8 --gpus-per-node=4", ["--nodes=2"]),
         ("--sbatch=--ntasks=8", []),
         ("--sbatch=--nodelist=a,b", []),
+        ("--sbatch=--nodelist=a --elastic", ["--nodes=1"]),
         ("--sbatch=--ntasks=8 -N4", ["--nodes=4"]),
     ],
 )
