@@ -59,9 +59,12 @@ class Listing:
 
 
 def from_controller(selection: str, cluster: str | None = None) -> list[Listing]:
-    fields = ",".join(f"{name}:{_SEPARATOR}" for name, _ in _FIELDS)
-    options = ["--noheader", "--all", "--array", "--states=all", f"--Format={fields}", selection]
-    return _parse(["squeue", f"--clusters={cluster}" if cluster else "--sibling", *options])
+    return _from_squeue(selection, f"--clusters={cluster}" if cluster else "--local")
+
+
+def from_federation(selection: str) -> list[Listing]:
+    """Just this cluster, if it is in none. One that does not answer is left out silently."""
+    return _from_squeue(selection, "--sibling")
 
 
 def from_accounting(job: JobId) -> list[Listing]:
@@ -82,6 +85,12 @@ def array_indices(text: str) -> Iterator[int]:
     """Reads `1,4-10:2%3`."""
     for first, last, step in re.findall(r"([0-9]+)-?([0-9]*):?([0-9]*)", text.partition("%")[0]):
         yield from range(int(first), int(last or first) + 1, int(step or 1) or 1)
+
+
+def _from_squeue(selection: str, where: str) -> list[Listing]:
+    fields = ",".join(f"{name}:{_SEPARATOR}" for name, _ in _FIELDS)
+    options = ["--noheader", "--all", "--array", "--states=all", f"--Format={fields}"]
+    return _parse(["squeue", where, *options, selection])
 
 
 def _parse(command: Sequence[str], timeout_seconds: float | None = None) -> list[Listing]:

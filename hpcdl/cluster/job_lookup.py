@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hpcdl.cluster import slurm
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.job_listing import Listing, from_accounting, from_controller
+from hpcdl.cluster.job_listing import Listing, from_accounting, from_controller, from_federation
 from hpcdl.cluster.job_record import JobRecord, find_records, remembered_records, suffix_in
 from hpcdl.cluster.job_status import (
     JobStatus,
@@ -86,7 +86,7 @@ def recent_statuses(directory: Path) -> list[JobStatus]:
     """All of the user's jobs that the controller has, and the last few that hpcdl submitted."""
     lookup = Lookup()
     by_number: dict[str, list[Listing]] = {}
-    for listing in from_controller(f"--user={os.getuid()}"):
+    for listing in from_federation(f"--user={os.getuid()}"):
         by_number.setdefault(base_of(listing.job), []).append(listing)
     records = find_records(list(by_number), directory)
     statuses, shown = [], set()
@@ -179,9 +179,12 @@ class Lookup:
         return FoundJob(job, statuses, record, next(iter(queued + accounted), None), bool(queued))
 
     def _queued(self, job: JobId) -> list[Listing]:
-        listings = from_controller(f"--jobs={job.base}", job.cluster)
-        if job.cluster and listings and all(each.is_revoked for each in listings):
-            return from_controller(f"--jobs={job.base}", "all")  # --clusters hides the siblings
+        selection = f"--jobs={job.base}"
+        listings = from_controller(selection, job.cluster)
+        if job.is_federated and all(each.is_revoked for each in listings):
+            listings += (
+                from_controller(selection, "all") if job.cluster else from_federation(selection)
+            )
         return listings
 
     def _accounted(self, job: JobId) -> list[Listing]:

@@ -200,6 +200,10 @@ class JobRecord:
     def was_cancelled(self) -> bool:
         return bool(self._read("cancelled"))
 
+    def has_finished(self) -> bool:
+        """The batch script leaves this mark once the program has succeeded."""
+        return os.path.exists(self.folder / "finished")
+
     def has_ended(self) -> bool:
         return self.exit_code() is not None or self.was_cancelled()
 

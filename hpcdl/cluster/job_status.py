@@ -12,6 +12,7 @@ from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.job_listing import FINAL_STATES, Listing, array_indices
 from hpcdl.cluster.job_log import logs_of
 from hpcdl.cluster.job_record import JobRecord
+from hpcdl.cluster.slurm import JobId
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,13 @@ def statuses_from(
 ) -> list[JobStatus]:
     """Of one job, or all tasks of an array. `is_here`: the job's own controller was asked."""
     statuses = {}
-    is_on_sibling = bool(queued) and all(each.is_revoked for each in queued)
     for listing in sorted(accounted, key=lambda each: not each.is_from_range):
         if listing.is_from_range and record and record.task(listing.job).started():
             continue
         status = _listed(listing)
         # The database lags, and misses the end of some jobs altogether.
-        is_credible = status.is_final or is_on_sibling
+        # But in a federation, the job may be on a cluster whose controller does not answer.
+        is_credible = status.is_final or JobId(status.job).is_federated
         statuses[status.job] = status if is_credible else JobStatus(status.job, "UNKNOWN")
     # A federation lists a job once for each cluster, and a requeue leaves an ended copy behind.
     for listing in sorted(queued, key=lambda each: each.state not in FINAL_STATES):
@@ -119,7 +120,9 @@ def _completed(status: JobStatus, record: JobRecord | None) -> JobStatus:
         # Before Slurm 25.11, sacct takes 128 off an exit code such as 143.
         recorded = record.exit_code()
         code = recorded or code
-        if state == "UNKNOWN" and record.was_cancelled():
+        if state == "PREEMPTED" and record.has_finished():
+            state = "COMPLETED"  # from 24.05, Slurm holds an earlier run's preemption against it
+        elif state == "UNKNOWN" and record.was_cancelled():
             state = "CANCELLED"
         elif state == "UNKNOWN" and recorded is not None:
             state = "FAILED" if recorded else "COMPLETED"

@@ -30,7 +30,7 @@ _NOT_ANSWERED = re.compile(
     r"Socket timed out|Zero Bytes were|Unable to contact slurm controller|Unexpected missing socket"
     r"|Unexpected message received|Message (send|receive) failure|Communication \w+ failure"
     r"|Connection (refused|reset|timed out)|Transport endpoint|Broken pipe|Insane message length"
-    r"|Rate limit exceeded|Protocol authentication error"
+    r"|Rate limit exceeded|Protocol authentication error|slurm_(unpack_)?received?_msg"
 )
 PATIENCE_SECONDS = 120
 _RETRY_SECONDS = 3
@@ -142,8 +142,7 @@ def identity_in(configuration: str) -> dict[str, str]:
 def output_of(command: Sequence[str], timeout_seconds: float | None = None) -> str:
     """Empty if the controller does not know the job that the command asks about."""
     answer = _run(command, variables=_ANSWER_FORMAT, timeout_seconds=timeout_seconds)
-    # A command that asks several clusters succeeds even if one of them is down.
-    if (answer.returncode != 0 or not answer.stdout) and _lacks_answer(answer):
+    if answer.returncode != 0 and _lacks_answer(answer):
         last_line = "".join(answer.stderr.strip().splitlines()[-1:])
         raise NoAnswerError(f"{command[0]} got no answer: {last_line}")
     if answer.returncode != 0 and "Invalid job id" not in answer.stderr:

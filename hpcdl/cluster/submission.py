@@ -124,6 +124,8 @@ def _check_dependency(kind: str, job: JobId, directory: Path) -> None:
     if from_controller(f"--jobs={job.number}", job.cluster):
         return
     found = Lookup().by_number(job, directory)
+    if found and not found.is_final:
+        return  # on another cluster of the federation
     states = {status.state for status in found.statuses} if found else {"UNKNOWN"}
     if "UNKNOWN" in states:
         raise ClusterError(

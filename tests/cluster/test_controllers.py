@@ -154,9 +154,9 @@ def test_jobs_that_only_the_database_remembers(two_clusters):
     assert {job: endings(shell, job) for job in expected} == expected
     shell.hpcdl("logs", "-f", array, status=1)
 
-    # Slurm would start these at once.
+    # Older versions of Slurm would start this one at once.
     assert "ended as FAILED" in shell.submit("-d", f"afterok:{killed}", "true", status=1).stderr
-    shell.submit("--test-only", "-d", f"afternotok:{killed},afterok:{array}_0", "true")
+    shell.submit("--test-only", "-d", f"afterany:{killed}:{array}_0", "true")
 
     with contextlib.ExitStack() as stack:
         with controller.down("slurmdbd"):

@@ -13,7 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from hpcdl.cluster import slurm
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.job_listing import Listing
 from hpcdl.cluster.job_record import JobRecord
+from hpcdl.cluster.job_status import statuses_from
 
 from support import HPCDL, ROOT, require
 
@@ -85,6 +89,23 @@ def test_a_job_that_the_controller_has_forgotten(cluster):
     (folder / "exit-code").unlink()
     assert cluster.status("88888")[0]["state"] == "UNKNOWN"
     assert "cannot cancel" in cluster.hpcdl("cancel", "88888", status=1).stderr
+
+
+def test_a_finished_job_is_completed_even_if_slurm_remembers_a_preemption(tmp_path):
+    listing = Listing("7", "PREEMPTED", 0, 0, *[""] * 9, False)
+    record = JobRecord(tmp_path / "7.0123abcd")
+    record.folder.mkdir()
+    assert statuses_from([listing], [], record)[0].exit_code == 1
+    (record.folder / "finished").touch()
+    [status] = statuses_from([listing], [], record)
+    assert (status.state, status.exit_code) == ("COMPLETED", 0)
+
+
+def test_sbatch_itself_is_asked_whether_an_option_needs_a_value(cluster, monkeypatch):
+    monkeypatch.setenv("PATH", cluster.variables["PATH"])
+    slurm.check_switches({"hold": None, "exclusive": None})
+    with pytest.raises(ClusterError, match="--comment needs a value"):
+        slurm.check_switches({"comment": None})
 
 
 def leave_an_old_record(folder, directory):
