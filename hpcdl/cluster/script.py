@@ -43,6 +43,8 @@ def _logs_to_empty(job: Job) -> list[int]:
     is_asked_for = any("open-mode" in option for option in (*job.site.sbatch, *request.sbatch))
     if request.requeue or request.run_number is not None or is_asked_for:
         return []
+    if job.site.template:
+        return []  # its first lines may have written to them already
     patterns = {1: directives.get("output"), 2: directives.get("error")}
     return [n for n, name in patterns.items() if name and not re.search(r"%[0-9]*[AjJ]", name)]
 

@@ -58,6 +58,12 @@ def test_what_does_and_does_not_requeue(cluster):
         shell.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
         shell.wait_until(lambda: "resumed" in (shell.directory / "log").read_text())
 
+    def killed_by_a_signal(shell):
+        program = "scancel --batch --signal=USR2 $SLURM_JOB_ID; sleep 999"
+        job = shell.submit("--parsable", "bash", "-c", program).stdout.strip()
+        assert shell.hpcdl("logs", "-f", job, status=None).returncode != 0
+        assert (shell.directory / ".hpcdl" / "jobs" / job / "exit-code").read_text() != "0\n"
+
     def cancelled(shell):
         job = submit_dawdler(shell)
         shell.hpcdl("cancel", job)
@@ -84,7 +90,7 @@ def test_what_does_and_does_not_requeue(cluster):
         assert len(saves(log)) == 1 and (shell.directory / "weights.npy").exists()
 
     cases = (time_limit, too_slow_for_the_limit, cancelled, finished_after_the_warning)
-    cases += (failed_while_saving, array_task)
+    cases += (failed_while_saving, killed_by_a_signal, array_task)
     cluster.for_each({case.__name__: case for case in cases}, lambda shell, _, case: case(shell))
 
 
