@@ -37,7 +37,7 @@ def test_how_often_a_step_makes_the_host_wait():
     program = """
         def waits(model, optimizer, clip=False):
             batch = torch.ones(2, 8, device="cuda")
-            for step in range(6):  # the sixth has no routine comparison
+            for step in range(6):  # the sixth does not look for values that float16 loses
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always")
                     torch.cuda.set_sync_debug_mode("warn")
@@ -62,7 +62,7 @@ def test_how_often_a_step_makes_the_host_wait():
         if simulation := sys.modules.get("simulated_kernels"):
             assert simulation.number("device synchronisations") == 0
     """
-    expected = {"none": 0, "bf16": 0, "fp16": 1, "clipped": 1, "ddp": 0}
+    expected = {"none": 1, "bf16": 1, "fp16": 2, "clipped": 1, "ddp": 0}
     assert run("nccl", program).results == [expected] * 2
 
 

@@ -251,3 +251,16 @@ def test_the_time_for_which_a_whole_job_was_suspended_is_no_stall():
     """
     job = run_ranks(2, program, env={"HPCDL_STALL_SHUTDOWN_SECONDS": "3"})
     assert job.results == [[1], [1]]
+
+
+def test_a_timeout_also_limits_the_making_of_its_group():
+    program = """
+        from hpcdl.runtime.set_registry import add_group
+        init()
+        if RANK == 0:
+            report(outcome(add_group, [0, 1], 0.2))
+            announce("failed")
+        wait_for("failed")
+    """
+    error = run_ranks(2, program).results[0]
+    assert error.startswith("StalledError") and "all of ranks 0-1 to make that group" in error

@@ -114,7 +114,7 @@ def a_float16_sum_that_is_scaled_down_does_not_overflow(world):
     factors = {"prescale_factor": 0.75, "postscale_factor": 4 / 3}
     both_reductions(world, [60000], "float16", [60000], True, op=world.api.Average, **factors)
     both_reductions(
-        world, [40000], "float16", [5000 * world.size], op=world.api.Sum, postscale_factor=0.125
+        world, [32768], "float16", [4096 * world.size], op=world.api.Sum, postscale_factor=0.125
     )
 
 

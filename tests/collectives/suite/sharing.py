@@ -4,12 +4,13 @@ import pickle
 import weakref
 
 import numpy as np
+from front_ends import NumPy, Torch
 from harness import raises, wait_until
-from world import case, mutable, on_cpu
+from world import case, mutable
 
 
 def has_views(world):
-    return mutable(world) and on_cpu(world)
+    return type(world.front) in (NumPy, Torch)
 
 
 @case(when=mutable)
