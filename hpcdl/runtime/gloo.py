@@ -158,53 +158,47 @@ def _connect(bulletin: Bulletin, address: str, secret: bytes) -> tuple[Any, Stor
     for attempt in range(_ATTEMPTS):
         name = f"gloo {attempt}"
         store = _BulletinStore(bulletin, name)
-        group, opened = _unless_cancelled(bulletin, name, _build, store, bulletin, address)
-        key = secret + name.encode()
-        doubt = _unless_cancelled(bulletin, f"{name} proofs", _check_peers, group, bulletin, key)
-        for descriptor in opened:
-            listeners.ignore_callers(descriptor, address)
-        doubts = list(filter(None, bulletin.gather(doubt)))
-        if not doubts:
-            return group, store
+        outcome = _try_to_connect(name, store, bulletin, address, secret + name.encode())
+        problems = list(filter(None, bulletin.gather(isinstance(outcome, str) and outcome)))
+        if not problems:
+            return outcome, store
     raise InitError(
-        f"Gloo has connected {_ATTEMPTS} times, but {doubts[0]}. Some other program is calling "
-        "this job's ports, or the network drops its traffic"
+        f"Gloo could not connect in {_ATTEMPTS} tries: {problems[0]}. Either the network drops its "
+        "traffic, or another program is calling this job's ports"
     )
 
 
-def _unless_cancelled(
-    bulletin: Bulletin, name: str, function: Callable[..., Any], *arguments: Any
-) -> Any:
-    """On a thread that can be abandoned, as Gloo waits long for a rank that dies meanwhile."""
-    outcome: list[Any] = []
+def _try_to_connect(name: str, store: Store, bulletin: Bulletin, address: str, key: bytes) -> Any:
+    """The group, or what went wrong.
 
-    def call() -> None:
+    On a thread that can be abandoned, as Gloo waits long for a rank that dies meanwhile.
+    """
+    gloo: Any = ProcessGroupGloo
+    outcome: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def build() -> Any:
+        options = gloo._Options()
+        before = listeners.own_sockets()
+        options._devices = [gloo.create_device(hostname=address)]
+        opened = listeners.own_sockets() - before
+        options._timeout = timedelta(seconds=settings.HEARTBEAT_TIMEOUT_SECONDS.get())
+        options._threads = 1
+        group = gloo(store, bulletin.rank, bulletin.size, options)
+        problem = _check_peers(group, bulletin, key)
+        for descriptor, _ in opened:
+            listeners.ignore_callers(descriptor, address)
+        return problem or group
+
+    def report() -> None:
         try:
-            outcome.append(function(*arguments))
+            outcome.put(build())
         except Exception as error:
-            outcome.append(InitError(f"Gloo cannot connect rank {bulletin.rank}: {error}"))
+            outcome.put(f"rank {bulletin.rank} failed at {address} ({error})")
         bulletin.deliver(name, None)
 
-    thread = threading.Thread(target=call, name="hpcdl-gloo-connect", daemon=True)
-    thread.start()
+    threading.Thread(target=report, name="hpcdl-gloo-connect", daemon=True).start()
     bulletin.read(name)
-    thread.join()
-    if isinstance(outcome[0], InitError):
-        bulletin.check()
-        raise outcome.pop()
-    return outcome.pop()
-
-
-def _build(store: Store, bulletin: Bulletin, address: str) -> tuple[Any, list[int]]:
-    """The group, and the sockets that were opened for it to listen on."""
-    gloo: Any = ProcessGroupGloo
-    options = gloo._Options()
-    before = listeners.own_sockets()
-    options._devices = [gloo.create_device(hostname=address)]
-    opened = [descriptor for descriptor, _ in listeners.own_sockets() - before]
-    options._timeout = timedelta(seconds=settings.HEARTBEAT_TIMEOUT_SECONDS.get())
-    options._threads = 1
-    return gloo(store, bulletin.rank, bulletin.size, options), opened
+    return outcome.get()
 
 
 def _check_peers(group: Any, bulletin: Bulletin, key: bytes) -> str | None:

@@ -61,7 +61,7 @@ def test_a_stranger_who_poses_as_a_rank_gets_no_data():
 
         gloo._BulletinStore.set = post_after_strangers
         attempts, gloo._ATTEMPTS = gloo._ATTEMPTS, 1
-        with raises(hpcdl.InitError, "no proof of the job's secret"):
+        with raises(hpcdl.InitError, "another program is calling"):
             init()
         gloo._ATTEMPTS = attempts
         init()  # the stranger wins once more, and then stays silent or sends junk
