@@ -13,8 +13,8 @@ import click
 
 from hpcdl.cli.host_options import ELASTIC_ONLY, host_options, take_host_options
 from hpcdl.cli.job_options import launch_options, refusals
-from hpcdl.launch.command import LaunchError, refuse_separate_worlds
-from hpcdl.launch.local import run_local
+from hpcdl.launch.command import LaunchError
+from hpcdl.launch.local import refuse_separate_worlds, run_local
 from hpcdl.runtime import ancestry
 
 

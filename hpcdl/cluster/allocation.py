@@ -82,7 +82,7 @@ def _as_in_batch_job(job: Job, shell: Mapping[str, str]) -> dict[str, str]:
     per_node = job.directives.get("ntasks-per-node")
     if per_node is None:
         return environment
-    nodes, tasks = job.request.nodes, int(per_node)
+    nodes, tasks = int(shell.get("SLURM_JOB_NUM_NODES", "1")), int(per_node)
     if str(nodes * tasks) != shell.get("SLURM_NTASKS"):
         for name in ("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK"):
             environment.pop(name, None)

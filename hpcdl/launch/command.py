@@ -8,9 +8,6 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 
-from hpcdl.runtime import discovery
-from hpcdl.runtime.errors import InitError
-
 # A shell's exit codes for the same faults.
 CANNOT_EXECUTE = 126
 NOT_FOUND = 127
@@ -22,14 +19,6 @@ class LaunchError(Exception):
     def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(message)
         self.exit_code = exit_code
-
-
-def refuse_separate_worlds(program: str) -> None:
-    """Raises if another launcher has started several of this one."""
-    try:
-        discovery.check_launcher(program, os.environ)
-    except InitError as error:
-        raise LaunchError(str(error), 2) from None
 
 
 def explain_start_failure(

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcdl.launch.command import LaunchError
 from hpcdl.launch.environment import (
     HOSTS_VARIABLE,
     host_environment,
@@ -17,6 +18,8 @@ from hpcdl.launch.environment import (
 from hpcdl.launch.rank import RankSpec
 from hpcdl.launch.style import OutputStyle
 from hpcdl.launch.supervisor import Supervisor
+from hpcdl.runtime import discovery
+from hpcdl.runtime.errors import InitError
 from hpcdl.runtime.job_folder import JobFolder
 
 
@@ -24,6 +27,14 @@ from hpcdl.runtime.job_folder import JobFolder
 class Ending:
     exit_code: int
     last_words: Sequence[str] = ()
+
+
+def refuse_separate_worlds(program: str) -> None:
+    """Raises if another launcher has started several of this one."""
+    try:
+        discovery.check_launcher(program, os.environ)
+    except InitError as error:
+        raise LaunchError(str(error), 2) from None
 
 
 def run_local(command: Sequence[str], ranks: int, env: Mapping[str, str] | None = None) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpcdl.runtime import ancestry, settings
 from hpcdl.runtime.errors import InitError
@@ -86,10 +86,19 @@ def discover(environment: Mapping[str, str]) -> Launch:
     launch = next(_launches(environment), ALONE)
     if launch is ALONE and "PMIX_RANK" in environment and _SRUN.marker not in environment:
         return Launch("a PMIx launcher", _number(environment, "PMIX_RANK"), None, False)
-    if launch.size == 1 and "RANK" in environment and "WORLD_SIZE" in environment:
-        by_hand = _read(_BY_HAND, environment)  # the one process has spawned ranks of its own
-        return by_hand if by_hand.size != 1 else launch
+    if "RANK" in environment and "WORLD_SIZE" in environment and _may_spawn(launch, environment):
+        by_hand = _read(_BY_HAND, environment)
+        if (by_hand.size or 1) > (launch.size or 1):
+            return replace(by_hand, on_one_node=by_hand.on_one_node and launch.on_one_node)
     return launch
+
+
+def _may_spawn(launch: Launch, environment: Mapping[str, str]) -> bool:
+    """Whether WORLD_SIZE can count ranks that the launcher's processes have spawned themselves."""
+    if launch.size == 1 or launch.launcher != _SRUN.name:
+        return launch.size == 1
+    at_start = ancestry.first_environment(ancestry.slurm_task(environment))
+    return bool(at_start) and at_start.get("WORLD_SIZE") != environment["WORLD_SIZE"]
 
 
 def check_launcher(name: str, environment: Mapping[str, str]) -> None:

@@ -78,9 +78,15 @@ def test_only_an_interactive_shell_is_no_task(check_all):
 
 def test_launchers_within_launchers(check_all):
     mpiexec = f"{conda_prefix('mpich')}/bin/mpiexec"
+    spawn = "for i in 0 2; do RANK=$((SLURM_PROCID + i)) WORLD_SIZE=4 python place.py & done; wait"
     torchrun = "python -m torch.distributed.run --standalone"
     cases = {
         "srun-within": ("hpcdl run srun -N2 python place.py", BOTH_NODES),
+        "stale-rank": ("RANK=5 WORLD_SIZE=8 srun -N2 python place.py", BOTH_NODES),
+        "spawned": (
+            f"srun -n2 -N1 -wnode1 sh -c {shlex.quote(spawn)}",
+            "node1 0/4, node1 1/4, node1 2/4, node1 3/4",
+        ),
         "mpiexec-within": (f"hpcdl run {mpiexec} -n 2 python place.py", "login 0/2, login 1/2"),
         "run": ("srun -n2 hpcdl run -np 2 python place.py", None),
         "horovodrun": (f"{mpiexec} -n 2 horovodrun -np 2 python place.py", None),

@@ -90,7 +90,7 @@ def test_warnings_and_errors_have_their_exit_codes(doctor):
     assert (status, set(problems(answer)), collectives(answer)) == (3, expected, [])
     status, answer = doctor(*DOCTOR, **with_mpi("mpich"), HPCDL_MPI_HOME=conda_prefix("openmpi"))
     assert (status, answer["findings"][0]["id"]) == (1, "mpi-launcher-mismatch")
-    assert "started 2 ranks, but MPI says 1" in json.dumps(answer)
+    assert "allreduce by hpcdl through MPI" in collectives(answer)  # by that library's own mpiexec
 
 
 def test_a_core_that_does_not_import_is_a_finding(doctor):

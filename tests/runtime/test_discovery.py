@@ -102,6 +102,12 @@ def test_ranks_spawned_by_a_single_task():
     assert (launch.rank, launch.size) == (1, 2)
 
 
+def test_ranks_spawned_by_each_task():
+    task = {**SRUN, "SLURM_STEP_NUM_NODES": "4", "SLURM_TASK_PID": str(os.getpid())}
+    launch = discover({**task, "RANK": "7", "WORLD_SIZE": "8"})
+    assert (launch.rank, launch.size, launch.on_one_node) == (7, 8, False)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

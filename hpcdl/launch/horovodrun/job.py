@@ -7,13 +7,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from hpcdl.launch.command import refuse_separate_worlds
 from hpcdl.launch.driver import Plan
 from hpcdl.launch.environment import HOSTS_VARIABLE
 from hpcdl.launch.horovodrun import mpiexec
 from hpcdl.launch.horovodrun.ranks import place_variables
 from hpcdl.launch.hosts import is_this_machine
-from hpcdl.launch.local import Ending, supervise_local
+from hpcdl.launch.local import Ending, refuse_separate_worlds, supervise_local
 from hpcdl.launch.request import Request
 from hpcdl.launch.style import OutputStyle
 
