@@ -118,8 +118,11 @@ def directives_for(
     if not request.requeue and not any("open-mode" in each for each in site.forbidden_directives):
         extra.setdefault("open-mode", "append")  # Slurm also restarts a job that lost a node
     own |= _gpu_options(request, site, tasks)
-    if ranks_per_task > 1 and not request.cpus_per_task:
-        own["mincpus"] = ranks_per_task
+    if ranks_per_task > 1 and not request.cpus_per_task and "cpus-per-gpu" not in extra:
+        # A CPU for each rank; the script still starts one task a node. Slurm 25.11 refuses
+        # --mincpus here, and --cpus-per-task would replace the partition's default for GPUs.
+        per_task_gpus = "gpus-per-task" in {*own, *extra}
+        own["cpus-per-task" if per_task_gpus else "ntasks-per-node"] = ranks_per_task
     if ranks_per_task > 1 and (gpus := extra.get("gpus-per-task")):
         extra["gpus-per-task"] = re.sub(
             r"[0-9]+(?=,|$)", lambda count: str(int(count[0]) * ranks_per_task), gpus

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 REMOVED = "[removed]"
 _SHORTEST_SECRET = 6
@@ -93,7 +93,7 @@ def _key_detector() -> Callable[[str], bool]:
     from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
     from detect_secrets.plugins.high_entropy_strings import Base64HighEntropyString
 
-    plugins = get_mapping_from_secret_type_to_class().values()
+    plugins: Iterable[type] = get_mapping_from_secret_type_to_class().values()
     kinds = (kind for kind in plugins if kind.__name__ != "IPPublicDetector")
     forms = [_KEY_FORMS, *(form for kind in kinds for form in getattr(kind(), "denylist", ()))]
     entropy_of = Base64HighEntropyString().calculate_shannon_entropy

@@ -215,9 +215,13 @@ def test_defaults_give_way(dry_run, profile):
         ),
         (
             "juwels",
-            "ntasks-per-node=1 partition=booster gres=gpu:4 mincpus=4",
+            "ntasks-per-node=4 partition=booster gres=gpu:4",
             "srun --kill-on-bad-exit=1 --cpu-bind=none",
-            ["MASTER_ADDR=${hpcdl_hosts[0]}i\n", "exec torchrun_jsc ", "--nproc-per-node=4"],
+            [
+                "MASTER_ADDR=${SLURMD_NODENAME:-$(uname -n)}i\n",
+                "exec torchrun_jsc ",
+                "--nproc-per-node=4",
+            ],
         ),
         (
             "pitzer",
