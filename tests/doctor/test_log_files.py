@@ -215,9 +215,7 @@ def test_a_known_secret_is_removed_even_if_cut_short():
 def test_ordinary_output_is_not_taken_for_a_secret():
     text = "tokens=512 tokenizer: gpt2 pad_token_id=0 --max-tokens 9 forward_pass: 3 ms\n"
     text += 'File "/opt/py-torch-2.1-h4k7mzq2xw3bnc5vtj6ydfge7lrsua2p/credentials.py", line 3\n'
-    text += (
-        "undefined symbol: _ZN3c104impl8GPUTrace13gpuTraceStateEv in Qwen2ForCausalLM\n"
-    )
+    text += "undefined symbol: _ZN3c104impl8GPUTrace13gpuTraceStateEv in Qwen2ForCausalLM\n"
     text += FAILURE + TIME_LIMIT
     assert Redactor({"PWD": "train.py", "TOKENIZERS_PARALLELISM": "empty batch"}, [])(text) == text
 
