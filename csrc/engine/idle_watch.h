@@ -7,7 +7,6 @@
 #include <cmath>
 
 #include "common/wire.h"
-#include "engine/background_thread.h"
 #include "engine/membership.h"
 #include "engine/recent_operations.h"
 #include "engine/usage.h"
@@ -72,16 +71,8 @@ class IdleWatch {
 
  private:
   static constexpr int kQuestionsPerLimit = 30;
-  // Above what a loader's idle workers, heartbeats and loggers take.
-  static constexpr double kLeastCores = 0.02, kLeastBytesPerSecond = 64 << 10;
-  static constexpr long kLeastGpuPercent = 10;
-  static constexpr double kCpuSecondsOfRounding = 0.05;
 
   enum class Line : uint8_t { Question, Answer, News };
-
-  struct GpuState {
-    std::atomic<bool> is_being_read{false}, was_busy{false};
-  };
 
   void send(Line line, int receiver = SideChannel::kEveryone) {
     std::string message;
@@ -106,30 +97,10 @@ class IdleWatch {
   bool has_worked() {
     const std::lock_guard lock(mutex_);
     const auto now = Clock::now();
-    if (now - measured_ < period_ / 2) return false;  // whoever asked then has had the answer
-    const double seconds =
-        std::chrono::duration<double>(now - std::exchange(measured_, now)).count();
-    Usage usage;
-    add_usage_of_tree(getpid(), usage);
-    usage.cpu_seconds -= static_cast<double>(polling_nanoseconds_) * 1e-9;
-    const Usage before = std::exchange(usage_, usage);
+    if (now - meter_.last_read() < period_ / 2) return false;  // whoever asked then has the answer
+    const bool has_used_much = meter_.read(static_cast<double>(polling_nanoseconds_) * 1e-9);
     const uint64_t operations_before = std::exchange(operations_, recent_.count());
-    return is_excused_.exchange(false) || operations_ != operations_before ||
-           usage.cpu_seconds - before.cpu_seconds > kLeastCores * seconds + kCpuSecondsOfRounding ||
-           usage.file_bytes - before.file_bytes > kLeastBytesPerSecond * seconds || gpu_was_busy();
-  }
-
-  // The answer comes one call late, from a thread that a hanging GPU may keep.
-  bool gpu_was_busy() {
-    const bool was_busy = gpu_->was_busy.exchange(false);
-    if (gpu_->is_being_read.exchange(true)) return was_busy;
-    start_background_thread("hpcdl-gpu-use", [gpu = gpu_] {
-      for (const long percent : gpu_utilizations()) {
-        if (percent >= kLeastGpuPercent) gpu->was_busy = true;
-      }
-      gpu->is_being_read = false;
-    }).detach();
-    return was_busy;
+    return is_excused_.exchange(false) || operations_ != operations_before || has_used_much;
   }
 
   Membership& membership_;
@@ -142,10 +113,8 @@ class IdleWatch {
   std::atomic<int64_t> polling_nanoseconds_{0};
 
   std::mutex mutex_;
-  Clock::time_point measured_ = Clock::now();
-  Usage usage_;
+  WorkMeter meter_{getpid()};
   uint64_t operations_ = 0;
-  const std::shared_ptr<GpuState> gpu_ = std::make_shared<GpuState>();
 };
 
 }  // namespace hpcdl

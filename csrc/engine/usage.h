@@ -5,11 +5,16 @@
 #include <glob.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <fstream>
+#include <memory>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
+
+#include "engine/background_thread.h"
 
 namespace hpcdl {
 
@@ -73,5 +78,52 @@ inline std::vector<long> gpu_utilizations() {
   call("nvmlShutdown");
   return percents;
 }
+
+class WorkMeter {
+ public:
+  explicit WorkMeter(long process) : process_(process) {}
+
+  std::chrono::steady_clock::time_point last_read() const { return last_read_; }
+
+  // Whether the process has worked since the last call. `polling_seconds` is a total.
+  bool read(double polling_seconds) {
+    const auto now = std::chrono::steady_clock::now();
+    const double seconds =
+        std::chrono::duration<double>(now - std::exchange(last_read_, now)).count();
+    Usage usage{-polling_seconds};
+    add_usage_of_tree(process_, usage);
+    const Usage before = std::exchange(usage_, usage);
+    return usage.cpu_seconds - before.cpu_seconds > kLeastCores * seconds + kCpuSecondsOfRounding ||
+           usage.file_bytes - before.file_bytes > kLeastBytesPerSecond * seconds || gpu_was_busy();
+  }
+
+ private:
+  // Above what a loader's idle workers, heartbeats and loggers take.
+  static constexpr double kLeastCores = 0.02, kLeastBytesPerSecond = 64 << 10;
+  static constexpr long kLeastGpuPercent = 10;
+  static constexpr double kCpuSecondsOfRounding = 0.05;
+
+  struct GpuState {
+    std::atomic<bool> is_being_read{false}, was_busy{false};
+  };
+
+  // The answer comes one call late, from a thread that a hanging GPU may keep.
+  bool gpu_was_busy() {
+    const bool was_busy = gpu_->was_busy.exchange(false);
+    if (gpu_->is_being_read.exchange(true)) return was_busy;
+    start_background_thread("hpcdl-gpu-use", [gpu = gpu_] {
+      for (const long percent : gpu_utilizations()) {
+        if (percent >= kLeastGpuPercent) gpu->was_busy = true;
+      }
+      gpu->is_being_read = false;
+    }).detach();
+    return was_busy;
+  }
+
+  const long process_;
+  std::chrono::steady_clock::time_point last_read_ = std::chrono::steady_clock::now();
+  Usage usage_;
+  const std::shared_ptr<GpuState> gpu_ = std::make_shared<GpuState>();
+};
 
 }  // namespace hpcdl

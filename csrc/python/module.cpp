@@ -1,6 +1,7 @@
 // hpcdl._core. Only hpcdl.runtime uses it; hpcdl/_core.pyi describes it.
 #include <system_error>
 
+#include "engine/usage.h"
 #include "kernels/reduce.h"
 #include "python/bindings.h"
 
@@ -57,6 +58,9 @@ PYBIND11_MODULE(_core, module) {
   bind_timeline(module);
   bind_worker_signals(module);
   module.def("address_of", address_of);
+  py::class_<hpcdl::WorkMeter>(module, "WorkMeter")
+      .def(py::init<long>())
+      .def("read", [](hpcdl::WorkMeter& self) { return self.read(0); });
 
   py::list dtypes, kinds;
   for (size_t code = 0; code < kTensorDTypes; ++code) dtypes.append(kDTypes[code].name);

@@ -138,6 +138,9 @@ class Agent:
             self._is_suspended = order["on"]
             groups = [-process.pid for process in self._ranks.values()]
             send_signal(groups, signal.SIGSTOP if order["on"] else signal.SIGCONT)
+        elif kind == "measure":
+            if (measured := self._pulses.get(order["worker"])) and measured.work.read():
+                self._driver.send("from rank", worker=order["worker"], message={"kind": "worked"})
         elif kind == "evict":
             self._evict(order["worker"], order["fate"])
         elif kind == "end":

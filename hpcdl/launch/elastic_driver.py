@@ -25,6 +25,7 @@ from hpcdl.runtime.job_folder import JobFolder
 
 # How long a newcomer waits for others that are still starting, to spare the job an interruption.
 _COMPANY_SECONDS = 2.0
+_QUESTIONS_PER_LIMIT = 30
 _STRAY_COLLECTIVE = (
     "was turned away: it called a collective before the function under elastic.run, which the "
     "running ranks will not call again. Remove that call, or move it into the function"
@@ -60,6 +61,9 @@ class ElasticDriver(Driver):
         watches = not settings.STALL_CHECK_DISABLE.get(plan.environment)
         self._stall_warning = watches and settings.STALL_WARNING_SECONDS.get(plan.environment)
         self._stall_shutdown = watches and settings.STALL_SHUTDOWN_SECONDS.get(plan.environment)
+        self._stall_idle = watches and settings.STALL_IDLE_SECONDS.get(plan.environment)
+        self._idle_seconds = self._last_measured = 0.0
+        """For how long the awaited have not worked, counted in questions to skip a suspension."""
         self._awaited: list[Worker] = []
         """Those who were last reported to hold up a new world."""
         self._failures: list[Exit] = []
@@ -91,6 +95,8 @@ class ElasticDriver(Driver):
         is_current = message.get("generation") == self._generation
         if kind == "stalled":
             self._give_up("an operation has stalled", SETTLE_SECONDS)
+        elif kind == "worked":
+            self._idle_seconds = 0
         elif kind == "stray collective" and is_current:
             for newcomer in self._newcomers & set(self._members):
                 self._evict(newcomer, _STRAY_COLLECTIVE)
@@ -235,7 +241,14 @@ class ElasticDriver(Driver):
         now = time.monotonic()
         waited = now - min((each.ready_since or now for each in staying), default=now)
         awaited = [each for each in staying if not each.ready_since]
-        must_end = 0 < self._stall_shutdown < waited
+        period = max(self._stall_idle / _QUESTIONS_PER_LIMIT, 1)
+        if not (self._stall_idle and waited):
+            self._idle_seconds, self._last_measured = 0, now
+        elif now > self._last_measured + period:
+            self._idle_seconds, self._last_measured = self._idle_seconds + period, now
+            for worker in awaited:
+                self._agents[worker.host].send("measure", worker=worker.number)
+        must_end = 0 < self._stall_shutdown < waited or self._idle_seconds > self._stall_idle
         if (must_end or 0 < self._stall_warning < waited) and awaited != self._awaited:
             self._awaited = awaited
             for worker in awaited:
@@ -253,6 +266,7 @@ class ElasticDriver(Driver):
         left_behind = [each for each in self._members if each not in workers]
         self._tell(left_behind, kind="broken", reason="the job goes on without it", stops=False)
         self._newcomers, self._awaited = set(workers) - set(self._members), []
+        self._idle_seconds = 0
         self._announce(workers)
         self._unformed, self._change, self._failures = set(workers), 0, []
 

@@ -8,6 +8,7 @@ import socket
 import struct
 from pathlib import Path
 
+from hpcdl import _core
 from hpcdl.runtime.channel import Channel
 
 _CREDENTIALS = struct.Struct("iII")
@@ -38,6 +39,7 @@ class Pulse:
     def __init__(self, pid: int, seconds: int) -> None:
         self.channel: Channel | None = None
         """Open from the rank's first `init()` until its Python exits."""
+        self.work = _core.WorkMeter(pid)
         self._pid = self._python_pid = pid
         self._deadline = Deadline(seconds)
         self._awaits_answer = False

@@ -173,6 +173,18 @@ def test_a_rank_that_never_comes_to_the_new_world_is_a_stall(training):
     training.ends_with(1, "worker 1 on localhost has kept the others waiting", "has stalled")
 
 
+def test_a_new_world_waits_for_a_rank_that_works_and_not_for_one_that_is_idle(training):
+    source = """
+        hpcdl.init(); hpcdl.barrier()
+        end = time.monotonic() + 4 * hpcdl.rank()
+        while time.monotonic() < end: pass
+        hpcdl.shutdown(); hpcdl.init(); print("formed again"); hpcdl.barrier()
+        time.sleep(600) if hpcdl.rank() else (hpcdl.shutdown(), hpcdl.init())
+    """
+    training.start("-np 2 --min-np 1", command=python(source), HPCDL_STALL_IDLE_SECONDS=2)
+    training.ends_with(1, "formed again", "has kept the others waiting", "has stalled")
+
+
 def test_a_job_that_is_stopped_before_it_has_ranks_is_no_success(training):
     training.offer("localhost:1")
     training.start("-np 2", DISCOVER)
