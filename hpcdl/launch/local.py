@@ -32,7 +32,7 @@ class Ending:
 def refuse_separate_worlds(program: str) -> None:
     """Raises if another launcher has started several of this one."""
     try:
-        discovery.check_launcher(program, os.environ)
+        discovery.check_launcher(program, os.environ, os.getpid())
     except InitError as error:
         raise LaunchError(str(error), 2) from None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -20,12 +21,19 @@ class _Status(NamedTuple):
     terminal: int = 0
 
 
-def ancestors() -> Iterator[int]:
-    """From the parent upwards, as far as they can be seen."""
-    process = os.getppid()
+def ancestors(child: int = 0) -> Iterator[int]:
+    """From the parent upwards, as far as they can be seen. By default, this process's."""
+    process = _status(child).parent if child else os.getppid()
     while process > 1:
         yield process
         process = _status(process).parent
+
+
+def programs() -> Iterator[tuple[int, Path]]:
+    """What each ancestor runs. The chain ends at another user's daemon."""
+    with contextlib.suppress(OSError):
+        for process in ancestors():
+            yield process, Path(os.readlink(f"/proc/{process}/exe"))
 
 
 def first_environment(process: int) -> dict[str, str]:

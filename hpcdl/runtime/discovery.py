@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -79,11 +80,12 @@ _SRUN = _Launcher(
     job_name=("SLURM_JOB_ID", "SLURM_STEP_ID"),
 )
 _PMI = _Launcher("a PMI launcher", "PMI_SIZE", "PMI_RANK", "PMI_SIZE")
+_MPIEXEC = re.compile(r"(mpiexec|mpirun).*|prte|prterun|orterun")  # not the daemons, such as prted
 _BY_HAND = _Launcher("RANK and WORLD_SIZE", "RANK", "RANK", "WORLD_SIZE", None, _TORCH_JOB)
 
 
 def discover(environment: Mapping[str, str]) -> Launch:
-    launch = next(_launches(environment), ALONE)
+    launch, _ = next(_launches(environment, os.getpid()), (ALONE, 0))
     if launch is ALONE and "PMIX_RANK" in environment and _SRUN.marker not in environment:
         return Launch("a PMIx launcher", _number(environment, "PMIX_RANK"), None, False)
     if "RANK" in environment and "WORLD_SIZE" in environment and _may_spawn(launch, environment):
@@ -101,19 +103,31 @@ def _may_spawn(launch: Launch, environment: Mapping[str, str]) -> bool:
     return bool(at_start) and at_start.get("WORLD_SIZE") != environment["WORLD_SIZE"]
 
 
-def check_launcher(name: str, environment: Mapping[str, str]) -> None:
-    """For a launcher that is about to start a job: another may have started several of it."""
-    _refuse_several(next(_launches(environment), ALONE), name, environment)
+def check_launcher(name: str, environment: Mapping[str, str], process: int) -> None:
+    """For the process of a launcher: another may have started several of it."""
+    outer, started = next(_launches(environment, process), (ALONE, 0))
+    # A rank 0 that starts it, as for an evaluation, may be the only one. Any other refuses.
+    if outer.rank != 0 or started == process:
+        _refuse_several(outer, name, environment)
+
+
+def check_mpiexec() -> None:
+    """For a rank of an MPI's launcher, if that runs on this node."""
+    for process, program in ancestry.programs():
+        if _MPIEXEC.fullmatch(program.name):
+            return check_launcher("mpiexec", ancestry.first_environment(process), process)
 
 
 def check_torchrun(environment: Mapping[str, str]) -> None:
     """For a rank of torchrun: another launcher may have started more torchruns than have met."""
-    own, outer, *_ = (*_launches(environment), ALONE, ALONE)
+    own, outer, *_ = (*(each for each, _ in _launches(environment, os.getpid())), ALONE, ALONE)
     if (outer.rank, outer.size) == (own.rank, own.size) or "GROUP_WORLD_SIZE" not in environment:
         return  # the wrapper of `hpcdl submit` makes Slurm's variables describe the rank
     met = _number(environment, "GROUP_WORLD_SIZE")
     may_shrink = environment.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-    if met < (outer.size or 1) and not (may_shrink and met > 1):
+    # srun would let its task 0 train on after the others have refused.
+    may_be_the_only = outer.rank == 0 and outer.launcher != _SRUN.name
+    if met < (outer.size or 1) and not (may_shrink and met > 1) and not may_be_the_only:
         _refuse_several(outer, "torchrun", environment)
 
 
@@ -129,13 +143,16 @@ def _refuse_several(outer: Launch, inner: str, environment: Mapping[str, str]) -
         )
 
 
-def _launches(environment: Mapping[str, str]) -> Iterator[Launch]:
-    """Innermost first. A launcher passes on the variables of whatever started it."""
+def _launches(environment: Mapping[str, str], process: int) -> Iterator[tuple[Launch, int]]:
+    """The launchers above a process, innermost first, and what each has started (0 if unknown).
+
+    A launcher passes on the variables of whatever started it.
+    """
     rest = [launcher for launcher in _LAUNCHERS if launcher.marker in environment]
-    process = os.getpid()
-    for parent in ancestry.ancestors():
+    task = ancestry.slurm_task(environment)
+    for parent in ancestry.ancestors(process):
         # The parent lacks what it has set itself. Slurm sets no other launcher's variables.
-        if process == ancestry.slurm_task(environment):
+        if process == task:
             parents = ancestry.first_environment(process)
             rest = [launcher for launcher in rest if launcher.has_set(environment, parents)]
             break
@@ -143,13 +160,13 @@ def _launches(environment: Mapping[str, str]) -> Iterator[Launch]:
             parents = ancestry.first_environment(parent)
             for launcher in [each for each in rest if each.has_set(environment, parents)]:
                 rest.remove(launcher)
-                yield _read(launcher, environment)
+                yield _read(launcher, environment), process
         process = parent
-    yield from (_read(launcher, environment) for launcher in rest)
+    yield from ((_read(launcher, environment), 0) for launcher in rest)
     if ancestry.is_srun_task(environment):
-        yield _read(_SRUN, environment)
+        yield _read(_SRUN, environment), task
     elif _PMI.marker in environment and _SRUN.marker not in environment:
-        yield _read(_PMI, environment)
+        yield _read(_PMI, environment), 0
 
 
 def _read(launcher: _Launcher, environment: Mapping[str, str]) -> Launch:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import shutil
@@ -92,7 +91,7 @@ def _is_open_mpi(library: Path) -> bool:
 def _guesses(site_home: str) -> Iterator[tuple[Path | None, str]]:
     if site_home:
         yield library_in(Path(site_home)), "chosen when hpcdl was built"
-    for program in _ancestor_programs():
+    for _, program in ancestry.programs():
         if program.name.startswith(_LAUNCHER_PROGRAMS):
             yield _library_beside(program), f"beside the launcher, {program.name}"
     for name in ("mpiexec", "mpirun_rsh", "mpicc"):
@@ -102,9 +101,3 @@ def _guesses(site_home: str) -> Iterator[tuple[Path | None, str]]:
         for name in LIBRARY_NAMES:
             if Path(folder, name).is_file():
                 yield Path(folder, name), "on LD_LIBRARY_PATH"
-
-
-def _ancestor_programs() -> Iterator[Path]:
-    with contextlib.suppress(OSError):  # the chain ends at another user's daemon
-        for process in ancestry.ancestors():
-            yield Path(os.readlink(f"/proc/{process}/exe"))

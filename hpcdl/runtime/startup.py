@@ -47,6 +47,8 @@ def start(comm: Any, transport: Transport | None, launch: discovery.Launch | Non
     launch = launch or discovery.discover(os.environ)
     if launch.launcher == "torchrun":
         discovery.check_torchrun(os.environ)
+    elif launch.job_name is None and launch is not discovery.ALONE:
+        discovery.check_mpiexec()
     communicator = comm if mpi.is_communicator(comm) else None
     # Before a rank outside `comm` is turned away, since MPI starts on all ranks or on none.
     level = mpi.start(launch) if communicator is not None or _needs_mpi(launch) else None

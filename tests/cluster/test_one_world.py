@@ -78,6 +78,7 @@ def test_only_an_interactive_shell_is_no_task(check_all):
 
 def test_launchers_within_launchers(check_all):
     mpiexec = f"{conda_prefix('mpich')}/bin/mpiexec"
+    mpirun = f"{conda_prefix('openmpi')}/bin/mpirun --allow-run-as-root"
     spawn = "for i in 0 2; do RANK=$((SLURM_PROCID + i)) WORLD_SIZE=4 python place.py & done; wait"
     torchrun = "python -m torch.distributed.run --standalone"
     cases = {
@@ -90,6 +91,12 @@ def test_launchers_within_launchers(check_all):
         "mpiexec-within": (f"hpcdl run {mpiexec} -n 2 python place.py", "login 0/2, login 1/2"),
         "run": ("srun -n2 hpcdl run -np 2 python place.py", None),
         "horovodrun": (f"{mpiexec} -n 2 horovodrun -np 2 python place.py", None),
+        "mpiexec": (f"srun -n2 {mpiexec} -launcher fork -n 2 python place.py", None),
+        "mpirun": (f"srun -n2 {mpirun} --oversubscribe -n 2 python place.py", None),
+        "from-rank-0": (
+            "srun -N2 bash -c '((SLURM_PROCID)) || hpcdl run -np 2 python place.py; exit'",
+            "node1 0/2, node1 1/2",
+        ),
         "torchrun": (f"srun -N2 {torchrun} place.py", None),
         "sweep": (
             "HPCDL_SEPARATE_WORLDS=1 srun -N2 hpcdl run python place.py",
