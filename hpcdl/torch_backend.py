@@ -14,6 +14,13 @@ from typing import Any, Callable
 
 NAME = "hpcdl"
 _FOR_EVER_SECONDS = 1 << 30
+# The seconds that they give as timeout= unasked. Hugging Face's Trainer goes through accelerate.
+_DEFAULTS_OF_LIBRARIES = {
+    "accelerate": [1800],
+    "deepspeed": [600, 1800],
+    "lightning": [1800],
+    "lightning_fabric": [1800],
+}
 
 
 class _Plugins(dict[str, Any]):
@@ -74,6 +81,11 @@ def _given_timeout(call: dict[str, Any]) -> float:
     if timeout is None or timeout is sys.modules["torch.distributed"].constants.default_pg_timeout:
         return 0
     seconds: float = timeout.total_seconds()
+    modules = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(sys._getframe()))
+    packages = (str(module).partition(".")[0] for module in modules)
+    caller = next((each for each in packages if each not in (NAME, "torch")), "")
+    if seconds in _DEFAULTS_OF_LIBRARIES.get(caller, ()):
+        return 0
     return seconds if 0 < seconds < _FOR_EVER_SECONDS else _FOR_EVER_SECONDS
 
 

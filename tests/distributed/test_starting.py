@@ -216,12 +216,15 @@ def test_a_given_timeout_is_the_limit_of_its_group(run):
     assert "The job ends now; the group's timeout=" in job.output
 
 
-def test_a_timeout_beats_the_setting_and_torchs_default_is_none(run):
+def test_a_timeout_beats_the_setting_and_a_default_is_none(run):
     program = """
         import time
         from datetime import timedelta
         from harness import RANK, announce, outcome, report, wait_for
-        dist.init_process_group("hpcdl")
+        start = 'dist.init_process_group("hpcdl", timeout=timedelta(minutes=30))'
+        # Rank 0 starts as Hugging Face's Trainer does.
+        exec(start, {**globals(), "__name__": "accelerate.state"}) if RANK == 0 else None
+        dist.init_process_group("hpcdl") if RANK == 1 else None
         patient = dist.new_group(timeout=timedelta(hours=3))
         time.sleep(3 * RANK)
         report(count(patient))
