@@ -27,6 +27,9 @@ _UNUSED_TAG, _PROOF_TAG = 2**31 - 1, 2**31 - 2
 _IDLE_SECONDS = 2
 _ATTEMPTS = 3
 
+_failed_devices: list[Any] = []
+"""Once one is freed, torch 2.1 aborts when a stranger who is still connected to it hangs up."""
+
 _Queue = tuple[str, int, int]
 """The transfers of one direction, peer and tag, which finish in order."""
 
@@ -179,7 +182,8 @@ def _try_to_connect(name: str, store: Store, bulletin: Bulletin, address: str, k
     def build() -> Any:
         options = gloo._Options()
         before = listeners.own_sockets()
-        options._devices = [gloo.create_device(hostname=address)]
+        options._devices = [device := gloo.create_device(hostname=address)]
+        _failed_devices.append(device)
         opened = listeners.own_sockets() - before
         options._timeout = timedelta(seconds=settings.HEARTBEAT_TIMEOUT_SECONDS.get())
         options._threads = 1
@@ -187,6 +191,8 @@ def _try_to_connect(name: str, store: Store, bulletin: Bulletin, address: str, k
         problem = _check_peers(group, bulletin, key)
         for descriptor, _ in opened:
             listeners.ignore_callers(descriptor, address)
+        if not problem:
+            _failed_devices.remove(device)
         return problem or group
 
     def report() -> None:

@@ -69,6 +69,9 @@ def test_a_stranger_who_poses_as_a_rank_gets_no_data():
         report(b"private" in b"".join(map(heard, strangers)))
         with raises(socket.timeout):
             socket.create_connection(ports[-1], 0.2)
+        for stranger in strangers:
+            stranger.close()
+        hpcdl.barrier()
     """
     job = on_two_hosts(source, HPCDL_HEARTBEAT_TIMEOUT_SECONDS="2")
     assert job.reports == [["private" * 2, False]] * 2
