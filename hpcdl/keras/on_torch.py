@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
+from hpcdl.runtime import arrays
 from hpcdl.runtime.arrays import Array
-from hpcdl.runtime.gradients import StepReducer, naming_tensors
-from hpcdl.runtime.operations import BLOCKING, Sum
+from hpcdl.runtime.gradients import Gradients, StepReducer, naming_tensors, second_sum_error
+from hpcdl.runtime.operations import BLOCKING, Max, Sum
 from hpcdl.runtime.process_sets import global_process_set
-from hpcdl.torch.by_hand import count_allreduces
+from hpcdl.torch import by_hand
 from hpcdl.torch.compression import FP16Compressor, escapes_float16
 from hpcdl.torch.eager import never_compiled
-from hpcdl.torch.fingerprint import fingerprint
-from hpcdl.torch.tensors import TensorOperations, operations
+from hpcdl.torch.tensors import operations
 
 __all__ = [
     "Reducer",
@@ -33,13 +33,23 @@ to_tensor = keras.ops.convert_to_tensor
 
 
 class Reducer(StepReducer):
-    operations = TensorOperations()  # apart from the program's, which are counted
+    operations = operations
     float16_compressor = FP16Compressor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.op == Sum:
-            count_allreduces()
+            by_hand.note_sums()
+
+    def accumulate(self, gradients: Gradients, variables: Sequence[Any]) -> Gradients | None:
+        sums = super().accumulate(gradients, variables)
+        if sums is not None and self.op == Sum and self.has_peers():
+            shared = [each for each, local in zip(sums, self.are_local(variables)) if not local]
+            votes = np.array(by_hand.vote(shared), np.int64)
+            votes = arrays.allreduce(votes, op=Max, process_set=self.process_set)
+            if by_hand.were_summed(votes.tolist()):
+                raise second_sum_error()
+        return sums
 
     def dense(self, gradient: Any, variable: Any) -> Any:
         return torch.zeros_like(variable.value)
@@ -49,9 +59,6 @@ class Reducer(StepReducer):
 
     def array(self, tensor: Any) -> Array:
         return np.asarray(keras.ops.convert_to_numpy(tensor))
-
-    def checksum(self, gradient: Any) -> int:
-        return fingerprint(gradient)
 
     def escapes_float16(self, tensor: Any) -> bool:
         return escapes_float16(tensor, *self.growth_and_shrinkage(tensor.is_cuda))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import re
 import weakref
 from abc import ABC, abstractmethod
@@ -13,8 +12,7 @@ from typing import Any, Callable, ClassVar, NamedTuple
 
 import numpy as np
 
-from hpcdl.runtime import arrays, double_sums, float16
-from hpcdl.runtime.checksums import combined
+from hpcdl.runtime import arrays, float16
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.errors import MismatchError
 from hpcdl.runtime.operations import BLOCKING, Average, Max, Operations, Sum
@@ -90,7 +88,6 @@ class StepReducer(ABC):
         self._local_layers: list[Any] = []
         self._accumulated: dict[tuple[int, ...], tuple[int, Gradients]] = {}
         self._resumed: list[tuple[int, Gradients]] = []
-        self._watch = double_sums.Watch()
         if passes_per_step > 1:
             accumulating[next(_numbers)] = self
 
@@ -111,10 +108,6 @@ class StepReducer(ABC):
     def array(self, tensor: Any) -> arrays.Array:
         """The reverse."""
         return np.asarray(tensor)
-
-    def checksum(self, gradient: Any) -> int:
-        """For a front end whose optimizers take op=Sum."""
-        raise NotImplementedError
 
     def key(self, variable: Any) -> int:
         return id(variable)
@@ -151,38 +144,7 @@ class StepReducer(ABC):
     ) -> Any:
         """Calls `step` with the totals, unless more passes are to be accumulated."""
         sums = self.accumulate(gradients, variables)
-        if sums is None:
-            return None
-        if self.op == Sum and self.has_peers():
-            self.refuse_second_sum(sums, variables)
-        return step(self.totals(sums, variables))
-
-    def refuse_second_sum(
-        self,
-        gradients: Gradients,
-        variables: Sequence[Any],
-        name: str | None = None,
-        reduced: Sequence[int] = (),
-        are_own: bool = False,
-    ) -> None:
-        """A front end may know the places of `reduced` gradients, or that all are this rank's."""
-        shared = [
-            at
-            for at, is_local in enumerate(self.are_local(variables))
-            if not is_local and gradients[at] is not None
-        ]
-        elements = 0 if are_own else sum(math.prod(variables[at].shape) for at in shared)
-        checksums = (self.checksum(gradients[at]) for at in shared)
-        vote = self._watch.vote(elements, lambda: combined(checksums))
-        votes = np.array([max(set(reduced).intersection(shared), default=-1), *vote], np.int64)
-        arrays.operations.allreduce(
-            [votes], name and f"{name}.votes", Max, 1, 1, self.process_set, BLOCKING, True, True
-        )
-        if 0 <= votes[0] < len(variables):
-            what = f"a gradient of {name_of(variables[votes[0]])} that holds a reduced one"
-            raise double_sums.refusal(what)
-        if double_sums.were_reduced(votes[1:].tolist()):
-            raise double_sums.refusal()
+        return None if sums is None else step(self.totals(sums, variables))
 
     def accumulate(self, gradients: Gradients, variables: Sequence[Any]) -> Gradients | None:
         """Returns this rank's sums on the last pass of a step, and otherwise None."""
@@ -304,6 +266,14 @@ def forget_steps() -> None:
     """For a new world, in which a rank that has just started must be like the others."""
     for reducer in list(accumulating.values()):
         reducer.resume_steps([])
+
+
+def second_sum_error(what: str = "a gradient") -> MismatchError:
+    return MismatchError(
+        f"an optimizer with op=Sum was given {what} that holds a sum over the ranks, and would sum "
+        "it again. Give it each rank's own gradients, and put any further term into the loss. For "
+        "gradients that the program sums itself, use an optimizer that is not distributed"
+    )
 
 
 def check_sparse_reduction(op: int, *factors: float) -> None:

@@ -6,13 +6,12 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterable
 from typing import Any, Callable
 
 import tensorflow as tf
 
-from hpcdl.runtime import double_sums, lifecycle, operations, set_registry
+from hpcdl.runtime import lifecycle, operations, set_registry
 from hpcdl.runtime.collectives import reduce_op
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.gradients import check_sparse_reduction
@@ -94,10 +93,7 @@ def grouped_allreduce(
         )
     )
     parts = _converted(part for each in sparse for part in (each.values, each.indices))
-    # A few rows may stand for a gradient of any size.
-    gathered = iter(
-        differentiable.allgather(parts, label, lambda *_: double_sums.note_allreduce(sys.maxsize))
-    )
+    gathered = iter(differentiable.allgather(parts, label, note))
 
     def next_slices(like: Any) -> Any:
         values, indices = next(gathered), next(gathered)

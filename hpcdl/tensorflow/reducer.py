@@ -10,12 +10,13 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import Any, Callable, Optional
 
+import numpy as np
 import tensorflow as tf
 
-from hpcdl.runtime import control, float16
+from hpcdl.runtime import arrays, control, float16
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.gradients import Gradients, Rows, StepReducer, divided, name_of
-from hpcdl.runtime.operations import Sum
+from hpcdl.runtime.gradients import Gradients, Rows, StepReducer, divided, name_of, second_sum_error
+from hpcdl.runtime.operations import BLOCKING, Max, Sum
 from hpcdl.tensorflow import marks, pack, samples
 from hpcdl.tensorflow.compression import WIDE_FLOATS, FP16Compressor
 from hpcdl.tensorflow.errors import as_tensorflow_errors
@@ -44,9 +45,6 @@ class TensorReducer(StepReducer):
 
     def tensor(self, array: Any) -> Any:
         return tf.convert_to_tensor(array)
-
-    def checksum(self, gradient: Any) -> int:
-        return marks.checksum(gradient)
 
     def resume_steps(self, steps: list[tuple[int, Gradients]]) -> None:
         super().resume_steps(steps)
@@ -155,16 +153,18 @@ class TensorReducer(StepReducer):
             )
             for at in compress(marked, alike):
                 terms[at], given[at] = divided(given[at], ranks), None
-        reduced, are_own = [], bool(by_hand)
-        for at, (gradient, note) in enumerate(zip(given, notes)):
-            of_tape = note.reduction if note else None
-            if gradient is None or not (of_tape or by_hand):
-                continue
-            sample = samples.sample_of_gradient(gradient)
-            are_own = are_own and any(sample.equals(each.own) for each in by_hand)
-            if (of_tape and of_tape.nearly_gave(sample)) or any(e.gave(sample) for e in by_hand):
-                reduced.append(at)
-        self.refuse_second_sum(given, variables, name, reduced, are_own)
+        summed = np.zeros(len(given), np.uint8)
+        for at, (gradient, is_local) in enumerate(zip(given, self.are_local(variables))):
+            of_tape = note.reduction if (note := notes[at]) else None
+            if gradient is not None and not is_local and (of_tape or by_hand):
+                sample = samples.sample_of_gradient(gradient)
+                is_near = of_tape is not None and of_tape.nearly_gave(sample)
+                summed[at] = is_near or any(each.gave(sample) for each in by_hand)
+        arrays.operations.allreduce(
+            [summed], name and f"{name}.summed", Max, 1, 1, self.process_set, BLOCKING, True, True
+        )
+        for variable in compress(variables, summed):
+            raise second_sum_error(f"a gradient of {name_of(variable)}")
         return terms
 
     def _run(

@@ -14,18 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcdl.runtime import double_sums, float16, state
-from hpcdl.runtime.checksums import bounds, combined, ranks_differ
+from hpcdl.runtime import float16, state
+from hpcdl.runtime.checksums import bounds, ranks_differ
 from hpcdl.runtime.errors import MismatchError, StoppedError
+from hpcdl.runtime.gradients import second_sum_error
 from hpcdl.runtime.handles import Pending
 from hpcdl.runtime.operations import BATCHED, Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet
-from hpcdl.torch import review
+from hpcdl.torch import by_hand, review
 from hpcdl.torch.aliasing import may_share_storage, separate_gradients
-from hpcdl.torch.by_hand import count_allreduces
 from hpcdl.torch.compression import FP16Compressor, NoneCompressor, escapes_float16, is_wide
 from hpcdl.torch.exchange import Exchange, Exchanger
-from hpcdl.torch.fingerprint import fingerprint, fingerprints
+from hpcdl.torch.fingerprint import fingerprint
 from hpcdl.torch.gpu import cuda, note_use
 from hpcdl.torch.parameters import Slot
 from hpcdl.torch.sparse import sparse_allreduce_under_join, start_sparse_allreduce
@@ -62,9 +62,8 @@ class GradientReducer(Exchanger):
         self._steps = 0
         self._wants_review = self._waits_for_late_rank = False
         self._problem: Exception | None = None
-        self._watch = double_sums.Watch()
         if op == Sum:
-            count_allreduces()
+            by_hand.note_sums()
 
     def before_accumulation(self, slot: Slot, parameter: Tensor) -> None:
         if state.job is None and (slot.has_news or slot.pending):
@@ -164,7 +163,8 @@ class GradientReducer(Exchanger):
         slots = self.slots
         unsent: list[Slot] = []
         flags = bytearray([self._offer(slot, stepping, unsent) for slot in slots])
-        by_hand = self._vote_on_set_by_hand(unsent, stepping)
+        set_by_hand = (slot.gradient() for slot in unsent if stepping and not slot.has_news)
+        votes = by_hand.vote([*set_by_hand]) if self.op == Sum else []
         if unsent:
             self._send_late(unsent)
         if self._compression is FP16Compressor:
@@ -177,13 +177,13 @@ class GradientReducer(Exchanger):
         flags.append(any(slot.has_news or slot.abandoned for slot in self._in_flight()))
         own = [slot for slot in slots if slot.owner is self]
         compares = stepping and not self._wants_review
-        numbers = [*bounds(review.checksum_of_totals(own) if compares else None), *by_hand]
+        numbers = [*bounds(review.checksum_of_totals(own) if compares else None), *votes]
         self._wants_review = False
         rank_is_late = yield from self.pool(flags, numbers, stepping)
         needs_review, has_more = flags[len(slots) : len(slots) + 2]
         needs_review |= ranks_differ(*numbers[:2])
-        if double_sums.were_reduced(numbers[2:]):
-            self._problem = double_sums.refusal()
+        if votes and self.present > 1 and by_hand.were_summed(numbers[2:]):
+            self._problem = second_sum_error()
         size = len(self.process_set.ranks)
         self._divisor = {Average: self.present / size, Sum: self.present}.get(self.op, 1)
 
@@ -208,14 +208,6 @@ class GradientReducer(Exchanger):
         if self._problem is not None:
             raise self._problem  # only now, so that no operation is left half done
         return rank_is_late or bool(has_more)
-
-    def _vote_on_set_by_hand(self, unsent: list[Slot], stepping: bool) -> list[int]:
-        if self.op != Sum or not stepping:
-            return double_sums.NO_SUSPICION
-        unaccumulated = (slot.gradient() for slot in unsent if not slot.has_news)
-        gradients = [each for each in unaccumulated if each is not None]
-        elements = sum(each.numel() for each in gradients)
-        return self._watch.vote(elements, lambda: combined(fingerprints(gradients)))
 
     def _in_flight(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.pending is not None and slot.owner is self]

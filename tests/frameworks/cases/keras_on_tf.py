@@ -116,7 +116,7 @@ def case_a_gradient_that_holds_a_sum_is_not_summed_again():
     faulty = [
         lambda: [each + RANK for each in clipped(by_hand())],
         lambda: [each + RANK for each in by_tape()],
-        lambda: [tf.clip_by_value(each, -0.1, 0.1) for each in by_hand()],
+        lambda: [tf.clip_by_value(each, -2, 2) for each in by_hand()],
         by_hand,
         one_by_hand,
         lambda: [each + 0.01 * (RANK + 1) for each in by_tape()],
@@ -124,7 +124,7 @@ def case_a_gradient_that_holds_a_sum_is_not_summed_again():
     for make in faulty:
         with raises(hvd.MismatchError, "would sum it again"):
             step(make)
-    for make in faulty[:3]:
+    for make in faulty[:5]:
         with raises(tf.errors.OpError, "would sum it again"):
             tf.function(step, autograph=False)(make)
     close(values(variables), [np.zeros(each.shape) for each in variables])
@@ -135,7 +135,8 @@ def case_a_gradient_that_holds_a_sum_is_not_summed_again():
 
     step(lambda: clipped(only_looked_at(own_gradients())))
     step(lambda: only_looked_at(own_gradients(seed=9)))  # equal, and yet each rank's own
-    terms = [*(clipped(own_gradients(rank)) for rank in range(SIZE)), *[own_gradients(9)] * SIZE]
+    step(lambda: hvd.grouped_allreduce(own_gradients(9)))  # a mean, whose sum is the first
+    terms = [clipped(own_gradients(rank)) for rank in range(SIZE)] + [own_gradients(9)] * 2 * SIZE
     close(values(variables), [-sum(each) for each in zip(*terms)])
 
 

@@ -108,10 +108,10 @@ def case_a_sum_that_the_program_has_taken_is_refused():
     (weight,) = make_model().weights[1:2]
     optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0), op=hvd.Sum)
     ones = backend.to_tensor(np.ones(4, "float32"))
-    hvd.allreduce(1.0)  # a metric
+    hvd.allreduce(np.full(4, RANK, "float32"), op=hvd.Sum)  # a metric, which comes to ones too
     optimizer.apply_gradients([(ones, weight)])  # equal on all ranks, and yet each rank's own
     with raises(Exception, "would sum it again"):
-        optimizer.apply_gradients([(hvd.allreduce(ones * (RANK + 1), op=hvd.Sum) / 7, weight)])
+        optimizer.apply_gradients([(hvd.allreduce(ones * (RANK + 1), op=hvd.Sum), weight)])
     close(values([weight]), [[-SIZE] * 4])
 
 

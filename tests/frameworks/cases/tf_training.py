@@ -291,7 +291,7 @@ def case_a_v1_optimizer_counts_updates_and_not_passes():
 def case_a_v1_optimizer_does_not_sum_what_the_program_has():
     with tf.Graph().as_default():
         x = tf.Variable(tf.ones((3, 2)))
-        (rows,) = tf.gradients(tf.gather(x, [RANK]), x)
+        (rows,) = tf.gradients(tf.gather(x, [RANK]) * [RANK + 1, RANK + 5], x)
         optimizer = hvd.DistributedOptimizer(momentum(), op=hvd.Sum)
         totals = [hvd.allreduce(each, op=hvd.Sum) for each in (rows, tf.convert_to_tensor(rows))]
         steps = [optimizer.apply_gradients([(tf.clip_by_norm(each, 0.1), x)]) for each in totals]

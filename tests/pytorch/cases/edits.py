@@ -203,10 +203,17 @@ def case_a_sum_that_is_overwritten_through_data_after_its_step_is_refused():
 def case_gradients_that_were_summed_by_hand_are_not_summed_again():
     weight = nn.Parameter(torch.zeros(3))
     optimizer = hvd.DistributedOptimizer(SGD([weight], 1), op=hvd.Sum)
-    hvd.allreduce(torch.ones(()))  # a metric
     weight.grad = torch.ones(3)  # equal on all ranks, and yet each rank's own
+    hvd.allreduce(weight.grad, op=hvd.Sum)  # for a log
     optimizer.step()
-    for reduce in (hvd.allreduce, hvd.allreduce_):
+    weight.grad = hvd.allreduce_(torch.ones(3), op=hvd.Sum).fill_(hvd.rank() - (hvd.size() - 1) / 2)
+    optimizer.step()  # the sum is gone
+    for reduce in (
+        hvd.allreduce,
+        hvd.allreduce_,
+        lambda own, op: hvd.synchronize(hvd.allreduce_async_(own, op=op)),
+        lambda own, op: hvd.synchronize(hvd.grouped_allreduce_async([own.repeat(2)], op=op))[0][3:],
+    ):
         optimizer.zero_grad()
         weight.grad = reduce(torch.arange(3.0) + hvd.rank(), op=hvd.Sum)
         nn.utils.clip_grad_norm_([weight], 1)
