@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+import weakref
 from typing import Any, Callable
 
 import mxnet as mx
@@ -20,6 +21,9 @@ from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.gradients import StepReducer
 from hpcdl.runtime.operations import Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+
+_totals: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""Parameters with grad_req="add" whose gradient is a sum, and over how many ranks."""
 
 
 class _Reducer(StepReducer):
@@ -34,6 +38,8 @@ class _Reducer(StepReducer):
 
     def dense(self, gradient: Any, variable: Any) -> Any:
         stale = variable.grad()
+        if variable.grad_req == "add" and variable in _totals:
+            return stale / _totals[variable]
         return mx.np.zeros_like(stale) if isinstance(stale, mx.np.ndarray) else stale.zeros_like()
 
     def escapes_float16(self, tensor: Any) -> bool:
@@ -121,6 +127,33 @@ def _stay_distributed_when_states_load() -> None:
     mx.optimizer.Updater.set_states = set_states_and_wrap
 
 
+@functools.cache
+def _add_passes_to_shares() -> None:
+    """A pass is added to the rank's share of a sum, so that the next sum has the first once."""
+
+    def sharing(backward: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(backward)
+        def share_and_add(*args: Any, **kwargs: Any) -> None:
+            totals = [(p, p.grad(), ranks) for p, ranks in _totals.items() if p.grad_req == "add"]
+            with mx.autograd.pause():
+                for _, gradient, ranks in totals:
+                    gradient /= ranks
+            try:
+                backward(*args, **kwargs)
+            finally:
+                with mx.autograd.pause():
+                    for parameter, gradient, ranks in totals:
+                        if parameter.data()._fresh_grad:
+                            del _totals[parameter]
+                        else:
+                            gradient *= ranks
+
+        return share_and_add
+
+    for owner in (mx.nd.NDArray, mx.autograd):
+        owner.backward = sharing(owner.backward)
+
+
 class DistributedTrainer(mx.gluon.Trainer):
     """A Gluon trainer without a kvstore. `step()` takes this rank's batch size.
 
@@ -171,6 +204,9 @@ class DistributedTrainer(mx.gluon.Trainer):
                     operations.copy(parameter.grad(), total)
                 parameter.data()._fresh_grad = False
                 self._summed[id(parameter)] = parameter
+                if parameter.grad_req == "add" and self._reducer.has_peers():
+                    _totals[parameter] = len(self._reducer.process_set.ranks)
+                    _add_passes_to_shares()
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         while self._summed:

@@ -93,6 +93,29 @@ def case_clipping_sees_the_sum():
     close(actual, alone(clip=2))
 
 
+def case_any_size_passes_that_are_added_to_a_sum():
+    weights = [parameter("first"), parameter("second")]
+    for weight in weights:
+        weight.grad_req = "add"
+    trainer = hvd.DistributedTrainer(weights, "sgd", {"learning_rate": 1})
+
+    def add_and_sum(used, slope):
+        with autograd.record():
+            loss = sum(weight.data().sum() * slope for weight in used)
+        loss.backward()
+        trainer.allreduce_grads()
+
+    add_and_sum(weights, 100)
+    for weight in weights:
+        weight.zero_grad()
+    add_and_sum(weights, RANK + 1)
+    add_and_sum(weights[:1], 10)
+    add_and_sum(weights[: 1 + (RANK == 0)], SIZE)
+    trainer.step(1)
+    steps = [(SIZE + 1) / 2 + 10 + SIZE, (SIZE + 1) / 2 + 1]
+    close([each.data().asnumpy() for each in weights], [np.full((3, 2), -s) for s in steps])
+
+
 def case_gradients_are_summed_once_however_often_it_is_asked_for():
     net = make_net()
     trainer = with_trainer(net.collect_params())
