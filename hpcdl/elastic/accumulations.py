@@ -43,15 +43,21 @@ class AccumulationsHandler(VariablesHandler):
         self._install(self._accumulations)
 
     def commit_contents(self) -> Any:
-        variables = super().commit_contents()
-        return (variables, self._accumulations) if self._accumulations else variables
+        return super().commit_contents(), self._accumulations
 
     def load_commit_contents(self, contents: Any) -> None:
-        if isinstance(contents, dict):  # an older file's, of one Keras optimizer
+        is_older = not isinstance(contents, tuple)
+        if isinstance(contents, dict):  # of one Keras optimizer
             contents = contents["variables"], {0: contents["accumulations"]}
         variables, accumulations = contents if isinstance(contents, tuple) else (contents, {})
         self._install(accumulations)
         super().load_commit_contents(variables)
+        if is_older:
+            self._count_updates()
+            self.save()
+
+    def _count_updates(self) -> None:
+        """After loading a file of 0.1.0, whose optimizers counted passes."""
 
     def has_local_gradients(self) -> bool:
         return any(reducer.unfinished_steps() for reducer in self._reducers().values())

@@ -85,6 +85,7 @@ hpcdl.init()
 resumed = training.keras_training(8)
 os.remove("elastic-keras.state")
 unbroken = training.keras_training(8)
+assert resumed.optimizer.iterations.numpy() == 4  # the file has counted passes
 for kind in (lambda model: model.weights, lambda model: model.optimizer.variables):
     for got, wanted in zip(kind(resumed), kind(unbroken), strict=True):
         numpy.testing.assert_allclose(got.numpy(), wanted.numpy(), 1e-5, err_msg=got.path)

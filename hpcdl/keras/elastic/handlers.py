@@ -66,16 +66,21 @@ def _optimizer_variables(optimizer: Any) -> list[Any]:
     return list(filter(is_variable, variables))
 
 
-def _reducers_of(optimizers: list[Any]) -> dict[int, StepReducer]:
-    distributions = enumerate(map(distribution_of, optimizers))
-    return {at: each.reducer for at, each in distributions if each is not None}
-
-
-class _ModelHandler(AccumulationsHandler):
-    def _reducers(self) -> dict[int, StepReducer]:
-        return _reducers_of(_kept_optimizers(self.value))
-
-
 class _OptimizerHandler(AccumulationsHandler):
+    def _optimizers(self) -> list[Any]:
+        return [self.value]
+
     def _reducers(self) -> dict[int, StepReducer]:
-        return _reducers_of([self.value])
+        distributions = enumerate(map(distribution_of, self._optimizers()))
+        return {at: each.reducer for at, each in distributions if each is not None}
+
+    def _count_updates(self) -> None:
+        for at, reducer in self._reducers().items():
+            if reducer.passes_per_step > 1:
+                counter = [self._optimizers()[at].iterations]
+                self._write(counter, [self._read(counter)[0] // reducer.passes_per_step])
+
+
+class _ModelHandler(_OptimizerHandler):
+    def _optimizers(self) -> list[Any]:
+        return _kept_optimizers(self.value)
