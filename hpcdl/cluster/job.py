@@ -103,7 +103,8 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
         limits.check(directives, shape, site.partitions, "the site profile")
     # A profile's own lines run only in the job, and may change which programs it finds.
     path = None if site.setup or site.rank_setup else on_ranks["PATH"]
-    check_is_one_rank(request, shape)
+    if {**with_modules, **request.variables}.get("HPCDL_SEPARATE_WORLDS") != "1":
+        check_is_one_rank(request, shape)
     _check_launcher(launcher, request, shape, path, with_modules)
     _check_warning_time(request)
     options = _srun_options(site, directives, launcher)

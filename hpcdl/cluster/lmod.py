@@ -41,7 +41,8 @@ def environment_with(modules: Sequence[str], environment: Mapping[str, str]) -> 
     )
     output, messages = os.fsdecode(answer.stdout), os.fsdecode(answer.stderr).strip()
     if answer.returncode != 0 or not output:
-        raise ClusterError(f"cannot load module {output or ' '.join(modules)!r}:\n{messages}")
+        why = messages or "its shell code ends with a command that fails"
+        raise ClusterError(f"cannot load module {output or ' '.join(modules)!r}:\n{why}")
     return dict(entry.partition("=")[::2] for entry in output.split("\0")[:-1])
 
 

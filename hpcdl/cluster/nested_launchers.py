@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -21,13 +22,21 @@ _NODE_LAUNCHER = re.compile(
     r"|(?:colossalai|fabric|tune) run) (?=\S)"
 )
 _KNOWS_OTHER_NODES = re.compile(r"--(?:nnodes|num[-_]machines|num[-_]nodes)[= ](?!1\b(?!:)|1:1\b)")
+_KNOWS_FIRST_NODE = re.compile(r"rdzv.endpoint|master.addr|main.process.ip|config.file", re.I)
+_PROGRAM = re.compile(r"\.(?:py|sh) |[ /]python[0-9.]* | (?:-m|--module) | \./| [^-]\S* \$|^\S+ \$")
 _RANKS_PER_NODE = re.compile(r"--(?:nproc[-_]per[-_]node|num_gpus|num_processes)[= ]([0-9]+) ")
 _PYTHON = re.compile(r"python[0-9.]*")
 _SHELLS = ("bash", "sh", "dash", "zsh")
-# Programs and shell words that the real command follows.
-_PREFIX = re.compile(
-    r"\w+=.*|env|exec|time|timeout|nohup|nice|stdbuf|numactl|taskset|nsys|uv|poetry|pixi|conda"
-    r"|mamba|micromamba|apptainer|singularity|shifter|if|then|else|do"
+_LEADING_WORD = re.compile(r"\w+=.*|if|then|elif|else|do|[{!]", re.S)
+# Programs that run the real command, after options of their own.
+_WRAPPER = re.compile(
+    r"(?:env|exec|time|timeout|nohup|nice|stdbuf|numactl|taskset|nsys|apptainer|singularity|shifter"
+    r"|(?:uv|poetry|pixi|conda|mamba|micromamba) run) "
+)
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-? *\\?(["']?)(\w+)\1(.*\n)(?:.*\n)*?\t*\2$""", re.M)
+_TOKEN = re.compile(
+    r"""#.*|(?P<end>[;&|()\n])"""
+    r"""|(?P<word>(?:\\.|'[^']*'|"(?:\\.|[^"\\])*"|\$\([^()]*\)|[^\s;&|()'"\\])+)"""
 )
 # A script that reads these decides by itself what each task does.
 _PLACE_VARIABLE = re.compile(
@@ -39,12 +48,15 @@ _LONGEST_SCRIPT_BYTES = 1 << 18
 def check_is_one_rank(request: JobRequest, shape: Shape) -> None:
     one_task = request.nodes == shape.ranks == 1
     for words, script in _commands(request.command, request.directory):
-        line = " ".join([Path(words[0]).name, *words[1:], ""])
+        line = _line(words)
+        if script and not _PROGRAM.search(line):  # such as mpirun --version
+            continue
         if launcher := _CLUSTER_LAUNCHER.match(line):
             is_right = one_task and bool(script)
         elif launcher := _NODE_LAUNCHER.match(line):
             # A script may keep the launcher's options in a variable.
-            spans_nodes = bool(_KNOWS_OTHER_NODES.search(line + script))
+            known = (each.search(line + script) for each in (_KNOWS_OTHER_NODES, _KNOWS_FIRST_NODE))
+            spans_nodes = all(known) and "--standalone" not in words
             is_right = one_task or (shape.ranks == 1 and spans_nodes)
         else:
             continue
@@ -61,26 +73,41 @@ def _commands(words: Sequence[str], directory: Path) -> Iterator[tuple[Sequence[
     if not (words := _without_prefix(words)):
         return
     yield words, ""
-    script = _shell_text(words, directory)
+    commands = list(_split(_shell_text(words, directory)))
+    script = " ".join(word for command in commands for word in command)
     if _PLACE_VARIABLE.search(script):
         return
-    for line in re.sub(r"\\\r?\n", " ", script).splitlines():
-        lexer = shlex.shlex(line, posix=True, punctuation_chars=";&|")
-        lexer.whitespace_split = True
-        command: list[str] = []
-        with contextlib.suppress(ValueError):  # a quote that goes on in the next line
-            for word in (*lexer, ";"):
-                if word.strip(";&|"):
-                    command.append(word)
-                    continue
-                if inner := _without_prefix(command):
-                    yield inner, script
-                command = []
+    programs = [_without_prefix(command) for command in commands]
+    has_choice = any(_PYTHON.fullmatch(Path(each[0]).name) for each in programs if each)
+    depth = 0
+    for command, program in zip(commands, programs):
+        depth += sum(map(command[:3].count, ("if", "case", "{")))
+        depth -= command[0] in ("fi", "esac", "}")
+        # Only running the script would tell which branch it takes.
+        if program and not (depth > 0 and has_choice):
+            yield program, script
+
+
+def _split(script: str) -> Iterator[list[str]]:
+    """The words of each command, without comments and here-documents."""
+    command: list[str] = []
+    text = _HERE_DOCUMENT.sub(r"\3", script).replace("\\\n", " ")
+    for token in _TOKEN.finditer(text + "\n"):
+        if token["word"]:
+            command.append(re.sub("[\"']", "", token["word"]))
+        elif token["end"] and command:
+            yield command
+            command = []
+
+
+def _line(words: Sequence[str]) -> str:
+    return " ".join([Path(words[0]).name, *words[1:], ""])
 
 
 def _without_prefix(words: Sequence[str]) -> Sequence[str]:
     """From the program that does the work: past `env A=1`, `uv run` or `python -m`."""
-    if words and _PREFIX.fullmatch(words[0] if "=" in words[0] else Path(words[0]).name):
+    words = list(itertools.dropwhile(_LEADING_WORD.fullmatch, words))
+    if words and _WRAPPER.match(_line(words)):
         starts = (n for n in range(1, len(words)) if _starts_a_command(words, n))
         words = words[next(starts, len(words)) :]
     if words and _PYTHON.fullmatch(Path(words[0]).name):
@@ -95,8 +122,8 @@ def _starts_a_command(words: Sequence[str], index: int) -> bool:
     if _PYTHON.fullmatch(name) or name in _SHELLS or words[index].startswith("./"):
         return True
     # As in conda run -n deepspeed python.
-    is_a_value = words[index - 1] in ("-n", "--name", "-v", "which", "--with", "--extra")
-    line = " ".join([name, *words[index + 1 :], ""])
+    is_a_value = words[index - 1] in ("-n", "--name", "--with", "--extra")
+    line = _line(words[index:])
     is_launcher = _CLUSTER_LAUNCHER.match(line) or _NODE_LAUNCHER.match(line)
     return name.endswith(".sh") or bool(is_launcher and not is_a_value)
 

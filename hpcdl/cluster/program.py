@@ -30,6 +30,10 @@ def check_runnable(command: Sequence[str], directory: Path, search_path: str | N
             raise ClusterError(
                 f"cannot run {program!r}: its #! line ends in CRLF; run dos2unix on it"
             )
+    if Path(program).name in ("bash", "sh") and command[1:]:
+        with contextlib.suppress(OSError), open(directory / command[1], "rb") as file:
+            if file.readline(256).endswith(b"\r\n"):
+                raise ClusterError(f"the lines of {command[1]!r} end in CRLF; run dos2unix on it")
     script = _python_script(command)
     if script and not os.path.exists(directory / script):
         folder = Path(script).parent

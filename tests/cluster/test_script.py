@@ -1,5 +1,6 @@
 """What `hpcdl submit --dry-run` renders and refuses. Needs no cluster."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -12,7 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcdl.cluster import time_limit
+from hpcdl.cluster.directives import Shape
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.nested_launchers import check_is_one_rank
 from hpcdl.cluster.quoting import shell_word
+from hpcdl.cluster.request import JobRequest
 
 from support import HPCDL, conda_prefix, require
 
@@ -238,18 +243,41 @@ def test_a_launcher_in_each_task_is_refused_with_the_command_to_use(shell, dry_r
         ("-N2", "bash -c 'torchrun --nnodes 2 --rdzv-endpoint $MASTER_ADDR x.py'", False),
         ("-N2 --gpus-per-node=2", "torchrun --nnodes 2 x.py", True),
         ("-N2", """bash -c '[ "$RANK" ] || torchrun x.py'""", False),
-        ("-N2", """bash -c 'A="--nnodes 2"; torchrun $A x.py'""", False),
+        ("-N2", """bash -c 'A="--nnodes 2 --master-addr a"; torchrun $A x.py'""", False),
         ("-N2", "bash -c 'if which torchrun; then uv pip install deepspeed six; fi'", False),
         ("-N2", "env python -c 1 --launcher torchrun", False),
         ("-N2", "env conda run -n deepspeed python -c 1", False),
         ("-N2", "python -m hpcdl run -np 2 python x.py", True),
         ("-N2", "bash -c 'time mpirun -np 2 python x.py'", True),
         ("--sbatch=--ntasks=2", "torchrun x.py", True),
+        ("-N2", "torchrun --nnodes 2 x.py", True),  # each would wait on its own node
+        ("-N2 --env=HPCDL_SEPARATE_WORLDS=1", "torchrun x.py", False),
     ],
 )
 def test_a_launcher_passes_only_where_it_makes_one_world(dry_run, options, command, refused):
     messages = dry_run(*options.split(), command=shlex.split(command), refused=refused).messages
     assert ("starts the ranks itself" in messages) == refused
+
+
+@pytest.mark.parametrize(
+    ("script", "refused"),
+    [
+        ("mpirun --version; horovodrun --check-build; srun -N $N nvidia-smi", False),
+        ("MPIRUN=$(which mpirun) A=1 echo srun x.py", False),
+        ('if [ "$1" = torchrun ] || type srun; then conda install deepspeed x.py; fi', False),
+        ("cat <<'END'\ntorchrun x.py\nEND\necho 'usage:\ntorchrun x.py\n'", False),
+        ('if [ "$1" ]; then\n torchrun x.py\nelse\n python x.py\nfi', False),
+        ("old() {\n torchrun x.py\n}\ncase $1 in\n a) old;;\n *) python x.py;;\nesac", False),
+        ("main() {\n torchrun x.py\n}\nmain", True),
+        ("if [ $# = 0 ]; then python data.py; fi\n(torchrun $ARGS)", True),
+        ("# Don't use --nnodes 2 --master-addr $RANK\ncat <<END\nEND\ntorchrun x.py", True),
+        ("torchrun --standalone --nnodes $N --master-addr a x.py", True),
+    ],
+)
+def test_a_script_is_refused_only_for_a_launcher_that_it_runs(tmp_path, script, refused):
+    request = JobRequest(("bash", "-c", script), tmp_path, nodes=2)
+    with pytest.raises(ClusterError, match="train apart") if refused else contextlib.nullcontext():
+        check_is_one_rank(request, Shape(ranks=1, gpus=0))
 
 
 @pytest.mark.parametrize(
@@ -267,6 +295,11 @@ def test_a_launcher_passes_only_where_it_makes_one_world(dry_run, options, comma
 )
 def test_no_node_count_contradicts_the_other_options(dry_run, options, nodes):
     assert [each for each in dry_run(*options.split()).directives if "--nodes=" in each] == nodes
+
+
+def test_a_script_from_windows_is_refused(shell, dry_run):
+    (shell.directory / "go.sh").write_bytes(b"set -e\r\npython x.py\r\n")
+    assert "dos2unix" in dry_run(command=["bash", "go.sh"], refused=True).messages
 
 
 def test_a_module_may_run_shell_code(login_shell, dry_run, make_venv):
