@@ -11,8 +11,8 @@ _SHORTEST_SECRET = 6
 _SECRET_NAME = re.compile(
     r"(?:token(?!s|iz|_?(?:id|count|type|len))|secret|passw(?:or)?d|passphrase|credential|cookie"
     r"|authorization|bearer|signature|(?:api|access|private|auth|account|licen[cs]e)[-_ ]?key"
-    r"|(?:(?<=[-_])|(?-i:(?<=[a-z])(?=[A-Z])))(?:key|(?<!ward.)pass|pwd|pw|pat|jwt|auth|dsn)(?![a-z])"
-    r"""|webhook|\b(?:key|auth|sig|pwd|pass)(?=["'\]]* ?=|["']:)"""
+    r"|(?:(?<=[-_])|(?-i:(?<=[a-z])(?=[A-Z])))(?:key(?!_value|_pad)|(?<!ward.)pass|pwd|pw|pat|jwt|auth|dsn)(?![a-z])"
+    r"""|webhook|(?-i:KEY\b)|\b(?:key|auth|sig|pwd|pass)(?=["'\]]* ?=|["'][:,]| +[|\u2502])"""
     r"|\bsshpass|(?<=wandb )login|\blogin(?=\()|\b(?:login|mysql)(?=.{0,200} -p)"
     r"|\bcurl(?=.{0,200} (?:-u|--user)))"
     # The rest of the name. A traceback keeps the line number of credentials.py.
@@ -75,6 +75,11 @@ def _lines_of_value(line: str, rest: str, below: list[str]) -> int:
     if not _OPEN_END.search(rest[-200:]):
         return 0
     first = next((n for n, each in enumerate(below) if _unlabelled(each).strip()), 0)
+    # A sentence may end in such a name, as Slurm's "Invalid job credential" does.
+    if not rest.strip() and all(
+        len(each.split()) > 2 for each in [line, *below[first : first + 1]]
+    ):
+        return 0
     ends = (n for n in range(first + 1, len(below)) if _indent(below[n]) <= _indent(line))
     return next(ends, len(below))
 

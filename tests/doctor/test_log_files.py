@@ -181,6 +181,10 @@ SECRET = "s3cr3tV4lue" * 2
         "--hub-token \\\n  {}",
         'requests.get(url, auth=("me", "{}"))',
         "-----BEGIN OPENSSH PRIVATE KEY-----\n{}\n-----END OPENSSH PRIVATE KEY-----",
+        "('key', '{}')",
+        "| key | {} |",
+        "ENCRYPTIONKEY={}",
+        "Paste your API key\n{}",
     ],
 )
 def test_secrets_are_removed(text):
@@ -216,7 +220,8 @@ def test_ordinary_output_is_not_taken_for_a_secret():
     text = "tokens=512 tokenizer: gpt2 pad_token_id=0 --max-tokens 9 forward_pass: 3 ms\n"
     text += 'File "/opt/py-torch-2.1-h4k7mzq2xw3bnc5vtj6ydfge7lrsua2p/credentials.py", line 3\n'
     text += "undefined symbol: _ZN3c104impl8GPUTrace13gpuTraceStateEv in Qwen2ForCausalLM\n"
-    text += FAILURE + TIME_LIMIT
+    text += "past_key_values is deprecated\nsrun: error: Invalid job credential\n"
+    text += TIME_LIMIT + FAILURE
     assert Redactor({"PWD": "train.py", "TOKENIZERS_PARALLELISM": "empty batch"}, [])(text) == text
 
 
