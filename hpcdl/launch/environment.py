@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Mapping
 
-from hpcdl.runtime import job_folder
+from hpcdl.runtime import job_folder, settings
 
 LOOPBACK = "127.0.0.1"
 # A name for each rank's host, where one machine is to count as several.
@@ -27,9 +27,25 @@ def host_environment(
     }
 
 
-def rank_variables(rank: int, size: int, local_rank: int, local_size: int) -> dict[str, str]:
-    """A rank's place, under hpcdl's names and under torchrun's."""
+def slurm_variables(
+    inherited: Mapping[str, str], rank: int, size: int, local_rank: int, local_size: int
+) -> dict[str, str]:
+    """Lightning and others take a rank's place from these. In a sweep they tell trials apart."""
+    if "SLURM_JOB_ID" not in inherited or size == 1 or settings.SEPARATE_WORLDS.get(inherited):
+        return {}
     return {
+        "SLURM_PROCID": str(rank),
+        "SLURM_LOCALID": str(local_rank),
+        "SLURM_NTASKS": str(size),
+        "SLURM_NPROCS": str(size),
+        "SLURM_NTASKS_PER_NODE": str(local_size),
+    }
+
+
+def rank_variables(rank: int, size: int, local_rank: int, local_size: int) -> dict[str, str]:
+    """A rank's place, under hpcdl's names, torchrun's and Slurm's."""
+    return {
+        **slurm_variables(os.environ, rank, size, local_rank, local_size),
         "HPCDL_RANK": str(rank),
         "HPCDL_SIZE": str(size),
         "HPCDL_LOCAL_RANK": str(local_rank),

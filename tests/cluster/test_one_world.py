@@ -19,6 +19,8 @@ if sys.argv[1:] == ["used-heap"]:
     del blocks[::2]
 hpcdl.init()
 count = hpcdl.allreduce(1, op=hpcdl.Sum)
+if sys.argv[1:] == ["as-slurm-says"]:
+    assert (os.environ["SLURM_PROCID"], os.environ["SLURM_NTASKS"]) == (f"{hpcdl.rank()}", "2")
 os.write(1, f"={os.uname().nodename} {hpcdl.rank()}/{count}=\\n".encode())
 """
 BOTH_NODES = "node1 0/2, node2 1/2"
@@ -94,7 +96,8 @@ def test_launchers_within_launchers(check_all):
         "mpiexec": (f"srun -n2 {mpiexec} -launcher fork -n 2 python place.py", None),
         "mpirun": (f"srun -n2 {mpirun} --oversubscribe -n 2 python place.py", None),
         "from-rank-0": (
-            "srun -N2 bash -c '((SLURM_PROCID)) || hpcdl run -np 2 python place.py; exit'",
+            "srun -N2 bash -c '((SLURM_PROCID)) || "
+            "hpcdl run -np 2 python place.py as-slurm-says; exit'",
             "node1 0/2, node1 1/2",
         ),
         "torchrun": (f"srun -N2 {torchrun} place.py", None),
@@ -134,6 +137,6 @@ def test_horovodrun_with_mpi_in_an_allocation(check_all):
             typed(f"{start} -H localhost:1,node2:2 python place.py"),
             "node1 0/3, node2 1/3, node2 2/3",
         )
-    beyond = "salloc -N1 horovodrun -H login:1,node2:1 python place.py"  # through ssh
+    beyond = "salloc -N1 horovodrun -H login:1,node2:1 python place.py as-slurm-says"  # by ssh
     cases["other-hosts"] = beyond, "login 0/2, node2 1/2"
     check_all(cases)

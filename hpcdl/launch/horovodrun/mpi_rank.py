@@ -14,6 +14,7 @@ from hpcdl import _core
 from hpcdl.launch import signals
 from hpcdl.launch.command import LaunchError, explain_start_failure
 from hpcdl.launch.console import STDERR, STDOUT, Console
+from hpcdl.launch.environment import slurm_variables
 from hpcdl.launch.horovodrun.mpiexec import PLAN_VARIABLE
 from hpcdl.launch.horovodrun.ranks import place_variables
 from hpcdl.launch.hosts import place_ranks
@@ -28,6 +29,8 @@ def _run(command: Sequence[str]) -> int:
     rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
     hidden = plan["variables"] | plan["by_machine"].get(socket.gethostname(), {})
     environment = {**hidden, **os.environ, **place_variables(rank, hosts, "mpi")}
+    on_host = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    environment |= slurm_variables(environment, rank, len(hosts), *on_host)
     if len(plan["slots"]) > 1:
         environment[settings.HOSTNAME.variables[0]] = hosts[rank]
 
