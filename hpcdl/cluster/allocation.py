@@ -60,8 +60,9 @@ def _gpus_per_node(site_choice: str | None, shell: Mapping[str, str]) -> int:
     job, nodes = shell["SLURM_JOB_ID"], int(shell.get("SLURM_JOB_NUM_NODES", "1"))
     if total := shell.get("SLURM_GPUS"):
         return gpus_in_gres(f"gpu:{total}") // nodes
-    if per_task := shell.get("SLURM_GPUS_PER_TASK"):
-        return gpus_in_gres(f"gpu:{per_task}") * int(shell.get("SLURM_NTASKS", nodes)) // nodes
+    asked = shell.get("SLURM_GPUS_PER_TASK")  # Slurm 25.11 has only the other
+    if per_task := gpus_in_gres(f"gpu:{asked}" if asked else shell.get("SLURM_TRES_PER_TASK", "")):
+        return per_task * int(shell.get("SLURM_NTASKS", nodes)) // nodes
     # No variable reports --gres.
     command = ["squeue", "--noheader", f"--jobs={job}", "--format=%T %b"]
     gres = slurm.patiently(lambda: slurm.output_of(command)).split()
