@@ -117,6 +117,11 @@ def test_ranks_get_the_gpus_of_their_own_node(cluster, launchers):
     cluster.for_each({name: launchers[name] for name in ("mpirun_rsh", "mpirun", "ibrun")}, check)
 
 
+def test_ranks_get_all_gpus_of_a_job_that_gives_only_their_total(cluster, launchers):
+    cluster.submit("-N2", "--sbatch=--gpus=4", *launchers["mpiexec"], "--wait", *REPORT)
+    assert [rank["CUDA_VISIBLE_DEVICES"] for rank in cluster.reports()] == ["0,1"] * 4
+
+
 def test_ranks_meet_on_rank_0s_node_at_a_free_port(cluster):
     (cluster.directory / "order").write_text("node2\nnode1\n")
     # Takes the job's usual port before its ranks start.
@@ -220,6 +225,35 @@ def test_a_profile_shapes_the_job(cluster):
     ]
 
 
+def test_a_launcher_that_fails_or_dawdles_starts_each_rank_once_or_not_at_all(cluster):
+    hydra = conda_prefix("mpich") / "bin" / "mpiexec"
+    start = "PMI_SIZE=2 PMI_RANK={} $0"
+    first_try = "mkdir tried && { %s; sleep 1; exit 1; }"
+    slow = "import os, sys, time; time.sleep(7); os.execv(sys.argv[1], sys.argv[1:])"
+    (cluster.directory / "mpiexec").symlink_to(os.path.realpath(sys.executable))
+    cases = {
+        "leaves_a_rank": (
+            f"{start.format(1)} & {first_try % ':'}; {start.format(0)}; wait; sleep 1",
+            0,
+        ),
+        "leaves_a_step": (first_try % "(srun sleep 999 &)" + "; srun $0", 0),
+        "slow": (f"exec {cluster.directory}/mpiexec -c '{slow}' {hydra} $0", 0),
+        "starts_nothing": ("true", 1),
+        "never_starts": ("srun --no-such-option $0", 255),
+    }
+
+    def check(shell, _name, case):
+        script, status = case
+        words = json.dumps(["bash", "-c", script])
+        (shell.directory / "hpcdl.toml").write_text(f"launchers.own.command = {words}")
+        options = ("-N2", "--launcher=own", "--wait")
+        log = shell.submit(*options, "bash", "-c", "echo ran $RANK", status=status).stdout
+        assert [log.count(f"ran {rank}") for rank in "01"] == [not status] * 2, log
+        assert not status or "without starting" in log or "no-such-option" in log
+
+    cluster.for_each(cases, check)
+
+
 def test_a_node_rank_given_out_twice_is_reported_at_once(cluster):
     (cluster.directory / "hpcdl.toml").write_text(
         'launchers.broken.command = ["env", "PMI_RANK=0", "srun", "-K1"]\n'
@@ -259,12 +293,14 @@ def test_run_inside_salloc_takes_its_size_from_the_allocation(cluster, launchers
         "mpiexec": "--gpus-per-node=2",
         "mpirun": "--ntasks-per-node=2",
         "mpirun_rsh": "--ntasks=4 --ntasks-per-node=2 -c2",
-        "torchrun": "--ntasks-per-node=2",
+        "torchrun": "--ntasks-per-node=2 --gpus-per-task=1",
     }
 
     def check(shell, name, size):
         shell.run("salloc", "-N2", *size.split(), *HPCDL, "run", *launchers[name], *REPORT)
         assert places(shell) == TWO_BY_TWO
+        if "gpu" in size:
+            assert {rank["CUDA_VISIBLE_DEVICES"] for rank in shell.reports()} == {"0,1"}
 
     cluster.for_each(sizes, check)
 

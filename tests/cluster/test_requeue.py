@@ -84,13 +84,23 @@ def test_what_does_and_does_not_requeue(cluster):
         log = shell.submit("--requeue", "--wait", "python", "-c", program, status=3).stdout
         assert "requeueing" not in log
 
+    def failed_with_gpus(shell):
+        """Options that a further step must not inherit, or its failure passes for a lost node."""
+        options = ("-N2", "--gpus-per-node=1", "--sbatch=--cpus-per-gpu=1", "--requeue", "--wait")
+        assert "requeue" not in shell.submit(*options, "bash", "-c", "exit 7", status=7).stdout
+
+    def succeeded_without_its_folder(shell):
+        recorded = "until [[ -e .hpcdl/jobs/$SLURM_JOB_ID/cluster ]]; do sleep 0.1; done"
+        shell.submit("--requeue", "--wait", "bash", "-c", f"{recorded}; rm -r .hpcdl")
+
     def array_task(shell):
         command = (*TRAIN, "--stops=1", "--warn")
         log = shell.submit("--array=4", "--requeue", "--wait", *command).stdout
         assert len(saves(log)) == 1 and (shell.directory / "weights.npy").exists()
 
     cases = (time_limit, too_slow_for_the_limit, cancelled, finished_after_the_warning)
-    cases += (failed_while_saving, killed_by_a_signal, array_task)
+    cases += (failed_while_saving, killed_by_a_signal, array_task, failed_with_gpus)
+    cases += (succeeded_without_its_folder,)
     cluster.for_each({case.__name__: case for case in cases}, lambda shell, _, case: case(shell))
 
 
@@ -108,6 +118,7 @@ def test_preempted_jobs_save_and_end_once(cluster, launchers):
         name: ("-N2", *launchers[name], *PREEMPT)
         for name in ("srun", "mpiexec", "mpirun", "mpirun_rsh", "ibrun", "torchrun")
     }
+    jobs["mpiexec"] = ("--gpus-per-node=1", "--sbatch=--cpus-per-gpu=1", *jobs["mpiexec"])
     jobs |= {
         "loaders": (*PREEMPT, "fork", "spawn"),
         "no_exec": bash(f"python {PREEMPT[1]}; exit 9"),
