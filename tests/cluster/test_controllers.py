@@ -4,6 +4,7 @@ import contextlib
 import re
 import shlex
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -27,8 +28,18 @@ def next_number(shell):
     return int(job) + 1
 
 
+def skip_to(shell, number):
+    while next_number(shell) < number:
+        pass
+
+
 def endings(shell, job):
     return {each["job"]: (each["state"], each["exit_code"]) for each in shell.status(job)}
+
+
+def all_endings(shell, jobs):
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(jobs, pool.map(lambda job: endings(shell, job), jobs)))
 
 
 def wait_until_accounted(shell, *jobs):
@@ -71,7 +82,9 @@ def read_until(stream, text):
 
 def test_a_job_that_was_sent_to_another_cluster(two_clusters):
     shell, other, _ = two_clusters
-    number = 1  # on both, since this test comes first
+    number = max(map(next_number, (shell, other))) + 1
+    for each in (shell, other):
+        skip_to(each, number)
     assert (
         submit(shell, "--sbatch=--clusters=other", "--sbatch=--hold", "true") == f"{number};other"
     )
@@ -94,6 +107,7 @@ def test_a_job_that_was_sent_to_another_cluster(two_clusters):
 
 def test_two_clusters_of_one_name_share_a_home_and_a_job_number(cluster, two_clusters):
     twin, _, controller = two_clusters
+    skip_to(cluster, next_number(twin))  # past the numbers that the database has
     number = next_number(cluster)
     controller.forget_jobs(next_number=number)
     # The one that fails has left its exit code before the other one ends.
@@ -149,14 +163,14 @@ def test_jobs_that_only_the_database_remembers(two_clusters):
         plain: {f"{plain}_{index}": cancelled for index in indices},
         f"{parts}+0": {f"{parts}+0": ("FAILED", 3)},
     }
-    assert {job: endings(shell, job) for job in expected} == expected
+    assert all_endings(shell, expected) == expected
     controller.forget_jobs(next_number=int(parts) + 10)
-    assert {job: endings(shell, job) for job in expected} == expected
+    assert all_endings(shell, expected) == expected
     shell.hpcdl("logs", "-f", array, status=1)
 
     # Older versions of Slurm would start this one at once.
     assert "ended as FAILED" in shell.submit("-d", f"afterok:{killed}", "true", status=1).stderr
-    shell.submit("--test-only", "-d", f"afterany:{killed}:{array}_0", "true")
+    shell.submit("--sbatch=--hold", "-d", f"afterany:{killed}:{array}_0", "true")
 
     with contextlib.ExitStack() as stack:
         with controller.down("slurmdbd"):
@@ -248,3 +262,5 @@ def test_a_federated_job_runs_and_restarts_on_either_cluster(two_clusters):
         for each in (shell, other):
             each.run("scontrol", "update", "PartitionName=cpu", "State=UP")
         shell.run("sacctmgr", "-i", "delete", "federation", "both")
+        for each in (shell, other):
+            shell.wait_until(lambda s=each: "both" not in s.run("scontrol", "show", "fed").stdout)
