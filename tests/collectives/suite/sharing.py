@@ -73,8 +73,9 @@ def tied_weights_may_be_broadcast_twice_from_one_root(world):
     handles = [world.api.broadcast_async_(mine, 1) for _ in range(2)]
     with raises(ValueError, "share memory"):
         world.api.broadcast_async_(mine, 0)
-    for handle in handles:
-        world.check(world.api.synchronize(handle), parts[1])
+    # The second may still be writing when the first is done.
+    for result in [world.api.synchronize(handle) for handle in handles]:
+        world.check(result, parts[1])
 
 
 @case(when=has_views)
