@@ -1,5 +1,6 @@
 // Compiled with -mavx2 -mf16c.
 #include "kernels/adasum_loops.h"
+#include "kernels/checksum_loop.h"
 #include "kernels/kernels.h"
 #include "kernels/reduce_loops.h"
 
@@ -78,6 +79,7 @@ void reduce_with_avx2(const ReduceJob& job) {
 
 }  // namespace
 
-const Kernels kAvx2Kernels{"avx2+f16c", reduce_with_avx2, dot_products_any_dtype, blend_any_dtype};
+const Kernels kAvx2Kernels{"avx2+f16c", reduce_with_avx2, dot_products_any_dtype, blend_any_dtype,
+                           checksum_of_words};
 
 }  // namespace hpcdl

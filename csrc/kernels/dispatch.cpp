@@ -37,6 +37,8 @@ void fill_with_identity(const Reduction& reduction, char* target, size_t element
   });
 }
 
+uint64_t checksum(const char* data, size_t bytes) { return best_kernels().checksum(data, bytes); }
+
 void blend(DType dtype, const VectorPair& pair) { best_kernels().blend(dtype, pair); }
 
 Products dot_products(DType dtype, const VectorPair& pair) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/adasum.h"
+#include "kernels/checksum.h"
 #include "kernels/reduce.h"
 
 namespace hpcdl {
@@ -11,6 +12,7 @@ struct Kernels {
   void (*reduce)(const ReduceJob&);
   Products (*dot_products)(DType, const VectorPair&);
   void (*blend)(DType, const VectorPair&);
+  uint64_t (*checksum)(const char*, size_t);
 };
 
 extern const Kernels kPortableKernels;

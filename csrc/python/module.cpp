@@ -2,6 +2,7 @@
 #include <system_error>
 
 #include "engine/usage.h"
+#include "kernels/checksum.h"
 #include "kernels/reduce.h"
 #include "python/bindings.h"
 
@@ -58,6 +59,9 @@ PYBIND11_MODULE(_core, module) {
   bind_timeline(module);
   bind_worker_signals(module);
   module.def("address_of", address_of);
+  module.def("checksum", [](uintptr_t address, size_t bytes) {
+    return checksum(reinterpret_cast<const char*>(address), bytes);
+  });
   py::class_<hpcdl::WorkMeter>(module, "WorkMeter")
       .def(py::init<long>())
       .def("read", [](hpcdl::WorkMeter& self) { return self.read(0); });

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
+from hpcdl import _core
 from hpcdl.runtime import gpu, state
-from hpcdl.runtime.checksums import LARGEST, checksum
+from hpcdl.runtime.checksums import LARGEST
 from hpcdl.torch.gpu import cuda, is_native
 from hpcdl.torch.tensors import operations
 
@@ -22,7 +22,9 @@ def fingerprint(tensor: Tensor) -> int:
         values = fingerprint(entries.values())
         return values and (values + fingerprint(entries.indices())) % LARGEST + 1
     tensor = operations.readable(tensor)
-    return _on_cpu(tensor) if tensor.is_cpu else _on_gpu([tensor])[0]
+    if tensor.is_cpu:
+        return _core.checksum(tensor.data_ptr(), tensor.nbytes)
+    return _on_gpu([tensor])[0]
 
 
 def fingerprints(tensors: list[Tensor]) -> list[int]:
@@ -45,8 +47,3 @@ def _on_gpu(tensors: list[Tensor]) -> list[int]:
     for word, pieces in by_word.items():
         state.current_job().engine.add_gpu_checksums(cuda.current_stream(index), word, pieces)
     return [number and number % LARGEST + 1 for number in sums.tolist()]
-
-
-def _on_cpu(tensor: Tensor) -> int:
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    return checksum(memoryview(memory))
