@@ -37,7 +37,7 @@ def _check(request: JobRequest, site: Site) -> None:
         if getattr(request, name):
             raise ClusterError(
                 f"--elastic does not go with --{name.replace('_', '-')}: an MPI job ends with its "
-                "first lost rank, so hpcdl starts these ranks itself and connects them by TCP"
+                "first lost rank, so hpcdl starts these ranks itself and connects them by Gloo"
             )
     if request.container is not None and site.container.srun_options:
         raise ClusterError(
