@@ -18,7 +18,7 @@ from hpcdl.runtime.objects import allgather_object, broadcast_object
 from hpcdl.runtime.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.torch.consistency import bits_of
-from hpcdl.torch.state_dicts import broadcast_state_dict, replace_each
+from hpcdl.torch.state_dicts import broadcast_state_dict, device_of, replace_each
 from hpcdl.torch.tensors import operations
 from hpcdl.torch.wrappers import listed_parameters, load_in_place, omitted_state
 
@@ -71,7 +71,7 @@ def _share_extra_state(
 ) -> None:
     """A state dict has only a copy of it, which writing to would not reach the module."""
     if module is not None:
-        device = _device_of([*module.parameters(), *module.buffers()])
+        device = device_of([*module.parameters(), *module.buffers()])
         received = broadcast_state_dict(extras, root_rank, device, "extra state", process_set)
         for key, value in received.items() if received is not extras else ():
             module.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
@@ -85,10 +85,6 @@ def _share_extra_state(
             f"the ranks differ in {sorted(odd)}, which a state dict cannot overwrite. Give "
             "broadcast_parameters the model itself, or take these keys out to let them differ"
         )
-
-
-def _device_of(tensors: list[Tensor]) -> torch.device:
-    return next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
 
 
 def _writable_parts(name: str, tensor: Tensor) -> list[Tensor]:
@@ -131,7 +127,7 @@ def broadcast_optimizer_state(
     is_root = state.current_place().rank == root_rank
     own = optimizer.state_dict() if is_root else None
     contents = (own, omitted_state(optimizer, own)) if is_root else None
-    device = _device_of(listed_parameters(optimizer))
+    device = device_of(listed_parameters(optimizer))
     received = broadcast_state_dict(contents, root_rank, device, "optimizer state", process_set)
     if not is_root:
         load_in_place(optimizer, *received)

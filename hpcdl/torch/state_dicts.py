@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Callable
 
@@ -23,6 +24,11 @@ class _Blank:
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_cpu: bool
+
+
+def device_of(tensors: Iterable[Tensor]) -> torch.device:
+    """Where a received state belongs: on the GPU of these, if any is on one."""
+    return next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -20,7 +20,7 @@ from hpcdl.elastic.state import ObjectState
 from hpcdl.runtime import lifecycle
 from hpcdl.torch.elastic import gradients, snapshots
 from hpcdl.torch.elastic.sampler import ElasticSampler
-from hpcdl.torch.state_dicts import replace_each
+from hpcdl.torch.state_dicts import device_of, replace_each
 from hpcdl.torch.wrappers import is_optimizer, listed_parameters, load_in_place, omitted_state
 
 __all__ = [
@@ -50,7 +50,7 @@ class _TensorsHandler(StateHandler):
         self._write(self._saved)
 
     def sync(self) -> None:
-        device = next((e.device for e in self._parameters() if not e.is_cpu), torch.device("cpu"))
+        device = device_of(self._parameters())
         received = snapshots.broadcast(self._read(), self.source, device)
         if lifecycle.rank() != self.source:
             self._write(received)
