@@ -68,6 +68,8 @@ def check_launcher_suits_library(
     if program and launcher.kind == "site" and Path(program).name.startswith("mpi"):
         own = find_mpi(None, {"PATH": str(Path(program).parent)})
         parts |= {f"its launcher is {program}": own.library} if own else {}
+    if not parts:
+        return  # and spare reading the whole library
     # The MPICH family shares a way of starting ranks, which Open MPI does not know.
     open_mpi = stack_of(mpi.library, variables).title == "Open MPI"
     for part, other in parts.items():
