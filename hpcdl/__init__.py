@@ -13,18 +13,18 @@ __version__ = "0.1.0"
 
 if "HPCDL_WARNING_FILE" in os.environ:
     # Under `hpcdl submit --requeue`. Workers often start before the first `preempted()`.
-    importlib.import_module("hpcdl.runtime.workers").protect()
+    importlib.import_module("hpcdl.runtime.training.workers").protect()
 
 if TYPE_CHECKING:
-    from hpcdl.runtime.arrays import *  # noqa: F403
-    from hpcdl.runtime.checkpoints import *  # noqa: F403
-    from hpcdl.runtime.common import *  # noqa: F403
+    from hpcdl.runtime.api.exports import *  # noqa: F403
+    from hpcdl.runtime.ops.arrays import *  # noqa: F403
+    from hpcdl.runtime.training.checkpoints import *  # noqa: F403
 else:
     # Loaded on first use, so that the command line starts without NumPy.
 
     def _load() -> list[str]:
         names = []
-        for module_name in ("common", "arrays", "checkpoints"):
+        for module_name in ("api.exports", "ops.arrays", "training.checkpoints"):
             module = importlib.import_module(f"hpcdl.runtime.{module_name}")
             globals().update({name: getattr(module, name) for name in module.__all__})
             names += module.__all__

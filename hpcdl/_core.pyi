@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 
-from hpcdl.runtime.handles import Layout
-from hpcdl.runtime.operations import Description
+from hpcdl.runtime.ops.handles import Layout
+from hpcdl.runtime.ops.operations import Description
 from hpcdl.runtime.transport import Transport as PythonTransport
 
 DTYPES: list[str]

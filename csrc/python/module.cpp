@@ -18,7 +18,7 @@ void translate(std::exception_ptr thrown) {
   const auto raise = [](const char* factory, const auto&... arguments) {
     try {
       const py::object error =
-          py::module_::import("hpcdl.runtime.errors").attr(factory)(arguments...);
+          py::module_::import("hpcdl.common.errors").attr(factory)(arguments...);
       PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
     } catch (py::error_already_set& interruption) {
       interruption.restore();  // a pending Ctrl-C strikes in the first Python code to run

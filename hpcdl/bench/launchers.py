@@ -12,9 +12,9 @@ from pathlib import Path
 from hpcdl import _core
 from hpcdl.bench.job import BenchError, Launcher, rank_environment
 from hpcdl.bench.request import Request
-from hpcdl.launch.reach import for_mpiexec
-from hpcdl.runtime.errors import InitError
-from hpcdl.runtime.mpi_library import find_with_launcher
+from hpcdl.common.errors import InitError
+from hpcdl.launch.driver.reach import for_mpiexec
+from hpcdl.system.mpi_library import find_with_launcher
 
 # Every launcher then places ranks as `hpcdl run` does: unbound, however many, whoever asks.
 _MPIEXEC_DEFAULTS = {

@@ -15,7 +15,7 @@ from hpcdl.bench.results import Results
 from hpcdl.bench.units import format_change, format_size
 from hpcdl.bench.worker.plan import CHUNK_BYTES, FUSION_BYTES
 from hpcdl.cluster.site_schema import FORMAT_VERSION
-from hpcdl.runtime import settings
+from hpcdl.common import settings
 
 _CANDIDATES = {
     CHUNK_BYTES: [kib << 10 for kib in (64, 128, 256, 512, 1024)],

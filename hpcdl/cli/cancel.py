@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 from hpcdl.cli.job_options import refusals
-from hpcdl.cluster import slurm
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.job_lookup import FoundJob, find_job
-from hpcdl.cluster.waiting import describe
+from hpcdl.cluster.slurm import commands
+from hpcdl.cluster.slurm.job_lookup import FoundJob, find_job
+from hpcdl.cluster.slurm.waiting import describe
 
 
 @click.command("cancel")
@@ -20,8 +20,8 @@ def command(jobs: tuple[str, ...]) -> None:
     """End JOB, such as 123 or 123_4. It is not requeued."""
     with refusals():
         # All are looked up first, so that a mistyped id cancels nothing.
-        ids = dict.fromkeys(map(slurm.JobId.parse, jobs))
-        for job in [slurm.patiently(partial(_find, each)) for each in ids]:
+        ids = dict.fromkeys(map(commands.JobId.parse, jobs))
+        for job in [commands.patiently(partial(_find, each)) for each in ids]:
             if job.is_final:
                 click.echo(f"Job {job.id.number} had already ended as {describe(job.statuses)}")
             else:
@@ -29,7 +29,7 @@ def command(jobs: tuple[str, ...]) -> None:
                 click.echo(f"Cancelled job {job.id.number}")
 
 
-def _find(job_id: slurm.JobId) -> FoundJob:
+def _find(job_id: commands.JobId) -> FoundJob:
     job = find_job(job_id, Path.cwd())
     if job.is_final and any(status.state == "UNKNOWN" for status in job.statuses):
         raise ClusterError(
@@ -40,7 +40,7 @@ def _find(job_id: slurm.JobId) -> FoundJob:
 
 
 def _cancel(job: FoundJob) -> None:
-    slurm.patiently(lambda: slurm.cancel(job.id))
+    commands.patiently(lambda: commands.cancel(job.id))
     if job.record:
         running = (each.job for each in job.statuses if each.has_started and not each.is_final)
         for name in {job.id.number, *running}:

@@ -13,7 +13,7 @@ from click.core import ParameterSource
 
 from hpcdl.cli.job_options import json_option, refusals, report
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.wording import counted
+from hpcdl.common.wording import counted
 from hpcdl.doctor import findings
 from hpcdl.doctor.bundle import Bundle
 from hpcdl.doctor.findings import Finding

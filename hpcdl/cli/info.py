@@ -6,7 +6,7 @@ import json
 
 import click
 
-from hpcdl.runtime.info import collect
+from hpcdl.runtime.api.info import collect
 
 
 @click.command("info")

@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 
 from hpcdl.cli.job_options import refusals, report
-from hpcdl.cluster.job_lookup import FoundJob, find_job
-from hpcdl.cluster.slurm import JobId, patiently
-from hpcdl.cluster.waiting import PATIENCE_SECONDS, JobLogs, describe, wait_for
+from hpcdl.cluster.slurm.commands import JobId, patiently
+from hpcdl.cluster.slurm.job_lookup import FoundJob, find_job
+from hpcdl.cluster.slurm.waiting import PATIENCE_SECONDS, JobLogs, describe, wait_for
 
 
 @click.command("logs")

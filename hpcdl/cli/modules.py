@@ -11,10 +11,10 @@ import click
 
 from hpcdl import __version__, _core
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.installation import closed_to_others, current_installation
-from hpcdl.cluster.module_frameworks import FRAMEWORKS
-from hpcdl.cluster.module_plan import Choices, Module, plan_modules
-from hpcdl.cluster.modulefiles import FORMATS, InstalledModule, install_modules
+from hpcdl.cluster.modules.frameworks import FRAMEWORKS
+from hpcdl.cluster.modules.installation import closed_to_others, current_installation
+from hpcdl.cluster.modules.modulefiles import FORMATS, InstalledModule, install_modules
+from hpcdl.cluster.modules.plan import Choices, Module, plan_modules
 from hpcdl.cluster.quoting import shell_word
 
 

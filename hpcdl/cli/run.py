@@ -15,7 +15,7 @@ from hpcdl.cli.host_options import ELASTIC_ONLY, host_options, take_host_options
 from hpcdl.cli.job_options import launch_options, refusals
 from hpcdl.launch.command import LaunchError
 from hpcdl.launch.local import refuse_separate_worlds, run_local
-from hpcdl.runtime import ancestry
+from hpcdl.system import ancestry
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -83,7 +83,7 @@ def _start_failures() -> Iterator[None]:
 def _run_on_hosts(
     words: tuple[str, ...], ranks: int | None, variables: dict[str, str], placement: dict[str, Any]
 ) -> int:
-    from hpcdl.launch.driver import Plan
+    from hpcdl.launch.driver.driver import Plan
     from hpcdl.launch.request import Request
 
     is_elastic = placement.keys() & {"min_np", "host_discovery_script"}
@@ -101,8 +101,8 @@ def _run_on_hosts(
 
 
 def _allocated_slots(ranks: int | None, per_host: int | None) -> dict[str, int]:
-    from hpcdl.cluster.allocation import request_in_allocation
-    from hpcdl.launch.reach import allocated_nodes
+    from hpcdl.cluster.submit.allocation import request_in_allocation
+    from hpcdl.launch.driver.reach import allocated_nodes
 
     nodes = allocated_nodes()
     if ranks and not per_host:
@@ -136,9 +136,9 @@ def _run_in_allocation(
 ) -> None:
     # Imported here, so that a run on one host starts without them.
     from hpcdl.cli.submit import announce
-    from hpcdl.cluster.allocation import request_in_allocation, run_in_allocation
-    from hpcdl.cluster.job import resolve
-    from hpcdl.cluster.request import parse_variables
+    from hpcdl.cluster.submit.allocation import request_in_allocation, run_in_allocation
+    from hpcdl.cluster.submit.job import resolve
+    from hpcdl.cluster.submit.request import parse_variables
 
     with refusals():
         variables |= parse_variables(env)

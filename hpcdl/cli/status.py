@@ -9,10 +9,10 @@ from pathlib import Path
 import click
 
 from hpcdl.cli.job_options import json_option, refusals
-from hpcdl.cluster.job_lookup import find_job, recent_statuses
-from hpcdl.cluster.job_status import JobStatus
-from hpcdl.cluster.slurm import JobId, patiently
-from hpcdl.cluster.waiting import describe
+from hpcdl.cluster.slurm.commands import JobId, patiently
+from hpcdl.cluster.slurm.job_lookup import find_job, recent_statuses
+from hpcdl.cluster.slurm.job_status import JobStatus
+from hpcdl.cluster.slurm.waiting import describe
 
 _HEADINGS = ["JOB", "NAME", "STATE", "EXIT", "TIME", "LIMIT", "NODES", "LOG"]
 

@@ -12,10 +12,15 @@ from click.core import ParameterSource
 
 from hpcdl.cli.job_options import launch_options, refusals, report
 from hpcdl.cluster import time_limit
-from hpcdl.cluster.job import Job, resolve
-from hpcdl.cluster.request import MAX_RESTARTS, WARN_BEFORE_SECONDS, JobRequest, parse_variables
-from hpcdl.cluster.script import batch_script
-from hpcdl.cluster.wording import counted
+from hpcdl.cluster.submit.job import Job, resolve
+from hpcdl.cluster.submit.request import (
+    MAX_RESTARTS,
+    WARN_BEFORE_SECONDS,
+    JobRequest,
+    parse_variables,
+)
+from hpcdl.cluster.submit.script import batch_script
+from hpcdl.common.wording import counted
 
 _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 
@@ -102,9 +107,9 @@ def _was_given(name: str) -> bool:
 def _give_to_slurm(job: Job, test_only: bool, parsable: bool, wait: bool) -> None:
     # Imported here, so that a dry run answers sooner.
     from hpcdl.cli.logs import follow
-    from hpcdl.cluster.job_log import log_path
-    from hpcdl.cluster.job_lookup import submitted_job
-    from hpcdl.cluster.submission import estimate, submit
+    from hpcdl.cluster.slurm.job_log import log_path
+    from hpcdl.cluster.slurm.job_lookup import submitted_job
+    from hpcdl.cluster.submit.submission import estimate, submit
 
     if test_only:
         click.echo(estimate(job))

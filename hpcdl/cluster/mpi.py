@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.mpi_stacks import MpiStack, stack_named, stack_of
-from hpcdl.runtime.mpi_library import library_in
+from hpcdl.system.mpi_library import library_in
 
 NAMING_VARIABLES = ("HPCDL_MPI_LIBRARY", "HPCDL_MPI_HOME", "MV2_PATH", "MV2_HOME")
 # An MPI built for srun alone has only the last.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.toml_files import Table, Text, VariableName, checked, merged, read_toml
-from hpcdl.cluster.wording import nearest
+from hpcdl.common.wording import nearest
 
 SITE_FILE_VARIABLE = "HPCDL_MPI_STACKS"
 

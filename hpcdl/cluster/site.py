@@ -16,7 +16,7 @@ from hpcdl.cluster import site_schema, time_limit
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.site_schema import FORMAT_VERSION, Site
 from hpcdl.cluster.toml_files import checked, merged, read_toml
-from hpcdl.cluster.wording import nearest
+from hpcdl.common.wording import nearest
 
 SITE_VARIABLE = "HPCDL_SITE"
 DEFAULT_NAME = "default"

@@ -10,17 +10,17 @@ from pathlib import Path
 
 import msgspec
 
-from hpcdl.cluster import slurm
-from hpcdl.cluster.directives import gpus_in_gres
 from hpcdl.cluster.mpi import find_mpi
 from hpcdl.cluster.site_schema import FORMAT_VERSION, Container, Partition, Site, SiteLauncher
+from hpcdl.cluster.slurm import commands
+from hpcdl.cluster.slurm.directives import gpus_in_gres
 
 _MOUNTS = "{directory},{jobs_folder}"
 
 
 def partitions() -> tuple[dict[str, Partition], str | None]:
     """Each one's limits, with its largest node's GPUs and CPUs, and the default one."""
-    listing = slurm.output_of(["sinfo", "--all", "--exact", "-h", "--format=%P|%l|%s|%D|%c|%G"])
+    listing = commands.output_of(["sinfo", "--all", "--exact", "-h", "--format=%P|%l|%s|%D|%c|%G"])
     rows: dict[str, list[list[str]]] = {}
     default = None
     for name, *row in (line.split("|") for line in listing.splitlines() if "|" in line):
@@ -42,7 +42,7 @@ def _partition(groups: list[list[str]]) -> Partition:
 
 def draft_profile(environment: Mapping[str, str]) -> str:
     found, default = partitions()
-    text = slurm.output_of(["scontrol", "show", "config"])
+    text = commands.output_of(["scontrol", "show", "config"])
     config = dict(re.findall(r"^(\w+) *= (.*)$", text, re.MULTILINE))
     knows_gpus = "gpu" in config.get("GresTypes", "").split(",")
     if not knows_gpus:  # which is not to say that the nodes have none

@@ -6,7 +6,7 @@ import math
 import re
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.wording import counted
+from hpcdl.common.wording import counted
 
 _NOTATION = re.compile(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})")
 

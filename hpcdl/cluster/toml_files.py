@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.wording import nearest
+from hpcdl.common.wording import nearest
 
 T = TypeVar("T")
 Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]*\Z")]

@@ -121,7 +121,7 @@ def _redacted(value: Any, redact: Redactor) -> Any:
 
 def _info() -> object:
     try:
-        from hpcdl.runtime import info
+        from hpcdl.runtime.api import info
     except ImportError as error:  # a core that does not load is worth a report too
         return {"problem": str(error)}
     return info.collect()

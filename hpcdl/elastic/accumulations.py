@@ -8,10 +8,10 @@ from typing import Any, Callable
 import numpy as np
 
 from hpcdl.elastic.variables import VariablesHandler
-from hpcdl.runtime import arrays
-from hpcdl.runtime.gradients import Gradients, StepReducer
-from hpcdl.runtime.objects import allgather_object, broadcast_object
-from hpcdl.runtime.operations import Sum
+from hpcdl.runtime.ops import arrays
+from hpcdl.runtime.ops.objects import allgather_object, broadcast_object
+from hpcdl.runtime.ops.operations import Sum
+from hpcdl.runtime.training.gradients import Gradients, StepReducer
 
 Accumulations = list[tuple[int, Gradients]]
 """For each unfinished step, its passes so far and the gradients over all ranks, as arrays."""

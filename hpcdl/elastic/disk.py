@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, NoReturn
 import cloudpickle
 
 from hpcdl.elastic import votes
-from hpcdl.runtime import checkpoints, lifecycle, preemption
-from hpcdl.runtime.objects import broadcast_object
+from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.ops.objects import broadcast_object
+from hpcdl.runtime.training import checkpoints, preemption
 
 if TYPE_CHECKING:
     from hpcdl.elastic.state import State

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from hpcdl.runtime.objects import broadcast_object
+from hpcdl.runtime.ops.objects import broadcast_object
 
 
 class StateHandler:

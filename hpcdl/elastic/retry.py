@@ -8,12 +8,15 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Callable, TypeVar, cast
 
+from hpcdl.common import errors, settings
+from hpcdl.common.errors import CollectiveError, MismatchError
 from hpcdl.elastic import votes
 from hpcdl.elastic.errors import HostsUpdatedInterrupt, InterruptAfterCommit, StateLostError
 from hpcdl.elastic.state import State
-from hpcdl.runtime import control, errors, lifecycle, set_registry, settings
-from hpcdl.runtime.errors import CollectiveError, MismatchError
-from hpcdl.runtime.objects import allgather_object
+from hpcdl.runtime import driver_link
+from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.ops import set_registry
+from hpcdl.runtime.ops.objects import allgather_object
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,7 +60,7 @@ def _initialize_again() -> None:
 
 def _unused_name(path: str) -> str:
     """A job that trains twice must not resume the second time from the first."""
-    if (world := control.world()) and world.program > 1:
+    if (world := driver_link.world()) and world.program > 1:
         path += f".program{world.program}"
     _files_from_setting[path] += 1
     number = _files_from_setting[path]
@@ -66,12 +69,12 @@ def _unused_name(path: str) -> str:
 
 def _await_newcomers(is_first: bool) -> None:
     """One that calls a collective on its way here would hang the job, so it has to go."""
-    world = control.world()
-    if not (control.is_elastic() and world and world.has_newcomers):
+    world = driver_link.world()
+    if not (driver_link.is_elastic() and world and world.has_newcomers):
         return
     if unfinished := votes.barrier_unless_deadlocked("arrival"):
         if not is_first:
-            control.link().tell("stray collective", generation=world.generation)
+            driver_link.link().tell("stray collective", generation=world.generation)
         unfinished.wait()
 
 
@@ -126,10 +129,10 @@ class _Attempts:
     def _is_worth_retrying(self, error: CollectiveError) -> bool:
         is_a_bug = isinstance(error, MismatchError) or errors.job_stalled
         is_futile = self._futility >= _MOST_FUTILITY
-        return control.is_elastic() and not is_a_bug and not is_futile
+        return driver_link.is_elastic() and not is_a_bug and not is_futile
 
     def _enter_next_world(self) -> None:
-        if not control.is_elastic():
+        if not driver_link.is_elastic():
             return  # the program has raised the interrupt itself
         # First, so that no operation is still writing to what is then restored.
         self._reset()
@@ -182,7 +185,7 @@ class _Attempts:
 
     def _meet(self) -> list[_Standing]:
         """Also gives up on a failure that repeats though no rank is lost."""
-        commits, world = self._state._commits, control.world()
+        commits, world = self._state._commits, driver_link.world()
         weight = _FUTILITY.get(commits - self._commits_at_start)
         futility = self._futility + weight if weight and self._failure else 0
         came_late = world is not None and world.started_late and not _has_been_synced
@@ -197,6 +200,6 @@ class _Attempts:
     def _finish(self) -> None:
         if self._state._file is not None:
             self._state._file.write(self._state)
-        if control.is_elastic() or self._state._file is not None:
+        if driver_link.is_elastic() or self._state._file is not None:
             # So that the others are still here to take over if rank 0 is lost in its last lines.
             votes.wait_for_the_others()

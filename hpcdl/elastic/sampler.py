@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator, Mapping, Sized
 
-from hpcdl.runtime import lifecycle
+from hpcdl.runtime.api import lifecycle
 
 
 class IndexSampler:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Callable
 
+from hpcdl.common import settings
 from hpcdl.elastic import votes
 from hpcdl.elastic.disk import CommitFile
 from hpcdl.elastic.errors import InterruptAfterCommit
@@ -18,7 +19,10 @@ from hpcdl.elastic.handlers import (
     has_state_dict,
 )
 from hpcdl.elastic.sampler import IndexSampler
-from hpcdl.runtime import control, lifecycle, objects, preemption, settings
+from hpcdl.runtime import driver_link
+from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.ops import objects
+from hpcdl.runtime.training import preemption
 
 
 class State:
@@ -56,7 +60,7 @@ class State:
     def commit(self) -> None:
         """Saves the state, and then acts as `check_host_updates()`. All ranks call it."""
         on_disk = self._file is not None and self._commits > 0
-        flags = [bool(control.pending_change()), on_disk and preemption.job_was_warned()]
+        flags = [bool(driver_link.pending_change()), on_disk and preemption.job_was_warned()]
         changes, warned = self._save_together(flags)
         if on_disk and self._file is not None:
             if warned:
@@ -67,7 +71,7 @@ class State:
 
     def check_host_updates(self) -> None:
         """If ranks are to be added or removed, commits and raises. All ranks call it."""
-        if votes.on_any_rank([bool(control.pending_change())], "host_updates")[0]:
+        if votes.on_any_rank([bool(driver_link.pending_change())], "host_updates")[0]:
             self._save_together([])
             raise InterruptAfterCommit(skip_sync=True)
 

@@ -7,9 +7,9 @@ from typing import Any, Callable
 import numpy as np
 
 from hpcdl.elastic.handlers import StateHandler
-from hpcdl.runtime import lifecycle
-from hpcdl.runtime.gradients import name_of
-from hpcdl.runtime.objects import broadcast_object
+from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.ops.objects import broadcast_object
+from hpcdl.runtime.training.gradients import name_of
 
 
 class VariablesHandler(StateHandler):

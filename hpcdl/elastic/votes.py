@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hpcdl.runtime import arrays, state
-from hpcdl.runtime.handles import Pending
-from hpcdl.runtime.operations import BATCHED, Sum
+from hpcdl.runtime import state
+from hpcdl.runtime.ops import arrays
+from hpcdl.runtime.ops.handles import Pending
+from hpcdl.runtime.ops.operations import BATCHED, Sum
 from hpcdl.runtime.process_sets import global_process_set
 
 _given_up: Pending | None = None

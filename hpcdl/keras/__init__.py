@@ -3,8 +3,8 @@
 from hpcdl.keras import callbacks, elastic, functions, library
 from hpcdl.keras.functions import *  # noqa: F403
 from hpcdl.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer
-from hpcdl.runtime import common
-from hpcdl.runtime.common import *  # noqa: F403
+from hpcdl.runtime.api import exports
+from hpcdl.runtime.api.exports import *  # noqa: F403
 
 Compression = library.framework.Compression
 
@@ -15,5 +15,5 @@ __all__ = [
     "callbacks",
     "elastic",
 ]
-__all__ += common.__all__
+__all__ += exports.__all__
 __all__ += functions.__all__

@@ -8,15 +8,16 @@ from typing import Any, Callable
 
 import numpy as np
 
+from hpcdl.common.errors import DriftError, MismatchError
 from hpcdl.keras.functions import build_optimizers_alike, shared_variables, weights_so_far
 from hpcdl.keras.library import backend, keras, multiply, value_of
 from hpcdl.keras.optimizer import distribution_of
-from hpcdl.runtime import consistency, control
-from hpcdl.runtime.errors import DriftError, MismatchError
-from hpcdl.runtime.gradients import name_of
-from hpcdl.runtime.lifecycle import rank, size
-from hpcdl.runtime.objects import allgather_object
+from hpcdl.runtime import driver_link
+from hpcdl.runtime.api.lifecycle import rank, size
+from hpcdl.runtime.ops.objects import allgather_object
 from hpcdl.runtime.process_sets import global_process_set
+from hpcdl.runtime.training import consistency
+from hpcdl.runtime.training.gradients import name_of
 
 __all__ = [
     "BestModelCheckpoint",
@@ -41,14 +42,14 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._local = list(local_variables or ())
         self._sent: set[int] = set()
         self._watched: dict[int, Any] = {}
-        self._world: control.World | None = None
+        self._world: driver_link.World | None = None
 
     def register_local_var(self, var: Any) -> None:
         """Exempts a variable from the broadcast."""
         self._local.append(var)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        world, self._world = self._world, control.world()
+        world, self._world = self._world, driver_link.world()
         if world is not None and world != self._world:
             self.broadcast_done = False  # or a rank that is new would broadcast alone
         if self.broadcast_done or size() == 1:

@@ -8,13 +8,13 @@ from typing import Any
 from hpcdl.keras import saving
 from hpcdl.keras.library import BACKEND, KERAS_3, backend, framework, keras, value_of
 from hpcdl.keras.optimizer import DistributedOptimizer, distribution_of
-from hpcdl.runtime import consistency
-from hpcdl.runtime.collectives import reduce_op
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.gradients import is_variable, name_of
-from hpcdl.runtime.objects import allgather_object
-from hpcdl.runtime.operations import Average
+from hpcdl.runtime.ops.collectives import reduce_op
+from hpcdl.runtime.ops.objects import allgather_object
+from hpcdl.runtime.ops.operations import Average
 from hpcdl.runtime.process_sets import global_process_set
+from hpcdl.runtime.training import consistency
+from hpcdl.runtime.training.gradients import is_variable, name_of
 
 __all__ = [
     "allgather",

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hpcdl.tensorflow import functions
 from hpcdl.tensorflow.graphs import no_autograph as never_compiled
-from hpcdl.tensorflow.reducer import TensorReducer as Reducer
+from hpcdl.tensorflow.reduction.reducer import TensorReducer as Reducer
 
 __all__ = [
     "Reducer",

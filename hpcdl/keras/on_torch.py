@@ -10,14 +10,19 @@ import numpy as np
 import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
-from hpcdl.runtime import arrays
-from hpcdl.runtime.arrays import Array
-from hpcdl.runtime.gradients import Gradients, StepReducer, naming_tensors, second_sum_error
-from hpcdl.runtime.operations import BLOCKING, Max, Sum
+from hpcdl.runtime.ops import arrays
+from hpcdl.runtime.ops.arrays import Array
+from hpcdl.runtime.ops.operations import BLOCKING, Max, Sum
 from hpcdl.runtime.process_sets import global_process_set
-from hpcdl.torch import by_hand
+from hpcdl.runtime.training.gradients import (
+    Gradients,
+    StepReducer,
+    naming_tensors,
+    second_sum_error,
+)
 from hpcdl.torch.compression import FP16Compressor, escapes_float16
 from hpcdl.torch.eager import never_compiled
+from hpcdl.torch.reduction import by_hand
 from hpcdl.torch.tensors import operations
 
 __all__ = [

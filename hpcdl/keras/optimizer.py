@@ -11,10 +11,10 @@ from typing import Any, Callable
 from hpcdl.keras import saving
 from hpcdl.keras.library import BACKEND, KERAS_3, backend, keras
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.gradients import Gradients, is_variable
-from hpcdl.runtime.operations import Average, Sum
-from hpcdl.runtime.options import check_groups
+from hpcdl.runtime.ops.operations import Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.training.gradients import Gradients, is_variable
+from hpcdl.runtime.training.options import check_groups
 
 Method = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from hpcdl.runtime import set_registry
+from hpcdl.runtime.ops import set_registry
 from hpcdl.runtime.process_sets import ProcessSet
 
 _SEPARATOR = ".hpcdl."

@@ -6,7 +6,8 @@ import os
 import socket
 from collections.abc import Mapping
 
-from hpcdl.runtime import job_folder, settings
+from hpcdl.common import settings
+from hpcdl.control import job_folder
 
 LOOPBACK = "127.0.0.1"
 # A name for each rank's host, where one machine is to count as several.

@@ -8,19 +8,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcdl.common.errors import InitError
+from hpcdl.control.job_folder import JobFolder
+from hpcdl.launch.agent.rank import RankSpec
 from hpcdl.launch.command import LaunchError
+from hpcdl.launch.driver.supervisor import Supervisor
 from hpcdl.launch.environment import (
     HOSTS_VARIABLE,
     host_environment,
     loopback_master,
     rank_variables,
 )
-from hpcdl.launch.rank import RankSpec
-from hpcdl.launch.style import OutputStyle
-from hpcdl.launch.supervisor import Supervisor
+from hpcdl.launch.output.style import OutputStyle
 from hpcdl.runtime import discovery
-from hpcdl.runtime.errors import InitError
-from hpcdl.runtime.job_folder import JobFolder
 
 
 @dataclass(frozen=True)

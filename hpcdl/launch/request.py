@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdl.launch.driver import Driver, Plan
-from hpcdl.launch.elastic_driver import ElasticDriver, Elasticity
+from hpcdl.common import settings
+from hpcdl.control.job_folder import JobFolder
+from hpcdl.launch.driver.driver import Driver, Plan
+from hpcdl.launch.driver.elastic_driver import ElasticDriver, Elasticity
+from hpcdl.launch.driver.reach import Reach
 from hpcdl.launch.hosts import parse_host_list, place_ranks, read_hostfile
 from hpcdl.launch.local import Ending
-from hpcdl.launch.reach import Reach
-from hpcdl.runtime import settings
-from hpcdl.runtime.job_folder import JobFolder
 
 _LONGEST_COOLDOWN = 3600
 

@@ -6,8 +6,8 @@ from hpcdl.mxnet.consistency import check_consistency
 from hpcdl.mxnet.functions import broadcast_parameters
 from hpcdl.mxnet.mpi_ops import *  # noqa: F403
 from hpcdl.mxnet.optimizer import DistributedOptimizer, DistributedTrainer
-from hpcdl.runtime import common
-from hpcdl.runtime.common import *  # noqa: F403
+from hpcdl.runtime.api import exports
+from hpcdl.runtime.api.exports import *  # noqa: F403
 
 __all__ = [
     "Compression",
@@ -16,5 +16,5 @@ __all__ = [
     "broadcast_parameters",
     "check_consistency",
 ]
-__all__ += common.__all__
+__all__ += exports.__all__
 __all__ += mpi_ops.__all__

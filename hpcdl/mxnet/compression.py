@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hpcdl.runtime import float16
 from hpcdl.runtime.compression import Compressor, NoneCompressor
+from hpcdl.runtime.training import float16
 
 __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 

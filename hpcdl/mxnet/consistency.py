@@ -6,8 +6,8 @@ from typing import Any
 
 import mxnet as mx
 
-from hpcdl.runtime import consistency
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.training import consistency
 
 
 def check_consistency(model: Any, *, process_set: ProcessSet = global_process_set) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from mxnet.base import MXNetError
 
-from hpcdl.runtime import errors
+from hpcdl.common import errors
 
 
 class InvalidArgumentError(MXNetError, ValueError):

@@ -7,13 +7,13 @@ from typing import Any
 
 import mxnet as mx
 
+from hpcdl.common.errors import MismatchError
 from hpcdl.mxnet.errors import as_mxnet_errors
 from hpcdl.mxnet.tensors import operations
-from hpcdl.runtime.errors import MismatchError
-from hpcdl.runtime.gradients import naming_tensors
-from hpcdl.runtime.objects import allgather_object
-from hpcdl.runtime.operations import BLOCKING
+from hpcdl.runtime.ops.objects import allgather_object
+from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import global_process_set
+from hpcdl.runtime.training.gradients import naming_tensors
 
 
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:

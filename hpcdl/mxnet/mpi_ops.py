@@ -10,9 +10,9 @@ from typing import Any
 
 from hpcdl.mxnet.errors import as_mxnet_errors
 from hpcdl.mxnet.tensors import operations
-from hpcdl.runtime.collectives import Collectives, reduce_op
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.operations import Average
+from hpcdl.runtime.ops.collectives import Collectives, reduce_op
+from hpcdl.runtime.ops.operations import Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 
 __all__ = [

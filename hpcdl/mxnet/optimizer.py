@@ -16,11 +16,11 @@ import mxnet as mx
 from hpcdl.mxnet.compression import WIDE_FLOATS, FP16Compressor
 from hpcdl.mxnet.errors import as_mxnet_errors
 from hpcdl.mxnet.tensors import operations
-from hpcdl.runtime import float16
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.gradients import StepReducer
-from hpcdl.runtime.operations import Average, Sum
+from hpcdl.runtime.ops.operations import Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.training import float16
+from hpcdl.runtime.training.gradients import StepReducer
 
 _totals: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 """Parameters with grad_req="add" whose gradient is a sum, and over how many ranks."""

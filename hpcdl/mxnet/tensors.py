@@ -11,7 +11,7 @@ import numpy as np
 from mxnet.base import _LIB, check_call
 
 from hpcdl import _core
-from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
+from hpcdl.runtime.ops.operations import DTYPE_CODES, Description, Operations
 
 
 def _address(tensor: Any) -> int:

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from hpcdl.runtime import ancestry, settings
-from hpcdl.runtime.errors import InitError
+from hpcdl.common import settings
+from hpcdl.common.errors import InitError
+from hpcdl.system import ancestry
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Protocol
 
 from hpcdl import _core
-from hpcdl.runtime import errors, gpu_aware_mpi, nccl_library, settings, state
-from hpcdl.runtime.errors import InitError
-from hpcdl.runtime.loaded_libraries import all_loaded
+from hpcdl.common import errors, settings
+from hpcdl.common.errors import InitError
+from hpcdl.runtime import gpu_aware_mpi, state
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
+from hpcdl.system import nccl_library
+from hpcdl.system.loaded_libraries import all_loaded
 
 if TYPE_CHECKING:
-    from hpcdl.runtime.startup import Job
+    from hpcdl.runtime.state import Job
 
 _starting = threading.Lock()
 current_gpu: Callable[[], int] | None = None

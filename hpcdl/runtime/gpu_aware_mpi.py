@@ -7,9 +7,10 @@ import os
 import subprocess
 import sys
 
-from hpcdl.runtime import mpi, settings
-from hpcdl.runtime.errors import InitError
-from hpcdl.runtime.loaded_libraries import find_loaded
+from hpcdl.common import settings
+from hpcdl.common.errors import InitError
+from hpcdl.runtime import mpi
+from hpcdl.system.loaded_libraries import find_loaded
 
 # MPICH says hip, and Open MPI rocm.
 _QUERIES = {

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpcdl import _core
-from hpcdl.runtime import mpi_library, slurm_pmi
+from hpcdl.common.errors import InitError
+from hpcdl.runtime import slurm_pmi
 from hpcdl.runtime.discovery import ALONE, Launch
-from hpcdl.runtime.errors import InitError
+from hpcdl.system import mpi_library
 
 THREAD_SERIALIZED = 2
 THREAD_MULTIPLE = 3

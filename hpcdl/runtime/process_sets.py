@@ -6,8 +6,8 @@ import operator
 from typing import Any, NoReturn
 
 from hpcdl import _core
+from hpcdl.common.errors import CollectiveError
 from hpcdl.runtime import mpi, state
-from hpcdl.runtime.errors import CollectiveError
 
 
 class ProcessSet:

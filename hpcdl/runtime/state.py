@@ -8,9 +8,21 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hpcdl.runtime.startup import Job
+    from hpcdl import _core
 
 NOT_INITIALIZED = "hpcdl has not been initialized, or has been shut down; call init() first"
+
+
+@dataclass
+class Job:
+    """This rank's view of a running job."""
+
+    engine: _core.Engine
+    rank: int
+    hosts: list[str]
+    mpi_thread_level: int | None
+    mpi_network: _core.Transport | None = None
+    gpu: int | None = None
 
 
 @dataclass(frozen=True)

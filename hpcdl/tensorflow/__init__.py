@@ -1,7 +1,7 @@
 """hpcdl for TensorFlow, with Horovod's names: `import hpcdl.tensorflow as hvd`."""
 
-from hpcdl.runtime import common
-from hpcdl.runtime.common import *  # noqa: F403
+from hpcdl.runtime.api import exports
+from hpcdl.runtime.api.exports import *  # noqa: F403
 from hpcdl.tensorflow import elastic, functions, mpi_ops, xla
 from hpcdl.tensorflow.compression import Compression
 from hpcdl.tensorflow.consistency import check_consistency
@@ -20,7 +20,7 @@ __all__ = [
     "check_consistency",
     "elastic",
 ]
-__all__ += common.__all__
+__all__ += exports.__all__
 __all__ += functions.__all__
 __all__ += mpi_ops.__all__
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hpcdl.runtime import float16
 from hpcdl.runtime.compression import Compressor, NoneCompressor
+from hpcdl.runtime.training import float16
 from hpcdl.tensorflow.tensors import host_view
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hpcdl.runtime import consistency
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.training import consistency
 
 
 def check_consistency(

@@ -11,9 +11,9 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from hpcdl.runtime import state
-from hpcdl.runtime.collectives import Collectives
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.operations import BLOCKING, Average, Sum
+from hpcdl.runtime.ops.collectives import Collectives
+from hpcdl.runtime.ops.operations import BLOCKING, Average, Sum
 from hpcdl.tensorflow.graphs import Label, any_rows, of_world, run, with_gradient
 from hpcdl.tensorflow.tensors import host_view, operations
 

@@ -13,8 +13,9 @@ from hpcdl.elastic.accumulations import AccumulationsHandler
 from hpcdl.elastic.handlers import StateHandler
 from hpcdl.elastic.retry import F
 from hpcdl.elastic.variables import VariablesHandler
-from hpcdl.runtime import gradients
-from hpcdl.tensorflow import errors, marks, optimizer
+from hpcdl.runtime.training import gradients
+from hpcdl.tensorflow import errors, optimizer
+from hpcdl.tensorflow.reduction import marks
 
 __all__ = [
     "HostsUpdatedInterrupt",

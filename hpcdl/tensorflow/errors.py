@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hpcdl.runtime import errors
+from hpcdl.common import errors
 
 _STOP = re.compile(r"\bhpcdl\.\w+\.errors\.(?P<kind>Stopped|Stalled)Error: (?P<message>.*)")
 

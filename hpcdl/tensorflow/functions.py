@@ -7,10 +7,10 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from hpcdl.runtime import objects
-from hpcdl.runtime.gradients import naming_tensors
-from hpcdl.runtime.operations import BLOCKING
+from hpcdl.runtime.ops import objects
+from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.training.gradients import naming_tensors
 from hpcdl.tensorflow.graphs import Label, finished, no_autograph, run
 from hpcdl.tensorflow.tensors import operations
 

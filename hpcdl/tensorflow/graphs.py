@@ -8,7 +8,7 @@ from typing import Any, Callable, TypeVar, cast
 
 import tensorflow as tf
 
-from hpcdl.runtime import control
+from hpcdl.runtime import driver_link
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.tensorflow.errors import as_tensorflow_errors
 from hpcdl.tensorflow.ordering import in_turn
@@ -74,7 +74,7 @@ def of_world(compute: Callable[[], float], dtype: Any) -> Any:
     def body(*_: Any) -> list[Any]:
         return [tf.cast(tf.constant(compute(), tf.float64), dtype)]
 
-    if tf.executing_eagerly() or not control.is_elastic():
+    if tf.executing_eagerly() or not driver_link.is_elastic():
         return body()[0]
     return run(Label("world"), body, [], [tf.TensorSpec([], dtype)])[0]
 

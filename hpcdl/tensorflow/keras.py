@@ -7,7 +7,7 @@ from typing import Any
 from hpcdl import keras as _front_end
 from hpcdl.keras import *  # noqa: F403
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.operations import Average
+from hpcdl.runtime.ops.operations import Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 
 __all__ = []

@@ -11,14 +11,16 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from hpcdl.runtime import lifecycle, operations, set_registry
-from hpcdl.runtime.collectives import reduce_op
+from hpcdl.runtime.api import lifecycle
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.gradients import check_sparse_reduction
-from hpcdl.runtime.operations import BLOCKING, Average
+from hpcdl.runtime.ops import operations, set_registry
+from hpcdl.runtime.ops.collectives import reduce_op
+from hpcdl.runtime.ops.operations import BLOCKING, Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
-from hpcdl.tensorflow import differentiable, samples
+from hpcdl.runtime.training.gradients import check_sparse_reduction
+from hpcdl.tensorflow import differentiable
 from hpcdl.tensorflow.graphs import Label, finished, no_autograph, of_world, run
+from hpcdl.tensorflow.reduction import samples
 
 __all__ = [
     "allgather",

@@ -8,14 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from hpcdl.runtime.collectives import Collectives
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.gradients import is_variable
-from hpcdl.runtime.operations import Adasum, Average
-from hpcdl.runtime.options import check_groups
+from hpcdl.runtime.ops.collectives import Collectives
+from hpcdl.runtime.ops.operations import Adasum, Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.training.gradients import is_variable
+from hpcdl.runtime.training.options import check_groups
 from hpcdl.tensorflow.graphs import Label, no_autograph, run
-from hpcdl.tensorflow.reducer import TensorReducer
+from hpcdl.tensorflow.reduction.reducer import TensorReducer
 from hpcdl.tensorflow.tensors import operations
 
 Pairs = Iterable[tuple[Any, Any]]

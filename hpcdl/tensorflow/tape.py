@@ -8,13 +8,13 @@ from typing import Any
 import tensorflow as tf
 
 from hpcdl.runtime.compression import NoneCompressor
-from hpcdl.runtime.gradients import is_variable
-from hpcdl.runtime.operations import Average
-from hpcdl.runtime.options import check_groups
+from hpcdl.runtime.ops.operations import Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.training.gradients import is_variable
+from hpcdl.runtime.training.options import check_groups
 from hpcdl.tensorflow import differentiable
 from hpcdl.tensorflow.graphs import Label, no_autograph, of_world, with_gradient
-from hpcdl.tensorflow.reducer import TensorReducer
+from hpcdl.tensorflow.reduction.reducer import TensorReducer
 
 Pairs = list[tuple[Any, Any]]
 

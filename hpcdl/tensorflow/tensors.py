@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from hpcdl import _core
-from hpcdl.runtime.arrays import Array
-from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
+from hpcdl.runtime.ops.arrays import Array
+from hpcdl.runtime.ops.operations import DTYPE_CODES, Description, Operations
 
 CODES = {getattr(tf, name): code for name, code in DTYPE_CODES.items() if hasattr(tf, name)}
 ALIGNMENT = 64  # TensorFlow aborts the process on a buffer with less

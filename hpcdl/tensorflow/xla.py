@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hpcdl.runtime import control, state
+from hpcdl.runtime import driver_link, state
 
 
 def refuse_xla() -> None:
@@ -48,4 +48,4 @@ def _may_communicate(model: Any) -> bool:
             return not distribution.reducer.changes_nothing()
     has_own_step = type(model).train_step is not tf.keras.Model.train_step
     has_peers = state.place is not None and state.place.size > 1
-    return has_own_step and (has_peers or control.is_elastic())
+    return has_own_step and (has_peers or driver_link.is_elastic())

@@ -1,8 +1,8 @@
 """hpcdl for PyTorch, with Horovod's names: `import hpcdl.torch as hvd`."""
 
 from hpcdl import torch_backend
-from hpcdl.runtime import common
-from hpcdl.runtime.common import *  # noqa: F403
+from hpcdl.runtime.api import exports
+from hpcdl.runtime.api.exports import *  # noqa: F403
 from hpcdl.torch import elastic, mpi_ops
 from hpcdl.torch.checkpoints import load_checkpoint, save_checkpoint
 from hpcdl.torch.compression import Compression
@@ -23,7 +23,7 @@ __all__ = [
     "load_checkpoint",
     "save_checkpoint",
 ]
-__all__ += common.__all__
+__all__ += exports.__all__
 __all__ += mpi_ops.__all__
 
 torch_backend.register()  # for a torch too old to do so itself

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from hpcdl.runtime import state
-from hpcdl.runtime.collectives import Collectives
-from hpcdl.runtime.operations import Average, Sum
+from hpcdl.runtime.ops.collectives import Collectives
+from hpcdl.runtime.ops.operations import Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 
 Rule = Callable[[list[Tensor]], Sequence[Tensor]]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hpcdl.runtime import checkpoints
+from hpcdl.runtime.training import checkpoints
 
 
 def save_checkpoint(state: Any, path: str | os.PathLike[str]) -> None:

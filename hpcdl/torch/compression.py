@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hpcdl.runtime import float16
 from hpcdl.runtime.compression import Compressor, NoneCompressor
+from hpcdl.runtime.training import float16
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 

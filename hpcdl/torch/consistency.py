@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from hpcdl.runtime import consistency
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.training import consistency
 
 
 def check_consistency(

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from hpcdl.common.errors import MismatchError
 from hpcdl.runtime import state
-from hpcdl.runtime.consistency import digest
-from hpcdl.runtime.errors import MismatchError
-from hpcdl.runtime.objects import allgather_object, broadcast_object
-from hpcdl.runtime.operations import BLOCKING
+from hpcdl.runtime.ops.objects import allgather_object, broadcast_object
+from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.training.consistency import digest
 from hpcdl.torch.consistency import bits_of
 from hpcdl.torch.state_dicts import broadcast_state_dict, device_of, replace_each
 from hpcdl.torch.tensors import operations

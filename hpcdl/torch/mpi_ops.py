@@ -6,8 +6,8 @@ from typing import Callable
 
 from torch import Tensor
 
-from hpcdl.runtime.handles import hand_out, synchronize
-from hpcdl.runtime.operations import PROMPT
+from hpcdl.runtime.ops.handles import hand_out, synchronize
+from hpcdl.runtime.ops.operations import PROMPT
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.torch.autograd import DifferentiableCollectives
 from hpcdl.torch.sparse import start_sparse_allreduce

@@ -17,16 +17,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hpcdl.common.errors import CollectiveError
 from hpcdl.runtime import state
-from hpcdl.runtime.errors import CollectiveError
-from hpcdl.runtime.operations import BLOCKING, Adasum, Average
-from hpcdl.runtime.options import check_groups, check_reduction, checked_passes
+from hpcdl.runtime.ops.operations import BLOCKING, Adasum, Average
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
-from hpcdl.torch.adasum import UpdateReducer
+from hpcdl.runtime.training.options import check_groups, check_reduction, checked_passes
 from hpcdl.torch.compression import Compression
 from hpcdl.torch.eager import never_compiled
-from hpcdl.torch.parameters import Slot
-from hpcdl.torch.reducer import GradientReducer
+from hpcdl.torch.reduction.adasum import UpdateReducer
+from hpcdl.torch.reduction.parameters import Slot
+from hpcdl.torch.reduction.reducer import GradientReducer
 from hpcdl.torch.tensors import operations
 from hpcdl.torch.wrappers import is_optimizer, listed_parameters, nest_of
 

@@ -7,8 +7,8 @@ from collections.abc import Generator
 import torch
 from torch import Tensor
 
-from hpcdl.runtime.handles import Pending
-from hpcdl.runtime.operations import Average, Callback, Sum
+from hpcdl.runtime.ops.handles import Pending
+from hpcdl.runtime.ops.operations import Average, Callback, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.tensors import operations
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from hpcdl.runtime import state
-from hpcdl.runtime.objects import broadcast_object
-from hpcdl.runtime.operations import BLOCKING
+from hpcdl.runtime.ops.objects import broadcast_object
+from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.tensors import operations
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hpcdl.runtime import state
-from hpcdl.runtime.operations import BLOCKING, Sum
+from hpcdl.runtime.ops.operations import BLOCKING, Sum
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.torch.eager import never_compiled
 from hpcdl.torch.tensors import operations

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hpcdl import _core
 from hpcdl.runtime import gpu
-from hpcdl.runtime.handles import Layout
-from hpcdl.runtime.operations import DTYPE_CODES, Description, Operations
+from hpcdl.runtime.ops.handles import Layout
+from hpcdl.runtime.ops.operations import DTYPE_CODES, Description, Operations
 from hpcdl.torch.gpu import cuda, is_native, note_thread, note_use
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if hasattr(torch, name)}

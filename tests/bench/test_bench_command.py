@@ -18,7 +18,7 @@ from hpcdl.bench.request import Request
 from hpcdl.bench.tables import render
 from hpcdl.cli.bench import command
 from hpcdl.cluster.site import site_from
-from hpcdl.runtime import settings
+from hpcdl.common import settings
 
 from support import HPCDL, conda_prefix, framework_variables, require
 

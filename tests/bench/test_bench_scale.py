@@ -51,7 +51,7 @@ def test_a_failing_rank_ends_its_world():
     source = """if True:
         import numpy
         from hpcdl.bench.worker.thread_world import run_world
-        from hpcdl.runtime.operations import BLOCKING
+        from hpcdl.runtime.ops.operations import BLOCKING
 
         def program(me):
             me.meet()

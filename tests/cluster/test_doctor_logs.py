@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcdl.cluster.job_record import JobRecord
+from hpcdl.cluster.slurm.job_record import JobRecord
 
 from support import conda_prefix
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from hpcdl.cluster import slurm
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.job_listing import Listing
-from hpcdl.cluster.job_record import JobRecord
-from hpcdl.cluster.job_status import statuses_from
+from hpcdl.cluster.slurm import commands
+from hpcdl.cluster.slurm.job_listing import Listing
+from hpcdl.cluster.slurm.job_record import JobRecord
+from hpcdl.cluster.slurm.job_status import statuses_from
 
 from support import HPCDL, ROOT, require
 
@@ -103,9 +103,9 @@ def test_a_finished_job_is_completed_even_if_slurm_remembers_a_preemption(tmp_pa
 
 def test_sbatch_itself_is_asked_whether_an_option_needs_a_value(cluster, monkeypatch):
     monkeypatch.setenv("PATH", cluster.variables["PATH"])
-    slurm.check_switches({"hold": None, "exclusive": None})
+    commands.check_switches({"hold": None, "exclusive": None})
     with pytest.raises(ClusterError, match="--comment needs a value"):
-        slurm.check_switches({"comment": None})
+        commands.check_switches({"comment": None})
 
 
 def leave_an_old_record(folder, directory):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcdl.runtime.mpi_library import library_in
+from hpcdl.system.mpi_library import library_in
 
 from support import conda_prefix
 

@@ -12,7 +12,7 @@ from support import HPCDL
 from support.logs import TIME_LIMIT, diagnose, interleaved, steps, traceback
 
 SHUT_DOWN = "horovod.common.exceptions.HorovodInternalError: Horovod has been shut down."
-STOPPED = "hpcdl.runtime.errors.StoppedError: allreduce 'g' failed because rank 2 on n2 "
+STOPPED = "hpcdl.common.errors.StoppedError: allreduce 'g' failed because rank 2 on n2 "
 DIED = STOPPED + "died (it crashed, was killed, or lost its link)"
 RAISED = "rank 2 raised ValueError: empty batch (at train.py:31)"
 SLOW = """\

@@ -15,7 +15,8 @@ import torch
 import hpcdl
 import hpcdl.torch as hvd
 from hpcdl import elastic
-from hpcdl.runtime import lifecycle, preemption
+from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.training import preemption
 from hpcdl.torch.elastic import state as handlers
 
 

@@ -45,7 +45,7 @@ def test_a_hang_times_out_and_names_the_operation():
 
 def test_a_groups_timeout_takes_the_place_of_nccls():
     program = """
-        from hpcdl.runtime.set_registry import add_group
+        from hpcdl.runtime.ops.set_registry import add_group
         patient = add_group([0, 1], 3600)
         api.allreduce(array([0]), process_set=patient)
         gpu.occupy(2000)

@@ -173,7 +173,7 @@ def test_a_device_that_the_build_lacks_goes_through_the_cpu_with_one_warning():
 def test_gpu_checksums_see_each_bit_and_its_place_but_not_the_address():
     program = """
         import torch, torch_on_simulated_gpu
-        from hpcdl.torch.fingerprint import fingerprint, fingerprints
+        from hpcdl.torch.reduction.fingerprint import fingerprint, fingerprints
 
         hpcdl.init()
         for dtype in (torch.float64, torch.float32, torch.bfloat16):

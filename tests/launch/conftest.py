@@ -16,7 +16,7 @@ TIMEOUT_SECONDS = 60
 PRELUDE = """
 import os, signal, subprocess, sys, time
 from pathlib import Path
-from hpcdl.runtime.job_folder import JobFolder
+from hpcdl.control.job_folder import JobFolder
 
 rank = int(os.environ["HPCDL_RANK"])
 folder = JobFolder(Path(os.environ["HPCDL_JOB_DIR"]))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hpcdl.cli import main
-from hpcdl.launch import blacklist
+from hpcdl.launch.driver import blacklist
 
 from support import framework_variables
 from support.training import IMPATIENT
@@ -125,7 +125,8 @@ def test_a_discovery_script_must_work_the_first_time(training, script, words):
 
 def test_ranks_lost_before_and_during_init_are_left_out(training):
     source = """
-        from hpcdl.runtime import rendezvous, set_registry
+        from hpcdl.runtime.bootstrap import rendezvous
+        from hpcdl.runtime.ops import set_registry
         die = lambda *_: os._exit(3)
         worker = os.environ["HPCDL_WORKER"]
         if worker == "0": rendezvous.NodeMeeting.hold = die
@@ -142,7 +143,7 @@ def test_ranks_lost_before_and_during_init_are_left_out(training):
 @pytest.mark.slow
 def test_a_rank_that_freezes_while_gloo_connects_is_left_out(training):
     source = """
-        from hpcdl.runtime import gloo
+        from hpcdl.runtime.bootstrap import gloo
         worker = os.environ["HPCDL_HOSTNAME"] = os.environ["HPCDL_WORKER"]
         if worker == "1":
             get = gloo._BulletinStore.get

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpcdl.launch.horovodrun.config import read_config
+from hpcdl.horovodrun.config import read_config
 from hpcdl.launch.hosts import (
     is_this_machine,
     parse_discovered,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hpcdl.launch.horovodrun import variables
-from hpcdl.runtime import settings
+from hpcdl.common import settings
+from hpcdl.horovodrun import variables
 
 from support import ROOT
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from hpcdl.launch import supervisor
-from hpcdl.launch.cause import follow_blame
+from hpcdl.launch.driver import supervisor
+from hpcdl.launch.driver.cause import follow_blame
+from hpcdl.launch.driver.summary import name_ranks
 from hpcdl.launch.local import run_local
-from hpcdl.launch.summary import name_ranks
 
 # Each child escapes a different way of finding it. The segment is the user's, not hpcdl's.
 FAMILY = """

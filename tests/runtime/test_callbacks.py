@@ -5,8 +5,8 @@ import textwrap
 from support.ranks import run_ranks
 
 PRELUDE = """
-from hpcdl.runtime.arrays import operations
-from hpcdl.runtime.operations import BATCHED, PROMPT
+from hpcdl.runtime.ops.arrays import operations
+from hpcdl.runtime.ops.operations import BATCHED, PROMPT
 
 def start(array, on_done, name=None, urgency=PROMPT):
     how = (hpcdl.Sum, 1, 1, hpcdl.global_process_set, urgency)

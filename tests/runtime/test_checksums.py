@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from hpcdl.runtime.checksums import LARGEST, checksum
+from hpcdl.runtime.training.checksums import LARGEST, checksum
 
 
 def of(array):

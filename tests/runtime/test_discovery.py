@@ -6,8 +6,8 @@ import os
 
 import pytest
 
+from hpcdl.common.errors import InitError
 from hpcdl.runtime.discovery import ALONE, check_torchrun, discover
-from hpcdl.runtime.errors import InitError
 
 from support import require
 from support.ranks import MPIS, run_ranks

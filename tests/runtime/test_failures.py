@@ -213,7 +213,7 @@ def test_ctrl_c_while_an_error_is_being_made_stays_itself():
             raise KeyboardInterrupt
 
         init()
-        hpcdl.runtime.errors.MismatchError = interrupted
+        hpcdl.common.errors.MismatchError = interrupted
         try:
             hpcdl.allreduce(1, op=hpcdl.Min if hpcdl.rank() else hpcdl.Max)
         except KeyboardInterrupt:

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hpcdl.runtime import host_links, interfaces
-from hpcdl.runtime.bulletin import Bulletin
-from hpcdl.runtime.errors import InitError
+from hpcdl.common.errors import InitError
+from hpcdl.control.store import Bulletin
+from hpcdl.runtime.bootstrap import host_links
+from hpcdl.system import interfaces
 
 DOCKER = "127.17.0.1"  # all hosts have it, and it leads to none of the others
 

@@ -162,7 +162,8 @@ def test_a_forked_child_knows_its_rank_but_cannot_communicate():
 @pytest.mark.parametrize("relic", ["state.job", "hpcdl.global_process_set._lane", "pending"])
 def test_a_forked_child_can_free_what_is_left_of_an_earlier_job(relic):
     source = f"""
-        from hpcdl.runtime import handles, state
+        from hpcdl.runtime.ops import handles
+        from hpcdl.runtime import state
         init()
         number = hpcdl.allreduce_async(1)
         pending = handles._in_flight[number]

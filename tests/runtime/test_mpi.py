@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from hpcdl.runtime.mpi_library import library_in
+from hpcdl.system.mpi_library import library_in
 
 from support import conda_prefix, require
 from support.ranks import MPIS, run_ranks

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hpcdl.runtime import settings
-from hpcdl.runtime.errors import InitError
+from hpcdl.common import settings
+from hpcdl.common.errors import InitError
 
 from support.ranks import run_ranks
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hpcdl.runtime import settings
+from hpcdl.common import settings
 
 from support.ranks import run_ranks
 
@@ -255,7 +255,7 @@ def test_the_time_for_which_a_whole_job_was_suspended_is_no_stall():
 
 def test_a_timeout_also_limits_the_making_of_its_group():
     program = """
-        from hpcdl.runtime.set_registry import add_group
+        from hpcdl.runtime.ops.set_registry import add_group
         init()
         if RANK == 0:
             report(outcome(add_group, [0, 1], 0.2))

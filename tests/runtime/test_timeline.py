@@ -176,8 +176,8 @@ def test_only_rank_0s_starts_and_stops_count_and_it_is_readable_meanwhile(tmp_pa
 
 def test_fused_operations_share_a_batch(tmp_path):
     program = """
-        from hpcdl.runtime.arrays import operations
-        from hpcdl.runtime.operations import BATCHED
+        from hpcdl.runtime.ops.arrays import operations
+        from hpcdl.runtime.ops.operations import BATCHED
         init()
         how = (hpcdl.Sum, 1, 1, hpcdl.global_process_set, BATCHED, False, True)
         handles = [operations.allreduce([np.ones(n + 1)], f"g{n}", *how) for n in range(100)]

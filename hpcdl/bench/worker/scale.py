@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcdl.runtime.operations import BATCHED, BLOCKING, PROMPT
+from hpcdl.runtime.ops.operations import BATCHED, BLOCKING, PROMPT
 
 from .plan import BURSTS, FLOAT32_BYTES, GRADIENTS, SHARD_BYTES, Plan
 from .records import append_record

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hpcdl import _core
-from hpcdl.runtime import operations, settings
+from hpcdl.common import settings
+from hpcdl.runtime.ops import operations
 
 from .counting_network import Endpoint
 

@@ -3,8 +3,8 @@
 from ._installed import yield_to_installed_horovod
 
 if not yield_to_installed_horovod():
-    from hpcdl.launch.horovodrun import HOROVOD_VERSION
-    from hpcdl.runtime import errors
+    from hpcdl.common import errors
+    from hpcdl.horovodrun import HOROVOD_VERSION
 
     from .runner import run
 

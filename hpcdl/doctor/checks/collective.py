@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hpcdl.cluster.wording import counted
+from hpcdl.common.wording import counted
 from hpcdl.doctor.checks import children
 from hpcdl.doctor.checks.allocation import Allocation
 from hpcdl.doctor.checks.comparison import Survey, host_list

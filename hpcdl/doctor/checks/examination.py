@@ -14,7 +14,7 @@ from hpcdl.doctor.checks import allocation as slurm
 from hpcdl.doctor.checks import children, collective, comparison
 from hpcdl.doctor.checks.comparison import Survey, host_list
 from hpcdl.doctor.findings import Finding, Severity, most_severe_first
-from hpcdl.runtime import ancestry
+from hpcdl.system import ancestry
 
 # Innermost first, as in runtime/discovery.py, which needs a core that may be what is broken.
 _RANK_VARIABLES = (

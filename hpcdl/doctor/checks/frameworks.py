@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl import _core
-from hpcdl.cluster.module_frameworks import FRAMEWORKS, Framework
+from hpcdl.cluster.modules.frameworks import FRAMEWORKS, Framework
 from hpcdl.doctor.checks.node import VENDOR_TITLES, Node
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.runtime import gpu

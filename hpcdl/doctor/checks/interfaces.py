@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hpcdl.doctor.checks.node import Node, is_on
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.runtime.interfaces import describe, ipv4_addresses
+from hpcdl.system.interfaces import describe, ipv4_addresses
 
 _LOCAL_ONLY = re.compile(r"lo$|docker|virbr|podman|cni|br-[0-9a-f]{12}")
 # NCCL's take prefixes. The others take whole names, each of which must exist.

@@ -13,8 +13,8 @@ from hpcdl.cluster.mpi import Mpi
 from hpcdl.cluster.mpi_stacks import SITE_FILE_VARIABLE, stack_named
 from hpcdl.doctor.checks.node import Node, folders_in, mpi_of
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.runtime.loaded_libraries import all_loaded
-from hpcdl.runtime.mpi_library import LIBRARY_NAMES, library_in
+from hpcdl.system.loaded_libraries import all_loaded
+from hpcdl.system.mpi_library import LIBRARY_NAMES, library_in
 
 _LAUNCHERS = ("mpiexec", "mpirun", "mpirun_rsh")
 _SYSTEM_FOLDERS = (Path("/usr/bin"), Path("/bin"))

@@ -7,11 +7,13 @@ import os
 from collections.abc import Iterator
 
 from hpcdl import _core
+from hpcdl.common import settings
+from hpcdl.common.errors import InitError
 from hpcdl.doctor.checks import children, mvapich
 from hpcdl.doctor.checks.node import VENDOR_TITLES, Node
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.runtime import gpu_aware_mpi, mpi, mpi_library, settings
-from hpcdl.runtime.errors import InitError
+from hpcdl.runtime import gpu_aware_mpi, mpi
+from hpcdl.system import mpi_library
 
 _THREAD_LEVELS = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
 

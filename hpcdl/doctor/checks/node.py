@@ -11,9 +11,9 @@ from pathlib import Path
 from hpcdl import _core
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.mpi import Mpi, find_mpi
+from hpcdl.common.errors import InitError
 from hpcdl.doctor.findings import Severity
-from hpcdl.runtime import mpi_library
-from hpcdl.runtime.errors import InitError
+from hpcdl.system import mpi_library
 
 VENDOR_TITLES = {"cuda": "CUDA", "rocm": "ROCm"}
 

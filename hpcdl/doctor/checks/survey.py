@@ -22,7 +22,7 @@ from hpcdl.doctor.checks import (
 )
 from hpcdl.doctor.checks.node import Node
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.runtime import mpi_library
+from hpcdl.system import mpi_library
 
 _AREAS = (mpi_paths, mpi_probe, mvapich, packages, frameworks, resources, interfaces, variables)
 

@@ -14,11 +14,11 @@ from typing import Optional
 import hpcdl
 from hpcdl.cluster.mpi import Mpi
 from hpcdl.cluster.toml_files import Table, checked, read_toml
+from hpcdl.common import settings
+from hpcdl.common.errors import InitError
 from hpcdl.doctor.checks.node import Node, folders_in
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.launch.horovodrun import variables as horovod
-from hpcdl.runtime import settings
-from hpcdl.runtime.errors import InitError
+from hpcdl.horovodrun import variables as horovod
 
 _SECRET = re.compile("PSK|KEY(?<!PKEY)|SECRET|TOKEN|PASSW")
 _COMPARED = re.compile(r"(NCCL|TORCH_NCCL|GLOO|MV2|MVP|UCX|FI)_|LD_(PRELOAD|LIBRARY_PATH)$")

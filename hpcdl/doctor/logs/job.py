@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdl.cluster import slurm
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.job_log import logs_known_to_controller, logs_of
-from hpcdl.cluster.job_lookup import find_job
-from hpcdl.cluster.job_record import JobRecord
-from hpcdl.cluster.job_status import JobStatus
-from hpcdl.cluster.slurm import JobId
-from hpcdl.cluster.waiting import describe
+from hpcdl.cluster.slurm import commands
+from hpcdl.cluster.slurm.commands import JobId
+from hpcdl.cluster.slurm.job_log import logs_known_to_controller, logs_of
+from hpcdl.cluster.slurm.job_lookup import find_job
+from hpcdl.cluster.slurm.job_record import JobRecord
+from hpcdl.cluster.slurm.job_status import JobStatus
+from hpcdl.cluster.slurm.waiting import describe
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.doctor.logs.diagnosis import Diagnosis
 
@@ -32,7 +32,7 @@ class Job:
 
     @classmethod
     def find(cls, text: str, directory: Path) -> Job:
-        job = slurm.patiently(lambda: find_job(JobId.parse(text), directory))
+        job = commands.patiently(lambda: find_job(JobId.parse(text), directory))
         statuses = [status for status in job.statuses if status.has_script] or job.statuses
         return cls(job.id, directory, statuses, job.record, job.is_queued)
 
@@ -43,7 +43,7 @@ class Job:
             return path.read_text(errors="ignore")
         try:
             return self._ask("write", "batch_script", self.id.base, "-")
-        except slurm.NoAnswerError:
+        except commands.NoAnswerError:
             raise
         except ClusterError:
             return ""  # it has none, or is another user's
@@ -54,11 +54,13 @@ class Job:
 
     def _ask(self, *words: str) -> str:
         command = ["scontrol", *self.id.cluster_option, *words]
-        return slurm.patiently(lambda: slurm.output_of(command)) if self.is_queued else ""
+        return commands.patiently(lambda: commands.output_of(command)) if self.is_queued else ""
 
     @functools.cached_property
     def _logs_known_to_controller(self) -> dict[str, list[Path]]:
-        return slurm.patiently(lambda: logs_known_to_controller(self.id)) if self.is_queued else {}
+        return (
+            commands.patiently(lambda: logs_known_to_controller(self.id)) if self.is_queued else {}
+        )
 
     def findings(self, new_diagnosis: Callable[[], Diagnosis], logs: list[Path]) -> list[Finding]:
         """`logs` are read in addition to those that Slurm wrote."""

@@ -13,7 +13,7 @@ import platformdirs
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.toml_files import Table, checked, merged, read_toml
-from hpcdl.cluster.wording import nearest
+from hpcdl.common.wording import nearest
 
 FORMAT_VERSION = 1
 FILE_VARIABLE = "HPCDL_LOG_RULES"

@@ -6,7 +6,7 @@ import heapq
 import itertools
 from pathlib import Path
 
-from hpcdl.cluster.wording import counted
+from hpcdl.common.wording import counted
 from hpcdl.doctor.report.events import EventStream, TimelineError
 from hpcdl.doctor.report.ledger import OVERLAPPED, TRANSFERRING, WAITING, Ledger
 from hpcdl.doctor.report.operations import Operation, Timeline, with_estimates

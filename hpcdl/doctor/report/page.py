@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from hpcdl import __version__
-from hpcdl.cluster.wording import counted
+from hpcdl.common.wording import counted
 from hpcdl.doctor.report import plots
 from hpcdl.doctor.report.summary import Summary
 from hpcdl.doctor.report.verdict import CACHE_ADVICE, Verdict

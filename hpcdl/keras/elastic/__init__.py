@@ -13,7 +13,7 @@ from hpcdl.keras.elastic.callbacks import (
     UpdateEpochStateCallback,
 )
 from hpcdl.keras.library import framework
-from hpcdl.runtime import gradients
+from hpcdl.runtime.training import gradients
 
 __all__ = [
     "CommitStateCallback",

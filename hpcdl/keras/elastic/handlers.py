@@ -10,7 +10,7 @@ from hpcdl.elastic.variables import VariablesHandler
 from hpcdl.keras.functions import _optimizers_of, build, is_built
 from hpcdl.keras.library import BACKEND, KERAS_3, backend, keras
 from hpcdl.keras.optimizer import distribution_of
-from hpcdl.runtime.gradients import StepReducer, is_variable
+from hpcdl.runtime.training.gradients import StepReducer, is_variable
 
 _OPTIMIZERS = (keras.optimizers.Optimizer,)
 if not KERAS_3:

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hpcdl.runtime import lifecycle
-from hpcdl.runtime.errors import MismatchError
-from hpcdl.runtime.handles import Layout
-from hpcdl.runtime.operations import (
+from hpcdl.common.errors import MismatchError
+from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.ops.handles import Layout
+from hpcdl.runtime.ops.operations import (
     BLOCKING,
     PROMPT,
     Average,

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from hpcdl.runtime import lifecycle
-from hpcdl.runtime.errors import InitError
-from hpcdl.runtime.objects import allgather_object
-from hpcdl.runtime.operations import BLOCKING, Min
+from hpcdl.common.errors import InitError
+from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.ops.objects import allgather_object
+from hpcdl.runtime.ops.operations import BLOCKING, Min
+from hpcdl.runtime.ops.set_registry import add_group, remove_process_set
 from hpcdl.runtime.process_sets import ProcessSet
-from hpcdl.runtime.set_registry import add_group, remove_process_set
 from hpcdl.torch.distributed import joining, rendezvous
 from hpcdl.torch.distributed.collectives import Collectives
 from hpcdl.torch.distributed.group import ProcessGroupHpcdl

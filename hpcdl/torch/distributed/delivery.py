@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
-from hpcdl.runtime.handles import Pending
+from hpcdl.runtime.ops.handles import Pending
 from hpcdl.torch.gpu import uses_noted_in
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hpcdl.runtime import lifecycle
+from hpcdl.runtime.api import lifecycle
 from hpcdl.torch.distributed.collectives import Collectives
 from hpcdl.torch.distributed.ordering import Queue
 from hpcdl.torch.distributed.saving import is_saving_in_background

@@ -10,9 +10,11 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
-from hpcdl.runtime import discovery, lifecycle, settings, state
-from hpcdl.runtime.errors import InitError
-from hpcdl.runtime.startup import Job
+from hpcdl.common import settings
+from hpcdl.common.errors import InitError
+from hpcdl.runtime import discovery, state
+from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.state import Job
 
 _own_job: Job | None = None
 """A job of processes that the program started itself. The next world may consist of others."""

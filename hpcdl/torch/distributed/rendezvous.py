@@ -13,9 +13,10 @@ from urllib.parse import parse_qsl, urlencode, urlparse
 
 from torch._C._distributed_c10d import FileStore, Store
 
-from hpcdl.runtime import lifecycle, state
-from hpcdl.runtime.errors import InitError
-from hpcdl.runtime.objects import allgather_object, broadcast_object
+from hpcdl.common.errors import InitError
+from hpcdl.runtime import state
+from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.ops.objects import allgather_object, broadcast_object
 from hpcdl.torch.distributed import joining
 
 _joined = False

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hpcdl.runtime.operations import BLOCKING, PROMPT, Callback
+from hpcdl.runtime.ops.operations import BLOCKING, PROMPT, Callback
 from hpcdl.torch.distributed.delivery import GpuDelivery
 from hpcdl.torch.eager import methods_never_compiled
 

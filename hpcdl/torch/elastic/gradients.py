@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcdl.runtime.operations import BLOCKING, Adasum, Average, Max, Sum
-from hpcdl.torch import exchange, parameters
+from hpcdl.runtime.ops.operations import BLOCKING, Adasum, Average, Max, Sum
 from hpcdl.torch.optimizer import _DistributedOptimizer, distributed_in
-from hpcdl.torch.parameters import Slot
+from hpcdl.torch.reduction import exchange, parameters
+from hpcdl.torch.reduction.parameters import Slot
 from hpcdl.torch.tensors import operations
 from hpcdl.torch.wrappers import listed_parameters
 

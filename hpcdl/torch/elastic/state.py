@@ -17,7 +17,7 @@ from hpcdl.elastic.handlers import (
     has_state_dict,
 )
 from hpcdl.elastic.state import ObjectState
-from hpcdl.runtime import lifecycle
+from hpcdl.runtime.api import lifecycle
 from hpcdl.torch.elastic import gradients, snapshots
 from hpcdl.torch.elastic.sampler import ElasticSampler
 from hpcdl.torch.state_dicts import device_of, replace_each

@@ -6,8 +6,9 @@ import numpy as np
 from harness import NODES
 from world import case, on_cpu
 
-from hpcdl.runtime import operations, settings
-from hpcdl.runtime.arrays import operations as arrays
+from hpcdl.common import settings
+from hpcdl.runtime.ops import operations
+from hpcdl.runtime.ops.arrays import operations as arrays
 
 
 def node_of_each_rank(world):

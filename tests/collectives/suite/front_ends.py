@@ -110,7 +110,7 @@ class SimulatedGpu:
 
 def _with_handles(module, operations):
     """A front end's own functions, and the forms that it lacks over the same tensors."""
-    from hpcdl.runtime.collectives import Collectives
+    from hpcdl.runtime.ops.collectives import Collectives
 
     shared = Collectives(operations)
     return SimpleNamespace(**{name: getattr(shared, name) for name in dir(shared)} | vars(module))

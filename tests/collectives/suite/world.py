@@ -7,7 +7,8 @@ import numpy as np
 import reference
 
 import hpcdl
-from hpcdl.runtime import settings, state
+from hpcdl.common import settings
+from hpcdl.runtime import state
 
 WINDOW_BYTES = 2 << 20
 CASES = {}

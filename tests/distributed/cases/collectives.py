@@ -242,7 +242,7 @@ def a_group_that_only_its_members_make():
 
 
 def destroyed_groups_are_freed():
-    from hpcdl.runtime import set_registry
+    from hpcdl.runtime.ops import set_registry
 
     counts = []
     for _ in range(5):

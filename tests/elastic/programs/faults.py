@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import hpcdl
-from hpcdl.runtime import control
+from hpcdl.runtime import driver_link
 
 
 def once(event):
@@ -36,7 +36,7 @@ def grow(slots, size):
     if hpcdl.rank() == 0:
         Path("hosts.new").write_text(f"localhost:{slots}\n")
         Path("hosts.new").replace("hosts")
-    while hpcdl.size() < size and not control.pending_change():
+    while hpcdl.size() < size and not driver_link.pending_change():
         time.sleep(0.01)
 
 

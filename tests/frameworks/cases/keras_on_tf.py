@@ -24,7 +24,7 @@ from keras_setting import (
 import hpcdl.tensorflow as hvd
 from hpcdl.keras import callbacks
 from hpcdl.keras.library import KERAS_3, keras
-from hpcdl.tensorflow import marks
+from hpcdl.tensorflow.reduction import marks
 
 
 def gradients_of(model, wrap, rows):

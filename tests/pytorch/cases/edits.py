@@ -17,7 +17,7 @@ from torch.optim import SGD
 from torch_device import expecting_races
 
 import hpcdl.torch as hvd
-from hpcdl.runtime.operations import Operations
+from hpcdl.runtime.ops.operations import Operations
 from hpcdl.torch.tensors import operations
 
 

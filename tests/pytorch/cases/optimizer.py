@@ -12,7 +12,8 @@ from torch.optim import LBFGS, SGD, Adam
 from torch_device import DEVICE
 
 import hpcdl.torch as hvd
-from hpcdl.runtime import float16, state
+from hpcdl.runtime import state
+from hpcdl.runtime.training import float16
 
 
 def backward(model, rank, step=0, scale=1):

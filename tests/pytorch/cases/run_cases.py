@@ -10,7 +10,7 @@ import torch_device  # noqa: F401
 from harness import SIZE, init, report
 
 import hpcdl.torch as hvd
-from hpcdl.torch import reducer
+from hpcdl.torch.reduction import reducer
 
 if SIZE > 2:  # so that these tiny gradients travel during the backward pass, as large ones do
     reducer._BURST_ELEMENTS = 0

@@ -12,9 +12,11 @@ from types import SimpleNamespace
 import numpy as np
 
 import hpcdl
-from hpcdl.runtime import arrays, common, gpu
-from hpcdl.runtime.collectives import Collectives
-from hpcdl.runtime.operations import DTYPE_CODES, Operations
+from hpcdl.runtime import gpu
+from hpcdl.runtime.api import exports
+from hpcdl.runtime.ops import arrays
+from hpcdl.runtime.ops.collectives import Collectives
+from hpcdl.runtime.ops.operations import DTYPE_CODES, Operations
 
 device = ctypes.CDLL(os.environ["HPCDL_GPU_LIBRARY"])
 device.number.restype = c_long
@@ -171,6 +173,6 @@ _collectives = Collectives(ArrayOperations())
 api = SimpleNamespace(
     **{
         name: getattr(_collectives, name, None) or getattr(hpcdl, name)
-        for name in [*common.__all__, *arrays.__all__]
+        for name in [*exports.__all__, *arrays.__all__]
     }
 )

@@ -11,8 +11,8 @@ import simulated_gpu
 import torch
 from harness import RANK
 
-import hpcdl.torch.fingerprint
 import hpcdl.torch.gpu
+import hpcdl.torch.reduction.fingerprint
 import hpcdl.torch.tensors
 
 simulated_gpu.choose(RANK)
@@ -50,6 +50,6 @@ def _allocate(_index, _stream, size):
 
 
 hpcdl.torch.gpu.cuda.allocate = _allocate
-hpcdl.torch.tensors.is_native = hpcdl.torch.fingerprint.is_native = lambda _: True
+hpcdl.torch.tensors.is_native = hpcdl.torch.reduction.fingerprint.is_native = lambda _: True
 _tolist = torch.Tensor.tolist
 torch.Tensor.tolist = lambda tensor: simulated_gpu.synchronize() or _tolist(tensor)

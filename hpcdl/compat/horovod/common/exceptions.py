@@ -1,7 +1,7 @@
 """Horovod's exception types. hpcdl never raises the last."""
 
+from hpcdl.common.errors import CollectiveError
 from hpcdl.elastic.errors import HostsUpdatedInterrupt  # noqa: F401
-from hpcdl.runtime.errors import CollectiveError
 
 HorovodInternalError = CollectiveError
 

@@ -1,4 +1,4 @@
-from hpcdl.runtime.common import (
+from hpcdl.runtime.api.exports import (
     ProcessSet,
     add_process_set,
     global_process_set,

@@ -1,3 +1,3 @@
-from hpcdl.runtime.timeline import start_timeline, stop_timeline
+from hpcdl.runtime.api.timeline import start_timeline, stop_timeline
 
 __all__ = ["start_timeline", "stop_timeline"]

@@ -1,7 +1,7 @@
 """Build probes that need no framework to be imported."""
 
-from hpcdl.launch.horovodrun.build_report import has_front_end
-from hpcdl.runtime import probes
+from hpcdl.horovodrun.build_report import has_front_end
+from hpcdl.runtime.api import probes
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:

@@ -1,3 +1,3 @@
-from hpcdl.runtime.objects import allgather_object, broadcast_object
+from hpcdl.runtime.ops.objects import allgather_object, broadcast_object
 
 __all__ = ["allgather_object", "broadcast_object"]

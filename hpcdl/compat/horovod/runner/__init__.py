@@ -1,3 +1,3 @@
-from hpcdl.launch.horovodrun.function import run
+from hpcdl.horovodrun.function import run
 
 __all__ = ["run"]

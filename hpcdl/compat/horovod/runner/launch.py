@@ -1,4 +1,4 @@
-from hpcdl.launch.horovodrun.main import run_commandline
+from hpcdl.horovodrun.main import run_commandline
 
 __all__ = ["run_commandline"]
 

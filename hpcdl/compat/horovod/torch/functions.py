@@ -1,4 +1,4 @@
-from hpcdl.runtime.objects import allgather_object, broadcast_object
+from hpcdl.runtime.ops.objects import allgather_object, broadcast_object
 from hpcdl.torch.functions import broadcast_optimizer_state, broadcast_parameters
 
 __all__ = [

@@ -1,4 +1,4 @@
-from hpcdl.runtime.common import *  # noqa: F403
+from hpcdl.runtime.api.exports import *  # noqa: F403
 from hpcdl.torch.compression import Compression  # noqa: F401
 from hpcdl.torch.mpi_ops import *  # noqa: F403
 

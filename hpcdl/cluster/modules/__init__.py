@@ -1,0 +1,1 @@
+"""Reads environment modules, and writes hpcdl's own."""

@@ -1,0 +1,1 @@
+"""Runs Slurm's commands, and keeps each job's record and log."""

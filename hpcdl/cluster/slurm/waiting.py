@@ -1,0 +1,125 @@
+"""Prints a job's log, or those of an array's tasks, and follows them to the end."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.slurm.job_log import LogFollower, logs_known_to_controller
+from hpcdl.cluster.slurm.job_lookup import FoundJob, refreshed
+from hpcdl.cluster.slurm.job_status import JobStatus
+
+# Jobs outlive an outage of the controller, and so does the wait.
+PATIENCE_SECONDS = 3600
+_LOG_INTERVAL_SECONDS = 0.2
+# Everyone shares the controller, so the pause between two queries doubles, within these bounds.
+_FIRST_PAUSE_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 10.0
+_PAUSE_AFTER_EXIT_SECONDS = 0.5
+
+
+class JobLogs:
+    def __init__(self, destination: BinaryIO) -> None:
+        self._destination = destination
+        self._followers: dict[str, dict[Path, LogFollower]] = {}
+        self._finished: set[str] = set()
+
+    def locate(self, job: FoundJob) -> bool:
+        """Returns whether any log exists. Asks Slurm at most once."""
+        from_controller = None
+        for status in job.statuses:
+            # Until the job has started, a file of that name is an earlier job's.
+            has_run = status.has_started or status.state in ("COMPLETED", "FAILED")
+            may_have_run = has_run if status.log else status.state != "PENDING"
+            if not (may_have_run and status.has_script) or status.job in self._finished:
+                continue
+            paths = [Path(name) for name in (*status.earlier_logs, status.log) if name]
+            if not any(map(Path.is_file, paths)) and status.job not in self._followers:
+                if from_controller is None:
+                    from_controller = logs_known_to_controller(job.id) if job.is_queued else {}
+                paths = from_controller.get(status.job, [])[:1]
+            is_task = "_" in status.job and status.job != job.id.number
+            for path in filter(Path.is_file, paths):
+                follower = LogFollower(self._destination, f"[{status.job}] " if is_task else "")
+                self._followers.setdefault(status.job, {}).setdefault(path.resolve(), follower)
+        return bool(self._followers)
+
+    def copy_news(self, statuses: list[JobStatus]) -> None:
+        for status in statuses:
+            if status.job in self._followers and status.job not in self._finished:
+                for path, follower in self._followers[status.job].items():
+                    follower.copy_news(path, status.is_final)
+                if status.is_final and "_" in status.job:
+                    self._finished.add(status.job)  # an array can have thousands
+
+
+def wait_for(job: FoundJob, log: BinaryIO, report: Callable[[str], None]) -> int:
+    """Copies the job's log to `log`, reports each change of state, and returns the exit code.
+
+    That of an array is its first task's that is not 0.
+    """
+    logs, number = JobLogs(log), job.id.number
+    reported, pause, last_answer = "", _FIRST_PAUSE_SECONDS, time.monotonic()
+    is_fresh, had_exited = True, False
+    while True:
+        try:
+            job = job if is_fresh else refreshed(job)
+            logs.locate(job)
+            if job.is_final:
+                break
+            news, last_answer = f"job {number} is {describe(job.statuses)}", time.monotonic()
+            is_answered = True
+        except ClusterError as error:
+            if time.monotonic() > last_answer + PATIENCE_SECONDS:
+                raise
+            news, is_answered = f"{error}; trying again", False
+        if news != reported:
+            report(news)
+        reported, is_fresh = news, False
+        # The job's folder costs Slurm nothing to watch, and tells when it is worth asking.
+        has_exited = _has_exited(job)
+        if has_exited and not had_exited:
+            pause = _PAUSE_AFTER_EXIT_SECONDS
+        had_exited, next_query = has_exited, time.monotonic() + pause
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        while time.monotonic() < next_query:
+            logs.copy_news(job.statuses)
+            time.sleep(_LOG_INTERVAL_SECONDS)
+            if is_answered and (_has_just_started(job) or _has_exited(job) != had_exited):
+                break
+
+    logs.copy_news(job.statuses)
+    if any(status.exit_code is None for status in job.statuses):
+        raise ClusterError(
+            f"job {number} is {describe(job.statuses)}: Slurm does not list it, "
+            "and it left no exit code"
+        )
+    exit_code = next((status.exit_code for status in job.statuses if status.exit_code), 0)
+    report(f"job {number} ended as {describe(job.statuses)}, exit code {exit_code}")
+    return exit_code
+
+
+def describe(statuses: list[JobStatus]) -> str:
+    if len(statuses) > 1:
+        counts = Counter(status.state for status in statuses)
+        return ", ".join(f"{count} {state}" for state, count in counts.items())
+    [status] = statuses
+    return f"{status.state} ({status.reason})" if status.reason else status.state
+
+
+def _has_just_started(job: FoundJob) -> bool:
+    """Of an array, only the first task counts."""
+    first = job.statuses[0]
+    if not job.record or first.has_started or first.is_final or not first.has_script:
+        return False
+    return bool(job.record.task(first.job).started())
+
+
+def _has_exited(job: FoundJob) -> bool:
+    record = job.record
+    unfinished = (status.job for status in job.statuses if not status.is_final)
+    return record is not None and all(record.task(name).has_ended() for name in unfinished)

@@ -1,0 +1,1 @@
+"""Turns a request into a batch script, and queues it."""

@@ -1,0 +1,237 @@
+"""The sbatch options of a job, checked so that each value stays one option."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from hpcdl.cluster import time_limit
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.site_schema import Site
+from hpcdl.cluster.slurm.directives import Directives, gpus_in_gres
+from hpcdl.cluster.submit.containers import container_words
+from hpcdl.cluster.submit.program import name_for
+from hpcdl.cluster.submit.request import JobRequest
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+_INDICES = r"[0-9]+(-[0-9]+(:[0-9]+)?)?"
+_RESERVED = {
+    "wrap": "give the command after --",
+    "tasks-per-node": "use hpcdl submit --ntasks-per-node",
+    "chdir": "the job runs in the directory that it is submitted from",
+    **{name: f"use hpcdl submit --{name}" for name in ("wait", "test-only", "parsable")},
+    **dict.fromkeys(("quiet", "help", "usage", "version"), "sbatch would report no job id"),
+}
+# sbatch accepts abbreviations. These look like one of an option above, but are not.
+_NOT_ABBREVIATIONS = ("ntasks", "gpus", "mem", "time", "gres")
+# Of Slurm 22.05 to 26.05. Without its value, such an option takes the next one for it.
+_NEED_A_VALUE = """
+    acctg-freq batch bb bbf begin cluster-constraint clusters comment container container-id
+    container-type context core-spec cores-per-socket cpu-freq cpus-per-gpu deadline delay-boot
+    distribution error exclude export export-file extra extra-node-info gid gpu-bind gpu-freq gpus
+    gpus-per-socket gpus-per-task gres gres-flags hint input kill-on-invalid-dep licenses mail-type
+    mail-user mcs-label mem-bind mem-per-cpu mem-per-gpu mem-update mincpus network nodefile
+    nodelist ntasks ntasks-per-core ntasks-per-gpu ntasks-per-socket ntasks-per-tres open-mode
+    power prefer priority profile reservation resources segment signal sockets-per-node switches
+    thread-spec threads-per-core time-min tmp tres-bind tres-per-task uid wait-all-nodes wckey
+""".split()  # noqa: SIM905
+# Slurm works out the number of nodes from these.
+_DECIDE_NODES = ("ntasks", "nodelist", "nodefile")
+_RANK_COUNTS = ("ntasks", "ntasks-per-gpu", "ntasks-per-socket", "ntasks-per-core")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a job needs on each node."""
+
+    ranks: int | None
+    """None if the job gives only its total."""
+    gpus: int
+
+
+def node_count(request: JobRequest, site: Site) -> int | None:
+    """What -N says or the other options imply, else 1. None if only Slurm can tell."""
+    if request.nodes:
+        return request.nodes
+    extra = _extra_options(request, site)
+    gpus_per_node = _gpu_count(request.gpus_per_node) or gpus_in_gres(extra.get("gres") or "")
+    for name, each in (("ntasks", request.ntasks_per_node), ("gpus", gpus_per_node)):
+        total = (extra.get(name) or "").rpartition(":")[2]
+        if each and total.isdecimal():
+            return -(-int(total) // each)
+    return None if extra.keys() & _DECIDE_NODES and not request.elastic else 1
+
+
+def shape_of(request: JobRequest, site: Site) -> Shape:
+    extra = _extra_options(request, site)
+    gpus = _gpu_count(request.gpus_per_node) or gpus_in_gres(extra.get("gres") or "")
+    if request.nodes and (extra.get("gpus") or "").rpartition(":")[2].isdecimal():
+        gpus = int(str(extra["gpus"]).rpartition(":")[2]) // request.nodes
+    default_ranks = None if extra.keys() & _RANK_COUNTS else gpus or 1
+    ranks = request.ntasks_per_node or default_ranks
+    gpus = gpus or _gpu_count(extra.get("gpus-per-task")) * (ranks or 1)
+    return Shape(ranks, gpus or int("gpus" in extra and not request.nodes))
+
+
+def directives_for(
+    request: JobRequest, site: Site, shape: Shape, task_per_node: bool
+) -> Directives:
+    """With `task_per_node`, Slurm starts one task on each node, and that starts the ranks."""
+    extra = _extra_options(request, site)
+    ranks_per_task = (shape.ranks or 1) if task_per_node else 1
+    tasks = 1 if task_per_node else shape.ranks
+    own = {
+        "job-name": name_for(request.command) if request.job_name is None else request.job_name,
+        "nodes": request.nodes,
+        "ntasks-per-node": tasks,
+        "gpus-per-node": None,
+        "cpus-per-task": request.cpus_per_task and request.cpus_per_task * ranks_per_task,
+        "mem": request.mem,
+        "time": request.time,
+        "partition": request.partition,
+        "account": request.account,
+        "qos": request.qos,
+        "constraint": request.constraint,
+        "array": request.array,
+        "dependency": request.dependency,
+        "output": _output_pattern(request),
+    }
+    reserved = {**{flag: f"use hpcdl submit --{flag}" for flag in own}, **_RESERVED}
+    if request.requeue:
+        reserved |= dict.fromkeys(("signal", "open-mode", "no-requeue"), "--requeue sets it")
+        own |= {"signal": f"B:USR1@{request.warn_before}", "open-mode": "append"}
+        extra["requeue"] = None
+    if request.elastic:
+        if extra.get("no-kill"):
+            raise ClusterError("--sbatch cannot pass --no-kill: --elastic sets it")
+        extra["no-kill"] = None
+    for name, value in extra.items():
+        _refuse_reserved(name, reserved)
+        if value is None and any(_spells(name, option) for option in _NEED_A_VALUE):
+            raise ClusterError(f"sbatch's --{name} needs a value; write --sbatch=--{name}=VALUE")
+    if not request.requeue and not any("open-mode" in each for each in site.forbidden_directives):
+        extra.setdefault("open-mode", "append")  # Slurm also restarts a job that lost a node
+    own |= _gpu_options(request, site, tasks)
+    if ranks_per_task > 1 and not request.cpus_per_task and "cpus-per-gpu" not in extra:
+        # A CPU for each rank; the script still starts one task a node. Slurm 25.11 refuses
+        # --mincpus here, and --cpus-per-task would replace the partition's default for GPUs.
+        per_task_gpus = "gpus-per-task" in {*own, *extra}
+        own["cpus-per-task" if per_task_gpus else "ntasks-per-node"] = ranks_per_task
+    if ranks_per_task > 1 and (gpus := extra.get("gpus-per-task")):
+        extra["gpus-per-task"] = re.sub(
+            r"[0-9]+(?=,|$)", lambda count: str(int(count[0]) * ranks_per_task), gpus
+        )
+    if errors := extra.get("error"):
+        extra["error"] = _anchored(errors, request.directory, "error")
+    if own.get("gres") and extra.get("gres"):
+        extra["gres"] = f"{own['gres']},{extra['gres']}"
+    directives = {name: str(value) for name, value in own.items() if value is not None} | extra
+    for name, value in directives.items():
+        _check_value(name, value)
+    return directives
+
+
+def _extra_options(request: JobRequest, site: Site) -> Directives:
+    in_container = container_words(site.container.sbatch, request) if request.container else []
+    from_site = [*site.sbatch, *in_container] if request.run_number is None else []
+    return dict(map(_parse_extra, [*from_site, *request.sbatch]))
+
+
+def _gpu_options(request: JobRequest, site: Site, tasks: int | None) -> dict[str, str]:
+    gpus, count = request.gpus_per_node or "", _gpu_count(request.gpus_per_node)
+    if not count or site.gpu_request == "none":
+        return {}
+    if site.gpu_request == "gres":
+        return {"gres": ",".join(f"gpu:{part}" for part in gpus.split(","))}
+    if site.gpu_request == "gpus-per-node" or not tasks or count % tasks or "," in gpus:
+        return {"gpus-per-node": gpus}
+    kind, colon, _ = gpus.rpartition(":")
+    return {"gpus-per-task": f"{kind}{colon}{count // tasks}"}
+
+
+def check_site_rules(directives: Directives, site: Site, shell: Mapping[str, str]) -> None:
+    for forbidden, name in product(site.forbidden_directives, directives):
+        forbidden = forbidden.lstrip("-")
+        if _spells(name, forbidden):
+            raise ClusterError(f"this site rejects --{forbidden}, says its profile; leave it out")
+    for required in site.required_directives:
+        name = required.lstrip("-")
+        if name not in directives and not shell.get(f"SBATCH_{name.upper().replace('-', '_')}"):
+            raise ClusterError(f"this site needs --{name}, says its profile")
+
+
+def _parse_extra(option: str) -> tuple[str, str | None]:
+    match = re.fullmatch(r"(?:--)?([a-z][a-z0-9-]+)(?:=(.*))?", option, re.DOTALL)
+    if not match:
+        raise ClusterError(
+            f"--sbatch {option!r} is not one long sbatch option; write it as in "
+            "--sbatch=--exclusive or --sbatch=--mail-type=END, once for each option"
+        )
+    return match[1], match[2]
+
+
+def _spells(name: str, option: str) -> bool:
+    return name == option or (option.startswith(name) and name not in _NOT_ABBREVIATIONS)
+
+
+def _refuse_reserved(name: str, advice_by_option: dict[str, str]) -> None:
+    for option, advice in advice_by_option.items():
+        if _spells(name, option):
+            raise ClusterError(f"--sbatch cannot pass --{option}: {advice}")
+
+
+def _output_pattern(request: JobRequest) -> str:
+    default = "slurm-%A_%a.out" if request.array else "slurm-%j.out"
+    pattern = default if request.output is None else request.output
+    if request.array and pattern != os.devnull and not re.search(r"%[0-9]*[ajJ]", pattern):
+        raise ClusterError(
+            f"the array's tasks would all write to {pattern}; put %a into --output, as in %A_%a.out"
+        )
+    return _anchored(pattern, request.directory, "output")
+
+
+def _anchored(pattern: str, folder: Path, option: str) -> str:
+    """Slurm reads the working directory as a part of a relative pattern."""
+    # Neither bash nor Slurm expands --output=~/log.
+    pattern, directory = os.path.expanduser(pattern), str(folder)
+    if not pattern or pattern.startswith("/"):
+        return pattern
+    if "\\" in directory:
+        raise ClusterError(
+            f"Slurm cannot write a log under {directory}, which has a backslash in its path; "
+            f"give --{option} an absolute path elsewhere"
+        )
+    # A backslash in the pattern turns the symbols off.
+    if "%" in directory and "\\" not in pattern:
+        return f"{directory.replace('%', '%%')}/{pattern}"
+    return pattern
+
+
+def _gpu_count(gpus: str | None) -> int:
+    if gpus is None:
+        return 0
+    matches = [re.fullmatch(r"(?:[\w.+-]+:)?([0-9]+)", part) for part in gpus.split(",")]
+    if not all(matches):
+        raise ClusterError(f"--gpus-per-node {gpus!r} is not [TYPE:]COUNT, such as 4 or a100:4")
+    return sum(int(match[1]) for match in matches if match)
+
+
+def _check_value(name: str, value: str | None) -> None:
+    if value is None:
+        return
+    if not value:
+        raise ClusterError(f"--{name} is empty")
+    if _CONTROL_CHARACTER.search(value):
+        raise ClusterError(f"--{name} {value!r} holds a line break or another control character")
+    if name == "time":
+        time_limit.minutes_in(value)
+    if name == "mem" and not re.fullmatch(r"[0-9]+(?:[KMGT]B?)?", value, re.IGNORECASE):
+        raise ClusterError(f"--mem {value!r} is not a whole number with K, M, G or T, such as 64G")
+    if name == "array" and not re.fullmatch(rf"{_INDICES}(,{_INDICES})*(%[0-9]+)?", value):
+        raise ClusterError(
+            f"--array {value!r} is not a list of indices, such as 0-7, 1,3 or 0-99%4"
+        )

@@ -1,0 +1,227 @@
+"""A request resolved against this login node: all that the batch script needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import resource
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcdl.cluster import time_limit
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.modules import lmod
+from hpcdl.cluster.modules.python import check_module_python
+from hpcdl.cluster.mpi import Mpi, find_mpi
+from hpcdl.cluster.site import load_site
+from hpcdl.cluster.site_schema import Site
+from hpcdl.cluster.slurm.directives import Directives
+from hpcdl.cluster.slurm.job_record import jobs_folder
+from hpcdl.cluster.submit import limits
+from hpcdl.cluster.submit.containers import check_container, container_words
+from hpcdl.cluster.submit.directives import (
+    Shape,
+    check_site_rules,
+    directives_for,
+    node_count,
+    shape_of,
+)
+from hpcdl.cluster.submit.elastic import elastic_launcher
+from hpcdl.cluster.submit.launchers import Launcher, launcher_for, with_srun_options
+from hpcdl.cluster.submit.mpi_conflicts import (
+    check_launcher_suits_library,
+    check_modules_load_no_other,
+)
+from hpcdl.cluster.submit.nested_launchers import check_is_one_rank
+from hpcdl.cluster.submit.program import check_runnable
+from hpcdl.cluster.submit.python_environment import python_folder
+from hpcdl.cluster.submit.rank_environment import RankEnvironment, rank_environment
+from hpcdl.cluster.submit.request import JobRequest, with_module_defaults, with_site_defaults
+
+
+@dataclass(frozen=True)
+class Modules:
+    inherited: list[str]
+    """Loaded in the submitting shell. The script loads them if it is run again from another."""
+    added: list[str]
+    search_path: str
+    home: str
+
+
+@dataclass(frozen=True)
+class Job:
+    request: JobRequest
+    site: Site
+    shape: Shape
+    directives: Directives
+    modules: Modules
+    python_folder: Path | None
+    mpi: Mpi | None
+    launcher: Launcher
+    container_command: list[str]
+    ranks: RankEnvironment
+    jobs_folder: Path
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = list(self.ranks.warnings)
+        request = self.request
+        wants_mpi = not (self.launcher.has_one_task_per_node or request.container)
+        if request.nodes != 1 and wants_mpi and not self.mpi:
+            warnings.append(
+                "no MPI was found, so between nodes hpcdl.init() uses torch's Gloo, over TCP. For "
+                "the cluster's fast network, give --mpi-home DIR or load the MPI's module."
+            )
+        # Slurm passes the shell's limits on to the job.
+        stack_limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
+        if self.shape.gpus and stack_limit == resource.RLIM_INFINITY:
+            warnings.append("an unlimited stack can crash NCCL before 2.28; run ulimit -s 8192")
+        return warnings
+
+
+def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
+    """Raises ClusterError for a job that could not run. Asks nothing of Slurm."""
+    site, with_modules = _site_and_environment(request, shell)
+    request = with_site_defaults(request, site)
+    request = dataclasses.replace(request, nodes=node_count(request, site))
+    shape = shape_of(request, site)
+    in_container = request.container is not None
+    python = None if in_container else python_folder(shell, with_modules)
+    search_path = os.pathsep.join(
+        str(path) for path in (python, *os.get_exec_path(with_modules)) if path
+    )
+    on_ranks = {**with_modules, "PATH": search_path, **request.variables}
+    request = with_module_defaults(request, site, on_ranks, shape.gpus > 0)
+    if request.elastic:
+        mpi, launcher = None, elastic_launcher(request, site, shape)
+    else:
+        mpi = _mpi_for(request, site, with_modules, on_ranks)
+        launcher = launcher_for(request.launcher, site, mpi, in_container)
+    directives = directives_for(request, site, shape, launcher.has_one_task_per_node)
+    folder = jobs_folder(request.directory, site.jobs_folder, launcher.needs_plain_paths)
+
+    if request.run_number is None:
+        check_site_rules(directives, site, shell)
+        limits.check(directives, shape, site.partitions, "the site profile")
+    # A profile's own lines run only in the job, and may change which programs it finds.
+    path = None if site.setup or site.rank_setup else on_ranks["PATH"]
+    if {**with_modules, **request.variables}.get("HPCDL_SEPARATE_WORLDS") != "1":
+        check_is_one_rank(request, shape)
+    _check_launcher(launcher, request, shape, path, with_modules)
+    _check_warning_time(request)
+    options = _srun_options(site, directives, launcher)
+    container_command = []
+    if request.container is None:
+        check_runnable(request.command, request.directory, path)
+        if path is not None:
+            check_module_python(on_ranks, request.command[0], request.directory)
+    else:
+        check_container(request.container, site)
+        options += container_words(site.container.srun_options, request, folder)
+        container_command = container_words(site.container.command, request, folder)
+
+    ranks = rank_environment(request, site, mpi, python, with_modules)
+    ranks.bind &= launcher.kind != "srun" and not launcher.torchrun and site.cpu_bind != "none"
+    final_variables = {**on_ranks, **ranks.variables}
+    _check_elastic_checkpoint(request, final_variables)
+    if mpi:
+        check_launcher_suits_library(launcher, mpi, final_variables)
+    modules = Modules(
+        inherited=list(filter(None, shell.get("LOADEDMODULES", "").split(":"))),
+        added=[*site.modules, *request.modules],
+        search_path=shell.get("MODULEPATH", ""),
+        home=shell.get("MODULESHOME", ""),
+    )
+    launcher = with_srun_options(launcher, options)
+    return Job(
+        *(request, site, shape, directives, modules, python, mpi, launcher),
+        *(container_command, ranks, folder),
+    )
+
+
+def _site_and_environment(
+    request: JobRequest, shell: Mapping[str, str]
+) -> tuple[Site, dict[str, str]]:
+    site = load_site(request.site, request.directory, shell).site
+    environment = lmod.environment_with([*site.modules, *request.modules], shell)
+    if environment.get("HPCDL_SITE") != shell.get("HPCDL_SITE"):
+        # A module has chosen the profile.
+        site = load_site(request.site, request.directory, environment).site
+        environment = lmod.environment_with([*site.modules, *request.modules], shell)
+    return site, environment
+
+
+def _mpi_for(
+    request: JobRequest, site: Site, with_modules: Mapping[str, str], on_ranks: Mapping[str, str]
+) -> Mpi | None:
+    if request.container is not None and not (request.mpi_home or site.mpi_home):
+        return None  # the image has its own, and may not see the host's
+    stack = request.mpi_stack or ""
+    # The shell's PATH first: an MPI module that the user loaded beats an MPI beside Python.
+    in_shell = {
+        **with_modules,
+        **{n: str(v) for n, v in site.variables.items()},
+        **request.variables,
+    }
+    mpi = find_mpi(request.mpi_home, in_shell, stack, site.mpi_home, site.mpi_stack)
+    mpi = mpi or find_mpi(None, on_ranks, stack, site_stack=site.mpi_stack)
+    if request.mpi_stack and not mpi:
+        raise ClusterError("--mpi-stack describes an MPI, but none was found; give --mpi-home DIR")
+    if mpi and not request.mpi_home:
+        check_modules_load_no_other(mpi, [*site.modules, *request.modules], in_shell, site)
+    return mpi
+
+
+def _srun_options(site: Site, directives: Directives, launcher: Launcher) -> list[str]:
+    options = {
+        # srun does not inherit it in Slurm 22.05 and 23.02.
+        "cpus-per-task": directives.get("cpus-per-task"),
+        "cpu-bind": "none" if launcher.torchrun else site.cpu_bind,
+        # --gpus-per-task implies a binding that hides a rank's peers from NCCL.
+        "gpu-bind": directives.get("gpu-bind")
+        or (site.gpu_bind if not launcher.torchrun else "")
+        or ("none" if "gpus-per-task" in directives else ""),
+    }
+    return [f"--{name}={value}" for name, value in options.items() if value]
+
+
+def _check_launcher(
+    launcher: Launcher,
+    request: JobRequest,
+    shape: Shape,
+    path: str | None,
+    environment: Mapping[str, str],
+) -> None:
+    has_total = any(option.lstrip("-").startswith("ntasks=") for option in request.sbatch)
+    if launcher.torchrun and (shape.ranks is None or has_total):
+        raise ClusterError(f"{launcher.name} needs equal nodes; give --ntasks-per-node alone")
+    needed = launcher.torchrun if request.container is None else ""
+    if needed and path is not None and not shutil.which(needed, path=path):
+        raise ClusterError(f"{needed} is not on the PATH; activate an environment with torch")
+    unquoted = environment.get("LD_LIBRARY_PATH", "")
+    if launcher.kind == "mpirun_rsh" and re.search(r"[\s'\"`;&|<>()\\]", unquoted):
+        raise ClusterError(
+            f"mpirun_rsh would give LD_LIBRARY_PATH to a shell unquoted, and it is {unquoted!r}; "
+            "give that value with --env instead, or use --launcher srun"
+        )
+
+
+def _check_warning_time(request: JobRequest) -> None:
+    limit = request.time or "0"
+    if request.requeue and 0 < 60 * time_limit.minutes_in(limit) <= request.warn_before:
+        raise ClusterError(
+            f"the job would be warned as it starts: its limit is {time_limit.in_words(limit)}"
+            f", and the warning comes {request.warn_before} s before; lower --warn-before"
+        )
+
+
+def _check_elastic_checkpoint(request: JobRequest, variables: Mapping[str, str]) -> None:
+    if request.array and (path := variables.get("HPCDL_ELASTIC_CHECKPOINT")):
+        raise ClusterError(
+            f"the array's tasks would resume from each other's state in {path}; unset "
+            "HPCDL_ELASTIC_CHECKPOINT, and give --elastic --requeue or call state.keep_on_disk() "
+            "with a path that holds SLURM_ARRAY_TASK_ID"
+        )

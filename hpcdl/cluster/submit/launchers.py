@@ -1,0 +1,127 @@
+"""The commands that start the per-rank wrapper on every node of an allocation."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.mpi import Mpi
+from hpcdl.cluster.site_schema import Site
+from hpcdl.common.wording import nearest
+
+LAUNCHERS = ("mpirun_rsh", "srun", "mpiexec", "mpirun", "torchrun")
+
+
+class Place(NamedTuple):
+    """Where a launcher tells a process its place: for each number, variables to try in order."""
+
+    rank: Sequence[str]
+    size: Sequence[str]
+    local_rank: Sequence[str]
+    local_size: Sequence[str]
+
+
+def _named(*prefixes: str) -> Place:
+    parts = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    return Place(*([f"{prefix}_COMM_WORLD_{part}" for prefix in prefixes] for part in parts))
+
+
+def _first_of(*places: Place) -> Place:
+    return Place(*([name for names in column for name in names] for column in zip(*places)))
+
+
+_HYDRA = Place(["PMI_RANK"], ["PMI_SIZE"], ["MPI_LOCALRANKID"], ["MPI_LOCALNRANKS"])
+# The wrapper works out the last from SLURM_STEP_TASKS_PER_NODE.
+_SRUN = Place(["SLURM_PROCID"], ["SLURM_STEP_NUM_TASKS"], ["SLURM_LOCALID"], ["hpcdl_tasks"])
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Each takes the number and placement of its tasks from the allocation."""
+
+    name: str
+    kind: str
+    """srun, mpiexec, mpirun_rsh, site or elastic: which of the templates' precautions it needs."""
+    command: Sequence[str]
+    place: Place
+    torchrun: str = ""
+    """If set, each task is this program, which starts the ranks of its node."""
+    srun_plugin: str = ""
+
+    @property
+    def has_one_task_per_node(self) -> bool:
+        """Slurm starts one task on each node, and that starts the ranks."""
+        return bool(self.torchrun) or self.kind == "elastic"
+
+    @property
+    def has_rank_per_srun_task(self) -> bool:
+        """Only then do Slurm's own variables describe a rank."""
+        return self.kind == "srun" and not self.torchrun
+
+    @property
+    def needs_plain_paths(self) -> bool:
+        return self.kind in ("mpirun_rsh", "site")
+
+
+def launcher_for(name: str | None, site: Site, mpi: Mpi | None, in_container: bool) -> Launcher:
+    """The one asked for, or else the first of the MPI's preferences that is installed."""
+    needs_srun = in_container and bool(site.container.srun_options)
+    name = name or site.launcher
+    if name:
+        launcher = _launcher(name, site, mpi)
+    elif mpi is None or needs_srun or not site.ssh_between_nodes:
+        launcher = _launcher("srun", site, mpi)
+    else:
+        installed = (n for n in mpi.stack.launchers if not n.startswith("mpi") or mpi.program(n))
+        launcher = _launcher(next(installed, "srun"), site, mpi)
+    if needs_srun and launcher.kind != "srun":
+        raise ClusterError(f"this site starts containers through srun, not {launcher.name}")
+    return launcher
+
+
+def with_srun_options(launcher: Launcher, options: Sequence[str]) -> Launcher:
+    if launcher.kind != "srun":
+        return launcher
+    return dataclasses.replace(launcher, command=[*launcher.command, *options])
+
+
+def _launcher(name: str, site: Site, mpi: Mpi | None) -> Launcher:
+    srun = ["srun", "--kill-on-bad-exit=1"]
+    if own := site.launchers.get(name):
+        if not own.command:
+            raise ClusterError(f"the site profile's launchers.{name} has no command")
+        if own.command[0] == "srun":
+            return Launcher(name, "srun", [*srun, *own.command[1:]], _SRUN, own.torchrun)
+        anywhere = _first_of(_named("OMPI", "MV2", "MVP"), _HYDRA, _SRUN)
+        return Launcher(name, "site", own.command, anywhere, own.torchrun)
+    if name == "srun":
+        plugin = site.srun_mpi or (mpi.stack.srun_mpi if mpi else "")
+        command = [*srun, f"--mpi={plugin}"] if plugin else srun
+        return Launcher(name, "srun", command, _SRUN, srun_plugin=plugin)
+    if name == "torchrun":
+        return Launcher(name, "srun", srun, _SRUN, torchrun="torchrun")
+    if name not in LAUNCHERS:
+        choices = [*LAUNCHERS, *site.launchers]
+        raise ClusterError(f"there is no launcher {name!r}; {nearest(name, choices)}")
+    return _mpi_launcher(name, site, mpi)
+
+
+def _mpi_launcher(name: str, site: Site, mpi: Mpi | None) -> Launcher:
+    if mpi is None:
+        raise ClusterError(
+            f"--launcher {name} needs an MPI, and none was found; "
+            "give --mpi-home DIR or load the MPI's module"
+        )
+    program = mpi.program(name)
+    if program is None:
+        other = "mpiexec" if mpi.program("mpiexec") else "srun"
+        raise ClusterError(f"{mpi.home} has no bin/{name}; use --launcher {other}")
+    if name != "mpirun_rsh":
+        place = _first_of(_named("OMPI"), _HYDRA)
+        return Launcher(name, "mpiexec", [str(program), *mpi.stack.mpiexec_options], place)
+    if not site.ssh_between_nodes:
+        raise ClusterError("mpirun_rsh needs ssh, which this site forbids; use --launcher srun")
+    return Launcher(name, name, [str(program), "--export-all"], _named("MV2", "MVP"))

@@ -1,0 +1,307 @@
+"""Every setting, declared once. Parsing, `hpcdl info` and docs/settings.md derive from this."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Callable, Generic, TypeVar
+
+from hpcdl import _core
+from hpcdl.common.errors import InitError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    name: str
+    default: T
+    parse: Callable[[str], T]
+    unit: str
+    meaning: str
+    horovod_name: str | None = None
+
+    @property
+    def variables(self) -> list[str]:
+        """The environment variables that give it, strongest first."""
+        alias = [f"HOROVOD_{self.horovod_name}"] if self.horovod_name else []
+        return [f"HPCDL_{self.name}", *alias]
+
+    def source(self, environment: Mapping[str, str] = os.environ) -> str | None:
+        return next((name for name in self.variables if environment.get(name, "").strip()), None)
+
+    def get(self, environment: Mapping[str, str] = os.environ) -> T:
+        variable = self.source(environment)
+        if variable is None:
+            return self.default
+        try:
+            return self.parse(environment[variable].strip())
+        except ValueError:
+            given = environment[variable]
+            raise InitError(f"{variable} is {given!r}, but takes: {self.unit}") from None
+
+
+class _StallIdle(Setting[int]):
+    def get(self, environment: Mapping[str, str] = os.environ) -> int:
+        is_given = self.source(environment) or STALL_SHUTDOWN_SECONDS.source(environment)
+        if not is_given and environment.get("SLURM_JOB_ID"):
+            return max(1800, 2 * STALL_WARNING_SECONDS.get(environment))
+        return super().get(environment)
+
+
+def _whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise ValueError(text)
+        return int(text)
+
+    return parse
+
+
+def parse_switch(text: str) -> int:
+    return ("0", "1", "false", "true", "no", "yes", "off", "on").index(text.lower()) % 2
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    return lambda text: choices[choices.index(text.lower())]
+
+
+TRANSPORT = Setting(
+    "TRANSPORT",
+    "auto",
+    _one_of("auto", "shm", "mpi", "gloo"),
+    "auto, shm, mpi or gloo",
+    "`auto` uses shared memory within a node, and between nodes MPI if it can, else Gloo. `shm` "
+    "refuses a second node. `mpi` uses MPI within a node too. `gloo` does without MPI under srun.",
+)
+MPI_HOME = Setting("MPI_HOME", "", str, "a folder", "The prefix of the MPI to load.")
+MPI_LIBRARY = Setting("MPI_LIBRARY", "", str, "a file", "The libmpi to load. Beats the prefix.")
+MPI_STACKS = Setting(
+    "MPI_STACKS", "", str, "a file", "A site's additions to what `hpcdl submit` knows of MPIs."
+)
+LONGEST_START_SECONDS = 86400
+START_TIMEOUT = Setting(
+    "START_TIMEOUT",
+    300,
+    _whole_number(1, LONGEST_START_SECONDS),
+    f"seconds, 1 to {LONGEST_START_SECONDS}",
+    "How long `init()` waits for the other ranks, and a launcher for a host. It does not limit "
+    "`MPI_Init`. A longer `timeout=` in `init_process_group` raises it.",
+    horovod_name="START_TIMEOUT",
+)
+HOSTNAME = Setting(
+    "HOSTNAME",
+    "",
+    str,
+    "a name",
+    "Replaces the host's name. Ranks with equal names share memory and count as one node.",
+)
+HEARTBEAT_TIMEOUT_SECONDS = Setting(
+    "HEARTBEAT_TIMEOUT_SECONDS",
+    30,
+    lambda text: min(_whole_number(1, 1 << 62)(text), 86400),
+    "seconds from 1; more than a day counts as a day",
+    "How long a rank or host may be frozen or silent before it counts as lost, in an elastic job "
+    "or one on several hosts without MPI. A rank that is busy is not silent.",
+    horovod_name="GLOO_TIMEOUT_SECONDS",
+)
+NETWORK_INTERFACES = Setting(
+    "NETWORK_INTERFACES",
+    "",
+    str,
+    "names, with commas",
+    "The interfaces that Gloo may use, the best first. Each host needs one of them.",
+    horovod_name="GLOO_IFACE",
+)
+PORT = Setting(
+    "PORT",
+    0,
+    _whole_number(0, 65535),
+    "a port, 0 for one by the job's name",
+    "Where the nodes meet under torchrun, or srun without MPI.",
+)
+KEY_FILE = Setting(
+    "KEY_FILE",
+    "",
+    str,
+    "a file",
+    "Replaces `~/.config/hpcdl/key`, by which those nodes know each other.",
+)
+SEPARATE_WORLDS = Setting(
+    "SEPARATE_WORLDS",
+    0,
+    parse_switch,
+    "0 or 1",
+    "1 lets each task of srun or mpiexec start a job of its own with torchrun, `hpcdl run` or "
+    "`horovodrun`, as in a sweep. Otherwise that is refused.",
+)
+ELASTIC_TIMEOUT = Setting(
+    "ELASTIC_TIMEOUT",
+    600,
+    _whole_number(0, 1 << 30),
+    "seconds",
+    "How long an elastic job waits while it has too few slots.",
+    horovod_name="ELASTIC_TIMEOUT",
+)
+ELASTIC_CHECKPOINT = Setting(
+    "ELASTIC_CHECKPOINT",
+    "",
+    str,
+    "a file",
+    "Where `elastic.run` keeps the committed state, and resumes from.",
+)
+ELASTIC_CHECKPOINT_SECONDS = Setting(
+    "ELASTIC_CHECKPOINT_SECONDS",
+    300,
+    _whole_number(0, 1 << 30),
+    "seconds, 0 for every commit",
+    "How long after one write of that file a commit writes it again.",
+)
+CHUNK_BYTES = Setting(
+    "CHUNK_BYTES",
+    256 << 10,
+    _whole_number(64, 64 << 20),
+    "bytes, 64 to 67108864",
+    "How much passes through shared memory at a time. Two chunks and the data around them should "
+    "fit a core's L2 cache. Rank 0's value applies.",
+)
+FUSION_BYTES = Setting(
+    "FUSION_BYTES",
+    4 << 20,
+    _whole_number(0, 1 << 40),
+    "bytes, 0 to 1099511627776",
+    "How many bytes of gradients gather before a background thread starts on them. It also starts "
+    "after 10 ms. Rank 0's value applies.",
+)
+CACHE_CAPACITY = Setting(
+    "CACHE_CAPACITY",
+    32768,
+    _whole_number(0, 1 << 30),
+    "entries, 0 to 1073741824",
+    "How many different operations a process set remembers, so that repeating one sends only a "
+    "number. Rank 0's value applies.",
+    horovod_name="CACHE_CAPACITY",
+)
+GPU_ROUTE = Setting(
+    "GPU_ROUTE",
+    _core.GPU_ROUTE,
+    _one_of("auto", "nccl", "mpi", "staged"),
+    "auto, nccl, mpi or staged",
+    "How [GPU tensors](gpu.md) travel. All ranks must agree. A build may have another default.",
+)
+GPU_WINDOW_BYTES = Setting(
+    "GPU_WINDOW_BYTES",
+    32 << 20,
+    _whole_number(1024, 1 << 30),
+    "bytes, 1024 to 1073741824",
+    "How much of the GPU tensors is fused and sent at a time. The first member's value applies.",
+)
+GPU_LIBRARY = Setting(
+    "GPU_LIBRARY", "", str, "a file", "The `libhpcdl_gpu.so` to load in place of this build's."
+)
+NCCL_LIBRARY = Setting("NCCL_LIBRARY", "", str, "a file, or none", "The NCCL or RCCL to load.")
+NCCL_TIMEOUT_SECONDS = Setting(
+    "NCCL_TIMEOUT_SECONDS",
+    600,
+    _whole_number(0, 1 << 30),
+    "seconds, 0 for never",
+    "How long NCCL may take to connect, or over an operation that all ranks have submitted. A "
+    "group's `timeout=` beats it.",
+)
+STALL_WARNING_SECONDS = Setting(
+    "STALL_WARNING_SECONDS",
+    60,
+    _whole_number(0, 1 << 30),
+    "seconds, 0 for never",
+    "How long an operation waits before a warning names it and the ranks that have not called it.",
+    horovod_name="STALL_CHECK_TIME_SECONDS",
+)
+STALL_SHUTDOWN_SECONDS = Setting(
+    "STALL_SHUTDOWN_SECONDS",
+    0,
+    _whole_number(0, 1 << 30),
+    "seconds, 0 for never",
+    "How long an operation waits before the job fails, even if the missing ranks are working. A "
+    "group's `timeout=` beats it.",
+    horovod_name="STALL_SHUTDOWN_TIME_SECONDS",
+)
+STALL_IDLE_SECONDS = _StallIdle(
+    "STALL_IDLE_SECONDS",
+    0,
+    _whole_number(0, 1 << 30),
+    "seconds, 0 for never",
+    "How long an operation waits [while no rank works](hangs.md#when-a-stall-ends-the-job) before "
+    "the job fails. Under Slurm the default is 1800, or twice the warning time if that is more, "
+    "unless the shutdown time is set.",
+)
+STALL_CHECK_DISABLE = Setting(
+    "STALL_CHECK_DISABLE",
+    0,
+    parse_switch,
+    "0 or 1",
+    "1 turns off the three settings above.",
+    horovod_name="STALL_CHECK_DISABLE",
+)
+TIMELINE = Setting(
+    "TIMELINE",
+    "",
+    str,
+    "a file, or DYNAMIC",
+    "Where rank 0 writes the [timeline](timeline.md). `DYNAMIC` waits for `start_timeline()`.",
+    horovod_name="TIMELINE",
+)
+TIMELINE_MARK_CYCLES = Setting(
+    "TIMELINE_MARK_CYCLES",
+    0,
+    parse_switch,
+    "0 or 1",
+    "1 marks in the timeline where each batch of fused operations starts.",
+    horovod_name="TIMELINE_MARK_CYCLES",
+)
+
+ALL: list[Setting[str] | Setting[int]] = [
+    TRANSPORT,
+    MPI_HOME,
+    MPI_LIBRARY,
+    MPI_STACKS,
+    START_TIMEOUT,
+    HOSTNAME,
+    HEARTBEAT_TIMEOUT_SECONDS,
+    NETWORK_INTERFACES,
+    PORT,
+    KEY_FILE,
+    SEPARATE_WORLDS,
+    ELASTIC_TIMEOUT,
+    ELASTIC_CHECKPOINT,
+    ELASTIC_CHECKPOINT_SECONDS,
+    CHUNK_BYTES,
+    FUSION_BYTES,
+    CACHE_CAPACITY,
+    GPU_ROUTE,
+    GPU_WINDOW_BYTES,
+    GPU_LIBRARY,
+    NCCL_LIBRARY,
+    NCCL_TIMEOUT_SECONDS,
+    STALL_WARNING_SECONDS,
+    STALL_SHUTDOWN_SECONDS,
+    STALL_IDLE_SECONDS,
+    STALL_CHECK_DISABLE,
+    TIMELINE,
+    TIMELINE_MARK_CYCLES,
+]
+
+
+def stall_limits() -> dict[str, int]:
+    """As the engine takes them."""
+    limits = STALL_WARNING_SECONDS, STALL_SHUTDOWN_SECONDS, STALL_IDLE_SECONDS
+    return {each.name.lower(): 0 if STALL_CHECK_DISABLE.get() else each.get() for each in limits}
+
+
+def reference_table() -> str:
+    """The Markdown table of docs/settings.md."""
+    rows = ["| Variable | Takes | Default | Meaning |", "|---|---|---|---|"]
+    for setting in ALL:
+        names = ", ".join(f"`{name}`" for name in setting.variables)
+        rows.append(f"| {names} | {setting.unit} | {setting.default} | {setting.meaning} |")
+    return "\n".join(rows)

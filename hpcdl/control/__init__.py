@@ -1,0 +1,1 @@
+"""How a job's processes talk outside the collectives: messages, the handshake and the store."""

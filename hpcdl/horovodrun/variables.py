@@ -1,0 +1,201 @@
+"""Horovod's variables, each with its flags and config key. The parsers and the docs use this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Callable
+
+from hpcdl.common import settings
+
+_LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
+
+
+@dataclass(frozen=True)
+class Kind:
+    takes: str
+    parse: Callable[[str], object]
+
+    def read(self, given: object, source: str) -> str:
+        """The variable's text for a flag's or a config key's value."""
+        try:
+            if not isinstance(given, (dict, list)):
+                return str(self.parse(str(given).strip()))
+        except ValueError:
+            pass
+        raise ValueError(f"{source} is {given!r}, but takes: {self.takes}")
+
+
+def _within(value: float, most: float = math.inf) -> float:
+    if not 0 <= value <= most or value == math.inf:
+        raise ValueError(value)
+    return value
+
+
+def _like(setting: settings.Setting[int]) -> Kind:
+    return Kind(setting.unit, setting.parse)
+
+
+COUNT = Kind("a whole number from 0", lambda text: _within(int(text)))
+NUMBER = Kind("a number from 0", lambda text: _within(float(text)))
+MEBIBYTES = Kind("MiB, from 0", lambda text: int(_within(float(text)) * 2**20))
+FRACTION = Kind("a number from 0 to 1", lambda text: _within(float(text), 1))
+FILE = Kind("a file", str)
+LEVEL = Kind(", ".join(_LOG_LEVELS), lambda text: _LOG_LEVELS[_LOG_LEVELS.index(text.upper())])
+SWITCH = Kind("true or false", settings.parse_switch)
+# The config key says the opposite of the variable.
+OPPOSITE = Kind(SWITCH.takes, lambda text: 1 - settings.parse_switch(text))
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    kind: Kind = SWITCH
+    flags: tuple[str, ...] = ()
+    off_flags: tuple[str, ...] = ()
+    config_key: str | None = None
+    setting: settings.Setting[int] | settings.Setting[str] | None = None
+
+    @property
+    def full_name(self) -> str:
+        return f"HOROVOD_{self.name}"
+
+    @property
+    def names_to_set(self) -> list[str]:
+        """With hpcdl's own name, or an inherited value under that one would beat the flag."""
+        return self.setting.variables if self.setting else [self.full_name]
+
+
+def _valued(name: str, kind: Kind, key: str, flag: str = "") -> Variable:
+    return Variable(name, kind, (flag or _flag(name),), config_key=key)
+
+
+def _switch(name: str, key: str) -> Variable:
+    return Variable(name, SWITCH, (_flag(name),), (_flag(f"NO_{name}"),), key)
+
+
+def _alias(setting: settings.Setting[int], key: str | None = None, flag: str = "") -> Variable:
+    name = setting.horovod_name
+    assert name
+    return Variable(name, _like(setting), (flag or _flag(name),), config_key=key, setting=setting)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.lower().replace("_", "-")
+
+
+def _autotune(name: str, kind: Kind) -> Variable:
+    return _valued(f"AUTOTUNE_{name}", kind, f"autotune.{name.lower()}")
+
+
+START_TIMEOUT = _alias(settings.START_TIMEOUT)
+
+# Under what hpcdl does about them.
+GROUPS: dict[str, list[Variable]] = {
+    "Used: it is one of hpcdl's settings.": [
+        START_TIMEOUT,
+        _alias(settings.HEARTBEAT_TIMEOUT_SECONDS, "library_options.gloo_timeout_seconds"),
+        Variable("GLOO_IFACE", setting=settings.NETWORK_INTERFACES),
+        Variable("ELASTIC_TIMEOUT", setting=settings.ELASTIC_TIMEOUT),
+        _alias(settings.CACHE_CAPACITY, "params.cache_capacity"),
+        _alias(
+            settings.STALL_WARNING_SECONDS,
+            "stall_check.warning_time_seconds",
+            "--stall-check-warning-time-seconds",
+        ),
+        _alias(
+            settings.STALL_SHUTDOWN_SECONDS,
+            "stall_check.shutdown_time_seconds",
+            "--stall-check-shutdown-time-seconds",
+        ),
+        Variable(
+            "STALL_CHECK_DISABLE",
+            OPPOSITE,
+            ("--no-stall-check",),
+            ("--stall-check",),
+            "stall_check.enabled",
+            settings.STALL_CHECK_DISABLE,
+        ),
+        replace(
+            _valued("TIMELINE", FILE, "timeline.filename", "--timeline-filename"),
+            setting=settings.TIMELINE,
+        ),
+        replace(
+            _switch("TIMELINE_MARK_CYCLES", "timeline.mark_cycles"),
+            setting=settings.TIMELINE_MARK_CYCLES,
+        ),
+    ],
+    "Not needed: tensors of any size are fused as they pass through fixed chunks. "
+    "`HPCDL_FUSION_BYTES` says how many bytes of gradients gather first.": [
+        _valued(
+            "FUSION_THRESHOLD", MEBIBYTES, "params.fusion_threshold_mb", "--fusion-threshold-mb"
+        ),
+        Variable("DISABLE_GROUP_FUSION"),
+        Variable("ADASUM_MPI_CHUNK_SIZE", COUNT),
+    ],
+    "Not needed: there is no cycle; an operation starts when all ranks have submitted it.": [
+        _valued("CYCLE_TIME", NUMBER, "params.cycle_time_ms", "--cycle-time-ms"),
+    ],
+    "Not needed: hpcdl always uses shared memory within a node, and MPI only between nodes.": [
+        _switch("HIERARCHICAL_ALLREDUCE", "params.hierarchical_allreduce"),
+        _switch("HIERARCHICAL_ALLGATHER", "params.hierarchical_allgather"),
+        _switch("TORUS_ALLREDUCE", "params.torus_allreduce"),
+    ],
+    "Not used: nothing is tuned or logged during a job. `hpcdl bench --tune` finds hpcdl's chunk "
+    "and fusion sizes beforehand.": [
+        _switch("AUTOTUNE", "autotune.enabled"),
+        _valued("AUTOTUNE_LOG", FILE, "autotune.log_file", "--autotune-log-file"),
+        _autotune("WARMUP_SAMPLES", COUNT),
+        _autotune("STEPS_PER_SAMPLE", COUNT),
+        _autotune("BAYES_OPT_MAX_SAMPLES", COUNT),
+        _autotune("GAUSSIAN_PROCESS_NOISE", FRACTION),
+    ],
+    "Not needed: hpcdl works with whichever thread level the MPI grants.": [
+        _switch("MPI_THREADS_DISABLE", "library_options.mpi_threads_disable"),
+    ],
+    "Not needed: a blocking call works on the caller's thread, and an idle rank uses no CPU.": [
+        _valued("THREAD_AFFINITY", COUNT, "library_options.thread_affinity"),
+    ],
+    "Not needed: the launcher and `HPCDL_TRANSPORT` choose shared memory, MPI or Gloo.": [
+        Variable("CONTROLLER"),
+        Variable("CPU_OPERATIONS"),
+    ],
+    "Not needed: the core keeps no log; it raises exceptions and Python warnings.": [
+        _valued("LOG_LEVEL", LEVEL, "logging.level"),
+        Variable(
+            "LOG_HIDE_TIME",
+            OPPOSITE,
+            ("--log-without-timestamp", "--log-hide-timestamp"),
+            ("--log-with-timestamp", "--no-log-hide-timestamp"),
+            "logging.with_timestamp",
+        ),
+    ],
+    "Not needed: process sets can always be added and removed.": [Variable("DYNAMIC_PROCESS_SETS")],
+    "Not needed: there is one GPU stream, and no NVTX, XLA or oneCCL code.": [
+        _valued("NUM_NCCL_STREAMS", COUNT, "library_options.num_nccl_streams"),
+        Variable("BATCH_D2D_MEMCOPIES"),
+        Variable("DISABLE_NVTX_RANGES"),
+        Variable("ENABLE_ASYNC_COMPLETION"),
+        Variable("ENABLE_XLA_OPS"),
+        Variable("CCL_CACHE"),
+    ],
+    "Set to 1 for the ranks of an elastic job.": [Variable("ELASTIC")],
+}
+ALL = [variable for group in GROUPS.values() for variable in group]
+
+
+def reference_table() -> str:
+    """The Markdown table of docs/horovodrun.md."""
+    return "\n".join(
+        ["| `HOROVOD_` + | Flags | Config key | In hpcdl |", "|---|---|---|---|", *_rows()]
+    )
+
+
+def _rows() -> Iterator[str]:
+    for verdict, group in GROUPS.items():
+        for variable in group:
+            flags = ", ".join(f"`{flag}`" for flag in variable.flags + variable.off_flags)
+            key = f"`{variable.config_key}`" if variable.config_key else ""
+            said = verdict if variable is group[0] else "Likewise."
+            yield f"| `{variable.name}` | {flags} | {key} | {said} |"

@@ -1,0 +1,1 @@
+"""Runs a job through its agents: hosts, membership, and the report of the first failure."""

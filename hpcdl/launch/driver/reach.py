@@ -1,0 +1,98 @@
+"""The command that starts a host's agent: directly, through srun, or through ssh."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from hpcdl.launch.agent.watchdog import PACKAGE_PARENT
+from hpcdl.launch.command import LaunchError
+from hpcdl.launch.environment import HOSTS_VARIABLE
+from hpcdl.launch.hosts import is_this_machine
+
+# From that folder it imports this very hpcdl, and none of the user's files.
+_AGENT = ["env", "-C", str(PACKAGE_PARENT), sys.executable, "-m", "hpcdl.launch.agent"]
+# After an ssh hop no module is loaded, and Python itself may need these.
+_FOR_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
+_OF_THIS_MACHINE = re.compile(
+    r"(CUDA_VISIBLE_DEVICES|OLDPWD|HOSTNAME|HPCDL_HOSTNAME|DISPLAY|XDG_RUNTIME_DIR)$"
+    r"|SSH_|BASH_FUNC_"
+)
+# srun would shape its step by these, or alter its output.
+_OF_ANOTHER_STEP = re.compile(
+    r"(SLURM|SRUN)_(NTASKS|NPROCS|CPUS_PER_|TRES_PER_|GPUS$|GPUS_PER_TASK|THREADS_PER_|HINT|PTY_"
+    r"|STEP|CPU_BIND|DISTRIBUTION|LABELIO|UNBUFFEREDIO|STD(IN|OUT|ERR)MODE|KILL_BAD_EXIT)|PMI_"
+)
+# These have an mpiexec take its hosts from Slurm, and start its helpers through srun.
+_OF_THE_ALLOCATION = re.compile(
+    r"SLURM_|(HYDRA_(BOOTSTRAP|LAUNCHER_EXTRA_ARGS)|I_MPI_HYDRA_BOOTSTRAP(_EXEC_EXTRA_ARGS)?)$"
+)
+_STEP = "--nodes=1 --ntasks=1 --overlap --whole --cpu-bind=none --mpi=none --export=ALL --quiet"
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    command: list[str]
+    environment: dict[str, str]
+    """Of that command."""
+    forwarded: dict[str, str]
+    """What the ranks would not inherit by themselves."""
+
+
+@dataclass(frozen=True)
+class Reach:
+    ssh_port: int | None = None
+    ssh_identity_file: str | None = None
+
+    def route_to(self, host: str) -> Route:
+        own = {name: text for name, text in os.environ.items() if name != HOSTS_VARIABLE}
+        if is_this_machine(host) or host == own.get("SLURMD_NODENAME"):
+            return Route("its agent", _AGENT, own, {})
+        if host in allocated_nodes():
+            clean = {
+                name: text
+                for name, text in own.items()
+                if not _OF_ANOTHER_STEP.match(name) and name != "HPCDL_HOSTNAME"
+            }
+            return Route("srun", ["srun", *_STEP.split(), f"--nodelist={host}", *_AGENT], clean, {})
+        ssh = ["ssh", "-T", "-x", "-o", "BatchMode=yes"]
+        ssh += ["-p", str(self.ssh_port)] if self.ssh_port else []
+        ssh += ["-i", self.ssh_identity_file] if self.ssh_identity_file else []
+        needed = [f"{name}={own[name]}" for name in _FOR_PYTHON if name in own]
+        remote = shlex.join(["exec", "env", *needed, *_AGENT])
+        forwarded = {name: text for name, text in own.items() if not _OF_THIS_MACHINE.match(name)}
+        return Route("ssh", [*ssh, "--", host, remote], own, forwarded)
+
+
+def for_mpiexec(environment: Mapping[str, str], hosts: Collection[str]) -> dict[str, str]:
+    """The environment in which an mpiexec starts ranks on these hosts, or without any on this one.
+
+    An allocation is hidden from it unless it has all the hosts, since srun would wait for ever.
+    """
+    if "SLURM_JOB_ID" not in environment:
+        return dict(environment)
+    if not hosts or not set(hosts) <= set(allocated_nodes()):
+        return {k: text for k, text in environment.items() if not _OF_THE_ALLOCATION.match(k)}
+    kept = {name: text for name, text in environment.items() if not _OF_ANOTHER_STEP.match(name)}
+    return kept | {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_CPU_BIND": "none"}
+
+
+def allocated_nodes() -> list[str]:
+    """The nodes of the Slurm job that this process is in, if any."""
+    nodes = os.environ.get("SLURM_JOB_NODELIST") if "SLURM_JOB_ID" in os.environ else None
+    return _expand(nodes) if nodes else []
+
+
+@functools.cache
+def _expand(nodes: str) -> list[str]:
+    try:
+        return subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise LaunchError(f"cannot list the nodes of this Slurm job: {error}") from None

@@ -1,0 +1,1 @@
+"""The calls that every front end exports: `init()`, `shutdown()`, the timeline and the probes."""

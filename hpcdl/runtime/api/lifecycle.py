@@ -1,0 +1,156 @@
+"""Starting and stopping the runtime, and asking where this rank is."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from hpcdl import _core
+from hpcdl.common import errors
+from hpcdl.common.errors import InitError, StoppedError
+from hpcdl.runtime import driver_link, mpi, state
+from hpcdl.runtime.api import crash_report, timeline
+from hpcdl.runtime.bootstrap import startup
+from hpcdl.runtime.discovery import Launch
+from hpcdl.runtime.ops import handles, set_registry
+from hpcdl.runtime.process_sets import ProcessSet
+from hpcdl.runtime.transport import Transport
+
+_LONGEST_REASON = 300
+_changing = threading.RLock()
+
+
+def init(
+    comm: Any = None,
+    process_sets: Iterable[ProcessSet] | str | None = None,
+    *,
+    transport: Transport | None = None,
+    launch: Launch | None = None,
+) -> None:
+    """Joins the job. All ranks call it; without a launcher this process is a world of one.
+
+    `comm` is an mpi4py communicator or a list of ranks, if only some are to take part.
+    `process_sets` are registered at once. A second call does nothing until after `shutdown()`.
+    `launch` gives the rank, size and job name of a process that no launcher started.
+    """
+    # "dynamic" is Horovod's switch for adding sets later, which here always works.
+    wanted: list[Any] = [] if process_sets in (None, "dynamic") else list(process_sets or [])
+    if not all(isinstance(each, ProcessSet) for each in wanted):
+        raise InitError(f'process_sets takes "dynamic" or ProcessSets, not {process_sets!r}')
+    with _changing:
+        if state.place is not None:
+            return
+        handles.forget_all()
+        errors.job_stalled = False
+        state.job = job = startup.start(comm, transport, launch)
+        # Scripts choose their GPU by the local rank, so a newcomer must not get a survivor's.
+        world = driver_link.world() if driver_link.is_elastic() else None
+        state.place = state.Place.of(job.rank, job.hosts, world.slots if world else None)
+        _core.prepare_last_words(job.engine)
+        try:
+            set_registry.register_at_init(wanted)
+            timeline.start_at_init()
+        except BaseException as error:
+            _stop(f"failed in init(): {_summary(error)}", everyone=False)
+            if (
+                isinstance(error, StoppedError)
+                and driver_link.is_elastic()
+                and not errors.job_stalled
+            ):
+                return init(comm, wanted, transport=transport, launch=launch)
+            if isinstance(error, StoppedError):
+                raise InitError(f"init() failed because {error}") from None
+            raise
+
+
+def shutdown() -> None:
+    """Leaves the job without waiting. Other ranks raise when they next need this one."""
+    _stop("has shut down", everyone=False)
+
+
+def abort(reason: str = "") -> None:
+    """Shuts down, and makes what every other rank is waiting for fail with `reason`."""
+    _stop(f"called abort({_printable(reason)!r})", everyone=True)
+
+
+def _stop(event: str, everyone: bool) -> None:
+    with _changing:
+        job, state.job, state.place = state.job, None, None
+        set_registry.forget_all()
+        if job is not None:
+            job.engine.stop(event, everyone)
+
+
+def _printable(text: str) -> str:
+    return text[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
+
+
+def _summary(error: BaseException) -> str:
+    return _printable(f"{type(error).__name__}: {error}".splitlines()[0].rstrip(": "))
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    error = getattr(sys, "last_value", None)
+    if error is None or hasattr(sys, "ps1"):
+        _stop("has exited", everyone=False)
+        return
+    event = f"raised {_summary(error)}"
+    if (job := state.job) is not None:
+        mpi.abort_instead_of_finalize()
+        if len(job.hosts) > 1 and isinstance(error, Exception):
+            crash_report.say(f"rank {job.rank} on {job.hosts[job.rank]}", event, error)
+    _stop(event, everyone=False)
+
+
+def _disown_in_child() -> None:
+    if state.job is not None:
+        state.job.engine.disown_after_fork()
+        state.job = None
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
+
+
+def is_initialized() -> bool:
+    """Whether `init()` has run, and `shutdown()` has not since."""
+    return state.place is not None
+
+
+def rank() -> int:
+    """This process's number, from 0."""
+    return state.current_place().rank
+
+
+def size() -> int:
+    """The number of ranks."""
+    return state.current_place().size
+
+
+def local_rank() -> int:
+    """This rank's number on its node. In an elastic job it is its slot, and never changes."""
+    return state.current_place().local_rank
+
+
+def local_size() -> int:
+    """The number of ranks on this node."""
+    return state.current_place().local_size
+
+
+def cross_rank() -> int:
+    """This rank's number among those with its local rank."""
+    return state.current_place().cross_rank
+
+
+def cross_size() -> int:
+    """The number of ranks with this rank's local rank, one on each node that has so many."""
+    return state.current_place().cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether all nodes have equally many ranks."""
+    return state.current_place().homogeneous

@@ -1,0 +1,59 @@
+"""What this install can do, under the names by which Horovod's scripts ask."""
+
+from __future__ import annotations
+
+from hpcdl.runtime import gpu, mpi, state
+from hpcdl.system import nccl_library
+
+
+def mpi_built() -> bool:
+    """True: every build can load an MPI."""
+    return True
+
+
+def mpi_enabled() -> bool:
+    """Whether this job was started through MPI."""
+    return state.job is not None and state.job.mpi_thread_level is not None
+
+
+def mpi_threads_supported() -> bool:
+    """Whether MPI lets the program call it, through mpi4py, while hpcdl does."""
+    if not mpi_enabled():
+        raise ValueError("this job does not use MPI")
+    return state.current_job().mpi_thread_level == mpi.THREAD_MULTIPLE
+
+
+def gloo_built() -> bool:
+    """True. Scripts ask this to learn whether they can run without MPI."""
+    return True
+
+
+def gloo_enabled() -> bool:
+    """Whether this job runs without MPI."""
+    return state.job is not None and not mpi_enabled()
+
+
+def nccl_built() -> int:
+    """NCCL's version code, or 0 if this build takes no GPU tensors or finds no NCCL or RCCL."""
+    library = nccl_library.load(gpu.vendor()).library if gpu.vendor() else None
+    return library.version if library else 0
+
+
+def cuda_built() -> bool:
+    """Whether this build takes CUDA tensors."""
+    return gpu.vendor() == "cuda"
+
+
+def rocm_built() -> bool:
+    """Whether this build takes ROCm tensors."""
+    return gpu.vendor() == "rocm"
+
+
+def ddl_built() -> bool:
+    """False: hpcdl does not use IBM's DDL."""
+    return False
+
+
+def ccl_built() -> bool:
+    """False: hpcdl does not use Intel's oneCCL."""
+    return False

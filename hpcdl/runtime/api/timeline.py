@@ -1,0 +1,108 @@
+"""Starts and stops the timeline, and carries it over from one `init()` to the next."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcdl import _core
+from hpcdl.common import settings
+from hpcdl.common.errors import InitError
+from hpcdl.runtime import driver_link, state
+
+_DYNAMIC = "DYNAMIC"
+
+
+@dataclass(frozen=True)
+class _Request:
+    path: Path
+    mark_cycles: bool
+
+
+# Every rank remembers it, since any may be rank 0 after the next init().
+_request: _Request | None = None
+_setting_at_init = ""
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Records all ranks' operations in a Chrome trace, which rank 0 writes.
+
+    It needs `HPCDL_TIMELINE` or `HOROVOD_TIMELINE` to have been set at `init()`, usually to
+    `DYNAMIC`. Only rank 0 has to call it. Another file ends the one that is being written.
+    """
+    global _request
+    state.current_job()
+    if not _setting_at_init:
+        raise ValueError(
+            "start_timeline() needs HPCDL_TIMELINE or HOROVOD_TIMELINE to be set before init(), "
+            "usually to DYNAMIC"
+        )
+    request = _Request(_resolved(file_path), bool(mark_cycles))
+    if _request is None or _request.path != request.path:
+        _start(request.path, request.mark_cycles)
+        _request = request
+
+
+def stop_timeline() -> None:
+    """Ends the timeline, if there is one. On rank 0 the file is complete when this returns."""
+    global _request
+    _request = None
+    _core.stop_timeline(state.current_job().engine)
+
+
+def start_at_init() -> None:
+    global _request, _setting_at_init
+    setting, mark_cycles = settings.TIMELINE.get(), bool(settings.TIMELINE_MARK_CYCLES.get())
+    is_new = setting != _setting_at_init
+    if is_new:
+        _request = None if setting in ("", _DYNAMIC) else _Request(_resolved(setting), mark_cycles)
+    if _request is not None and state.current_job().rank == 0:
+        (_resume if _has_history(is_new) else _begin)(_request)
+    _setting_at_init = setting
+
+
+def _has_history(setting_is_new: bool) -> bool:
+    """Whether the file may hold an earlier part of this very job."""
+    world = driver_link.world()
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    return not setting_is_new or is_requeued or (world is not None and world.generation > 1)
+
+
+def _begin(request: _Request) -> None:
+    try:
+        _start(request.path, request.mark_cycles)
+    except OSError as error:
+        raise InitError(error.strerror) from None
+
+
+def _resume(request: _Request) -> None:
+    """A job that is recovering does not fail over its timeline."""
+    try:
+        _start(_unused(request.path), request.mark_cycles)
+    except OSError as error:
+        print(f"hpcdl: {error.strerror}", file=sys.stderr)
+
+
+def _resolved(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _unused(path: Path) -> Path:
+    """Ranks have other numbers after a new init(), so their events go into another file."""
+    numbered = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.isfile(each))
+
+
+def _start(path: Path, mark_cycles: bool) -> None:
+    job = state.current_job()
+    if job.rank != 0:
+        return
+    network = "GLOO" if job.mpi_thread_level is None else "MPI"
+    try:
+        _core.start_timeline(job.engine, os.fsencode(path), mark_cycles, network)
+    except OSError as error:
+        message = f"cannot write the timeline to {str(path)!r}: {error.strerror}"
+        raise OSError(error.errno, message) from None

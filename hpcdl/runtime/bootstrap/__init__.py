@@ -1,0 +1,1 @@
+"""Brings the ranks together, over MPI or through the store, and builds each one's engine."""

@@ -1,0 +1,520 @@
+"""The collectives as programs call them, with Horovod's names and argument order."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, Callable, Generic
+
+from hpcdl.runtime import gpu
+from hpcdl.runtime.compression import NoneCompressor
+from hpcdl.runtime.ops import operations
+from hpcdl.runtime.ops.handles import hand_out
+from hpcdl.runtime.ops.operations import BLOCKING, PROMPT, Average, Operations, Sum, T
+from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+
+
+def reduce_op(average: bool | None, op: int | None) -> int:
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError("give either op or the older average, not both")
+    # The ops are plain numbers, and Sum, being 1, would pass for average=True.
+    if type(average) is int or average not in (True, False):
+        raise ValueError(
+            f"the second argument is average, which takes True or False, not {average!r}; "
+            "write op= or name="
+        )
+    warnings.warn("average is deprecated; use op=Average or op=Sum", DeprecationWarning, 3)
+    return Average if average else Sum
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Returns once every member has called it."""
+    operations.barrier(process_set, BLOCKING)
+
+
+def join(device: int = -1) -> int:
+    """For a rank that has run out of data: lets the others' allreduces run until all join.
+
+    Returns the rank that joined last. `device` is its GPU, if it has used none yet.
+    """
+    gpu.prepare_to_join(device)
+    return operations.join(global_process_set)
+
+
+class Collectives(Generic[T]):
+    """A front end exports the public methods of one instance as its functions."""
+
+    def __init__(self, operations: Operations[T]) -> None:
+        self.operations = operations
+
+    def allreduce(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Any = NoneCompressor,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """Returns postscale_factor * op(prescale_factor * tensor) over the ranks.
+
+        `op` is Average unless given. `average` is its older spelling.
+        """
+        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
+        if compression is not NoneCompressor or self._has_gradient(tensor):
+            return self._reduce_copies(self._allreduce, [tensor], compression, *how)[0]
+        result: T = self.operations.allreduce([tensor], *how, BLOCKING, False, True)
+        return result
+
+    def allreduce_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """`allreduce` in place."""
+        if op is None or average is not None:
+            op = reduce_op(average, op)
+        result: T = self.operations.allreduce_in_place(
+            tensor, name, op, prescale_factor, postscale_factor, process_set, BLOCKING
+        )
+        return result
+
+    def allreduce_async(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """`allreduce`, returning a handle."""
+        return hand_out(
+            self.operations.allreduce(
+                [tensor],
+                name,
+                reduce_op(average, op),
+                prescale_factor,
+                postscale_factor,
+                process_set,
+                PROMPT,
+                in_place=False,
+                single=True,
+            )
+        )
+
+    def allreduce_async_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """`allreduce` in place, returning a handle."""
+        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
+        return hand_out(self.operations.allreduce_in_place(tensor, *how, PROMPT))
+
+    def grouped_allreduce(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Any = NoneCompressor,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> list[T]:
+        """Reduces several tensors as one operation, and returns a list."""
+        op = reduce_op(average, op)
+        return self._reduce_copies(
+            self._allreduce,
+            tensors,
+            compression,
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
+            process_set,
+        )
+
+    def grouped_allreduce_(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> tuple[T, ...]:
+        """`grouped_allreduce` in place."""
+        result: tuple[T, ...] = self.operations.allreduce(
+            list(tensors),
+            name,
+            reduce_op(average, op),
+            prescale_factor,
+            postscale_factor,
+            process_set,
+            BLOCKING,
+            in_place=True,
+            single=False,
+        )
+        return result
+
+    def grouped_allreduce_async(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """`grouped_allreduce`, returning a handle."""
+        return hand_out(
+            self.operations.allreduce(
+                list(tensors),
+                name,
+                reduce_op(average, op),
+                prescale_factor,
+                postscale_factor,
+                process_set,
+                PROMPT,
+                in_place=False,
+                single=False,
+            )
+        )
+
+    def grouped_allreduce_async_(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """`grouped_allreduce` in place, returning a handle."""
+        return hand_out(
+            self.operations.allreduce(
+                list(tensors),
+                name,
+                reduce_op(average, op),
+                prescale_factor,
+                postscale_factor,
+                process_set,
+                PROMPT,
+                in_place=True,
+                single=False,
+            )
+        )
+
+    def allgather(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+    ) -> T:
+        """Concatenates all ranks' tensors along the first dimension, which may differ."""
+        if self._has_gradient(tensor):
+            return self._allgather([tensor], name, process_set)[0]
+        return self.operations.exchange_rows(tensor, True, name, process_set)
+
+    def allgather_async(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+    ) -> int:
+        """`allgather`, returning a handle."""
+        return hand_out(self.operations.allgather([tensor], name, process_set, PROMPT, single=True))
+
+    def grouped_allgather(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> tuple[T, ...]:
+        """Gathers several tensors as one operation."""
+        return self._allgather(list(tensors), name, process_set)
+
+    def grouped_allgather_async(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """`grouped_allgather`, returning a handle."""
+        return hand_out(
+            self.operations.allgather(list(tensors), name, process_set, PROMPT, single=False)
+        )
+
+    def broadcast(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """Returns the tensor of `root_rank`, which is a global rank even on a process set."""
+        return self._broadcast(tensor, root_rank, name, process_set)
+
+    def broadcast_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """`broadcast` in place."""
+        result: T = self.operations.broadcast(
+            [tensor], root_rank, name, process_set, BLOCKING, in_place=True, single=True
+        )
+        return result
+
+    def broadcast_async(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """`broadcast`, returning a handle."""
+        return hand_out(
+            self.operations.broadcast(
+                [tensor], root_rank, name, process_set, PROMPT, in_place=False, single=True
+            )
+        )
+
+    def broadcast_async_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """`broadcast` in place, returning a handle."""
+        return hand_out(
+            self.operations.broadcast(
+                [tensor], root_rank, name, process_set, PROMPT, in_place=True, single=True
+            )
+        )
+
+    def alltoall(
+        self,
+        tensor: T,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> Any:
+        """Sends the next splits[j] rows to member j, and concatenates what arrives.
+
+        Without `splits` the rows are dealt evenly. With them, the received splits come back too.
+        """
+        if splits is None and not self._has_gradient(tensor):
+            return self.operations.exchange_rows(tensor, False, name, process_set)
+        output, received = self._alltoall(tensor, splits, name, process_set)
+        return output if splits is None else (output, received)
+
+    def alltoall_async(
+        self,
+        tensor: T,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """`alltoall`, returning a handle, which always yields the received splits too."""
+        return hand_out(self.operations.alltoall(tensor, splits, name, process_set, PROMPT))
+
+    def reducescatter(
+        self,
+        tensor: T,
+        name: str | None = None,
+        compression: Any = NoneCompressor,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> T:
+        """Reduces, and returns this rank's share of the rows. The first ranks get any spare."""
+        how = name, op, prescale_factor, postscale_factor, process_set
+        if compression is not NoneCompressor or self._has_gradient(tensor):
+            return self._reduce_copies(self._reducescatter, [tensor], compression, *how)[0]
+        result: T = self.operations.reducescatter([tensor], *how, BLOCKING, True)
+        return result
+
+    def grouped_reducescatter(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        compression: Any = NoneCompressor,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> list[T]:
+        """`reducescatter` of several tensors as one operation."""
+        return self._reduce_copies(
+            self._reducescatter,
+            tensors,
+            compression,
+            name,
+            op,
+            prescale_factor,
+            postscale_factor,
+            process_set,
+        )
+
+    def reducescatter_async(
+        self,
+        tensor: T,
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        """`reducescatter`, returning a handle."""
+        return hand_out(
+            self.operations.reducescatter(
+                [tensor],
+                name,
+                op,
+                prescale_factor,
+                postscale_factor,
+                process_set,
+                PROMPT,
+                single=True,
+            )
+        )
+
+    def grouped_reducescatter_async(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        """`grouped_reducescatter`, returning a handle."""
+        return hand_out(
+            self.operations.reducescatter(
+                list(tensors),
+                name,
+                op,
+                prescale_factor,
+                postscale_factor,
+                process_set,
+                PROMPT,
+                single=False,
+            )
+        )
+
+    def send(
+        self, tensor: T, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set
+    ) -> None:
+        """Sends to the global rank `dst`, waiting until it receives with this tag."""
+        self.operations.send(tensor, dst, tag, process_set, BLOCKING)
+
+    def send_async(
+        self, tensor: T, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set
+    ) -> int:
+        """`send`, returning a handle."""
+        return hand_out(self.operations.send(tensor, dst, tag, process_set, PROMPT))
+
+    def recv(
+        self, tensor: T, src: int, tag: int = 0, process_set: ProcessSet = global_process_set
+    ) -> T:
+        """Fills `tensor` with the oldest message of the global rank `src` that has this tag."""
+        result: T = self.operations.recv(tensor, src, tag, process_set, BLOCKING)
+        return result
+
+    def recv_async(
+        self, tensor: T, src: int, tag: int = 0, process_set: ProcessSet = global_process_set
+    ) -> int:
+        """`recv`, returning a handle."""
+        return hand_out(self.operations.recv(tensor, src, tag, process_set, PROMPT))
+
+    def _reduce_copies(
+        self,
+        reduce: Callable[..., Sequence[T]],
+        tensors: Iterable[T],
+        compression: Any,
+        *arguments: Any,
+    ) -> list[T]:
+        if compression is NoneCompressor:
+            return list(reduce(list(tensors), *arguments))
+        packed = [compression.compress(tensor) for tensor in tensors]
+        reduced = reduce([tensor for tensor, _ in packed], *arguments)
+        return [compression.decompress(tensor, ctx) for tensor, (_, ctx) in zip(reduced, packed)]
+
+    # The blocking forms that return new tensors. A front end overrides them to add gradients.
+
+    def _has_gradient(self, tensor: T) -> bool:
+        return False
+
+    def _allreduce(
+        self,
+        tensors: list[T],
+        name: str | None,
+        op: int,
+        prescale: float,
+        postscale: float,
+        process_set: ProcessSet,
+    ) -> tuple[T, ...]:
+        return tuple(
+            self.operations.allreduce(
+                tensors,
+                name,
+                op,
+                prescale,
+                postscale,
+                process_set,
+                BLOCKING,
+                in_place=False,
+                single=False,
+            )
+        )
+
+    def _reducescatter(
+        self,
+        tensors: list[T],
+        name: str | None,
+        op: int,
+        prescale: float,
+        postscale: float,
+        process_set: ProcessSet,
+    ) -> tuple[T, ...]:
+        return tuple(
+            self.operations.reducescatter(
+                tensors, name, op, prescale, postscale, process_set, BLOCKING, single=False
+            )
+        )
+
+    def _allgather(
+        self, tensors: list[T], name: str | None, process_set: ProcessSet
+    ) -> tuple[T, ...]:
+        return tuple(self.operations.allgather(tensors, name, process_set, BLOCKING, single=False))
+
+    def _broadcast(self, tensor: T, root_rank: int, name: str | None, process_set: ProcessSet) -> T:
+        result: T = self.operations.broadcast(
+            [tensor], root_rank, name, process_set, BLOCKING, in_place=False, single=True
+        )
+        return result
+
+    def _alltoall(
+        self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet
+    ) -> tuple[T, T]:
+        output, received = self.operations.alltoall(tensor, splits, name, process_set, BLOCKING)
+        return output, received

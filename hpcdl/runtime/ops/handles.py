@@ -1,0 +1,130 @@
+"""Operations in flight, and the numbers by which programs refer to them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import threading
+from typing import Any, Callable
+
+from hpcdl import _core
+from hpcdl.common.errors import MismatchError
+from hpcdl.runtime import state
+
+Layout = tuple[int, int, tuple[int, ...], tuple[int, ...]]
+"""A tensor's address, the bytes of an element, its shape, and its strides in bytes."""
+
+
+class Pending:
+    """An operation in flight. Its result is given, or else made by `finish`, once."""
+
+    __slots__ = ("_finish", "_result", "handle")
+
+    def __init__(
+        self, handle: _core.Handle, finish: Callable[[_core.Handle], Any] | None, result: Any = None
+    ) -> None:
+        self.handle = handle
+        self._finish = finish
+        self._result = result
+
+    def wait(self) -> Any:
+        self.handle.wait()  # each time, since another GPU stream may be current
+        if self._finish is not None:
+            self._result, self._finish = self._finish(self.handle), None
+        return self._result
+
+
+class Handle(int):
+    """A number, as in Horovod, that notices when the program drops it."""
+
+    __slots__ = ()
+
+    def __del__(self) -> None:
+        global _latest_dropped
+        pending = _in_flight.pop(self, None)
+        if pending is None or state.job is None:
+            return
+        _latest_dropped = max(_latest_dropped, self + 0)
+        dropped[pending.handle.serial] = pending
+        collect = functools.partial(_collect_dropped, pending.handle.serial)
+        if not pending.handle.call_when_done(collect):
+            collect()
+
+    def __int__(self) -> int:
+        """The program may keep only this copy, so the table keeps the handle."""
+        if (pending := _in_flight.pop(self, None)) is not None:
+            _in_flight[self] = pending
+        return self + 0
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
+_numbers = itertools.count(1)
+_in_flight: dict[int, Pending] = {}
+dropped: dict[int, Pending] = {}
+"""The operations without a handle that have yet to end, by the core's number."""
+_latest_dropped = 0
+_collecting = threading.RLock()
+forgetters: list[Callable[[], None]] = [_in_flight.clear, dropped.clear]
+"""Each lets go of an ended job's operations. Front ends that keep some add their own."""
+
+
+def hand_out(pending: Pending) -> int:
+    number = next(_numbers)
+    _in_flight[number] = pending
+    return Handle(number)
+
+
+def forget_all() -> None:
+    for forget in forgetters:
+        forget()
+
+
+def await_dropped(layout: Layout, writes: bool) -> None:
+    """Lets those that use this memory end. To refuse the next one would depend on the timing."""
+    with _collecting:
+        serials = state.current_job().engine.conflicts_with(layout, writes)
+    for serial in serials:
+        if (pending := dropped.get(serial)) is not None:
+            with contextlib.suppress(MismatchError):
+                pending.handle.wait()
+            _collect_dropped(serial)
+
+
+def _collect_dropped(serial: int) -> None:
+    with _collecting:
+        if (pending := dropped.get(serial)) is not None:
+            try:
+                _poll(pending)
+            finally:
+                dropped.pop(serial, None)
+
+
+def _poll(pending: Pending) -> bool:
+    if not pending.handle.poll():
+        return False
+    if pending.handle.succeeded():
+        pending.wait()  # an in-place result is due now
+    return True
+
+
+def poll(handle: int) -> bool:
+    """Whether the operation has ended, well or badly. `synchronize` then returns at once."""
+    pending = _in_flight.get(handle)
+    if pending is None:
+        raise ValueError(f"{handle!r} is not a handle, or has been synchronized already")
+    return _poll(pending)
+
+
+def synchronize(handle: int) -> Any:
+    """Waits for the operation and returns its result. A handle that was used before gives None."""
+    if (pending := _in_flight.pop(handle, None)) is not None:
+        return pending.wait()
+    if not isinstance(handle, Handle) and handle in range(1, _latest_dropped + 1):
+        raise ValueError(
+            f"handle {handle} has been synchronized, or was freed since the program kept only a "
+            "copy of its number; keep the handle itself, or int(handle)"
+        )
+    return None

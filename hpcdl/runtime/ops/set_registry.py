@@ -1,0 +1,146 @@
+"""Adds and removes process sets, and keeps their numbers equal on all ranks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from hpcdl.runtime import state
+from hpcdl.runtime.ops.objects import allgather_object
+from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+
+_registered: dict[int, ProcessSet] = {}
+_calls: dict[ProcessSet, str] = {}
+# Sets that not all ranks know of are numbered apart, so that the others' numbers agree.
+_FIRST_MEMBERS_ONLY_ID = 1 << 30
+
+
+def add_process_set(
+    process_set: ProcessSet | Iterable[int], *, members_only: bool = False
+) -> ProcessSet:
+    """Registers a set and returns it. All ranks call this, in the same order.
+
+    With `members_only`, only the members do, and the same ranks may form several sets.
+    """
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    if process_set.mpi_comm is not None:
+        raise NotImplementedError("a set made from an MPI communicator must be given to init()")
+    if members_only and not process_set.included():
+        raise ValueError(f"with members_only, rank {state.current_place().rank} must not call")
+    if not members_only:
+        _agree("add_process_set", process_set.ranks)
+        if _exists(process_set.ranks):
+            raise ValueError(f"a process set with ranks {process_set.ranks} already exists")
+    _register(process_set, _FIRST_MEMBERS_ONLY_ID if members_only else 0)
+    if not members_only:
+        _calls[process_set] = "add_process_set"
+    return process_set
+
+
+def add_group(ranks: list[int], timeout_seconds: float) -> ProcessSet:
+    """As with `members_only`. A timeout other than 0 ends the job if a call waits for so long."""
+    process_set = ProcessSet(ranks)
+    _register(process_set, _FIRST_MEMBERS_ONLY_ID, timeout_seconds)
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Called by the ranks that added it. Returns False for the global or an unregistered set."""
+    job = state.current_job()
+    if process_set.process_set_id in (None, 0):
+        return False
+    if (process_set.process_set_id or 0) < _FIRST_MEMBERS_ONLY_ID:
+        _agree("remove_process_set", process_set.ranks)
+    if process_set._lane is not None:
+        job.engine.remove_set(process_set._lane)
+    _forget(process_set)
+    return True
+
+
+def _exists(ranks: list[int]) -> bool:
+    return any(
+        known.ranks == ranks
+        for number, known in _registered.items()
+        if number < _FIRST_MEMBERS_ONLY_ID
+    )
+
+
+def _register(process_set: ProcessSet, first_id: int = 0, timeout_seconds: float = 0) -> None:
+    job, ranks = state.current_job(), process_set.ranks
+    if process_set.process_set_id is not None:
+        raise ValueError(f"{process_set} is already registered")
+    if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= len(job.hosts):
+        raise ValueError(
+            f"a process set needs ranks from 0 to {len(job.hosts) - 1}, each once, not {ranks}"
+        )
+    if process_set.included():
+        process_set._lane = job.engine.add_set(ranks, timeout_seconds)
+    number = next(number for number in itertools.count(first_id) if number not in _registered)
+    process_set.process_set_id = number
+    _registered[number] = process_set
+
+
+def register_at_init(process_sets: list[ProcessSet]) -> None:
+    global_process_set.ranks = list(range(state.current_place().size))
+    _register(global_process_set)
+    for process_set in process_sets:
+        if process_set is global_process_set:
+            continue
+        if process_set.mpi_comm is not None:
+            _register_communicators(process_set)
+            continue
+        _agree("init", process_set.ranks)
+        if _exists(process_set.ranks):
+            raise ValueError(f"process_sets repeats ranks {process_set.ranks}, or holds them all")
+        _register(process_set)
+        _calls[process_set] = "init"
+
+
+def agreed_sets() -> list[tuple[str, ProcessSet]]:
+    """The sets that all ranks have registered, in order, each with the call that did so."""
+    return [(call, each) for each, call in _calls.items()]
+
+
+def register_again(sets: list[tuple[str, ProcessSet]]) -> None:
+    """In a new world, where it meets the original calls of a rank that has just started."""
+    for call, process_set in sets:
+        _agree(call, process_set.ranks)
+        if process_set.ranks[-1] < state.current_place().size:
+            _register(process_set)
+            _calls[process_set] = call
+
+
+def forget_all() -> None:
+    for process_set in list(_registered.values()):
+        _forget(process_set)
+
+
+def _forget(process_set: ProcessSet) -> None:
+    assert process_set.process_set_id is not None
+    del _registered[process_set.process_set_id]
+    _calls.pop(process_set, None)
+    process_set.process_set_id = process_set._lane = None
+
+
+def _register_communicators(given: ProcessSet) -> None:
+    """After a split, ranks give different communicators. Each of those becomes a set."""
+    communicator = given.mpi_comm
+    mine = sorted(communicator.allgather(state.current_place().rank)) if communicator else []
+    parts = sorted({tuple(ranks) for ranks in allgather_object(mine, "hpcdl.process_set") if ranks})
+    for ranks in map(list, parts):
+        # MPI.COMM_NULL stands for the first part, as a set that this rank is not in.
+        is_given = ranks == mine or (not mine and given.process_set_id is None)
+        process_set = given if is_given else ProcessSet(ranks)
+        process_set.ranks = ranks
+        _register(process_set)
+
+
+def _agree(call: str, ranks: list[int]) -> None:
+    state.current_job()
+    for rank, theirs in enumerate(allgather_object((call, ranks), "hpcdl.process_set")):
+        if theirs != (call, ranks):
+            raise ValueError(
+                f"this rank called {call} with the process set {ranks}, but rank {rank} called "
+                f"{theirs[0]} with {theirs[1]}"
+            )

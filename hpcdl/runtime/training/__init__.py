@@ -1,0 +1,1 @@
+"""What training needs in every framework: gradients, checkpoints and preemption."""

@@ -1,0 +1,295 @@
+"""Reduces a whole step's gradients at once, for frameworks that hand them over as a list."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable, ClassVar, NamedTuple
+
+import numpy as np
+
+from hpcdl.common.errors import MismatchError
+from hpcdl.runtime.compression import NoneCompressor
+from hpcdl.runtime.ops import arrays
+from hpcdl.runtime.ops.operations import BLOCKING, Average, Max, Operations, Sum
+from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
+from hpcdl.runtime.training import float16
+from hpcdl.runtime.training.options import check_reduction, checked_passes
+
+_MISSING, _SPARSE, _DENSE = range(3)
+
+
+class Rows(NamedTuple):
+    """A sparse gradient. An index may repeat."""
+
+    values: Any
+    indices: Any
+
+
+Gradients = list[Any]
+"""For each variable a tensor, `Rows` or None."""
+
+
+@contextlib.contextmanager
+def naming_tensors(variables: Sequence[Any]) -> Iterator[None]:
+    """Makes a mismatch in a group name the variable, and not its place."""
+    try:
+        yield
+    except MismatchError as error:
+        names = {str(at): name_of(variable) for at, variable in enumerate(variables)}
+        named = re.sub(r"tensor (\d+)", lambda found: names.get(found[1], found[0]), str(error))
+        if len(variables) == 1:  # the core gives no place then
+            named = re.sub(
+                r"(?<=^Mismatched )(dtypes|devices|shapes)(?= for )",
+                lambda m: f"{m[0]} of {names['0']}",
+                named,
+            )
+        raise MismatchError(named) from None
+
+
+def is_variable(value: object) -> bool:
+    return hasattr(value, "assign")
+
+
+def name_of(variable: Any) -> str:
+    return str(getattr(variable, "path", None) or getattr(variable, "name", "a tensor"))
+
+
+class StepReducer(ABC):
+    """A front end supplies the class attributes and the abstract methods."""
+
+    operations: ClassVar[Operations[Any]]
+    float16_compressor: ClassVar[type]
+    in_place: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        compression: Any = NoneCompressor,
+        op: int = Average,
+        predivide_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+        *,
+        sparse_as_dense: bool = False,
+        scale_local_gradients: bool = True,
+        passes_per_step: int = 1,
+        average_passes: bool = False,
+    ) -> None:
+        check_reduction(op, predivide_factor, process_set)
+        self.compression, self.op, self.process_set = compression, op, process_set
+        self.scales = (1 / predivide_factor, predivide_factor)
+        self.passes_per_step = checked_passes(passes_per_step)
+        self.sparse_as_dense = sparse_as_dense or passes_per_step > 1
+        self._scale_local_gradients = scale_local_gradients
+        self._average_passes = average_passes
+        self._local: dict[int, Any] = {}
+        self._local_layers: list[Any] = []
+        self._accumulated: dict[tuple[int, ...], tuple[int, Gradients]] = {}
+        self._resumed: list[tuple[int, Gradients]] = []
+        if passes_per_step > 1:
+            accumulating[next(_numbers)] = self
+
+    @abstractmethod
+    def dense(self, gradient: Any, variable: Any) -> Any:
+        """A tensor in place of `Rows` or None."""
+
+    @abstractmethod
+    def escapes_float16(self, tensor: Any) -> bool: ...
+
+    def growth_and_shrinkage(self, on_gpu: bool = False) -> tuple[float, float]:
+        return float16.growth_and_shrinkage(self.op, self.scales[0], self.process_set, on_gpu)
+
+    def tensor(self, array: Any) -> Any:
+        """For a front end that resumes steps."""
+        raise NotImplementedError
+
+    def array(self, tensor: Any) -> arrays.Array:
+        """The reverse."""
+        return np.asarray(tensor)
+
+    def key(self, variable: Any) -> int:
+        return id(variable)
+
+    def add_local(self, variable: Any) -> None:
+        self._local[self.key(variable)] = variable  # held, so that the key stays its own
+
+    def add_local_layers(self, layers: Any) -> None:
+        """Keras layers, which may be built later."""
+        listed = [] if layers is None else layers if isinstance(layers, list) else [layers]
+        if not all(hasattr(layer, "trainable_weights") for layer in listed):
+            raise ValueError(f"local_layers takes a layer or a list of layers, not {layers!r}")
+        self._local_layers += listed
+
+    def local_keys(self) -> set[int]:
+        weights = (each for layer in self._local_layers for each in layer.trainable_weights)
+        return {*self._local, *map(self.key, weights)}
+
+    def are_local(self, variables: Sequence[Any]) -> list[bool]:
+        keys = self.local_keys()
+        return [bool(keys) and self.key(variable) in keys for variable in variables]
+
+    def local_divisor(self) -> int:
+        return len(self.process_set.ranks) if self._scale_local_gradients else 1
+
+    def has_peers(self) -> bool:
+        """False on a non-member, and in a set of one."""
+        if self.process_set.process_set_id is None:
+            explain_unusable(self.process_set)
+        return self.process_set.included() and len(self.process_set.ranks) > 1
+
+    def apply(
+        self, gradients: Gradients, variables: Sequence[Any], step: Callable[[Gradients], Any]
+    ) -> Any:
+        """Calls `step` with the totals, unless more passes are to be accumulated."""
+        sums = self.accumulate(gradients, variables)
+        return None if sums is None else step(self.totals(sums, variables))
+
+    def accumulate(self, gradients: Gradients, variables: Sequence[Any]) -> Gradients | None:
+        """Returns this rank's sums on the last pass of a step, and otherwise None."""
+        if self.passes_per_step == 1:
+            return gradients
+        keys = tuple(map(self.key, variables))
+        begun = keys in self._accumulated
+        passes, sums = self._accumulated.pop(keys) if begun else self._first_sums(variables)
+        for at, gradient in enumerate(gradients):
+            if gradient is not None:  # adding 0 copies what the framework may overwrite
+                sums[at] = gradient + (0 if sums[at] is None else sums[at])
+        if passes + 1 < self.passes_per_step:
+            self._accumulated[keys] = passes + 1, sums
+            return None
+        return [divided(each, passes + 1) for each in sums] if self._average_passes else sums
+
+    def unfinished_steps(self) -> list[tuple[int, Gradients]]:
+        """The passes so far and their sums, for each list of variables that has any."""
+        return [*self._resumed, *self._accumulated.values()]
+
+    def resume_steps(self, steps: list[tuple[int, Gradients]]) -> None:
+        """Forgets what has been accumulated, and goes on from these sums, which are arrays."""
+        self._accumulated, self._resumed = {}, list(steps)
+
+    def _first_sums(self, variables: Sequence[Any]) -> tuple[int, Gradients]:
+        for at, (passes, sums) in enumerate(self._resumed):
+            pairs = list(zip(sums, variables))
+            if len(sums) == len(variables) and all(
+                s is None or v.shape == s.shape for s, v in pairs
+            ):
+                del self._resumed[at]
+                return passes, [None if s is None else self.tensor(s) for s, v in pairs]
+        return 0, [None] * len(variables)
+
+    def totals(
+        self,
+        gradients: Gradients,
+        variables: Sequence[Any],
+        name: str | None = None,
+        fixed_forms: bool = False,
+    ) -> Gradients:
+        """With `fixed_forms`, as in a graph, what is None or sparse has to stay so."""
+        if not self.has_peers():
+            return list(gradients)
+        results, shared = list(gradients), []
+        for at, is_local in enumerate(self.are_local(variables)):
+            if is_local:
+                results[at] = divided(results[at], self.local_divisor())
+            else:
+                shared.append(at)
+
+        forms, uncompressed = self._agree(
+            [gradients[at] for at in shared], [variables[at] for at in shared], name, fixed_forms
+        )
+        dense = [(at, raw) for at, form, raw in zip(shared, forms, uncompressed) if form == _DENSE]
+        packed = []
+        for at, raw in dense:
+            tensor = results[at]
+            if _form(tensor) != _DENSE:
+                tensor = self.dense(tensor, variables[at])
+            compression = NoneCompressor if raw else self.compression
+            packed.append((compression, *compression.compress(tensor)))
+        with naming_tensors([variables[at] for at, _ in dense]):
+            reduced = self.operations.allreduce(
+                [tensor for _, tensor, _ in packed], name, self.op, *self.scales,
+                self.process_set, BLOCKING, self.in_place, False,
+            )  # fmt: skip
+        for (at, _), tensor, (compression, _, context) in zip(dense, reduced, packed):
+            results[at] = compression.decompress(tensor, context)
+
+        if sparse := [at for at, form in zip(shared, forms) if form == _SPARSE]:
+            for at, rows in zip(sparse, self._gather([results[at] for at in sparse], name)):
+                results[at] = rows
+        return results
+
+    def _agree(
+        self, gradients: Gradients, variables: list[Any], name: str | None, fixed_forms: bool
+    ) -> tuple[list[int], list[int]]:
+        """In which form each gradient travels, and whether float16 would spoil it."""
+        flags = np.zeros((4, len(gradients)), np.uint8)
+        flags[0] = list(map(_form, gradients))
+        flags[1] = _DENSE - flags[0]
+        flags[2] = fixed_forms
+        if self.compression is self.float16_compressor:
+            flags[3] = [_form(g) == _DENSE and self.escapes_float16(g) for g in gradients]
+        try:
+            arrays.operations.allreduce(
+                [flags], name and f"{name}.flags", Max, 1, 1, self.process_set, BLOCKING, True, True
+            )
+        except MismatchError as error:
+            raise MismatchError(
+                f"{error}. This rank is reducing the gradients of {len(gradients)} variables"
+            ) from None
+        differs = flags[0] + flags[1] > _DENSE
+        for at in np.flatnonzero(differs & (flags[2] > 0)):
+            raise MismatchError(
+                f"Mismatched gradients of {name_of(variables[at])}: the ranks' graphs differ in "
+                "whether it is None, sparse or dense. Pass unconnected_gradients='zero' to "
+                "tape.gradient(), and sparse_as_dense=True"
+            )
+        return np.where(differs, _DENSE, flags[0]).tolist(), flags[3].tolist()
+
+    def _gather(self, sparse: list[Rows], name: str | None) -> list[Rows]:
+        # Repeated indices are not merged: Keras clips and squares the rows as they come.
+        check_sparse_reduction(self.op)
+        parts = [part for rows in sparse for part in rows]
+        gathered = self.operations.allgather(parts, name, self.process_set, BLOCKING, False)
+        totals = list(map(Rows, gathered[::2], gathered[1::2]))
+        size = len(self.process_set.ranks)
+        return totals if self.op == Sum else [divided(rows, size) for rows in totals]
+
+
+_numbers = itertools.count()
+accumulating: weakref.WeakValueDictionary[int, StepReducer] = weakref.WeakValueDictionary()
+"""The reducers that take several passes for a step, numbered as they were made."""
+
+
+def forget_steps() -> None:
+    """For a new world, in which a rank that has just started must be like the others."""
+    for reducer in list(accumulating.values()):
+        reducer.resume_steps([])
+
+
+def second_sum_error(what: str = "a gradient") -> MismatchError:
+    return MismatchError(
+        f"an optimizer with op=Sum was given {what} that holds a sum over the ranks, and would sum "
+        "it again. Give it each rank's own gradients, and put any further term into the loss. For "
+        "gradients that the program sums itself, use an optimizer that is not distributed"
+    )
+
+
+def check_sparse_reduction(op: int, *factors: float) -> None:
+    if op not in (Average, Sum) or any(factor != 1 for factor in factors):
+        raise NotImplementedError(
+            "sparse tensors take only op=Average or op=Sum, without scale factors; "
+            "make them dense, as with sparse_as_dense=True"
+        )
+
+
+def _form(gradient: Any) -> int:
+    return _MISSING if gradient is None else _SPARSE if isinstance(gradient, Rows) else _DENSE
+
+
+def divided(gradient: Any, divisor: int) -> Any:
+    if isinstance(gradient, Rows):
+        return Rows(gradient.values / divisor, gradient.indices)
+    return gradient if gradient is None or divisor == 1 else gradient / divisor

@@ -1,0 +1,123 @@
+"""Tells all ranks at the same step that the job is about to be stopped."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+from hpcdl.runtime.ops.agreement import on_any_rank, own_rank
+from hpcdl.runtime.training import workers
+
+# Set by the batch script, which writes into that file and looks for others beside it.
+WARNING_FILE_VARIABLE = "HPCDL_WARNING_FILE"
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_FILE_INTERVAL_SECONDS = 0.25
+
+_signalled = False
+_agreed = False
+_next_look = 0.0
+_reported: str | None = None
+
+
+def preempted() -> bool:
+    """Whether it is time to save and exit. It turns true in the same call on every rank.
+
+    All ranks call it equally often, usually once a step. The cause is Slurm's warning under
+    `hpcdl submit --requeue`, or a SIGTERM or SIGUSR1 to any rank after its first call.
+    """
+    global _agreed
+    if _agreed:
+        return True
+    _catch_signals()
+    _agreed = on_any_rank(_file_warns() or _signalled, "hpcdl.preempted")
+    if _agreed:
+        ask_for_requeue()
+    return _agreed
+
+
+def job_was_warned() -> bool:
+    """What this rank alone knows, for a caller with its own vote. Only under `--requeue`."""
+    if WARNING_FILE_VARIABLE not in os.environ:
+        return False
+    _catch_signals()
+    return _file_warns() or _signalled
+
+
+def ask_for_requeue() -> None:
+    """Without this, a job that simply finished after the warning would be requeued too."""
+    if warning_file := _own_warning_file():
+        Path(f"{warning_file}.seen").touch()
+
+
+def _own_warning_file() -> str | None:
+    return os.environ.get(WARNING_FILE_VARIABLE) if own_rank() == 0 else None
+
+
+def _file_warns() -> bool:
+    warning_file = _own_warning_file()
+    return bool(warning_file and _has_warning(Path(warning_file)))
+
+
+def _has_warning(path: Path) -> bool:
+    """One rank looks, and not at every step, to spare the shared file system."""
+    global _next_look
+    if time.monotonic() < _next_look:
+        return False
+    _next_look = time.monotonic() + _FILE_INTERVAL_SECONDS
+    try:
+        return bool(path.read_bytes())  # NFS may cache a stat, but checks at every open
+    except OSError:
+        return False  # not worth ending a training run for
+
+
+def _note_signal(_number: int, _frame: object) -> None:
+    global _signalled
+    _signalled = True
+
+
+def _catch_signals() -> None:
+    """Leaves the program's own handlers alone."""
+    if "SLURM_JOB_ID" in os.environ:
+        workers.protect()
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, _note_signal)
+    _report_handler()
+
+
+def _report_handler() -> None:
+    """Tells the batch script that the program can resume, and whether exit code 0 after a SIGTERM
+    means that it has finished. A handler of its own may have ended it early.
+    """
+    global _reported
+    handler = "" if signal.getsignal(signal.SIGTERM) is _note_signal else "own handler\n"
+    if handler != _reported and not _reported and (warning_file := _own_warning_file()):
+        _reported = handler
+        with contextlib.suppress(OSError):
+            Path(f"{warning_file}.checked").write_text(handler)
+
+
+@atexit.register
+def _outlive_late_signals() -> None:
+    """Python drops its handlers as it shuts down, and Slurm's TERM can reach a rank that late.
+
+    It would die before MPI_Finalize, in which the other ranks would then wait for it.
+    """
+    for number in _SIGNALS:
+        if _agreed or signal.getsignal(number) is _note_signal:
+            signal.signal(number, signal.SIG_IGN)
+
+
+def _let_child_be_terminated() -> None:
+    """multiprocessing ends its workers with SIGTERM, and then waits for them."""
+    if signal.getsignal(signal.SIGTERM) is _note_signal:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_let_child_be_terminated)

@@ -1,0 +1,1 @@
+"""Finds what this machine has: MPI, NCCL, network interfaces and processes."""

@@ -1,0 +1,1 @@
+"""Reduces each gradient exactly once, through any mix of tapes and optimizers."""

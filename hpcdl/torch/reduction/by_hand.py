@@ -1,0 +1,65 @@
+"""Recognises a gradient that lies where one of the program's own sums was written."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from hpcdl.runtime.ops import handles
+from hpcdl.runtime.ops.operations import Sum
+from hpcdl.runtime.training.checksums import bounds, combined, ranks_differ
+from hpcdl.torch import mpi_ops
+from hpcdl.torch.reduction.fingerprint import fingerprints
+from hpcdl.torch.tensors import TensorOperations
+
+_MOST_SUMS = 4096
+_sums: OrderedDict[StorageWeakRef, None] = OrderedDict()
+handles.forgetters.append(_sums.clear)
+
+
+class _NotingOperations(TensorOperations):
+    def allreduce(self, tensors: Any, name: str | None, op: int, *how: Any, **more: Any) -> Any:
+        result = super().allreduce(tensors, name, op, *how, **more)
+        return _noted(result) if op == Sum else result
+
+    def allreduce_in_place(self, tensor: Any, name: Any, op: int, *how: Any, **more: Any) -> Any:
+        result = super().allreduce_in_place(tensor, name, op, *how, **more)
+        return _noted(result) if op == Sum else result
+
+
+def _place_of(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+
+
+def _noted(result: Any) -> Any:
+    if isinstance(result, handles.Pending):
+        return handles.Pending(result.handle, lambda _: _noted(result.wait()))
+    for tensor in [result] if isinstance(result, Tensor) else result:
+        _sums[_place_of(tensor)] = None
+    while len(_sums) > _MOST_SUMS:
+        _sums.popitem(last=False)
+    return result
+
+
+def note_sums() -> None:
+    """Only once an optimizer has op=Sum, since a small allreduce takes just a few microseconds."""
+    mpi_ops._collectives.operations = _NotingOperations()
+
+
+def vote(gradients: list[Any]) -> list[int]:
+    """On gradients that are about to be summed. To be reduced with Max."""
+    dense = (each for each in gradients if _sums and each is not None and not each.is_sparse)
+    places = [(_place_of(each), each) for each in dense]
+    totals = [each for place, each in places if place in _sums]
+    for place, _ in places:
+        _sums.pop(place, None)
+    numbers = fingerprints(totals)
+    return [not any(numbers), *bounds(combined(numbers))]
+
+
+def were_summed(votes: list[int]) -> bool:
+    """Gradients that differ between ranks have only taken over the memory of a sum."""
+    return not votes[0] and not ranks_differ(*votes[1:])

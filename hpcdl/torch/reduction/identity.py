@@ -1,0 +1,91 @@
+"""How ranks know which of their optimizers belong together.
+
+By the name of the first parameter, and among those that share it by the order of first use. An
+optimizer that a rank makes and never uses does not count, and nor does the order of making them.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from hpcdl.runtime import state
+from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.runtime.training.checksums import LARGEST, bounds, ranks_differ
+from hpcdl.torch.reduction.fingerprint import fingerprint
+
+ADVICE = (
+    "Ranks pair their optimizers by the first of named_parameters, and then by order of first "
+    "use. If they begin with different ones, call synchronize() on each right after making it"
+)
+INTRODUCTION_LENGTH = 5
+_SAMPLE_SIZE = 16
+
+
+class _Census:
+    """One job's optimizers. Counting starts again with each job, as it does on a new rank."""
+
+    def __init__(self) -> None:
+        self.job = state.job and weakref.ref(state.job)
+        self.made: Counter[object] = Counter()
+        self.used: Counter[object] = Counter()
+
+
+_census = _Census()
+
+
+def _current_census() -> _Census:
+    global _census
+    if state.job is not None and (_census.job and _census.job()) is not state.job:
+        _census = _Census()
+    return _census
+
+
+class Identity:
+    def __init__(self, process_set: ProcessSet, first_label: str) -> None:
+        members = () if process_set is global_process_set else tuple(process_set.ranks)
+        self._kind, census = (members, first_label), _current_census()
+        self._number_made = census.made[self._kind]
+        census.made[self._kind] += 1
+        self._named_in: _Census | None = None
+        self.name = ""
+        self.introduction: list[int] = []
+        """For the first exchange to reduce with Max, and pass to `is_mistaken`."""
+
+    def is_named(self) -> bool:
+        return self._named_in is _current_census()
+
+    def is_rival_of(self, other: Identity) -> bool:
+        """Whether this one would get the name that `other` is about to take."""
+        return self is not other and self._kind == other._kind and not self.is_named()
+
+    def take_name(self, weights: int, has_twin: bool) -> None:
+        """A twin is a rival with the same weights."""
+        self._named_in = census = _current_census()
+        self.name = f"optimizer{census.used[self._kind]}({self._kind[1]})"
+        census.used[self._kind] += 1
+        self.introduction = [*bounds(self._number_made), *bounds(weights), not has_twin]
+
+
+def sample_of(parameters: Iterable[Tensor | None]) -> int:
+    """A checksum of some of the weights."""
+    checksums = (
+        fingerprint(each.detach().flatten()[:_SAMPLE_SIZE].cpu())
+        for each in parameters
+        if each is not None and not is_lazy(each) and each.layout is torch.strided
+    )
+    return sum(checksums) % LARGEST
+
+
+def is_mistaken(introductions: list[int]) -> bool:
+    """Either difference alone is innocent: a spare optimizer, or weights not yet broadcast.
+
+    But equal weights prove nothing if every rank has a twin.
+    """
+    may_differ = ranks_differ(*introductions[2:4]) or not introductions[4]
+    return ranks_differ(*introductions[:2]) and may_differ
