@@ -1,5 +1,6 @@
 """Leaves out the tests marked `slow` unless pytest is given --all."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,12 @@ import pytest
 TESTS = Path(__file__).parent
 # These take longest. Begun last, one would keep a worker busy while the others stand idle.
 FIRST_FOLDERS = ("cluster", "packaging", "frameworks", "engine")
+SITE = TESTS / "support" / "site"
+
+os.environ["PYTHONPATH"] = str(SITE)
+# Thousands of processes start. None should compile what it imports, or spin threads of its own.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):
