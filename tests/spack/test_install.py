@@ -19,8 +19,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 LMOD = Path(os.environ.get("LMOD_PKG", "/usr/share/lmod/lmod"))
 PYTHON_PACKAGES = (
-    *("click", "cloudpickle", "jinja2", "msgspec", "numpy", "platformdirs", "pyyaml", "rich"),
-    *("detect-secrets", "tomli-w", "torch", "pip", "pybind11", "scikit-build-core", "wheel"),
+    *("click", "cloudpickle", "jinja2", "msgspec", "numpy", "platformdirs", "psutil", "pyyaml"),
+    *("detect-secrets", "rich", "tomli-w", "torch"),
+    *("pip", "pybind11", "scikit-build-core", "wheel"),
 )
 GPUS = "+cuda cuda_arch=80,90"
 BUILD = "from hpcdl._core import *; print(GPU, GPU_VERSION, GPU_ROUTE, SITE_NCCL_HOME)"

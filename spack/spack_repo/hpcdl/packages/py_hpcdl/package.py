@@ -71,6 +71,7 @@ class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
         depends_on("py-msgspec@0.18:")
         depends_on("py-numpy@1.21:")
         depends_on("py-platformdirs@3:")
+        depends_on("py-psutil@5.8:")
         depends_on("py-pyyaml@5.1:")
         depends_on("py-rich@12:")
         depends_on("py-tomli@1.1:", when="^python@:3.10")
