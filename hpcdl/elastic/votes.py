@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops import arrays
 from hpcdl.runtime.ops.handles import Pending
 from hpcdl.runtime.ops.operations import BATCHED, Sum
@@ -16,7 +16,7 @@ _given_up: Pending | None = None
 
 
 def on_any_rank(flags: Sequence[bool], name: str) -> list[bool]:
-    if state.place is None or state.place.size == 1:
+    if session.place is None or session.place.size == 1:
         return list(flags)
     # A sum, because a rank that has joined contributes zeros.
     counts = arrays.allreduce_(np.array(flags, np.int32), name=f"hpcdl.elastic.{name}", op=Sum)
@@ -38,7 +38,7 @@ def barrier_unless_deadlocked(name: str) -> Pending | None:
         [zero], f"hpcdl.elastic.{name}", Sum, 1, 1, global_process_set, BATCHED, True, True
     )
     assert lane is not None
-    if not state.current_job().engine.wait_or_give_way(lane, pending.handle):
+    if not session.current().engine.wait_or_give_way(lane, pending.handle):
         return pending
     pending.wait()
     return None

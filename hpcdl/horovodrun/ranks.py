@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hpcdl.runtime.state import Place
+from hpcdl.runtime.session import Place
 
 RANK_VARIABLE = "HOROVOD_RANK"
 

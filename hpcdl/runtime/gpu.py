@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Callable, Protocol
 from hpcdl import _core
 from hpcdl.common import errors, settings
 from hpcdl.common.errors import InitError
-from hpcdl.runtime import gpu_aware_mpi, state
+from hpcdl.runtime import gpu_aware_mpi, session
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
 from hpcdl.system import nccl_library
 from hpcdl.system.loaded_libraries import all_loaded
 
 if TYPE_CHECKING:
-    from hpcdl.runtime.state import Job
+    from hpcdl.runtime.session import Session
 
 _starting = threading.Lock()
 current_gpu: Callable[[], int] | None = None
@@ -58,7 +58,7 @@ def device_runtime() -> _core.DeviceRuntime:
 
 def use(index: int) -> None:
     """Makes that GPU this rank's, unless it has one. The engine refuses tensors on any other."""
-    job = state.current_job()
+    job = session.current()
     if job.gpu is not None:
         return
     with _starting:
@@ -77,7 +77,7 @@ def prepare_to_join(index: int) -> None:
         use(index)
 
 
-def _start(job: Job, index: int) -> None:
+def _start(job: Session, index: int) -> None:
     route = settings.GPU_ROUTE.get()
     network = job.mpi_network
     if network is not None and gpu_aware_mpi.why_not(vendor()) is not None:
@@ -98,7 +98,7 @@ def _start(job: Job, index: int) -> None:
 
 def _raise_unless_known(cause: bytes, culprit: int) -> None:
     """Interrupts the main thread, which could otherwise save a checkpoint of garbage."""
-    if state.job is None or state.job.gpu is None or errors.stop_is_known:
+    if session.active is None or session.active.gpu is None or errors.stop_is_known:
         return
     if isinstance(sys.exc_info()[1], errors.StoppedError):  # it came from autograd's thread
         return

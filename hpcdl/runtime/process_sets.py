@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from hpcdl import _core
 from hpcdl.common.errors import CollectiveError
-from hpcdl.runtime import mpi, state
+from hpcdl.runtime import mpi, session
 
 
 class ProcessSet:
@@ -38,12 +38,12 @@ class ProcessSet:
         if self.process_set_id is None:
             return None
         if not self.included():
-            raise ValueError(f"rank {state.current_place().rank} is not in {self}")
-        return self.ranks.index(state.current_place().rank)
+            raise ValueError(f"rank {session.current_place().rank} is not in {self}")
+        return self.ranks.index(session.current_place().rank)
 
     def included(self) -> bool:
         """Whether this rank is a member."""
-        return state.current_place().rank in self.ranks
+        return session.current_place().rank in self.ranks
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ProcessSet:
         return self  # a copied model communicates over the same set
@@ -59,10 +59,10 @@ global_process_set = ProcessSet([])
 
 
 def explain_unusable(process_set: object) -> NoReturn:
-    if state.job is None:
-        raise CollectiveError(state.why_no_job())
+    if session.active is None:
+        raise CollectiveError(session.why_inactive())
     if not isinstance(process_set, ProcessSet):
         raise ValueError(f"process_set must be a ProcessSet, not {process_set!r}")
     if process_set.process_set_id is None:
         raise ValueError(f"{process_set} is not registered; pass it to add_process_set() first")
-    raise ValueError(f"rank {state.job.rank} is not in {process_set}, and must not call on it")
+    raise ValueError(f"rank {session.active.rank} is not in {process_set}, and must not call on it")

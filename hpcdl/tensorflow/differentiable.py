@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.ops.collectives import Collectives
 from hpcdl.runtime.ops.operations import BLOCKING, Average, Sum
@@ -70,7 +70,7 @@ def broadcast(tensor: Any, root_rank: int, label: Label) -> Any:
     def backward(gradients: list[Any]) -> list[Any]:
         (mean,) = allreduce(gradients, label.for_gradient(), Average)
         # Or the other ranks' graphs would be pruned of the allreduce.
-        is_root = of_world(lambda: int(state.current_place().rank == root_rank), tf.bool)
+        is_root = of_world(lambda: int(session.current_place().rank == root_rank), tf.bool)
         with tf.control_dependencies([mean]):
             return [tf.where(is_root, mean, tf.zeros_like(mean))]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hpcdl.runtime import driver_link, state
+from hpcdl.runtime import driver_link, session
 from hpcdl.runtime.ops.operations import Sum
 from hpcdl.tensorflow import differentiable
 from hpcdl.tensorflow.graphs import Label, no_autograph
@@ -28,7 +28,7 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
 
     @no_autograph
     def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if state.current_place().size == 1 and not driver_link.is_elastic():
+        if session.current_place().size == 1 and not driver_link.is_elastic():
             return tuple(super()._moments(inputs, *args, **kwargs))
         if _KERAS_3:
             return _global_moments(inputs, self._reduction_axes, False, *args, **kwargs)

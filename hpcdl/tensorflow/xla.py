@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hpcdl.runtime import driver_link, state
+from hpcdl.runtime import driver_link, session
 
 
 def refuse_xla() -> None:
@@ -47,5 +47,5 @@ def _may_communicate(model: Any) -> bool:
         if (distribution := getattr(each, "_distribution", None)) is not None:
             return not distribution.reducer.changes_nothing()
     has_own_step = type(model).train_step is not tf.keras.Model.train_step
-    has_peers = state.place is not None and state.place.size > 1
+    has_peers = session.place is not None and session.place.size > 1
     return has_own_step and (has_peers or driver_link.is_elastic())

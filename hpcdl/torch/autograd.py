@@ -11,7 +11,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops.collectives import Collectives
 from hpcdl.runtime.ops.operations import Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet
@@ -99,7 +99,7 @@ class DifferentiableCollectives(Collectives[Tensor]):
         def backward(gradients: list[Tensor]) -> Sequence[Tensor]:
             gradient_name = _for_gradient(name, "broadcast")
             (mean,) = self._allreduce(gradients, gradient_name, Average, 1, 1, process_set)
-            return [mean if state.current_place().rank == root_rank else torch.zeros_like(mean)]
+            return [mean if session.current_place().rank == root_rank else torch.zeros_like(mean)]
 
         plain = super()._broadcast
         return _apply(

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from hpcdl.common.errors import MismatchError
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops.objects import allgather_object, broadcast_object
 from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
@@ -124,7 +124,7 @@ def broadcast_optimizer_state(
 
     `model` is accepted for Horovod's sake.
     """
-    is_root = state.current_place().rank == root_rank
+    is_root = session.current_place().rank == root_rank
     own = optimizer.state_dict() if is_root else None
     contents = (own, omitted_state(optimizer, own)) if is_root else None
     device = device_of(listed_parameters(optimizer))

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpcdl.common.errors import CollectiveError
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops.operations import BLOCKING, Adasum, Average
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
 from hpcdl.runtime.training.options import check_groups, check_reduction, checked_passes
@@ -111,7 +111,7 @@ class _DistributedOptimizer(Optimizer):
 
     def _reduce_and_step(self, closure: Closure | None, *args: Any, **kwargs: Any) -> Any:
         local_step = self._tracked_step or super().step
-        if state.job is not None and self.process_set.process_set_id is None:
+        if session.active is not None and self.process_set.process_set_id is None:
             explain_unusable(self.process_set)  # or each rank would go on alone
         if isinstance(self._reducer, UpdateReducer):
             self._adopt_parameters()

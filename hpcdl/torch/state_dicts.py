@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops.objects import broadcast_object
 from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet
@@ -52,7 +52,7 @@ def broadcast_state_dict(
     value: Any, root_rank: int, device: torch.device, name: str, process_set: ProcessSet
 ) -> Any:
     """The root's value. What it has on a GPU arrives on `device`."""
-    is_root = state.current_place().rank == root_rank
+    is_root = session.current_place().rank == root_rank
     tensors: list[Tensor] = []
 
     def take_out(tensor: Tensor) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops.operations import BLOCKING, Sum
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.torch.eager import never_compiled
@@ -42,7 +42,7 @@ class SyncBatchNorm(_BatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         uses_batch = self.training or self.running_mean is None
-        if not uses_batch or state.current_place().size == 1:
+        if not uses_batch or session.current_place().size == 1:
             return super().forward(input)
         self._check_input_dim(input)
         return self._normalize_together(input)

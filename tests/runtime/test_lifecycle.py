@@ -159,11 +159,11 @@ def test_a_forked_child_knows_its_rank_but_cannot_communicate():
         assert in_parent == [0, 2]
 
 
-@pytest.mark.parametrize("relic", ["state.job", "hpcdl.global_process_set._lane", "pending"])
+@pytest.mark.parametrize("relic", ["session.active", "hpcdl.global_process_set._lane", "pending"])
 def test_a_forked_child_can_free_what_is_left_of_an_earlier_job(relic):
     source = f"""
         from hpcdl.runtime.ops import handles
-        from hpcdl.runtime import state
+        from hpcdl.runtime import session
         init()
         number = hpcdl.allreduce_async(1)
         pending = handles._in_flight[number]

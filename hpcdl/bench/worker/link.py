@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import hpcdl
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 
 from .plan import FLOAT32_BYTES, Plan
 from .records import append_record
@@ -16,7 +16,7 @@ from .timing import WrongResultError
 
 def run_plan(plan: Plan, folder: Path) -> None:
     hpcdl.init()
-    job = state.current_job()
+    job = session.current()
     nodes = len(set(job.hosts))
     plan.check_world(hpcdl.size(), nodes)
     for size_bytes in plan.sizes_bytes:

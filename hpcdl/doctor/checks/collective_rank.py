@@ -31,7 +31,7 @@ def _through_hpcdl(accelerator: str, size: int, reached: Callable[[str], None]) 
     import numpy as np
 
     import hpcdl
-    from hpcdl.runtime import mpi, state
+    from hpcdl.runtime import mpi, session
 
     reached("imported")
     hpcdl.init()
@@ -42,7 +42,7 @@ def _through_hpcdl(accelerator: str, size: int, reached: Callable[[str], None]) 
         through = "MPI" if hpcdl.mpi_enabled() else "Gloo"
     array = np.full(_ELEMENTS, rank + 1, np.float32)
     seconds = _timed_sum(lambda: hpcdl.allreduce(array, op=hpcdl.Sum), size)
-    result: dict[str, Any] = {"thread level": state.current_job().mpi_thread_level}
+    result: dict[str, Any] = {"thread level": session.current().mpi_thread_level}
     result["mpi"] = mpi.load().name if hpcdl.mpi_enabled() else None
     if accelerator != "cpu":
         seconds, through = _hpcdl_on_gpu(size)

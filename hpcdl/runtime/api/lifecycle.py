@@ -12,7 +12,7 @@ from typing import Any
 from hpcdl import _core
 from hpcdl.common import errors
 from hpcdl.common.errors import InitError, StoppedError
-from hpcdl.runtime import driver_link, mpi, state
+from hpcdl.runtime import driver_link, mpi, session
 from hpcdl.runtime.api import crash_report, timeline
 from hpcdl.runtime.bootstrap import startup
 from hpcdl.runtime.discovery import Launch
@@ -42,14 +42,14 @@ def init(
     if not all(isinstance(each, ProcessSet) for each in wanted):
         raise InitError(f'process_sets takes "dynamic" or ProcessSets, not {process_sets!r}')
     with _changing:
-        if state.place is not None:
+        if session.place is not None:
             return
         handles.forget_all()
         errors.job_stalled = False
-        state.job = job = startup.start(comm, transport, launch)
+        session.active = job = startup.start(comm, transport, launch)
         # Scripts choose their GPU by the local rank, so a newcomer must not get a survivor's.
         world = driver_link.world() if driver_link.is_elastic() else None
-        state.place = state.Place.of(job.rank, job.hosts, world.slots if world else None)
+        session.place = session.Place.of(job.rank, job.hosts, world.slots if world else None)
         _core.prepare_last_words(job.engine)
         try:
             set_registry.register_at_init(wanted)
@@ -79,7 +79,7 @@ def abort(reason: str = "") -> None:
 
 def _stop(event: str, everyone: bool) -> None:
     with _changing:
-        job, state.job, state.place = state.job, None, None
+        job, session.active, session.place = session.active, None, None
         set_registry.forget_all()
         if job is not None:
             job.engine.stop(event, everyone)
@@ -100,7 +100,7 @@ def _stop_at_exit() -> None:
         _stop("has exited", everyone=False)
         return
     event = f"raised {_summary(error)}"
-    if (job := state.job) is not None:
+    if (job := session.active) is not None:
         mpi.abort_instead_of_finalize()
         if len(job.hosts) > 1 and isinstance(error, Exception):
             crash_report.say(f"rank {job.rank} on {job.hosts[job.rank]}", event, error)
@@ -108,9 +108,9 @@ def _stop_at_exit() -> None:
 
 
 def _disown_in_child() -> None:
-    if state.job is not None:
-        state.job.engine.disown_after_fork()
-        state.job = None
+    if session.active is not None:
+        session.active.engine.disown_after_fork()
+        session.active = None
 
 
 os.register_at_fork(after_in_child=_disown_in_child)
@@ -118,39 +118,39 @@ os.register_at_fork(after_in_child=_disown_in_child)
 
 def is_initialized() -> bool:
     """Whether `init()` has run, and `shutdown()` has not since."""
-    return state.place is not None
+    return session.place is not None
 
 
 def rank() -> int:
     """This process's number, from 0."""
-    return state.current_place().rank
+    return session.current_place().rank
 
 
 def size() -> int:
     """The number of ranks."""
-    return state.current_place().size
+    return session.current_place().size
 
 
 def local_rank() -> int:
     """This rank's number on its node. In an elastic job it is its slot, and never changes."""
-    return state.current_place().local_rank
+    return session.current_place().local_rank
 
 
 def local_size() -> int:
     """The number of ranks on this node."""
-    return state.current_place().local_size
+    return session.current_place().local_size
 
 
 def cross_rank() -> int:
     """This rank's number among those with its local rank."""
-    return state.current_place().cross_rank
+    return session.current_place().cross_rank
 
 
 def cross_size() -> int:
     """The number of ranks with this rank's local rank, one on each node that has so many."""
-    return state.current_place().cross_size
+    return session.current_place().cross_size
 
 
 def is_homogeneous() -> bool:
     """Whether all nodes have equally many ranks."""
-    return state.current_place().homogeneous
+    return session.current_place().homogeneous

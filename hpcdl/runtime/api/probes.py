@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hpcdl.runtime import gpu, mpi, state
+from hpcdl.runtime import gpu, mpi, session
 from hpcdl.system import nccl_library
 
 
@@ -13,14 +13,14 @@ def mpi_built() -> bool:
 
 def mpi_enabled() -> bool:
     """Whether this job was started through MPI."""
-    return state.job is not None and state.job.mpi_thread_level is not None
+    return session.active is not None and session.active.mpi_thread_level is not None
 
 
 def mpi_threads_supported() -> bool:
     """Whether MPI lets the program call it, through mpi4py, while hpcdl does."""
     if not mpi_enabled():
         raise ValueError("this job does not use MPI")
-    return state.current_job().mpi_thread_level == mpi.THREAD_MULTIPLE
+    return session.current().mpi_thread_level == mpi.THREAD_MULTIPLE
 
 
 def gloo_built() -> bool:
@@ -30,7 +30,7 @@ def gloo_built() -> bool:
 
 def gloo_enabled() -> bool:
     """Whether this job runs without MPI."""
-    return state.job is not None and not mpi_enabled()
+    return session.active is not None and not mpi_enabled()
 
 
 def nccl_built() -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from hpcdl import _core
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
-from hpcdl.runtime import driver_link, state
+from hpcdl.runtime import driver_link, session
 
 _DYNAMIC = "DYNAMIC"
 
@@ -34,7 +34,7 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
     `DYNAMIC`. Only rank 0 has to call it. Another file ends the one that is being written.
     """
     global _request
-    state.current_job()
+    session.current()
     if not _setting_at_init:
         raise ValueError(
             "start_timeline() needs HPCDL_TIMELINE or HOROVOD_TIMELINE to be set before init(), "
@@ -50,7 +50,7 @@ def stop_timeline() -> None:
     """Ends the timeline, if there is one. On rank 0 the file is complete when this returns."""
     global _request
     _request = None
-    _core.stop_timeline(state.current_job().engine)
+    _core.stop_timeline(session.current().engine)
 
 
 def start_at_init() -> None:
@@ -59,7 +59,7 @@ def start_at_init() -> None:
     is_new = setting != _setting_at_init
     if is_new:
         _request = None if setting in ("", _DYNAMIC) else _Request(_resolved(setting), mark_cycles)
-    if _request is not None and state.current_job().rank == 0:
+    if _request is not None and session.current().rank == 0:
         (_resume if _has_history(is_new) else _begin)(_request)
     _setting_at_init = setting
 
@@ -97,7 +97,7 @@ def _unused(path: Path) -> Path:
 
 
 def _start(path: Path, mark_cycles: bool) -> None:
-    job = state.current_job()
+    job = session.current()
     if job.rank != 0:
         return
     network = "GLOO" if job.mpi_thread_level is None else "MPI"

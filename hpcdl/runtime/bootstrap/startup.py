@@ -17,12 +17,12 @@ from hpcdl.common.errors import InitError
 from hpcdl.control import job_folder
 from hpcdl.runtime import discovery, driver_link, mpi
 from hpcdl.runtime.bootstrap import rendezvous
-from hpcdl.runtime.state import Job
+from hpcdl.runtime.session import Session
 from hpcdl.runtime.transport import Transport
 from hpcdl.system import mpi_library
 
 
-def start(comm: Any, transport: Transport | None, launch: discovery.Launch | None) -> Job:
+def start(comm: Any, transport: Transport | None, launch: discovery.Launch | None) -> Session:
     errors.report_culprit, errors.stop_is_known = None, False
     if transport is not None:
         return _over_network(_core.Transport(transport), transport.rank, transport.size, None)
@@ -63,7 +63,7 @@ def _needs_mpi(launch: discovery.Launch) -> bool:
 
 def _without_mpi(
     launch: discovery.Launch, orders: dict[str, bool] | None, chosen: list[int]
-) -> Job:
+) -> Session:
     from hpcdl.runtime.bootstrap import forming  # a job on one node starts without all that
 
     if chosen and chosen != list(range(launch.size or 1)):
@@ -72,7 +72,7 @@ def _without_mpi(
         formed = forming.through_driver(orders, _tuning())
     else:
         formed = forming.through_hub(launch, _tuning())
-    return Job(formed.engine, formed.rank, formed.hosts, None)
+    return Session(formed.engine, formed.rank, formed.hosts, None)
 
 
 def _rank_list(comm: Any, launch: discovery.Launch) -> list[int]:
@@ -99,7 +99,7 @@ def _tuning() -> dict[str, int]:
     }
 
 
-def _on_one_node(launch: discovery.Launch, chosen: list[int]) -> Job:
+def _on_one_node(launch: discovery.Launch, chosen: list[int]) -> Session:
     launched = chosen or list(range(launch.size or 1))
     rank, size = launched.index(launch.rank), len(launched)
     secret = f"{launch.job_name} {launched}".encode()
@@ -129,10 +129,10 @@ def _on_one_node(launch: discovery.Launch, chosen: list[int]) -> Job:
         hosts = [names[each] for each in launched]
     sockets = rendezvous.hand_over(links)
     engine = _core.Engine(rank, [0] * size, hosts, memory, None, sockets, **tuning)
-    return Job(engine, rank, hosts, None)
+    return Session(engine, rank, hosts, None)
 
 
-def _over_network(network: _core.Transport, rank: int, size: int, level: int | None) -> Job:
+def _over_network(network: _core.Transport, rank: int, size: int, level: int | None) -> Session:
     def gather(mine: Any) -> list[Any]:
         return [
             json.loads(each) for each in network.allgather(rank, size, json.dumps(mine).encode())
@@ -160,4 +160,4 @@ def _over_network(network: _core.Transport, rank: int, size: int, level: int | N
     between_nodes = network if len(set(node_of_rank)) > 1 else None
     sockets = rendezvous.hand_over(links)
     engine = _core.Engine(rank, node_of_rank, hosts, memory, between_nodes, sockets, **tuning)
-    return Job(engine, rank, hosts, level, None if level is None else network)
+    return Session(engine, rank, hosts, level, None if level is None else network)

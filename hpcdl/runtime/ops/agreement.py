@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hpcdl.common.errors import InitError
-from hpcdl.runtime import discovery, state
+from hpcdl.runtime import discovery, session
 from hpcdl.runtime.ops import arrays
 from hpcdl.runtime.ops.operations import Sum
 
@@ -20,8 +20,8 @@ _votes: Any = None
 def own_rank() -> int:
     if distributed := _torch_world():
         return int(distributed.get_rank())
-    if state.place is not None:
-        return state.place.rank
+    if session.place is not None:
+        return session.place.rank
     launch = discovery.discover(os.environ)
     if launch.size != 1:
         raise InitError(
@@ -39,7 +39,7 @@ def on_any_rank(flag: bool, name: str) -> bool:
         _votes = sys.modules["torch"].tensor([int(flag)], device=device)
         distributed.all_reduce(_votes)
         return bool(_votes.item())
-    if state.place is None:
+    if session.place is None:
         return flag
     # A sum, because a rank that has joined contributes zeros.
     return bool(arrays.allreduce_(np.array([flag], np.int32), name=name, op=Sum)[0])
@@ -49,4 +49,4 @@ def _torch_world() -> Any:
     """torch.distributed, if that is what connects the ranks."""
     distributed = sys.modules.get("torch.distributed")
     in_use = distributed is not None and distributed.is_available() and distributed.is_initialized()
-    return distributed if in_use and (state.place is None or state.place.size == 1) else None
+    return distributed if in_use and (session.place is None or session.place.size == 1) else None

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from hpcdl import _core
 from hpcdl.common.errors import MismatchError
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 
 Layout = tuple[int, int, tuple[int, ...], tuple[int, ...]]
 """A tensor's address, the bytes of an element, its shape, and its strides in bytes."""
@@ -43,7 +43,7 @@ class Handle(int):
     def __del__(self) -> None:
         global _latest_dropped
         pending = _in_flight.pop(self, None)
-        if pending is None or state.job is None:
+        if pending is None or session.active is None:
             return
         _latest_dropped = max(_latest_dropped, self + 0)
         dropped[pending.handle.serial] = pending
@@ -85,7 +85,7 @@ def forget_all() -> None:
 def await_dropped(layout: Layout, writes: bool) -> None:
     """Lets those that use this memory end. To refuse the next one would depend on the timing."""
     with _collecting:
-        serials = state.current_job().engine.conflicts_with(layout, writes)
+        serials = session.current().engine.conflicts_with(layout, writes)
     for serial in serials:
         if (pending := dropped.get(serial)) is not None:
             with contextlib.suppress(MismatchError):

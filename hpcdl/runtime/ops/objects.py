@@ -9,7 +9,7 @@ import cloudpickle
 import numpy as np
 
 from hpcdl.common.errors import MismatchError
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops.arrays import Array, operations
 from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
@@ -23,7 +23,7 @@ def broadcast_object(
 ) -> Any:
     """Returns the object of `root_rank`. What the others give does not matter."""
     name = f"object.{name}" if name else "object"
-    is_root = state.job is not None and state.job.rank == root_rank
+    is_root = session.active is not None and session.active.rank == root_rank
     data, error = _pickled(obj) if is_root else (np.empty(0, np.uint8), None)
     size = np.array([len(data)])
     operations.broadcast([size], root_rank, name, process_set, BLOCKING, True, True)

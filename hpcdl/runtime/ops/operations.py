@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, Callable, Generic, TypeVar
 
 from hpcdl import _core
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops.handles import Layout, Pending, await_dropped, dropped
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable
 
@@ -49,7 +49,7 @@ def submit(
     splits: list[int] | None = None,
 ) -> Any:
     """`finish` makes the result. Without it, the first of `keep_alive` is the result."""
-    job, lane = state.job, getattr(process_set, "_lane", None)
+    job, lane = session.active, getattr(process_set, "_lane", None)
     if job is None or lane is None:
         explain_unusable(process_set)
     handle = job.engine.submit(
@@ -62,7 +62,7 @@ def submit(
 
 
 def _members_of(process_set: ProcessSet) -> list[int]:
-    if state.job is None or getattr(process_set, "_lane", None) is None:
+    if session.active is None or getattr(process_set, "_lane", None) is None:
         explain_unusable(process_set)
     return process_set.ranks
 
@@ -212,7 +212,7 @@ class Operations(ABC, Generic[T]):
         process_set: ProcessSet,
         urgency: int,
     ) -> Any:
-        job, lane = state.job, getattr(process_set, "_lane", None)
+        job, lane = session.active, getattr(process_set, "_lane", None)
         description = None if dropped else self.describe_plain(tensor)
         if job is None or lane is None or description is None:
             how = name, op, prescale, postscale, process_set, urgency
@@ -278,7 +278,7 @@ class Operations(ABC, Generic[T]):
         self, tensor: T, gathers: bool, name: str | None, process_set: ProcessSet
     ) -> T:
         """A blocking allgather or even alltoall, into room made for peers with as many rows."""
-        job, lane = state.job, getattr(process_set, "_lane", None)
+        job, lane = session.active, getattr(process_set, "_lane", None)
         if job is None or lane is None:
             explain_unusable(process_set)
         source = self._source(tensor)
@@ -329,7 +329,7 @@ class Operations(ABC, Generic[T]):
         on_done: Callback | None = None,
     ) -> Any:
         ranks = _members_of(process_set)
-        members, place = len(ranks), ranks.index(state.current_job().rank)
+        members, place = len(ranks), ranks.index(session.current().rank)
         tensors, sources, targets, described = list(tensors), [], [], []
         for tensor in tensors:
             sources.append(source := self._source(tensor))

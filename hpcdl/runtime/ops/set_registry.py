@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops.objects import allgather_object
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 
@@ -27,7 +27,7 @@ def add_process_set(
     if process_set.mpi_comm is not None:
         raise NotImplementedError("a set made from an MPI communicator must be given to init()")
     if members_only and not process_set.included():
-        raise ValueError(f"with members_only, rank {state.current_place().rank} must not call")
+        raise ValueError(f"with members_only, rank {session.current_place().rank} must not call")
     if not members_only:
         _agree("add_process_set", process_set.ranks)
         if _exists(process_set.ranks):
@@ -47,7 +47,7 @@ def add_group(ranks: list[int], timeout_seconds: float) -> ProcessSet:
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Called by the ranks that added it. Returns False for the global or an unregistered set."""
-    job = state.current_job()
+    job = session.current()
     if process_set.process_set_id in (None, 0):
         return False
     if (process_set.process_set_id or 0) < _FIRST_MEMBERS_ONLY_ID:
@@ -67,7 +67,7 @@ def _exists(ranks: list[int]) -> bool:
 
 
 def _register(process_set: ProcessSet, first_id: int = 0, timeout_seconds: float = 0) -> None:
-    job, ranks = state.current_job(), process_set.ranks
+    job, ranks = session.current(), process_set.ranks
     if process_set.process_set_id is not None:
         raise ValueError(f"{process_set} is already registered")
     if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= len(job.hosts):
@@ -82,7 +82,7 @@ def _register(process_set: ProcessSet, first_id: int = 0, timeout_seconds: float
 
 
 def register_at_init(process_sets: list[ProcessSet]) -> None:
-    global_process_set.ranks = list(range(state.current_place().size))
+    global_process_set.ranks = list(range(session.current_place().size))
     _register(global_process_set)
     for process_set in process_sets:
         if process_set is global_process_set:
@@ -106,7 +106,7 @@ def register_again(sets: list[tuple[str, ProcessSet]]) -> None:
     """In a new world, where it meets the original calls of a rank that has just started."""
     for call, process_set in sets:
         _agree(call, process_set.ranks)
-        if process_set.ranks[-1] < state.current_place().size:
+        if process_set.ranks[-1] < session.current_place().size:
             _register(process_set)
             _calls[process_set] = call
 
@@ -126,7 +126,7 @@ def _forget(process_set: ProcessSet) -> None:
 def _register_communicators(given: ProcessSet) -> None:
     """After a split, ranks give different communicators. Each of those becomes a set."""
     communicator = given.mpi_comm
-    mine = sorted(communicator.allgather(state.current_place().rank)) if communicator else []
+    mine = sorted(communicator.allgather(session.current_place().rank)) if communicator else []
     parts = sorted({tuple(ranks) for ranks in allgather_object(mine, "hpcdl.process_set") if ranks})
     for ranks in map(list, parts):
         # MPI.COMM_NULL stands for the first part, as a set that this rank is not in.
@@ -137,7 +137,7 @@ def _register_communicators(given: ProcessSet) -> None:
 
 
 def _agree(call: str, ranks: list[int]) -> None:
-    state.current_job()
+    session.current()
     for rank, theirs in enumerate(allgather_object((call, ranks), "hpcdl.process_set")):
         if theirs != (call, ranks):
             raise ValueError(

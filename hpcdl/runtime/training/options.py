@@ -5,13 +5,13 @@ from __future__ import annotations
 import warnings
 from typing import Callable
 
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops.operations import Adasum, Average, Max, Min, Product, Sum
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable
 
 
 def check_reduction(op: int, predivide_factor: float, process_set: ProcessSet) -> None:
-    state.current_place()
+    session.current_place()
     if getattr(process_set, "process_set_id", None) is None:
         explain_unusable(process_set)
     if op not in (Average, Sum, Adasum, Min, Max, Product):

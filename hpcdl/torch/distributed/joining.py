@@ -12,13 +12,13 @@ from typing import Any
 
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
-from hpcdl.runtime import discovery, state
+from hpcdl.runtime import discovery, session
 from hpcdl.runtime.api import lifecycle
-from hpcdl.runtime.state import Job
+from hpcdl.runtime.session import Session
 
-_own_job: Job | None = None
+_own_job: Session | None = None
 """A job of processes that the program started itself. The next world may consist of others."""
-_solitary_job: Job | None = None
+_solitary_job: Session | None = None
 """A world of one that was started here, and so may give way to a larger one."""
 
 
@@ -39,22 +39,22 @@ def starting_within(timeout_seconds: float) -> Iterator[None]:
 
 
 def leave_own_job() -> None:
-    is_forked_child = state.job is None
-    if is_forked_child or state.job is _own_job:
+    is_forked_child = session.active is None
+    if is_forked_child or session.active is _own_job:
         lifecycle.shutdown()
 
 
 def join_launched_job(size: int | None) -> bool:
     """Joins the job that is running or that a launcher started, if it has that size."""
     global _solitary_job
-    if state.job is _solitary_job and size not in (None, 1):
+    if session.active is _solitary_job and size not in (None, 1):
         lifecycle.shutdown()
     if not lifecycle.is_initialized():
         launched = discovery.discover(os.environ).size
         if size is not None and launched not in (None, size):
             return False
         lifecycle.init()
-        _solitary_job = state.job if lifecycle.size() == 1 else None
+        _solitary_job = session.active if lifecycle.size() == 1 else None
     if size not in (None, lifecycle.size()):
         raise InitError(f"world_size is {size}, but hpcdl is running on {lifecycle.size()} ranks")
     return True
@@ -69,7 +69,7 @@ def join_by_name(rank: int, size: int, job_name: str, first_host: str | None = N
         "init_process_group", rank, size, not first_host, job_name, first_host
     )
     lifecycle.init(launch=launch)
-    _own_job = state.job
+    _own_job = session.active
 
 
 def join_through_store(store: Any, rank: int, size: int) -> None:

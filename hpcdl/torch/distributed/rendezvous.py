@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, urlencode, urlparse
 from torch._C._distributed_c10d import FileStore, Store
 
 from hpcdl.common.errors import InitError
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.api import lifecycle
 from hpcdl.runtime.ops.objects import allgather_object, broadcast_object
 from hpcdl.torch.distributed import joining
@@ -74,7 +74,7 @@ def has_just_joined() -> bool:
 
 def _export_place() -> None:
     """For scripts written for torchrun."""
-    place = state.current_place()
+    place = session.current_place()
     if place.size > 1:
         values = {"RANK": place.rank, "WORLD_SIZE": place.size, "LOCAL_RANK": place.local_rank}
         for name, value in values.items():

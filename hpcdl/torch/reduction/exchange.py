@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from hpcdl.common.errors import MismatchError, StoppedError
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops import handles
 from hpcdl.runtime.ops.handles import Pending
 from hpcdl.runtime.ops.operations import BATCHED, Max, Sum
@@ -164,7 +164,7 @@ class Exchanger(ABC):
     def raise_if_stopped(self) -> None:
         """Before a step that would not otherwise find out that its gradients are unreduced."""
         if self.has_peers():
-            state.current_job().engine.raise_if_stopped("step()")
+            session.current().engine.raise_if_stopped("step()")
 
     def pool_tensor(self, tensor: Tensor, what: str, op: int = Max) -> Pending:
         pending: Pending = operations.allreduce_in_place(
@@ -238,7 +238,7 @@ class Exchanger(ABC):
         lane = self.process_set._lane
         if lane is None:
             return False
-        if not state.current_job().engine.wait_or_give_way(lane, pending.handle):
+        if not session.current().engine.wait_or_give_way(lane, pending.handle):
             warnings.warn(
                 "backward() returns before its gradients are reduced, because another rank is in "
                 "a collective that this one has yet to call. They are final after "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hpcdl import _core
-from hpcdl.runtime import gpu, state
+from hpcdl.runtime import gpu, session
 from hpcdl.runtime.training.checksums import LARGEST
 from hpcdl.torch.gpu import cuda, is_native
 from hpcdl.torch.tensors import operations
@@ -45,5 +45,5 @@ def _on_gpu(tensors: list[Tensor]) -> list[int]:
         word = min(tensor.element_size(), 4)
         by_word[word].append((tensor.data_ptr(), tensor.nbytes // word, place))
     for word, pieces in by_word.items():
-        state.current_job().engine.add_gpu_checksums(cuda.current_stream(index), word, pieces)
+        session.current().engine.add_gpu_checksums(cuda.current_stream(index), word, pieces)
     return [number and number % LARGEST + 1 for number in sums.tolist()]

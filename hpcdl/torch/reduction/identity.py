@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.checksums import LARGEST, bounds, ranks_differ
 from hpcdl.torch.reduction.fingerprint import fingerprint
@@ -31,7 +31,7 @@ class _Census:
     """One job's optimizers. Counting starts again with each job, as it does on a new rank."""
 
     def __init__(self) -> None:
-        self.job = state.job and weakref.ref(state.job)
+        self.job = session.active and weakref.ref(session.active)
         self.made: Counter[object] = Counter()
         self.used: Counter[object] = Counter()
 
@@ -41,7 +41,7 @@ _census = _Census()
 
 def _current_census() -> _Census:
     global _census
-    if state.job is not None and (_census.job and _census.job()) is not state.job:
+    if session.active is not None and (_census.job and _census.job()) is not session.active:
         _census = _Census()
     return _census
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hpcdl.common.errors import MismatchError, StoppedError
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.ops.handles import Pending
 from hpcdl.runtime.ops.operations import BATCHED, Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet
@@ -67,7 +67,7 @@ class GradientReducer(Exchanger):
             by_hand.note_sums()
 
     def before_accumulation(self, slot: Slot, parameter: Tensor) -> None:
-        if state.job is None and (slot.has_news or slot.pending):
+        if session.active is None and (slot.has_news or slot.pending):
             self.forget_exchange()
             if parameter.grad is None or not fingerprint(parameter.grad):
                 slot.note_discard()
@@ -130,7 +130,7 @@ class GradientReducer(Exchanger):
 
     def raise_if_left_unreduced(self) -> None:
         """After `shutdown()`, an optimizer steps alone, but only on gradients made since."""
-        if state.job is not None or len(self.process_set.ranks) < 2:
+        if session.active is not None or len(self.process_set.ranks) < 2:
             return
         self.forget_exchange()
         for slot in self.slots:

@@ -8,7 +8,7 @@ import reference
 
 import hpcdl
 from hpcdl.common import settings
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 
 WINDOW_BYTES = 2 << 20
 CASES = {}
@@ -85,7 +85,9 @@ class World:
         """Where there is NCCL, GPU tensors are first averaged on each node."""
         nodes = {}
         for rank, part in zip(ranks or self.ranks, parts):
-            nodes.setdefault(rank if without_nccl(self) else state.job.hosts[rank], []).append(part)
+            nodes.setdefault(rank if without_nccl(self) else session.active.hosts[rank], []).append(
+                part
+            )
         return reference.adasum([np.mean(node, 0, np.float64) for node in nodes.values()])
 
     def check_usable(self):
@@ -106,6 +108,8 @@ class World:
     @contextlib.contextmanager
     def counting(self):
         """Yields a dict that afterwards says how far each of the engine's counters rose."""
-        before, rise = state.job.engine.counters(), {}
+        before, rise = session.active.engine.counters(), {}
         yield rise
-        rise.update({key: now - before[key] for key, now in state.job.engine.counters().items()})
+        rise.update(
+            {key: now - before[key] for key, now in session.active.engine.counters().items()}
+        )

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 from harness import RANK, SIZE
 
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 
 BATCH = 4
 
@@ -33,9 +33,9 @@ def close(actual, expected, tolerance=2e-5):
 @contextlib.contextmanager
 def passes_through_the_core():
     """Yields a list that afterwards holds how many fused transfers there were."""
-    before, count = state.job.engine.counters()["passes"], []
+    before, count = session.active.engine.counters()["passes"], []
     yield count
-    count.append(state.job.engine.counters()["passes"] - before)
+    count.append(session.active.engine.counters()["passes"] - before)
 
 
 class Counting:

@@ -10,7 +10,7 @@ from torch.optim import LBFGS, SGD, AdamW
 from torch.testing import assert_close
 
 import hpcdl.torch as hvd
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 
 
 def check_batch_norm(rows, shape, offset=0.0, wrap=lambda layer: layer, **options):
@@ -104,9 +104,9 @@ def case_a_group_may_mix_tensors_with_and_without_gradients():
 def case_r08_each_index_travels_once():
     rows = torch.arange(0 if hvd.rank() == 0 else 30_000) % 3
     sparse = torch.sparse_coo_tensor(rows[None], torch.ones(len(rows), 2), (10, 2))
-    before = state.job.engine.counters()["network_bytes"]
+    before = session.active.engine.counters()["network_bytes"]
     result = hvd.sparse_allreduce_async(sparse, "rows", hvd.Average)()
-    assert state.job.engine.counters()["network_bytes"] - before < 3000
+    assert session.active.engine.counters()["network_bytes"] - before < 3000
     assert result._nnz() == 3 * (hvd.size() - 1)
     assert_close(result.to_dense(), hvd.allreduce(sparse.to_dense()))
 

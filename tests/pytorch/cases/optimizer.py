@@ -12,7 +12,7 @@ from torch.optim import LBFGS, SGD, Adam
 from torch_device import DEVICE
 
 import hpcdl.torch as hvd
-from hpcdl.runtime import state
+from hpcdl.runtime import session
 from hpcdl.runtime.training import float16
 
 
@@ -27,7 +27,7 @@ def flat(tensors):
 def case_gradients_travel_before_backward_ends():
     model = nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 8), nn.Linear(8, 1 << 17))
     optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1))
-    passes = lambda: state.job.engine.counters()["passes"]  # noqa: E731
+    passes = lambda: session.active.engine.counters()["passes"]  # noqa: E731
     before, hidden = passes(), model[0](batch_of(hvd.rank(), 0))
     hidden.register_hook(lambda _: wait_until(lambda: passes() > before))
     model[1:](hidden).sum().backward()

@@ -14,7 +14,7 @@ NOT_INITIALIZED = "hpcdl has not been initialized, or has been shut down; call i
 
 
 @dataclass
-class Job:
+class Session:
     """This rank's view of a running job."""
 
     engine: _core.Engine
@@ -57,7 +57,7 @@ class Place:
         )
 
 
-job: Job | None = None
+active: Session | None = None
 place: Place | None = None
 """A forked child, such as a data loader's worker, keeps this but has no job."""
 
@@ -68,13 +68,13 @@ def current_place() -> Place:
     return place
 
 
-def why_no_job() -> str:
+def why_inactive() -> str:
     if place is None:
         return NOT_INITIALIZED
     return "hpcdl cannot communicate from a forked child, such as a data loader's worker"
 
 
-def current_job() -> Job:
-    if job is None:
-        raise ValueError(why_no_job())
-    return job
+def current() -> Session:
+    if active is None:
+        raise ValueError(why_inactive())
+    return active
