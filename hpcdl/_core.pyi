@@ -62,7 +62,7 @@ class NcclLibrary:
     @property
     def version(self) -> int: ...
 
-class SetLane:
+class CollectiveQueue:
     @property
     def gpu_route(self) -> str: ...
 
@@ -105,7 +105,7 @@ class Engine:
     ) -> None: ...
     def submit(
         self,
-        lane: SetLane,
+        queue: CollectiveQueue,
         kind: int,
         urgency: int,
         name: str | None,
@@ -123,9 +123,9 @@ class Engine:
         """A blocking call returns None, unless the handle holds a result."""
     def conflicts_with(self, layout: Layout, writes: bool, /) -> list[int]:
         """The serials of the uncollected operations that would make `submit` refuse."""
-    def add_set(self, ranks: Sequence[int], timeout_seconds: float = 0) -> SetLane: ...
-    def remove_set(self, lane: SetLane, /) -> None: ...
-    def wait_or_give_way(self, lane: SetLane, handle: Handle, /) -> bool: ...
+    def add_set(self, ranks: Sequence[int], timeout_seconds: float = 0) -> CollectiveQueue: ...
+    def remove_set(self, queue: CollectiveQueue, /) -> None: ...
+    def wait_or_give_way(self, queue: CollectiveQueue, handle: Handle, /) -> bool: ...
     def use_gpu(
         self,
         runtime: DeviceRuntime,

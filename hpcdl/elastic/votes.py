@@ -33,12 +33,12 @@ def wait_for_the_others() -> None:
 
 def barrier_unless_deadlocked(name: str) -> Pending | None:
     """Returns the unfinished barrier if a rank is blocked in another collective."""
-    lane, zero = global_process_set._lane, np.zeros(1, np.int32)
+    queue, zero = global_process_set._queue, np.zeros(1, np.int32)
     pending: Pending = arrays.operations.allreduce(
         [zero], f"hpcdl.elastic.{name}", Sum, 1, 1, global_process_set, BATCHED, True, True
     )
-    assert lane is not None
-    if not session.current().engine.wait_or_give_way(lane, pending.handle):
+    assert queue is not None
+    if not session.current().engine.wait_or_give_way(queue, pending.handle):
         return pending
     pending.wait()
     return None

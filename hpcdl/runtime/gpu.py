@@ -108,7 +108,7 @@ def _raise_unless_known(cause: bytes, culprit: int) -> None:
 
 def gpu_route(process_set: ProcessSet = global_process_set) -> str | None:
     """How the set's GPU tensors travel: "nccl", "mpi" or "staged". None until one has."""
-    lane = getattr(process_set, "_lane", None)
-    if lane is None:
+    queue = getattr(process_set, "_queue", None)
+    if queue is None:
         explain_unusable(process_set)
-    return None if lane.gpu_route == "auto" else str(lane.gpu_route)
+    return None if queue.gpu_route == "auto" else str(queue.gpu_route)

@@ -20,7 +20,7 @@ class ProcessSet:
         self.process_set_id: int | None = None
         self.mpi_comm = ranks_or_comm if mpi.is_communicator(ranks_or_comm) else None
         self.ranks: list[int] = []
-        self._lane: _core.SetLane | None = None
+        self._queue: _core.CollectiveQueue | None = None
         if self.mpi_comm is None:
             try:
                 self.ranks = sorted(map(operator.index, ranks_or_comm))

@@ -159,7 +159,7 @@ def test_a_forked_child_knows_its_rank_but_cannot_communicate():
         assert in_parent == [0, 2]
 
 
-@pytest.mark.parametrize("relic", ["session.active", "hpcdl.global_process_set._lane", "pending"])
+@pytest.mark.parametrize("relic", ["session.active", "hpcdl.global_process_set._queue", "pending"])
 def test_a_forked_child_can_free_what_is_left_of_an_earlier_job(relic):
     source = f"""
         from hpcdl.runtime.ops import handles

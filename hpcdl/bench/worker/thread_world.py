@@ -41,19 +41,19 @@ class ThreadRank:
         )
 
     def join_world(self) -> None:
-        self._lane = self.engine.add_set(range(self.size))
+        self._queue = self.engine.add_set(range(self.size))
 
     def allreduce(self, name: str, array: np.ndarray[Any, Any], urgency: int) -> _core.Handle:
         """A float32 sum in place."""
         address = array.ctypes.data
         tensors: list[operations.Description] = [(address, address, _FLOAT32, array.shape, 0, 0)]
         return self.engine.submit(
-            self._lane, _ALLREDUCE, urgency, name, tensors, array,
+            self._queue, _ALLREDUCE, urgency, name, tensors, array,
             operations.Sum, 1.0, 1.0, 0, 0, None, None,
         )  # fmt: skip
 
     def wait_as_backward_does(self, handle: _core.Handle) -> None:
-        self.engine.wait_or_give_way(self._lane, handle)
+        self.engine.wait_or_give_way(self._queue, handle)
         handle.wait()
 
     def await_quiet(self) -> None:

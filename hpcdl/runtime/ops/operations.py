@@ -49,11 +49,11 @@ def submit(
     splits: list[int] | None = None,
 ) -> Any:
     """`finish` makes the result. Without it, the first of `keep_alive` is the result."""
-    job, lane = session.active, getattr(process_set, "_lane", None)
-    if job is None or lane is None:
+    job, queue = session.active, getattr(process_set, "_queue", None)
+    if job is None or queue is None:
         explain_unusable(process_set)
     handle = job.engine.submit(
-        lane, kind, urgency, name, tensors, keep_alive,
+        queue, kind, urgency, name, tensors, keep_alive,
         op, prescale, postscale, peer, tag, splits, on_done,
     )  # fmt: skip
     if finish is None:
@@ -62,7 +62,7 @@ def submit(
 
 
 def _members_of(process_set: ProcessSet) -> list[int]:
-    if session.active is None or getattr(process_set, "_lane", None) is None:
+    if session.active is None or getattr(process_set, "_queue", None) is None:
         explain_unusable(process_set)
     return process_set.ranks
 
@@ -212,13 +212,13 @@ class Operations(ABC, Generic[T]):
         process_set: ProcessSet,
         urgency: int,
     ) -> Any:
-        job, lane = session.active, getattr(process_set, "_lane", None)
+        job, queue = session.active, getattr(process_set, "_queue", None)
         description = None if dropped else self.describe_plain(tensor)
-        if job is None or lane is None or description is None:
+        if job is None or queue is None or description is None:
             how = name, op, prescale, postscale, process_set, urgency
             return self.allreduce([tensor], *how, True, True)
         handle = job.engine.submit(
-            lane, _ALLREDUCE, urgency, name, [description], tensor,
+            queue, _ALLREDUCE, urgency, name, [description], tensor,
             op, prescale, postscale, 0, 0, None, None,
         )  # fmt: skip
         return tensor if urgency == BLOCKING else Pending(handle, None, tensor)
@@ -278,13 +278,13 @@ class Operations(ABC, Generic[T]):
         self, tensor: T, gathers: bool, name: str | None, process_set: ProcessSet
     ) -> T:
         """A blocking allgather or even alltoall, into room made for peers with as many rows."""
-        job, lane = session.active, getattr(process_set, "_lane", None)
-        if job is None or lane is None:
+        job, queue = session.active, getattr(process_set, "_queue", None)
+        if job is None or queue is None:
             explain_unusable(process_set)
         source = self._source(tensor)
         room = self.room_for(source, len(process_set.ranks) if gathers else 1)
         missed = job.engine.submit(
-            lane, _ALLGATHER if gathers else _ALLTOALL, BLOCKING, name,
+            queue, _ALLGATHER if gathers else _ALLTOALL, BLOCKING, name,
             [self._describe(tensor, source, room)], (source, room),
             Sum, 1.0, 1.0, 0, 0, None, None,
         )  # fmt: skip

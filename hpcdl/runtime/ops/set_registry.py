@@ -52,8 +52,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
         return False
     if (process_set.process_set_id or 0) < _FIRST_MEMBERS_ONLY_ID:
         _agree("remove_process_set", process_set.ranks)
-    if process_set._lane is not None:
-        job.engine.remove_set(process_set._lane)
+    if process_set._queue is not None:
+        job.engine.remove_set(process_set._queue)
     _forget(process_set)
     return True
 
@@ -75,7 +75,7 @@ def _register(process_set: ProcessSet, first_id: int = 0, timeout_seconds: float
             f"a process set needs ranks from 0 to {len(job.hosts) - 1}, each once, not {ranks}"
         )
     if process_set.included():
-        process_set._lane = job.engine.add_set(ranks, timeout_seconds)
+        process_set._queue = job.engine.add_set(ranks, timeout_seconds)
     number = next(number for number in itertools.count(first_id) if number not in _registered)
     process_set.process_set_id = number
     _registered[number] = process_set
@@ -120,7 +120,7 @@ def _forget(process_set: ProcessSet) -> None:
     assert process_set.process_set_id is not None
     del _registered[process_set.process_set_id]
     _calls.pop(process_set, None)
-    process_set.process_set_id = process_set._lane = None
+    process_set.process_set_id = process_set._queue = None
 
 
 def _register_communicators(given: ProcessSet) -> None:

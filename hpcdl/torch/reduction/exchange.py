@@ -78,7 +78,7 @@ class Exchanger(ABC):
 
     def has_peers(self) -> bool:
         """False on a non-member, in a world of one, and after shutdown."""
-        return self.process_set._lane is not None and len(self.process_set.ranks) > 1
+        return self.process_set._queue is not None and len(self.process_set.ranks) > 1
 
     def is_mid_exchange(self) -> bool:
         return self._open is not None
@@ -235,10 +235,10 @@ class Exchanger(ABC):
             self._advance()
 
     def _wait_or_give_way(self, pending: Pending) -> bool:
-        lane = self.process_set._lane
-        if lane is None:
+        queue = self.process_set._queue
+        if queue is None:
             return False
-        if not session.current().engine.wait_or_give_way(lane, pending.handle):
+        if not session.current().engine.wait_or_give_way(queue, pending.handle):
             warnings.warn(
                 "backward() returns before its gradients are reduced, because another rank is in "
                 "a collective that this one has yet to call. They are final after "
