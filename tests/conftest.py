@@ -32,7 +32,8 @@ def folder_of(item):
 def pytest_collection_modifyitems(config, items):
     # With -n, a folder stays on one worker, since its tests share builds or a cluster.
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(folder_of(item)))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(str(item.path.parent.relative_to(TESTS))))
     items.sort(key=lambda item: folder_of(item) not in FIRST_FOLDERS)
     if config.getoption("--all"):
         return

@@ -33,7 +33,7 @@ def framework_variables(name):
         version = f"python{sys.version_info.major}.{sys.version_info.minor}"
         packages = conda_prefix("mxnet") / "lib" / version / "site-packages"
         require(packages.is_dir(), f"needs MXNet in {packages} (see docs/development.md)")
-        return {"PYTHONPATH": str(packages)}
+        return {"PYTHONPATH": os.pathsep.join([str(packages), os.environ["PYTHONPATH"]])}
     hint = ": pip install -r requirements-tensorflow.txt" if name == "tensorflow" else ""
     require(importlib.util.find_spec(name), f"needs {name}{hint}")
     return {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_NUM_INTRAOP_THREADS": "1"} if hint else {}
