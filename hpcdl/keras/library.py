@@ -19,7 +19,7 @@ if BACKEND not in ("tensorflow", "torch"):
         "set KERAS_BACKEND to tensorflow or torch"
     )
 framework: Any = importlib.import_module(f"hpcdl.{BACKEND}")
-backend: Any = importlib.import_module(f"hpcdl.keras.on_{BACKEND}")
+backend: Any = importlib.import_module(f"hpcdl.keras.backends.{BACKEND}")
 
 
 def value_of(variable: Any) -> Any:

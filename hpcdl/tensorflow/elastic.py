@@ -14,8 +14,9 @@ from hpcdl.elastic.handlers import StateHandler
 from hpcdl.elastic.retry import F
 from hpcdl.elastic.variables import VariablesHandler
 from hpcdl.runtime.training import gradients
-from hpcdl.tensorflow import errors, optimizer
-from hpcdl.tensorflow.reduction import marks
+from hpcdl.tensorflow import optimizer
+from hpcdl.tensorflow_ops import errors
+from hpcdl.tensorflow_ops.reduction import history
 
 __all__ = [
     "HostsUpdatedInterrupt",
@@ -27,7 +28,7 @@ __all__ = [
     "run",
 ]
 
-retry.forget_unfinished_step += [gradients.forget_steps, marks.forget_all, optimizer.forget_steps]
+retry.forget_unfinished_step += [gradients.forget_steps, history.forget_all, optimizer.forget_steps]
 
 
 def run(func: F) -> F:

@@ -14,9 +14,9 @@ from hpcdl.runtime.ops.operations import Adasum, Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.gradients import is_variable
 from hpcdl.runtime.training.options import check_groups
-from hpcdl.tensorflow.graphs import Label, no_autograph, run
-from hpcdl.tensorflow.reduction.reducer import TensorReducer
-from hpcdl.tensorflow.tensors import operations
+from hpcdl.tensorflow_ops.graphs import Label, no_autograph, run
+from hpcdl.tensorflow_ops.reduction.reducer import TensorReducer
+from hpcdl.tensorflow_ops.tensors import operations
 
 Pairs = Iterable[tuple[Any, Any]]
 

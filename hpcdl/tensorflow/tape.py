@@ -12,9 +12,9 @@ from hpcdl.runtime.ops.operations import Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.gradients import is_variable
 from hpcdl.runtime.training.options import check_groups
-from hpcdl.tensorflow import differentiable
-from hpcdl.tensorflow.graphs import Label, no_autograph, of_world, with_gradient
-from hpcdl.tensorflow.reduction.reducer import TensorReducer
+from hpcdl.tensorflow_ops import differentiable
+from hpcdl.tensorflow_ops.graphs import Label, no_autograph, of_world, with_gradient
+from hpcdl.tensorflow_ops.reduction.reducer import TensorReducer
 
 Pairs = list[tuple[Any, Any]]
 

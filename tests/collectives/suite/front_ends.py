@@ -123,7 +123,7 @@ class TensorFlow:
         import tensorflow
 
         import hpcdl.tensorflow
-        from hpcdl.tensorflow.tensors import operations
+        from hpcdl.tensorflow_ops.tensors import operations
 
         self.api, self._tf = _with_handles(hpcdl.tensorflow, operations), tensorflow
         self.dtypes = [*_PLAIN, *_COMPLEX, *_WIDE_UNSIGNED, "bfloat16"]

@@ -24,7 +24,7 @@ from keras_setting import (
 import hpcdl.tensorflow as hvd
 from hpcdl.keras import callbacks
 from hpcdl.keras.library import KERAS_3, keras
-from hpcdl.tensorflow.reduction import marks
+from hpcdl.tensorflow_ops.reduction import history
 
 
 def gradients_of(model, wrap, rows):
@@ -158,7 +158,7 @@ def case_a_variable_does_not_inherit_the_mark_of_a_dead_one():
 
     looked_at = handles_after(look)
     gc.collect()
-    assert not looked_at & {key for _, key in marks._marks}
+    assert not looked_at & {key for _, key in history._marks}
     handles_after(descend)
 
 

@@ -13,8 +13,8 @@ from harness import FOLDER, RANK, SIZE, raises
 import hpcdl
 import hpcdl.tensorflow as hvd
 from hpcdl import _core
-from hpcdl.tensorflow.errors import unwrapping_stops
-from hpcdl.tensorflow.tensors import operations
+from hpcdl.tensorflow_ops.errors import unwrapping_stops
+from hpcdl.tensorflow_ops.tensors import operations
 
 LAST, RANKS = SIZE - 1, range(SIZE)
 v1 = tf.compat.v1

@@ -10,7 +10,7 @@ from hpcdl.bench.worker.plan import Model, Plan
 from hpcdl.bench.worker.tensorflow_libraries import Hpcdl, local_trainer
 from hpcdl.bench.worker.tensorflow_rank import time_training
 from hpcdl.bench.worker.timing import WrongResultError
-from hpcdl.tensorflow.tensors import address_of
+from hpcdl.tensorflow_ops.tensors import address_of
 
 v1 = tf.compat.v1
 STEPS = 4

@@ -1,1 +1,1 @@
-from hpcdl.tensorflow.compression import *  # noqa: F403
+from hpcdl.tensorflow_ops.compression import *  # noqa: F403

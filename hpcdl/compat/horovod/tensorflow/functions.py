@@ -1,1 +1,1 @@
-from hpcdl.tensorflow.functions import *  # noqa: F403
+from hpcdl.tensorflow_ops.variables import *  # noqa: F403

@@ -1,3 +1,3 @@
-from hpcdl.tensorflow.sync_batch_norm import SyncBatchNormalization
+from hpcdl.tensorflow_ops.sync_batch_norm import SyncBatchNormalization
 
 __all__ = ["SyncBatchNormalization"]

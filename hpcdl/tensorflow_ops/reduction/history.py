@@ -16,8 +16,8 @@ from hpcdl.runtime.ops.operations import BLOCKING, Max, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.training import checksums
 from hpcdl.runtime.training.gradients import Gradients, Rows
-from hpcdl.tensorflow.reduction.samples import Reduction
-from hpcdl.tensorflow.tensors import host_view
+from hpcdl.tensorflow_ops.reduction.subsamples import Reduction
+from hpcdl.tensorflow_ops.tensors import host_view
 
 _DIRECTIONS = np.random.RandomState(0).standard_normal((1021, 4)).astype(np.float32)
 _OVERFLOW = 1e40

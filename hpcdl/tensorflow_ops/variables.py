@@ -11,8 +11,8 @@ from hpcdl.runtime.ops import objects
 from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.gradients import naming_tensors
-from hpcdl.tensorflow.graphs import Label, finished, no_autograph, run
-from hpcdl.tensorflow.tensors import operations
+from hpcdl.tensorflow_ops.graphs import Label, finished, no_autograph, run
+from hpcdl.tensorflow_ops.tensors import operations
 
 __all__ = [
     "BroadcastGlobalVariablesHook",

@@ -14,8 +14,8 @@ from hpcdl.runtime import session
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.ops.collectives import Collectives
 from hpcdl.runtime.ops.operations import BLOCKING, Average, Sum
-from hpcdl.tensorflow.graphs import Label, any_rows, of_world, run, with_gradient
-from hpcdl.tensorflow.tensors import host_view, operations
+from hpcdl.tensorflow_ops.graphs import Label, any_rows, of_world, run, with_gradient
+from hpcdl.tensorflow_ops.tensors import host_view, operations
 
 _eager = Collectives(operations)
 Observer = Callable[[Sequence[Any], Sequence[Any]], None]

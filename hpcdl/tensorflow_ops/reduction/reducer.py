@@ -26,18 +26,18 @@ from hpcdl.runtime.training.gradients import (
     name_of,
     second_sum_error,
 )
-from hpcdl.tensorflow.compression import WIDE_FLOATS, FP16Compressor
-from hpcdl.tensorflow.errors import as_tensorflow_errors
-from hpcdl.tensorflow.graphs import Label, any_rows, run
-from hpcdl.tensorflow.reduction import marks, pack, samples
-from hpcdl.tensorflow.tensors import host_view
+from hpcdl.tensorflow_ops.compression import WIDE_FLOATS, FP16Compressor
+from hpcdl.tensorflow_ops.errors import as_tensorflow_errors
+from hpcdl.tensorflow_ops.graphs import Label, any_rows, run
+from hpcdl.tensorflow_ops.reduction import flat_buffer, history, subsamples
+from hpcdl.tensorflow_ops.tensors import host_view
 
 Stage = Callable[[Gradients, Sequence[Any], Optional[str], bool], Optional[Gradients]]
 """Like `StepReducer.totals`, but gives None while passes are being accumulated."""
 
 
 class TensorReducer(StepReducer):
-    operations = pack.operations
+    operations = flat_buffer.operations
     float16_compressor = FP16Compressor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -45,7 +45,7 @@ class TensorReducer(StepReducer):
         self._is_due: dict[int, bool] = {}
 
     def key(self, variable: Any) -> int:
-        return id(marks.identity_of(variable))
+        return id(history.identity_of(variable))
 
     def dense(self, gradient: Any, variable: Any) -> Any:
         if gradient is None:
@@ -98,16 +98,18 @@ class TensorReducer(StepReducer):
         for at, (variable, is_local) in enumerate(zip(variables, self.are_local(variables))):
             self._is_due[self.key(variable)] = totals is not None
             if sums is not None and totals is not None:
-                note = marks.Mark(is_local, self._sampled(sums[at], totals[at]))
-                marks.mark(self.process_set, variable, note)
+                note = history.Mark(is_local, self._sampled(sums[at], totals[at]))
+                history.mark(self.process_set, variable, note)
         return totals
 
-    def _sampled(self, gradient: Any, total: Any) -> samples.Reduction | None:
-        own = pack.unbound(gradient)
-        if own is None or not samples.are_wanted(self.op, own):
+    def _sampled(self, gradient: Any, total: Any) -> subsamples.Reduction | None:
+        own = flat_buffer.unbound(gradient)
+        if own is None or not subsamples.are_wanted(self.op, own):
             return None
-        values = pack.values_of(total.values if isinstance(total, Rows) else total, gradient)
-        return samples.Reduction(samples.sample_of_gradient(own), samples.sample_of(values))
+        values = flat_buffer.values_of(total.values if isinstance(total, Rows) else total, gradient)
+        return subsamples.Reduction(
+            subsamples.sample_of_gradient(own), subsamples.sample_of(values)
+        )
 
     def _take_in(
         self, gradients: Gradients, variables: Sequence[Any], name: str | None, fixed_forms: bool
@@ -121,18 +123,18 @@ class TensorReducer(StepReducer):
         if sums is None:
             return None
 
-        notes = [marks.take_mark(self.process_set, variable) for variable in variables]
-        by_hand = samples.take_allreduces(self.process_set)
+        notes = [history.take_mark(self.process_set, variable) for variable in variables]
+        by_hand = subsamples.take_allreduces(self.process_set)
         final = {at for at, note in enumerate(notes) if note and note.is_local}
         marked = [at for at, note in enumerate(notes) if note and not note.is_local]
         results = list(sums)
         if marked and self.has_peers():
             # The program may since have changed what it was given, or put others in its place.
-            given = [pack.unbound(sums[at]) for at in marked]
-            final.update(compress(marked, marks.equal_everywhere(given, name, self.process_set)))
+            given = [flat_buffer.unbound(sums[at]) for at in marked]
+            final.update(compress(marked, history.equal_everywhere(given, name, self.process_set)))
         rest = [at for at in range(len(variables)) if at not in final]
         if self.op == Sum and rest and self.has_peers():
-            samples.has_summing_optimizer = True
+            subsamples.has_summing_optimizer = True
             given, listed = [sums[at] for at in rest], [variables[at] for at in rest]
             terms = self._terms(given, listed, [notes[at] for at in rest], by_hand, name)
             for at, term in zip(rest, terms):
@@ -149,15 +151,15 @@ class TensorReducer(StepReducer):
         self,
         gradients: Gradients,
         variables: Sequence[Any],
-        notes: list[marks.Mark | None],
-        by_hand: list[samples.Reduction],
+        notes: list[history.Mark | None],
+        by_hand: list[subsamples.Reduction],
         name: str | None,
     ) -> Gradients:
         """This rank's terms of the sums. Raises if a gradient holds a sum already."""
-        terms, given = list(gradients), list(map(pack.unbound, gradients))
+        terms, given = list(gradients), list(map(flat_buffer.unbound, gradients))
         if marked := [at for at, note in enumerate(notes) if note]:
             # A norm, and so clipping, can depend on a rank's CPU and its number of threads.
-            alike, ranks = marks.equal_but_for_rounding(
+            alike, ranks = history.equal_but_for_rounding(
                 [given[at] for at in marked], name, self.process_set
             )
             for at in compress(marked, alike):
@@ -166,7 +168,7 @@ class TensorReducer(StepReducer):
         for at, (gradient, is_local) in enumerate(zip(given, self.are_local(variables))):
             of_tape = note.reduction if (note := notes[at]) else None
             if gradient is not None and not is_local and (of_tape or by_hand):
-                sample = samples.sample_of_gradient(gradient)
+                sample = subsamples.sample_of_gradient(gradient)
                 is_near = of_tape is not None and of_tape.nearly_gave(sample)
                 summed[at] = is_near or any(each.gave(sample) for each in by_hand)
         arrays.operations.allreduce(
@@ -200,7 +202,7 @@ class TensorReducer(StepReducer):
     ) -> tuple[Any, Gradients]:
         # Compressors and accumulation compute on the gradients, and so need real tensors.
         is_plain = self.compression is NoneCompressor and self.passes_per_step == 1
-        small = pack.Pack(own if is_plain else [])
+        small = flat_buffer.Pack(own if is_plain else [])
         absent = [at for at, each in enumerate(own) if each is None]
 
         def body(tensors: list[Any], name: str | None) -> Sequence[Any]:

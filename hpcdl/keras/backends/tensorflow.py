@@ -7,9 +7,9 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from hpcdl.tensorflow import functions
-from hpcdl.tensorflow.graphs import no_autograph as never_compiled
-from hpcdl.tensorflow.reduction.reducer import TensorReducer as Reducer
+from hpcdl.tensorflow_ops import variables as variable_ops
+from hpcdl.tensorflow_ops.graphs import no_autograph as never_compiled
+from hpcdl.tensorflow_ops.reduction.reducer import TensorReducer as Reducer
 
 __all__ = [
     "Reducer",
@@ -25,7 +25,7 @@ is_running = tf.executing_eagerly
 
 
 def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
-    broadcasting = functions.broadcast_variables(variables, root_rank)
+    broadcasting = variable_ops.broadcast_variables(variables, root_rank)
     if not tf.compat.v1.executing_eagerly_outside_functions():
         run_in_keras_session(broadcasting)
 

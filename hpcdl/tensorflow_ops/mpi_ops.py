@@ -18,9 +18,9 @@ from hpcdl.runtime.ops.collectives import reduce_op
 from hpcdl.runtime.ops.operations import BLOCKING, Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.gradients import check_sparse_reduction
-from hpcdl.tensorflow import differentiable
-from hpcdl.tensorflow.graphs import Label, finished, no_autograph, of_world, run
-from hpcdl.tensorflow.reduction import samples
+from hpcdl.tensorflow_ops import differentiable
+from hpcdl.tensorflow_ops.graphs import Label, finished, no_autograph, of_world, run
+from hpcdl.tensorflow_ops.reduction import subsamples
 
 __all__ = [
     "allgather",
@@ -88,7 +88,7 @@ def grouped_allreduce(
     dense = [each for each in tensors if not isinstance(each, tf.IndexedSlices)]
     if sparse:
         check_sparse_reduction(op, prescale_factor, postscale_factor)
-    note = functools.partial(samples.note_allreduce, op=op, process_set=process_set)
+    note = functools.partial(subsamples.note_allreduce, op=op, process_set=process_set)
     totals = iter(
         differentiable.allreduce(
             _converted(dense), label, op, prescale_factor, postscale_factor, compression, note

@@ -18,7 +18,7 @@ import tensorflow as tf
 from hpcdl import _core
 from hpcdl.runtime.ops.arrays import Array
 from hpcdl.runtime.ops.operations import Description
-from hpcdl.tensorflow import tensors
+from hpcdl.tensorflow_ops import tensors
 
 _SMALL_BYTES = 256 << 10
 _FEWEST = 4

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from hpcdl.runtime import driver_link
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
-from hpcdl.tensorflow.errors import as_tensorflow_errors
-from hpcdl.tensorflow.ordering import in_turn
-from hpcdl.tensorflow.xla import refuse_xla
+from hpcdl.tensorflow_ops.errors import as_tensorflow_errors
+from hpcdl.tensorflow_ops.ordering import in_turn
+from hpcdl.tensorflow_ops.xla import refuse_xla
 
 F = TypeVar("F", bound=Callable[..., Any])
 Body = Callable[[list[Any], Any], Sequence[Any]]

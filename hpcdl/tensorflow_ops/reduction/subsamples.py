@@ -16,7 +16,7 @@ from hpcdl.runtime.ops.arrays import Array
 from hpcdl.runtime.ops.operations import Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.training.gradients import Rows
-from hpcdl.tensorflow.tensors import address_of, host_view
+from hpcdl.tensorflow_ops.tensors import address_of, host_view
 
 _LENGTH = 64
 _LARGEST_KEPT = 1024

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hpcdl.runtime.compression import Compressor, NoneCompressor
 from hpcdl.runtime.training import float16
-from hpcdl.tensorflow.tensors import host_view
+from hpcdl.tensorflow_ops.tensors import host_view
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
