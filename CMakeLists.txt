@@ -47,36 +47,36 @@ add_library(engine STATIC
   csrc/collectives/adasum.cpp
   csrc/collectives/adasum_pair.cpp
   csrc/collectives/communicator.cpp
-  csrc/collectives/direct_route.cpp
-  csrc/collectives/gpu_memory.cpp
+  csrc/collectives/gpu/direct_route.cpp
+  csrc/collectives/gpu/gpu_memory.cpp
   csrc/collectives/memory.cpp
-  csrc/collectives/nccl_route.cpp
+  csrc/collectives/gpu/nccl_route.cpp
   csrc/collectives/node_group.cpp
   csrc/collectives/peer_group.cpp
-  csrc/collectives/staged_route.cpp
+  csrc/collectives/gpu/staged_route.cpp
   csrc/device/gpu.cpp
   csrc/engine/context.cpp
   csrc/engine/engine.cpp
-  csrc/engine/executor.cpp
-  csrc/engine/gpu_context.cpp
-  csrc/engine/gpu_route_choice.cpp
-  csrc/engine/gpu_runner.cpp
-  csrc/engine/lane.cpp
-  csrc/engine/matcher.cpp
-  csrc/engine/membership.cpp
-  csrc/engine/message_lane.cpp
-  csrc/engine/nccl_watch.cpp
-  csrc/engine/operation.cpp
-  csrc/engine/recent_operations.cpp
-  csrc/engine/rider.cpp
-  csrc/engine/set_lane.cpp
-  csrc/engine/side_channel.cpp
-  csrc/engine/signature.cpp
-  csrc/engine/stall_report.cpp
-  csrc/engine/stall_watch.cpp
-  csrc/engine/timeline.cpp
-  csrc/engine/timeline_writer.cpp
-  csrc/engine/trace_file.cpp
+  csrc/ops/executor.cpp
+  csrc/engine/gpu/gpu_context.cpp
+  csrc/engine/gpu/route_choice.cpp
+  csrc/engine/gpu/gpu_runner.cpp
+  csrc/engine/operation_queue.cpp
+  csrc/negotiation/matcher.cpp
+  csrc/health/membership.cpp
+  csrc/engine/message_queue.cpp
+  csrc/health/nccl_watch.cpp
+  csrc/ops/operation.cpp
+  csrc/health/recent_operations.cpp
+  csrc/negotiation/inline_payload.cpp
+  csrc/engine/collective_queue.cpp
+  csrc/health/side_channel.cpp
+  csrc/ops/signature.cpp
+  csrc/health/stalls/stall_report.cpp
+  csrc/health/stalls/stall_watch.cpp
+  csrc/timeline/timeline.cpp
+  csrc/timeline/writer.cpp
+  csrc/timeline/trace_file.cpp
   csrc/transport/mpi/hydra.cpp
   csrc/transport/mpi/library.cpp
   csrc/transport/mpi/mpi_transport.cpp
@@ -109,15 +109,15 @@ if(SKBUILD)
   Python_add_library(_core MODULE WITH_SOABI
     csrc/python/engine.cpp
     csrc/python/gpu.cpp
-    csrc/python/last_words.cpp
+    csrc/process/crash_report.cpp
     csrc/python/module.cpp
-    csrc/python/process_exit.cpp
-    csrc/python/python_stack.cpp
+    csrc/process/exit.cpp
+    csrc/process/python_stack.cpp
     csrc/python/submit.cpp
     csrc/python/timeline.cpp
     csrc/python/transports.cpp
-    csrc/python/whereabouts.cpp
-    csrc/python/worker_signals.cpp
+    csrc/process/stack_trace.cpp
+    csrc/process/worker_signals.cpp
   )
   set_target_properties(_core PROPERTIES UNITY_BUILD ON)
   target_link_libraries(_core PRIVATE engine pybind11::headers)

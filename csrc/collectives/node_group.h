@@ -7,7 +7,7 @@
 
 #include "common/region.h"
 #include "kernels/reduce.h"
-#include "transport/shm/board.h"
+#include "transport/shm/workspace.h"
 
 namespace hpcdl {
 

@@ -1,11 +1,11 @@
 // What the lanes of one engine share.
 #pragma once
 
-#include "engine/claims.h"
-#include "engine/gpu_context.h"
-#include "engine/membership.h"
-#include "engine/stall_watch.h"
-#include "engine/timeline.h"
+#include "engine/gpu/gpu_context.h"
+#include "health/membership.h"
+#include "health/stalls/stall_watch.h"
+#include "ops/claims.h"
+#include "timeline/timeline.h"
 #include "transport/router.h"
 #include "transport/shm/ring_transport.h"
 #include "transport/waiter.h"

@@ -2,9 +2,9 @@
 
 #include <numeric>
 
+#include "common/text.h"
+#include "common/unforked.h"
 #include "common/wire.h"
-#include "engine/text.h"
-#include "engine/unforked.h"
 
 namespace hpcdl {
 namespace {

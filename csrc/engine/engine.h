@@ -1,8 +1,8 @@
 // One rank's end of a job. Any thread may call it, and a process may hold any number of engines.
 #pragma once
 
-#include "engine/message_lane.h"
-#include "engine/set_lane.h"
+#include "engine/collective_queue.h"
+#include "engine/message_queue.h"
 
 namespace hpcdl {
 

@@ -1,7 +1,7 @@
 // hpcdl._core. Only hpcdl.runtime uses it; hpcdl/_core.pyi describes it.
 #include <system_error>
 
-#include "engine/usage.h"
+#include "health/stalls/work_meter.h"
 #include "kernels/checksum.h"
 #include "kernels/reduce.h"
 #include "python/bindings.h"

@@ -12,7 +12,7 @@ from support import ROOT, conda_prefix, require
 pytestmark = pytest.mark.slow
 
 LIBRARY = """
-#include "python/python_stack.cpp"
+#include "process/python_stack.cpp"
 extern "C" size_t read_stack(unsigned long thread, char* lines) {
   static hpcdl::python::StackReader reader;
   hpcdl::FixedText text;

@@ -1,0 +1,48 @@
+#include "collectives/gpu/direct_route.h"
+
+namespace hpcdl {
+namespace {
+
+PeerGroup columns_in_turn(const Layout& layout, Transport& transport, int tag, Memory& memory) {
+  std::vector<int> ranks;
+  size_t me = 0;
+  for (size_t seat = 0; seat < layout.largest_node; ++seat) {
+    for (const std::vector<size_t>& node : layout.nodes) {
+      if (seat >= node.size()) continue;
+      if (node[seat] == layout.me) me = ranks.size();
+      ranks.push_back(layout.ranks[node[seat]]);
+    }
+  }
+  return PeerGroup(transport, tag, std::move(ranks), me, &memory);
+}
+
+}  // namespace
+
+DirectRoute::DirectRoute(const Layout& layout, Transport& transport, int tag, GpuMemory& memory)
+    : memory_(memory),
+      by_rank_(transport, tag, layout.ranks, layout.me, &memory),
+      by_column_(columns_in_turn(layout, transport, tag, memory)) {}
+
+void DirectRoute::allreduce(Waiter& waiter, const Reduction& reduction, Region input,
+                            Region output) {
+  const size_t window = memory_.tensor_window(reduction.dtype);
+  for (size_t at = 0; at < input.size(); at += window) {
+    char* const partials =
+        memory_.partials_of(reduction, input.slice(at, window), Scratch::Partials);
+    by_column_.allreduce(waiter, reduction, partials, output.slice(at, window));
+  }
+}
+
+void DirectRoute::reducescatter(Waiter& waiter, const Reduction& reduction,
+                                const std::vector<Region>& blocks, Region output) {
+  const size_t piece = memory_.tensor_window(reduction.dtype, blocks.size());
+  for (size_t at = 0, end = longest(blocks); at < end; at += piece) {
+    const std::vector<Region> pieces = slices(blocks, at, piece);
+    char* const partials = memory_.partials_of(reduction, joined(pieces).all(), Scratch::Partials);
+    std::vector<size_t> bounds = bounds_of(pieces);
+    for (size_t& bound : bounds) bound /= info(reduction.dtype).bytes;
+    by_rank_.reduce_scatter(waiter, reduction, partials, bounds, output.slice(at, piece));
+  }
+}
+
+}  // namespace hpcdl

@@ -1,0 +1,58 @@
+// The route for GPU memory through NCCL or RCCL. It only puts work on the stream, and never waits.
+//
+// Whether a region is contiguous differs between members, so it may decide where NCCL reads and
+// writes, but never how many calls are made or how long they are.
+#pragma once
+
+#include <optional>
+
+#include "collectives/gpu/gpu_memory.h"
+#include "collectives/route.h"
+#include "transport/nccl/library.h"
+
+namespace hpcdl {
+
+class NcclRoute final : public Route {
+ public:
+  // `fallback` takes the reductions that NCCL lacks or defines otherwise.
+  NcclRoute(std::shared_ptr<nccl::Communicator> communicator, size_t me, GpuMemory& memory,
+            Route& fallback)
+      : communicator_(std::move(communicator)), me_(me), memory_(memory), fallback_(fallback) {}
+
+  Memory& memory() override { return memory_; }
+  void allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output) override;
+  void reducescatter(Waiter& waiter, const Reduction& reduction, const std::vector<Region>& blocks,
+                     Region output) override;
+  void allgather(Waiter& waiter, const std::vector<Region>& blocks) override;
+  void broadcast(Waiter& waiter, Region data, size_t root) override;
+  void alltoall(Waiter& waiter, const std::vector<Region>& sends,
+                const std::vector<Region>& receives) override;
+
+ private:
+  // How a reduction travels: converted by `before` into `form`, and back by `after`.
+  struct Wire {
+    nccl::Type type;
+    nccl::Op op;
+    size_t numbers;  // of that type in an element
+    Form form;
+    Reduction before, after;
+
+    size_t count(size_t tensor_bytes) const {
+      return tensor_bytes / info(before.dtype).bytes * numbers;
+    }
+    size_t bytes(size_t tensor_bytes) const {
+      return tensor_bytes / info(before.dtype).bytes * element_bytes(before.dtype, form);
+    }
+  };
+
+  static std::optional<Wire> wire_for(const Reduction& reduction);
+  nccl::Stream stream() const { return static_cast<nccl::Stream>(memory_.gpu().stream()); }
+  char* window() { return memory_.scratch(Scratch::Partials, memory_.window_bytes()); }
+
+  const std::shared_ptr<nccl::Communicator> communicator_;
+  const size_t me_;
+  GpuMemory& memory_;
+  Route& fallback_;
+};
+
+}  // namespace hpcdl

@@ -1,0 +1,207 @@
+#include "engine/collective_queue.h"
+
+#include "common/text.h"
+#include "ops/executor.h"
+#include "ops/signature.h"
+
+namespace hpcdl {
+namespace {
+
+// What a rank that has joined contributes to an allreduce.
+OperationPtr identity_for(const Matcher::Match& match) {
+  OperationPtr operation = read_signature(match.variants[0]->signature);
+  operation->ticket = match.ticket;
+  const ReduceOp op = operation->op;
+  const bool adds = op != ReduceOp::Min && op != ReduceOp::Max && op != ReduceOp::Product;
+  for (Tensor& tensor : operation->tensors) {
+    if (tensor.is_on_gpu()) operation->gpu.emplace();
+    if (tensor.is_on_gpu() && adds) continue;  // the GPU's runner makes zeros, and copies the rest
+    tensor.result = Buffer(tensor.bytes());
+    tensor.input = tensor.output = tensor.result.data();
+    fill_with_identity({tensor.dtype, op, operation->prescale}, tensor.output, tensor.elements());
+  }
+  return operation;
+}
+
+}  // namespace
+
+SetLane::SetLane(std::shared_ptr<Context> context, uint64_t key, Layout layout,
+                 std::unique_ptr<Board> board, int tag, Clock::duration timeout)
+    : Lane(std::move(context)),
+      key_(key),
+      tag_(tag),
+      timeout_(timeout),
+      steps_(context_->membership->steps_of(key)),
+      communicator_(std::move(layout), std::move(board), context_->router, tag),
+      matcher_(ranks(), communicator_.layout().me, context_->options.cache_capacity) {}
+
+void SetLane::admit(Operation& operation) {
+  if (joining_) {
+    throw std::invalid_argument(std::string(name_of(operation.kind)) +
+                                ": this rank is inside join() on another thread");
+  }
+  if (operation.name) {
+    if (!taken_names_.insert(match_key(operation, 0)).second) {
+      throw std::invalid_argument(operation.label() +
+                                  " is still pending on this rank; synchronize() its handle "
+                                  "first, or use another name");
+    }
+    operation.holds_name = true;
+  } else if (operation.kind == Kind::Join) {
+    joining_ = true;
+    operation.joined_at = std::chrono::system_clock::now().time_since_epoch().count();
+  } else {
+    operation.ticket = operation.kind == Kind::Barrier ? next_barrier_++ : next_ticket_++;
+  }
+}
+
+void SetLane::release(Operation& operation) {
+  if (operation.holds_name) taken_names_.erase(match_key(operation, 0));
+  operation.holds_name = false;
+}
+
+bool SetLane::holds_up(const std::vector<int>& ranks) {
+  const std::lock_guard lock(mutex_);
+  return !has_inbox() && std::any_of(held_up_.begin(), held_up_.end(), [&](int rank) {
+    return std::binary_search(ranks.begin(), ranks.end(), rank);
+  });
+}
+
+void SetLane::show_held_up(std::vector<int> ranks) {
+  if (ranks.empty() && held_up_.empty()) return;
+  const std::lock_guard lock(mutex_);
+  held_up_ = std::move(ranks);
+}
+
+void SetLane::check() {
+  // A lane that only listens does not need the other members.
+  const std::vector<int> nobody;
+  context_->require(key_, in_round_ || !is_idle() ? ranks() : nobody);
+}
+
+void SetLane::advance(Waiter& waiter) {
+  bool called = false;
+  if (!awaits_events()) show_held_up(matcher_.ranks_held_up());
+  waiter.until(awaits_events() ? Awaited::Event : Awaited::Arrival, [&] {
+    return matcher_.has_votes() || has_submissions() || !is_wanted() ||
+           (called = communicator_.peer_is_waiting());
+  });
+  show_held_up({});
+  if (pacing_.is_slowed()) waiter.until(Awaited::Event, [&] { return pacing_.is_due(); });
+  for (const OperationPtr& operation : take_submissions()) matcher_.propose(operation);
+  for (const OperationPtr& operation : take_stuck()) {
+    if (!operation->matched && !awaits_events()) matcher_.report_stuck(*operation);
+  }
+  in_round_ = called || matcher_.has_votes();
+  if (in_round_) run_round(waiter);
+  in_round_ = false;
+}
+
+void SetLane::run_round(Waiter& waiter) {
+  Counters& counters = context_->counters;
+  matcher_.write_ballot(ballot_);
+  counters.rounds.fetch_add(1, std::memory_order_relaxed);
+  counters.ballot_bytes.fetch_add(ballot_.size(), std::memory_order_relaxed);
+  communicator_.merge_messages(waiter, ballot_, merge_ballots);
+  const std::string_view rider = matcher_.count(ballot_, matches_);
+  pacing_.note_round(!matches_.empty());
+  const int64_t matched = context_->timeline.now();
+
+  for (const Matcher::Match& match : matches_) {
+    if (match.own) {
+      match.own->matched = true;
+      context_->observe(Observer::Phase::Matched, *match.own);
+      finished_.push_back(match.own);
+    }
+    std::optional<std::string> objection = objection_to(waiter, match);
+    if (!objection) {
+      const OperationPtr operation = match.own ? match.own : identity_for(match);
+      if (operation->gpu) objection = objection_to_gpu(waiter, *operation);
+      if (!objection) batch_.push_back(operation);
+    }
+    if (objection && match.own) match.own->failure.emplace(Failure::Type::Mismatch, *objection);
+  }
+  for (const OperationPtr& operation : batch_) {
+    context_->observe(Observer::Phase::Started, *operation);
+    if (operation->kind == Kind::Join) end_join(*operation);
+    if (operation->gpu) gpu_batch_.push_back(operation);
+  }
+  size_t passes = 0;
+  if (rider.empty()) {
+    passes = execute({communicator_, communicator_, communicator_}, waiter, batch_);
+  } else {
+    deliver_rider(rider, ranks().size(), *batch_.at(0));
+  }
+  if (!gpu_batch_.empty()) passes += gpu_runner_->run(waiter, gpu_batch_, steps_);
+  counters.passes.fetch_add(passes, std::memory_order_relaxed);
+  if (context_->timeline.is_recording()) {
+    context_->timeline.record({key_, steps_}, communicator_.layout(), gpu_route_ == GpuRoute::Nccl,
+                              matched, matches_);
+  }
+
+  // Before anything is seen as done: the program may shut down at once, and report this count.
+  ++steps_;
+  finish(finished_);
+  matches_.clear();
+  batch_.clear();
+  gpu_batch_.clear();
+  finished_.clear();
+}
+
+// All members come to the same verdict, so they can ask each other who gave what.
+std::optional<std::string> SetLane::objection_to(Waiter& waiter, const Matcher::Match& match) {
+  const Operation& first = *match.variants[0]->example;
+  const bool lacks_identity = first.op == ReduceOp::Product && first.prescale != 1;
+  if (match.variants.size() == 1) {
+    const bool has_scalar = std::any_of(first.tensors.begin(), first.tensors.end(),
+                                        [](const Tensor& tensor) { return tensor.shape.empty(); });
+    if (first.kind == Kind::Allgather && has_scalar) {
+      return "allgather: a 0-d tensor has no rows to concatenate; reshape it to (1,)";
+    }
+    if (match.joined_ranks == 0 || first.kind == Kind::Barrier ||
+        (first.kind == Kind::Allreduce && !lacks_identity)) {
+      return std::nullopt;
+    }
+  }
+
+  std::string own_signature;
+  if (match.own) write_signature(*match.own, own_signature);
+  std::vector<const Operation*> variants;
+  int64_t my_choice = -1;
+  for (const auto& variant : match.variants) {
+    if (variant->signature == own_signature) my_choice = static_cast<int64_t>(variants.size());
+    variants.push_back(variant->example.get());
+  }
+  const std::vector<int64_t> choices = communicator_.allgather_numbers(waiter, {my_choice});
+  if (variants.size() > 1) return explain_mismatch(variants, match.ticket, ranks(), choices);
+
+  std::vector<int> joined;
+  for (size_t member = 0; member < choices.size(); ++member) {
+    if (choices[member] < 0) joined.push_back(ranks()[member]);
+  }
+  return (match.own ? match.own->label() : first.label()) + " cannot run, because " +
+         ranks_text(joined) + " called join(); " +
+         (first.kind == Kind::Allreduce ? "a Product takes no prescale_factor"
+                                        : "only allreduce and barrier can") +
+         " until all ranks have";
+}
+
+std::optional<std::string> SetLane::objection_to_gpu(Waiter& waiter, const Operation& operation) {
+  if (gpu_runner_) return std::nullopt;
+  const GpuRouteChoice choice = choose_gpu_route(*context_, communicator_, waiter);
+  if (!choice.objection.empty())
+    return operation.label() + " cannot run, because " + choice.objection;
+  gpu_runner_.emplace(*context_, communicator_, key_, tag_, choice);
+  gpu_route_ = choice.route;
+  if (gpu_runner_->uses_nccl() || ranks().size() == 1) run_ahead_of_gpu();
+  return std::nullopt;
+}
+
+void SetLane::end_join(Operation& join) {
+  join.last_joined = matcher_.last_joined();
+  const std::lock_guard lock(mutex_);
+  joining_ = false;
+  next_ticket_ = next_barrier_ = 0;
+}
+
+}  // namespace hpcdl

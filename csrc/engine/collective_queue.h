@@ -1,0 +1,66 @@
+// The collectives of one process set. Members meet in rounds: they merge their ballots, and run
+// what all have submitted. A round begins when a member has news, never on a timer. Members with
+// nothing pending stay out of it, since nothing can run without them.
+#pragma once
+
+#include "collectives/communicator.h"
+#include "engine/gpu/gpu_runner.h"
+#include "engine/operation_queue.h"
+#include "negotiation/matcher.h"
+#include "negotiation/pacing.h"
+
+namespace hpcdl {
+
+class SetLane final : public Lane {
+ public:
+  SetLane(std::shared_ptr<Context> context, uint64_t key, Layout layout,
+          std::unique_ptr<Board> board, int tag, Clock::duration timeout);
+
+  uint64_t key() const { return key_; }
+  Clock::duration timeout() const { return timeout_; }
+  const std::vector<int>& ranks() const { return communicator_.layout().ranks; }
+
+  // Whether one of the sorted `ranks` is blocked on something that this rank has not submitted.
+  bool holds_up(const std::vector<int>& ranks);
+
+  // Auto until the first GPU tensor has run.
+  GpuRoute gpu_route() const { return gpu_route_; }
+
+ private:
+  void admit(Operation& operation) override;
+  void release(Operation& operation) override;
+  void advance(Waiter& waiter) override;
+  void check() override;
+  std::vector<int> ranks_needed(const Operation&) const override { return ranks(); }
+
+  void show_held_up(std::vector<int> ranks);
+  void run_round(Waiter& waiter);
+  std::optional<std::string> objection_to(Waiter& waiter, const Matcher::Match& match);
+  std::optional<std::string> objection_to_gpu(Waiter& waiter, const Operation& operation);
+  void end_join(Operation& join);
+
+  const uint64_t key_;
+  const int tag_;
+  const Clock::duration timeout_;
+  Membership::Steps& steps_;
+  std::atomic<GpuRoute> gpu_route_{GpuRoute::Auto};
+
+  // Under the lock.
+  std::unordered_set<std::string> taken_names_;
+  uint64_t next_ticket_ = 0;
+  uint64_t next_barrier_ = 0;
+  bool joining_ = false;
+  std::vector<int> held_up_;  // shown only between rounds, when it is up to date
+
+  // Only for the driver.
+  Communicator communicator_;
+  std::optional<GpuRunner> gpu_runner_;
+  Matcher matcher_;
+  Pacing pacing_;
+  bool in_round_ = false;
+  std::string ballot_;
+  std::vector<Matcher::Match> matches_;
+  std::vector<OperationPtr> batch_, gpu_batch_, finished_;
+};
+
+}  // namespace hpcdl

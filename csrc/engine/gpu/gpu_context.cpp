@@ -1,0 +1,54 @@
+#include "engine/gpu/gpu_context.h"
+
+namespace hpcdl {
+
+GpuContext::GpuContext(GpuOptions gpu_options, Membership& membership,
+                       std::thread::id program_thread, std::function<Failure(const Failure&)> stop)
+    : options(std::move(gpu_options)),
+      gpu(std::make_shared<Gpu>(options.runtime, options.index, program_thread,
+                                options.free_cache)),
+      nccl_watch(*gpu, membership, options.nccl_timeout,
+                 [this, stop](const Failure& cause, bool results_are_spoiled) {
+                   const Failure first_cause = stop(cause);
+                   if (results_are_spoiled && options.on_spoiled_results)
+                     options.on_spoiled_results(first_cause);
+                 }) {}
+
+void GpuContext::admit(Operation& operation) {
+  release_finished();
+  for (const Tensor& tensor : operation.tensors) {
+    if (tensor.is_on_gpu() && tensor.device.index != gpu->index()) {
+      refuse(operation, "the tensor is on GPU " + std::to_string(tensor.device.index) +
+                            ", but this rank has used GPU " + std::to_string(gpu->index()) +
+                            ". A rank drives one GPU: start one rank for each, or move the tensor");
+    }
+  }
+  GpuWork& work = operation.gpu.value();
+  if (gpu->enter()->is_capturing(work.stream))
+    refuse(operation, "it cannot be captured in a GPU graph");
+  work.ready = gpu->record(work.stream);
+  if (!work.allocate) return;
+  // Frameworks hand out memory that earlier kernels on the same stream may still be using.
+  work.allocate = [gpu = gpu, stream = work.stream, allocate = std::move(work.allocate)](
+                      size_t index, size_t bytes) {
+    char* const data = allocate(index, bytes);
+    gpu->record(stream)->precede(gpu->stream());
+    return data;
+  };
+}
+
+void GpuContext::keep_until_idle(std::shared_ptr<void> owner) {
+  Gpu::EventPtr idle = gpu->record();
+  const std::lock_guard lock(mutex_);
+  kept_.emplace_back(std::move(idle), std::move(owner));
+}
+
+void GpuContext::release_finished() {
+  std::vector<std::shared_ptr<void>> owners;  // dropped after the lock, since that may call Python
+  const std::lock_guard lock(mutex_);
+  for (; !kept_.empty() && kept_.front().first->has_happened(); kept_.pop_front()) {
+    owners.push_back(std::move(kept_.front().second));
+  }
+}
+
+}  // namespace hpcdl

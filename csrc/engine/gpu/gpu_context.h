@@ -1,0 +1,55 @@
+// What the lanes of one engine share of its GPU. It exists from the first GPU tensor on.
+#pragma once
+
+#include <deque>
+
+#include "engine/gpu/launch_order.h"
+#include "health/nccl_watch.h"
+
+namespace hpcdl {
+
+enum class GpuRoute : uint8_t { Auto, Nccl, Mpi, Staged };
+inline constexpr const char* kGpuRouteNames[] = {"auto", "nccl", "mpi", "staged"};
+
+struct GpuOptions {
+  std::shared_ptr<DeviceRuntime> runtime;
+  DeviceType type = DeviceType::Cuda;
+  int index = 0;
+  GpuRoute wanted_route = GpuRoute::Auto;
+  std::shared_ptr<nccl::Library> nccl;
+  std::shared_ptr<Transport> gpu_aware_network;  // reaches all ranks, and takes GPU addresses
+  size_t window_bytes = 0;
+  std::chrono::seconds nccl_timeout{0};
+  std::function<void()> free_cache;  // as Gpu takes it
+
+  // Called if NCCL fails on results that have been handed out. It must not wait for anything.
+  std::function<void(const Failure&)> on_spoiled_results;
+};
+
+class GpuContext {
+ public:
+  // `stop` stops the job.
+  GpuContext(GpuOptions gpu_options, Membership& membership, std::thread::id program_thread,
+             std::function<Failure(const Failure&)> stop);
+
+  // Ties an operation to the work that is now on its stream. Throws std::invalid_argument.
+  void admit(Operation& operation);
+
+  // Holds `owner` until the work that is now on hpcdl's stream has ended.
+  void keep_until_idle(std::shared_ptr<void> owner);
+
+  const GpuOptions options;
+  const std::shared_ptr<Gpu> gpu;
+  LaunchOrder launch_order;
+
+ private:
+  void release_finished();
+
+  std::mutex mutex_;
+  std::deque<std::pair<Gpu::EventPtr, std::shared_ptr<void>>> kept_;
+
+ public:
+  NcclWatch nccl_watch;  // last, since its thread uses the above
+};
+
+}  // namespace hpcdl

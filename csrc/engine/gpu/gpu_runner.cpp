@@ -1,0 +1,123 @@
+#include "engine/gpu/gpu_runner.h"
+
+#include <future>
+
+#include "common/background_thread.h"
+#include "common/text.h"
+#include "ops/executor.h"
+
+namespace hpcdl {
+
+GpuRunner::GpuRunner(Context& context, Communicator& host, uint64_t set_key, int tag,
+                     const GpuRouteChoice& choice)
+    : context_(*context.gpu()),
+      host_(host),
+      set_key_(set_key),
+      ranks_(std::make_shared<std::vector<int>>(host.layout().ranks)),
+      route_(choice.route),
+      // Horovod's scripts scale the learning rate for this if nccl_built() is true.
+      adasum_averages_nodes_(choice.all_have_nccl),
+      memory_(context_.gpu, choice.window_bytes),
+      staged_(host, memory_) {
+  if (ranks_->size() == 1) {
+    direct_.emplace(host.layout(), context.router, tag, memory_);  // it sends nothing
+  } else if (route_ == GpuRoute::Mpi) {
+    Transport& network = *context_.options.gpu_aware_network;
+    network.guard_calls_with([gpu = context_.gpu] { return std::make_shared<Gpu::Scope>(*gpu); });
+    direct_.emplace(host.layout(), network, tag, memory_);
+  }
+}
+
+size_t GpuRunner::run(Waiter& waiter, const std::vector<OperationPtr>& batch, uint64_t step) {
+  const Gpu::Scope current(*context_.gpu);  // NCCL goes by the thread's current GPU
+  if (uses_nccl()) return run_on_nccl(waiter, batch, step);
+  if (!direct_) return enqueue(staged_, waiter, batch);
+  if (ranks_->size() > 1) waiter.keep_polling(*context_.options.gpu_aware_network);
+  return enqueue(*direct_, waiter, batch);
+}
+
+size_t GpuRunner::run_on_nccl(Waiter& waiter, const std::vector<OperationPtr>& batch,
+                              uint64_t step) {
+  LaunchOrder::Turn turn(context_.launch_order, set_key_);
+  int64_t time = turn.proposed_time();
+  host_.allreduce(waiter, {DType::Int64, ReduceOp::Max}, Region(&time, sizeof time),
+                  Region(&time, sizeof time));
+  turn.move_to(time);
+  waiter.until(Awaited::Event, [&] { return turn.has_come(); });
+
+  if (!nccl_) connect_nccl(waiter, batch.front()->timeouts.own_or(context_.options.nccl_timeout));
+  context_.nccl_watch.launching({set_key_, step, ranks_, batch.front()});
+  const size_t passes = enqueue(*nccl_, waiter, batch);
+  context_.nccl_watch.launched();
+  return passes;
+}
+
+void GpuRunner::connect_nccl(Waiter& waiter, Clock::duration limit) {
+  const GpuOptions& options = context_.options;
+  const size_t me = host_.layout().me;
+  nccl::UniqueId id{};
+  if (me == 0) options.nccl->check(options.nccl->GetUniqueId(&id));
+  host_.broadcast(waiter, Region(&id, sizeof id), 0);
+
+  // Nothing can interrupt NCCL while it connects, so it gets a thread that can be left behind.
+  const auto connect = std::make_shared<std::packaged_task<std::shared_ptr<nccl::Communicator>()>>(
+      [gpu = context_.gpu, library = options.nccl, id, size = ranks_->size(), me] {
+        return std::make_shared<nccl::Communicator>(library, gpu, id, static_cast<int>(size),
+                                                    static_cast<int>(me));
+      });
+  auto connected = connect->get_future();
+  start_background_thread("hpcdl-connect", [connect] { (*connect)(); }).detach();
+
+  const auto deadline = limit.count() > 0 ? Clock::now() + limit : Clock::time_point::max();
+  const auto has_ended = [&] {
+    return connected.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  };
+  waiter.until(Awaited::Event, [&] { return has_ended() || Clock::now() > deadline; });
+  if (!has_ended()) {
+    throw std::runtime_error(
+        "NCCL did not connect " + ranks_text(*ranks_) + " within " + whole_seconds(limit) +
+        "; NCCL_DEBUG=INFO shows its progress, and NCCL_SOCKET_IFNAME picks its interface");
+  }
+  const std::shared_ptr<nccl::Communicator> communicator = connected.get();
+  context_.nccl_watch.adopt(communicator);
+  nccl_.emplace(communicator, me, memory_, staged_);
+}
+
+size_t GpuRunner::enqueue(Route& route, Waiter& waiter, const std::vector<OperationPtr>& batch) {
+  Gpu& gpu = *context_.gpu;
+  for (const OperationPtr& operation : batch) {
+    if (operation->gpu->ready) operation->gpu->ready->precede(gpu.stream());
+  }
+  supply_identities(waiter, batch);
+  const size_t passes =
+      execute({host_, route, staged_, true, adasum_averages_nodes_}, waiter, batch);
+  const Gpu::EventPtr finished = gpu.record();
+  for (const OperationPtr& operation : batch) operation->gpu->finished = finished;
+  return passes;
+}
+
+// For the operations that stand in for a rank that has joined.
+void GpuRunner::supply_identities(Waiter& waiter, const std::vector<OperationPtr>& batch) {
+  std::vector<Tensor*> absent;
+  size_t bytes = 0;
+  for (const OperationPtr& operation : batch) {
+    if (operation->gpu->ready) continue;
+    for (Tensor& tensor : operation->tensors) {
+      if (!tensor.is_on_gpu()) continue;
+      absent.push_back(&tensor);
+      bytes += round_up(tensor.bytes(), kCacheLine);
+    }
+  }
+  if (bytes == 0) return;
+  char* zeros = memory_.zeros(bytes);
+  for (Tensor* tensor : absent) {
+    tensor->input = tensor->output = zeros;
+    zeros += round_up(tensor->bytes(), kCacheLine);
+    if (tensor->result.size() == 0) continue;
+    memory_.copy(Region(tensor->result.data(), tensor->bytes()),
+                 Region(tensor->output, tensor->bytes()));
+    memory_.settle(waiter);  // the host's copy goes with the round
+  }
+}
+
+}  // namespace hpcdl

@@ -1,0 +1,40 @@
+// Runs the GPU tensors of one process set, on the route that its members have chosen.
+#pragma once
+
+#include "collectives/gpu/direct_route.h"
+#include "collectives/gpu/nccl_route.h"
+#include "collectives/gpu/staged_route.h"
+#include "engine/gpu/route_choice.h"
+
+namespace hpcdl {
+
+class GpuRunner {
+ public:
+  GpuRunner(Context& context, Communicator& host, uint64_t set_key, int tag,
+            const GpuRouteChoice& choice);
+
+  bool uses_nccl() const { return route_ == GpuRoute::Nccl && ranks_->size() > 1; }
+
+  // Puts the batch's GPU tensors on hpcdl's stream, and returns the number of passes. The
+  // operations have ended when their `finished` events have happened.
+  size_t run(Waiter& waiter, const std::vector<OperationPtr>& batch, uint64_t step);
+
+ private:
+  size_t run_on_nccl(Waiter& waiter, const std::vector<OperationPtr>& batch, uint64_t step);
+  void connect_nccl(Waiter& waiter, Clock::duration limit);
+  size_t enqueue(Route& route, Waiter& waiter, const std::vector<OperationPtr>& batch);
+  void supply_identities(Waiter& waiter, const std::vector<OperationPtr>& batch);
+
+  GpuContext& context_;
+  Communicator& host_;
+  const uint64_t set_key_;
+  const std::shared_ptr<const std::vector<int>> ranks_;
+  const GpuRoute route_;
+  const bool adasum_averages_nodes_;
+  GpuMemory memory_;
+  StagedRoute staged_;
+  std::optional<DirectRoute> direct_;
+  std::optional<NcclRoute> nccl_;
+};
+
+}  // namespace hpcdl

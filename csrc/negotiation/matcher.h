@@ -1,0 +1,71 @@
+// Decides which operations every member of a set has submitted, and in which order they run.
+// All members count the same merged ballots, so their tables and caches stay equal unaided.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "negotiation/request_list.h"
+#include "ops/operation.h"
+
+namespace hpcdl {
+
+class Matcher {
+ public:
+  struct Variant {
+    std::string signature;
+    OperationPtr example;  // the signature, decoded
+  };
+
+  struct Match {
+    std::vector<std::shared_ptr<const Variant>> variants;  // several if the ranks disagree
+    uint64_t ticket = 0;
+    size_t ranks = 0;
+    size_t joined_ranks = 0;
+    OperationPtr own;  // null on a rank that has joined
+    bool voted = false;
+  };
+
+  // `ranks` outlives the matcher, and `me` indexes it.
+  Matcher(const std::vector<int>& ranks, size_t me, size_t cache_capacity)
+      : ranks_(ranks), me_(me), cache_capacity_(cache_capacity) {}
+
+  void propose(const OperationPtr& operation);
+  // Tells the others that this rank is blocked on an operation that it has proposed.
+  void report_stuck(const Operation& operation);
+
+  // The ranks that are blocked on an operation that this rank has not proposed.
+  std::vector<int> ranks_held_up() const;
+
+  bool has_votes() const { return !votes_.empty(); }
+  void write_ballot(std::string& ballot);
+
+  // Appends what is now complete to `matches`. Returns the rider, if the only match has one.
+  std::string_view count(std::string_view merged_ballot, std::vector<Match>& matches);
+
+  int last_joined() const { return last_joined_; }
+
+ private:
+  Vote& vote(std::string_view signature, uint64_t ticket);
+  std::shared_ptr<const Variant> variant_of(const Vote& vote);
+
+  const std::vector<int>& ranks_;
+  const size_t me_;
+  const size_t cache_capacity_;
+
+  std::vector<std::shared_ptr<const Variant>> cache_;
+  std::unordered_map<std::string_view, uint32_t> cache_ids_;
+  std::unordered_map<std::string, Match> open_;  // by match key
+  std::unordered_map<std::string, std::vector<int>> held_up_;
+
+  std::vector<Vote> votes_;
+  std::deque<std::string> uncached_;  // what votes_ point into
+  std::string signature_;
+  std::string rider_;  // of the first vote
+
+  LatestJoin my_join_;
+  std::string join_key_;  // empty unless this rank has joined
+  int last_joined_ = -1;
+};
+
+}  // namespace hpcdl

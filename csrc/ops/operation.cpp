@@ -1,0 +1,119 @@
+#include "ops/operation.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/text.h"
+
+namespace hpcdl {
+namespace {
+
+void validate_reduction(const Operation& operation, DType dtype) {
+  const bool scaled = operation.prescale != 1 || operation.postscale != 1;
+  const bool ordering = operation.op == ReduceOp::Min || operation.op == ReduceOp::Max;
+  if (!std::isfinite(operation.prescale) || !std::isfinite(operation.postscale)) {
+    refuse(operation, "scale factors must be finite");
+  }
+  if (operation.op == ReduceOp::Adasum) {
+    if (operation.kind != Kind::Allreduce) refuse(operation, "only allreduce takes op=Adasum");
+    if (dtype != DType::Float64 && info(dtype).partial != DType::Float32) {
+      refuse(operation,
+             std::string("Adasum takes 16-, 32- and 64-bit floats, not ") + info(dtype).name);
+    }
+  }
+  if (dtype == DType::Bool && (scaled || operation.op == ReduceOp::Average)) {
+    refuse(operation, "bool cannot be averaged or scaled; use op=Sum for any, op=Product for all");
+  }
+  if ((dtype == DType::Complex64 || dtype == DType::Complex128) && ordering) {
+    refuse(operation, std::string("complex numbers have no ") + name_of(operation.op));
+  }
+  if (dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2) {
+    refuse(operation, std::string(info(dtype).name) + " can be moved, but not reduced");
+  }
+}
+
+void validate_outputs_apart(const Operation& operation) {
+  std::vector<std::pair<const char*, const char*>> outputs;
+  for (const Tensor& tensor : operation.tensors) {
+    if (tensor.bytes() > 0) outputs.emplace_back(tensor.output, tensor.output + tensor.bytes());
+  }
+  std::sort(outputs.begin(), outputs.end());
+  for (size_t index = 1; index < outputs.size(); ++index) {
+    if (outputs[index].first < outputs[index - 1].second) {
+      refuse(operation, "two tensors of the group share memory, which would be reduced twice");
+    }
+  }
+}
+
+void validate_splits(Operation& operation, int64_t members) {
+  const int64_t rows = operation.tensors.at(0).shape[0];
+  std::vector<int64_t>& splits = operation.splits;
+  if (splits.empty()) {
+    if (rows % members != 0) {
+      refuse(operation, std::to_string(rows) + " rows do not divide among " +
+                            std::to_string(members) + " ranks; give splits");
+    }
+    splits.assign(members, rows / members);
+  }
+  if (static_cast<int64_t>(splits.size()) != members) {
+    refuse(operation, "there are " + std::to_string(splits.size()) + " splits for " +
+                          std::to_string(members) + " ranks");
+  }
+  int64_t rows_left = rows;
+  for (const int64_t split : splits) {
+    if (split < 0) refuse(operation, "a split is negative: " + std::to_string(split));
+    if (split > rows_left) {
+      refuse(operation,
+             "the splits add up to more than the tensor's " + std::to_string(rows) + " rows");
+    }
+    rows_left -= split;
+  }
+}
+
+}  // namespace
+
+void refuse(const Operation& operation, const std::string& reason) {
+  const std::string name = operation.name ? " '" + *operation.name + "'" : "";
+  throw std::invalid_argument(name_of(operation.kind) + name + ": " + reason);
+}
+
+std::string Operation::label() const {
+  const std::string what = name_of(kind);
+  if (is_message(kind)) {
+    return what + (kind == Kind::Send ? " to rank " : " from rank ") + std::to_string(peer) +
+           " with tag " + std::to_string(tag);
+  }
+  if (kind == Kind::Barrier || kind == Kind::Join) return what;
+  return name ? what + " '" + *name + "'" : what + " #" + std::to_string(ticket) + " (unnamed)";
+}
+
+void validate(Operation& operation, const std::vector<int>& set_ranks, int my_rank) {
+  const Kind kind = operation.kind;
+  for (const Tensor& tensor : operation.tensors) {
+    if (tensor.is_on_gpu() && !operation.gpu) refuse(operation, "a GPU tensor needs a stream");
+    if (tensor.is_on_gpu() && tensor.dtype == DType::LongDouble) {
+      refuse(operation, "GPUs have no float128");
+    }
+    if (!tensor.input && tensor.bytes() > 0) {
+      refuse(operation, "the tensor has no memory of its own, like a DTensor or a fake tensor");
+    }
+    if (kind == Kind::Allreduce || kind == Kind::Reducescatter) {
+      validate_reduction(operation, tensor.dtype);
+    }
+    if (tensor.shape.empty() && (kind == Kind::Alltoall || kind == Kind::Reducescatter)) {
+      refuse(operation, "a 0-d tensor has no rows to hand out; reshape it to (1,)");
+    }
+  }
+  if (kind == Kind::Allreduce && operation.tensors.size() > 1) validate_outputs_apart(operation);
+  if (kind == Kind::Alltoall) validate_splits(operation, static_cast<int64_t>(set_ranks.size()));
+  if ((kind == Kind::Broadcast || is_message(kind)) &&
+      !std::binary_search(set_ranks.begin(), set_ranks.end(), operation.peer)) {
+    refuse(operation, "rank " + std::to_string(operation.peer) +
+                          " is not in the process set, which has " + ranks_text(set_ranks));
+  }
+  if (is_message(kind) && operation.peer == my_rank) {
+    refuse(operation, "the peer is this rank itself");
+  }
+}
+
+}  // namespace hpcdl

@@ -1,0 +1,48 @@
+// Where a rank is when the stall watch asks.
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "process/python_stack.h"
+#include "python/bindings.h"
+
+namespace hpcdl::python {
+namespace {
+
+// Empty once the thread has ended.
+std::string activity_of(long task) {
+  std::string status;
+  std::getline(std::ifstream("/proc/self/task/" + std::to_string(task) + "/stat"), status);
+  const size_t name_end = status.rfind(") ");
+  if (name_end == std::string::npos) return "";
+  const char state = status[name_end + 2];
+  return state == 'R' ? "running" : state == 'D' ? "waiting for a disk" : "asleep";
+}
+
+}  // namespace
+
+std::function<Whereabouts()> locator_of_this_thread() {
+  struct Thread {
+    unsigned long ident;
+    long task;
+  };
+  const Thread caller{pthread_self(), syscall(SYS_gettid)};
+  const Thread main{
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>(),
+      getpid()};
+  return [caller, main] {
+    // The thread that called init() may have ended.
+    for (const Thread& thread : {caller, main}) {
+      FixedText stack;
+      const std::string activity = activity_of(thread.task);
+      if (!activity.empty() &&
+          std::make_unique<StackReader>()->add_stack(thread.ident, "", stack)) {
+        return Whereabouts{activity, std::string(stack.view())};
+      }
+    }
+    return Whereabouts{};
+  };
+}
+
+}  // namespace hpcdl::python
