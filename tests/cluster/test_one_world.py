@@ -94,7 +94,9 @@ def test_launchers_within_launchers(check_all):
         "run": ("srun -n2 hpcdl run -np 2 python place.py", None),
         "horovodrun": (f"{mpiexec} -n 2 horovodrun -np 2 python place.py", None),
         "mpiexec": (f"srun -n2 {mpiexec} -launcher fork -n 2 python place.py", None),
-        "mpirun": (f"srun -n2 {mpirun} --oversubscribe -n 2 python place.py", None),
+        # On one node: a busy Slurm would take two. Each mpirun then waits for ever, before any rank
+        # runs, for a step on the other node, whose CPU the outer step holds.
+        "mpirun": (f"srun -N1 -n2 {mpirun} --oversubscribe -n 2 python place.py", None),
         "from-rank-0": (
             "srun -N2 bash -c '((SLURM_PROCID)) || "
             "hpcdl run -np 2 python place.py as-slurm-says; exit'",
