@@ -83,7 +83,7 @@ def _start_failures() -> Iterator[None]:
 def _run_on_hosts(
     words: tuple[str, ...], ranks: int | None, variables: dict[str, str], placement: dict[str, Any]
 ) -> int:
-    from hpcdl.launch.driver.driver import Plan
+    from hpcdl.launch.driver.multi_host import Plan
     from hpcdl.launch.request import Request
 
     is_elastic = placement.keys() & {"min_np", "host_discovery_script"}
@@ -102,7 +102,7 @@ def _run_on_hosts(
 
 def _allocated_slots(ranks: int | None, per_host: int | None) -> dict[str, int]:
     from hpcdl.cluster.submit.allocation import request_in_allocation
-    from hpcdl.launch.driver.reach import allocated_nodes
+    from hpcdl.launch.driver.agent_command import allocated_nodes
 
     nodes = allocated_nodes()
     if ranks and not per_host:

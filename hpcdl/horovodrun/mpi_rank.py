@@ -19,7 +19,7 @@ from hpcdl.launch.command import LaunchError, explain_start_failure
 from hpcdl.launch.environment import slurm_variables
 from hpcdl.launch.hosts import place_ranks
 from hpcdl.launch.output.console import STDERR, STDOUT, Console
-from hpcdl.launch.output.relay import Relay, Stream
+from hpcdl.launch.output.streams import Relay, Stream
 from hpcdl.launch.output.style import OutputStyle
 
 

@@ -12,7 +12,7 @@ from hpcdl.common.errors import InitError
 from hpcdl.control.job_folder import JobFolder
 from hpcdl.launch.agent.rank import RankSpec
 from hpcdl.launch.command import LaunchError
-from hpcdl.launch.driver.supervisor import Supervisor
+from hpcdl.launch.driver.job import Supervisor
 from hpcdl.launch.environment import (
     HOSTS_VARIABLE,
     host_environment,

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from hpcdl.common import settings
 from hpcdl.control.job_folder import JobFolder
-from hpcdl.launch.driver.driver import Driver, Plan
-from hpcdl.launch.driver.elastic_driver import ElasticDriver, Elasticity
-from hpcdl.launch.driver.reach import Reach
+from hpcdl.launch.driver.agent_command import Reach
+from hpcdl.launch.driver.elastic import ElasticDriver, Elasticity
+from hpcdl.launch.driver.multi_host import Driver, Plan
 from hpcdl.launch.hosts import parse_host_list, place_ranks, read_hostfile
 from hpcdl.launch.local import Ending
 

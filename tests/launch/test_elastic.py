@@ -125,11 +125,11 @@ def test_a_discovery_script_must_work_the_first_time(training, script, words):
 
 def test_ranks_lost_before_and_during_init_are_left_out(training):
     source = """
-        from hpcdl.runtime.bootstrap import rendezvous
+        from hpcdl.runtime.bootstrap import node_meeting
         from hpcdl.runtime.ops import set_registry
         die = lambda *_: os._exit(3)
         worker = os.environ["HPCDL_WORKER"]
-        if worker == "0": rendezvous.NodeMeeting.hold = die
+        if worker == "0": node_meeting.NodeMeeting.hold = die
         if worker == "1": die()
         if worker == "2": set_registry.register_at_init = die
         hpcdl.init()

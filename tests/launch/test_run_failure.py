@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from hpcdl.launch.driver import supervisor
+from hpcdl.launch.driver import job
 from hpcdl.launch.driver.cause import follow_blame
-from hpcdl.launch.driver.summary import name_ranks
+from hpcdl.launch.driver.failure_report import name_ranks
 from hpcdl.launch.local import run_local
 
 # Each child escapes a different way of finding it. The segment is the user's, not hpcdl's.

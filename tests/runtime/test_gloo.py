@@ -34,9 +34,9 @@ def test_a_stranger_who_poses_as_a_rank_gets_no_data():
     """Each rank calls its own port with Gloo's greetings, before its peer has been told of it."""
     source = """
         import contextlib, socket, struct
-        from hpcdl.runtime.bootstrap import gloo, listeners
+        from hpcdl.runtime.bootstrap import gloo, gloo_ports
 
-        own_sockets, post = listeners.own_sockets, gloo._BulletinStore.set
+        own_sockets, post = gloo_ports.own_sockets, gloo._BulletinStore.set
         others, ports, strangers = own_sockets(), [], []
 
         def own_port():

@@ -14,7 +14,7 @@ from hpcdl.doctor.logs.events import FACTS, Event
 from hpcdl.doctor.logs.reading import Blocks
 from hpcdl.doctor.logs.rulebook import FIELD, Kind, Matcher
 from hpcdl.doctor.logs.scanner import Scanner
-from hpcdl.launch.driver.summary import name_ranks
+from hpcdl.launch.driver.failure_report import name_ranks
 
 Tap = Callable[[str, Iterable[bytes]], Iterable[bytes]]
 """Sees a log's name and blocks on their way, and passes the blocks on."""

@@ -12,7 +12,7 @@ from typing import Callable
 from hpcdl.control.channel import Channel, Message
 from hpcdl.launch.agent.heartbeat import Deadline
 from hpcdl.launch.command import LaunchError
-from hpcdl.launch.driver.reach import Route
+from hpcdl.launch.driver.agent_command import Route
 
 _EXIT_SECONDS = 0.2
 

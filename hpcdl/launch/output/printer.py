@@ -9,7 +9,7 @@ import time
 from typing import Callable
 
 from hpcdl.launch.output.console import Console
-from hpcdl.launch.output.relay import Stream
+from hpcdl.launch.output.streams import Stream
 
 _TICK_SECONDS = 0.1
 

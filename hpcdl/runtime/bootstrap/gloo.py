@@ -18,7 +18,7 @@ from hpcdl import _core
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
 from hpcdl.control.store import Bulletin
-from hpcdl.runtime.bootstrap import listeners
+from hpcdl.runtime.bootstrap import gloo_ports
 from hpcdl.runtime.transport import Done
 
 # Heartbeats decide who has failed. Gloo's timeout would take a busy rank for one.
@@ -182,16 +182,16 @@ def _try_to_connect(name: str, store: Store, bulletin: Bulletin, address: str, k
 
     def build() -> Any:
         options = gloo._Options()
-        before = listeners.own_sockets()
+        before = gloo_ports.own_sockets()
         options._devices = [device := gloo.create_device(hostname=address)]
         _failed_devices.append(device)
-        opened = listeners.own_sockets() - before
+        opened = gloo_ports.own_sockets() - before
         options._timeout = timedelta(seconds=settings.HEARTBEAT_TIMEOUT_SECONDS.get())
         options._threads = 1
         group = gloo(store, bulletin.rank, bulletin.size, options)
         problem = _check_peers(group, bulletin, key)
         for descriptor, _ in opened:
-            listeners.ignore_callers(descriptor, address)
+            gloo_ports.ignore_callers(descriptor, address)
         if not problem:
             _failed_devices.remove(device)
         return problem or group

@@ -16,10 +16,10 @@ from hpcdl.common import errors, settings
 from hpcdl.common.errors import InitError
 from hpcdl.control import job_folder
 from hpcdl.runtime import discovery, driver_link, mpi
-from hpcdl.runtime.bootstrap import rendezvous
+from hpcdl.runtime.bootstrap import node_meeting
 from hpcdl.runtime.session import Session
 from hpcdl.runtime.transport import Transport
-from hpcdl.system import mpi_library
+from hpcdl.system.mpi import find_for_process
 
 
 def start(comm: Any, transport: Transport | None, launch: discovery.Launch | None) -> Session:
@@ -58,20 +58,20 @@ def _needs_mpi(launch: discovery.Launch) -> bool:
         return mpi.mpi4py_has_peers()
     if launch.launcher != "srun" or launch.on_one_node:
         return launch.job_name is None
-    return settings.TRANSPORT.get() != "gloo" and mpi_library.find(_core.SITE_MPI_HOME) is not None
+    return settings.TRANSPORT.get() != "gloo" and find_for_process() is not None
 
 
 def _without_mpi(
     launch: discovery.Launch, orders: dict[str, bool] | None, chosen: list[int]
 ) -> Session:
-    from hpcdl.runtime.bootstrap import forming  # a job on one node starts without all that
+    from hpcdl.runtime.bootstrap import over_store  # a job on one node starts without all that
 
     if chosen and chosen != list(range(launch.size or 1)):
         raise InitError("a list of ranks for comm needs MPI, or a job of fixed size on one node")
     if orders:
-        formed = forming.through_driver(orders, _tuning())
+        formed = over_store.through_driver(orders, _tuning())
     else:
-        formed = forming.through_hub(launch, _tuning())
+        formed = over_store.through_hub(launch, _tuning())
     return Session(formed.engine, formed.rank, formed.hosts, None)
 
 
@@ -120,14 +120,14 @@ def _on_one_node(launch: discovery.Launch, chosen: list[int]) -> Session:
         return exited
 
     errors.report_culprit = blame
-    meeting = rendezvous.NodeMeeting(rank, range(size), secret, has_exited)
+    meeting = node_meeting.NodeMeeting(rank, range(size), secret, has_exited)
     links, memory, tuning = meeting.hold(_tuning())
     hosts = [_host()] * size
     if folder is not None and "HPCDL_HOSTS" in os.environ:
         # One machine under several names, which horovodrun counts as several hosts.
         names = os.environ["HPCDL_HOSTS"].split(",")
         hosts = [names[each] for each in launched]
-    sockets = rendezvous.hand_over(links)
+    sockets = node_meeting.hand_over(links)
     engine = _core.Engine(rank, [0] * size, hosts, memory, None, sockets, **tuning)
     return Session(engine, rank, hosts, None)
 
@@ -147,17 +147,17 @@ def _over_network(network: _core.Transport, rank: int, size: int, level: int | N
     ranks = gather({**own, **decisions} if rank == 0 else own)
     hosts = [each["host"] for each in ranks]
     secret, transport = ranks[0]["secret"].encode(), ranks[0]["transport"]
-    node_of_rank = rendezvous.first_ranks(hosts, transport)
+    node_of_rank = node_meeting.first_ranks(hosts, transport)
 
     neighbours = [peer for peer in range(size) if hosts[peer] == hosts[rank]]
-    meeting = rendezvous.NodeMeeting(rank, neighbours, secret, lambda _: False)
+    meeting = node_meeting.NodeMeeting(rank, neighbours, secret, lambda _: False)
     links, memory, tuning = meeting.hold(ranks[0]["tuning"])
     if any(node_of_rank):
         machines = [each["machine"] for each in ranks]
-        links |= rendezvous.link_nodes(rank, node_of_rank, machines, secret, gather)
+        links |= node_meeting.link_nodes(rank, node_of_rank, machines, secret, gather)
     if transport == "mpi":
         node_of_rank, memory = list(range(size)), _core.SharedFile()
     between_nodes = network if len(set(node_of_rank)) > 1 else None
-    sockets = rendezvous.hand_over(links)
+    sockets = node_meeting.hand_over(links)
     engine = _core.Engine(rank, node_of_rank, hosts, memory, between_nodes, sockets, **tuning)
     return Session(engine, rank, hosts, level, None if level is None else network)

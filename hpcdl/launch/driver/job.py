@@ -19,10 +19,10 @@ from hpcdl.launch.agent.processes import (
 )
 from hpcdl.launch.agent.rank import Exit, RankProcess, RankSpec
 from hpcdl.launch.agent.watchdog import watchdog
-from hpcdl.launch.driver import summary
+from hpcdl.launch.driver import failure_report
 from hpcdl.launch.driver.cause import Outcome, first_cause, follow_blame
 from hpcdl.launch.output.console import STDOUT, Console
-from hpcdl.launch.output.relay import ErrorStream, Relay, Stream
+from hpcdl.launch.output.streams import ErrorStream, Relay, Stream
 from hpcdl.launch.output.style import OutputStyle
 
 # After a failure: for ranks to notice it, and then for culprit and victims to finish exiting.
@@ -171,17 +171,17 @@ class Supervisor:
 
     def _report(self, outcome: Outcome) -> int:
         cause = first_cause(outcome)
-        summary.show_held_errors(self._errors, outcome, cause)
+        failure_report.show_held_errors(self._errors, outcome, cause)
         if self._stop_signal == signal.SIGPIPE:
             return 128 + signal.SIGPIPE  # Silently, like any other writer to `head`.
         if not self._stop_signal:
-            for line in summary.summarize(outcome, cause, self._style) if cause else ():
+            for line in failure_report.summarize(outcome, cause, self._style) if cause else ():
                 self._say(line)
             return cause.exit_code if cause else 0
 
         self._say(f"{self._style.program}: stopped by {signals.signal_name(self._stop_signal)}")
         if killed := self._errors.keys() - self._exits.keys():
-            self._say(f"{self._style.program}: had to kill {summary.name_ranks(killed)}")
+            self._say(f"{self._style.program}: had to kill {failure_report.name_ranks(killed)}")
             return 128 + self._stop_signal
         return cause.exit_code if cause else 0
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from hpcdl.launch.driver.cause import Cause, Outcome, follow_blame
 from hpcdl.launch.output.error_log import without_tracebacks
-from hpcdl.launch.output.relay import ErrorStream
+from hpcdl.launch.output.streams import ErrorStream
 from hpcdl.launch.output.style import OutputStyle
 
 _FATES_SHOWN = 8

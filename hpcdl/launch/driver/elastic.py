@@ -20,9 +20,9 @@ from hpcdl.launch.command import LaunchError
 from hpcdl.launch.driver.agent_link import AgentLink
 from hpcdl.launch.driver.blacklist import Blacklist
 from hpcdl.launch.driver.cause import Outcome
-from hpcdl.launch.driver.driver import Driver, Plan, Worker
 from hpcdl.launch.driver.host_discovery import discovering
-from hpcdl.launch.driver.supervisor import SETTLE_SECONDS
+from hpcdl.launch.driver.job import SETTLE_SECONDS
+from hpcdl.launch.driver.multi_host import Driver, Plan, Worker
 
 # How long a newcomer waits for others that are still starting, to spare the job an interruption.
 _COMPANY_SECONDS = 2.0

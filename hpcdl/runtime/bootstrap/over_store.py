@@ -15,7 +15,7 @@ from hpcdl.common import errors, settings
 from hpcdl.common.errors import InitError
 from hpcdl.control.store import Bulletin
 from hpcdl.runtime import driver_link
-from hpcdl.runtime.bootstrap import rendezvous, rendezvous_server
+from hpcdl.runtime.bootstrap import node_meeting, rendezvous_server
 from hpcdl.runtime.bootstrap.host_links import HostLinks, UnreachableError
 from hpcdl.runtime.discovery import Launch
 
@@ -88,7 +88,7 @@ def _form(
     secret += ranks[0]["salt"].encode()
     nodes = [each["alias"] or each["machine"] for each in ranks]
     hosts = [each["alias"] or name for each, name in zip(ranks, names or nodes)]
-    first_ranks = rendezvous.first_ranks(nodes, ranks[0]["transport"])
+    first_ranks = node_meeting.first_ranks(nodes, ranks[0]["transport"])
     with contextlib.ExitStack() as undo:
         network, links = None, {}
         if any(first_ranks):
@@ -108,11 +108,11 @@ def _form(
             return False
 
         neighbours = [peer for peer, first in enumerate(first_ranks) if first == first_ranks[rank]]
-        meeting = rendezvous.NodeMeeting(rank, neighbours, secret, check)
+        meeting = node_meeting.NodeMeeting(rank, neighbours, secret, check)
         near, memory, tuning = meeting.hold({name: ranks[0][name] for name in tuning})
         if driver_link.is_elastic():
             _old_links.extend(link.dup() for link in links.values())
-        sockets = rendezvous.hand_over(near | links)
+        sockets = node_meeting.hand_over(near | links)
         engine = _core.Engine(rank, first_ranks, hosts, memory, network, sockets, **tuning)
         undo.pop_all()
     return Formed(engine, rank, hosts)

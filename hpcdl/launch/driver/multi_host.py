@@ -20,10 +20,10 @@ from hpcdl.launch.agent import signals
 from hpcdl.launch.agent.heartbeat import Deadline
 from hpcdl.launch.agent.rank import Exit
 from hpcdl.launch.command import LaunchError
+from hpcdl.launch.driver.agent_command import Reach
 from hpcdl.launch.driver.agent_link import AgentLink
-from hpcdl.launch.driver.reach import Reach
-from hpcdl.launch.driver.summary import name_ranks
-from hpcdl.launch.driver.supervisor import Supervisor
+from hpcdl.launch.driver.failure_report import name_ranks
+from hpcdl.launch.driver.job import Supervisor
 from hpcdl.launch.environment import loopback_master, rank_variables
 from hpcdl.launch.hosts import is_this_machine
 from hpcdl.launch.output.console import STDERR, STDOUT
