@@ -70,41 +70,42 @@ char* collect_rows(Route& route, Waiter& waiter, const Reduction& reduction,
                             widens ? Scratch::Widened : Scratch::Shards);
 }
 
-// Returns a row for each node. A shard is averaged within a node by an agent, who sits in the seat
-// of the shard's owner, so only the averages cross the network.
+// Returns a row for each node. Within a node, the member with the local rank of a shard's owner
+// averages that shard, so only the averages cross the network.
 char* collect_node_averages(Route& route, Waiter& waiter, const Reduction& reduction,
                             const std::vector<Region>& inputs, const Layout& layout) {
   Memory& memory = route.memory();
   const std::vector<size_t>& neighbours = layout.my_node();
-  const auto agent = [&](const std::vector<size_t>& node, size_t owner) {
-    return node[layout.places[owner].seat % node.size()];
+  const auto reducer = [&](const std::vector<size_t>& node, size_t owner) {
+    return node[layout.places[owner].local_rank % node.size()];
   };
   const auto widened = [&](size_t bytes) { return Memory::partial_bytes(reduction.dtype, bytes); };
 
-  std::vector<SpanList> by_agent(layout.size());
+  std::vector<SpanList> by_reducer(layout.size());
   for (size_t owner = 0; owner < layout.size(); ++owner)
-    by_agent[agent(neighbours, owner)].add(inputs[owner]);
+    by_reducer[reducer(neighbours, owner)].add(inputs[owner]);
   char* const rows =
-      collect_rows(route, waiter, reduction, regions_of(by_agent), neighbours, layout.me);
+      collect_rows(route, waiter, reduction, regions_of(by_reducer), neighbours, layout.me);
   const DType partial = info(reduction.dtype).partial;
-  const size_t row_bytes = widened(by_agent[layout.me].size());
-  for (size_t seat = 1; seat < neighbours.size(); ++seat) {
-    const double weight = seat + 1 == neighbours.size() ? 1.0 / neighbours.size() : 1;
-    memory.blend(partial, {{rows, rows + seat * row_bytes, row_bytes / info(partial).bytes, weight,
-                            weight}});
+  const size_t row_bytes = widened(by_reducer[layout.me].size());
+  for (size_t local_rank = 1; local_rank < neighbours.size(); ++local_rank) {
+    const double weight = local_rank + 1 == neighbours.size() ? 1.0 / neighbours.size() : 1;
+    memory.blend(partial, {{rows, rows + local_rank * row_bytes, row_bytes / info(partial).bytes,
+                            weight, weight}});
   }
   if (layout.nodes.size() == 1) return rows;
 
   std::vector<Region> averages(layout.size());
   for (size_t owner = 0, at = 0; owner < layout.size(); at += averages[owner++].size()) {
-    if (agent(neighbours, owner) == layout.me)
+    if (reducer(neighbours, owner) == layout.me)
       averages[owner] = Region(rows + at, widened(inputs[owner].size()));
   }
-  std::vector<size_t> my_agents;
-  for (const std::vector<size_t>& node : layout.nodes) my_agents.push_back(agent(node, layout.me));
+  std::vector<size_t> my_reducers;
+  for (const std::vector<size_t>& node : layout.nodes)
+    my_reducers.push_back(reducer(node, layout.me));
   const size_t shard_bytes = averages[layout.me].size();
-  char* const received = memory.scratch(Scratch::Outgoing, my_agents.size() * shard_bytes);
-  route.alltoall(waiter, averages, places_for(my_agents, layout.size(), received, shard_bytes));
+  char* const received = memory.scratch(Scratch::Outgoing, my_reducers.size() * shard_bytes);
+  route.alltoall(waiter, averages, places_for(my_reducers, layout.size(), received, shard_bytes));
   return received;
 }
 
@@ -141,10 +142,10 @@ void adasum_fused(Communicator& host, Route& route, Waiter& waiter, const Reduct
 
 void adasum(Communicator& host, Route& route, Waiter& waiter, const Reduction& reduction,
             const std::vector<AdasumTensor>& tensors, bool average_nodes) {
-  Board* const board = &route == &host ? host.board_of_pair() : nullptr;
-  if (board && !average_nodes && info(reduction.dtype).partial == reduction.dtype &&
+  SharedWorkspace* const workspace = &route == &host ? host.workspace_of_pair() : nullptr;
+  if (workspace && !average_nodes && info(reduction.dtype).partial == reduction.dtype &&
       reduction.prescale == 1 && reduction.postscale == 1) {
-    return adasum_of_pair(host, *board, waiter, reduction.dtype, tensors);
+    return adasum_of_pair(host, *workspace, waiter, reduction.dtype, tensors);
   }
   const size_t most_bytes = kAdasumWindows * route.memory().window_bytes();
   for (auto first = tensors.begin(), end = first; first != tensors.end(); first = end) {

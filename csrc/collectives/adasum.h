@@ -21,7 +21,7 @@ void adasum(Communicator& host, Route& route, Waiter& waiter, const Reduction& r
 
 // The tree of two members on one node, for unscaled float32 or float64 on the host. Passing the
 // inputs through the cache twice is faster than collecting them, and takes no working memory.
-void adasum_of_pair(Communicator& host, Board& board, Waiter& waiter, DType dtype,
+void adasum_of_pair(Communicator& host, SharedWorkspace& workspace, Waiter& waiter, DType dtype,
                     const std::vector<AdasumTensor>& tensors);
 
 }  // namespace hpcdl

@@ -3,25 +3,25 @@
 namespace hpcdl {
 namespace {
 
-// A stretch of each half of a tensor, and its place in the trays.
-struct Stretch {
+// A segment of each half of a tensor, and its place in the pairwise buffers.
+struct Segment {
   size_t tensor;
-  size_t tray_offset;
+  size_t buffer_offset;
   Region own_input, own_output;  // of the half that this member works on
   Region other_input, other_output;
 };
-using TrayLoad = std::vector<Stretch>;
+using Load = std::vector<Segment>;
 
 // Cuts are counted from a half's start, so that its bits do not depend on what it is fused with.
-std::vector<TrayLoad> plan_loads(const Board& board, size_t unit,
-                                 const std::vector<AdasumTensor>& tensors) {
-  const size_t room = board.tray_bytes();
-  std::vector<TrayLoad> loads;
+std::vector<Load> plan_loads(const SharedWorkspace& workspace, size_t unit,
+                             const std::vector<AdasumTensor>& tensors) {
+  const size_t room = workspace.pair_buffer_bytes();
+  std::vector<Load> loads;
   size_t filled = room;
   for (size_t index = 0; index < tensors.size(); ++index) {
     const AdasumTensor& tensor = tensors[index];
     const size_t half = (tensor.input.size() / unit + 1) / 2 * unit;
-    const size_t own = board.me() * half, other = half - own;
+    const size_t own = workspace.me() * half, other = half - own;
     for (size_t at = 0; at < half; at += room) {
       const size_t bytes = std::min(room, half - at);
       if (filled + bytes > room) {
@@ -39,28 +39,28 @@ std::vector<TrayLoad> plan_loads(const Board& board, size_t unit,
 
 }  // namespace
 
-void adasum_of_pair(Communicator& host, Board& board, Waiter& waiter, DType dtype,
+void adasum_of_pair(Communicator& host, SharedWorkspace& workspace, Waiter& waiter, DType dtype,
                     const std::vector<AdasumTensor>& tensors) {
-  const size_t unit = info(dtype).bytes, peer = 1 - board.me();
-  const std::vector<TrayLoad> loads = plan_loads(board, unit, tensors);
-  const auto in_tray = [&](const Stretch& stretch) {
-    return board.tray(peer) + stretch.tray_offset;
+  const size_t unit = info(dtype).bytes, peer = 1 - workspace.me();
+  const std::vector<Load> loads = plan_loads(workspace, unit, tensors);
+  const auto in_buffer = [&](const Segment& segment) {
+    return workspace.pair_buffer(peer) + segment.buffer_offset;
   };
-  const auto trade_inputs = [&](const TrayLoad& load) {
-    for (const Stretch& stretch : load) stretch.other_input.copy_to(in_tray(stretch));
-    board.swap_trays(waiter);
+  const auto trade_inputs = [&](const Load& load) {
+    for (const Segment& segment : load) segment.other_input.copy_to(in_buffer(segment));
+    workspace.swap_pair_buffers(waiter);
   };
-  const auto theirs_and_mine = [&](const Stretch& stretch) {
-    return VectorPair{in_tray(stretch), stretch.own_input.contiguous(),
-                      stretch.own_input.size() / unit};
+  const auto theirs_and_mine = [&](const Segment& segment) {
+    return VectorPair{in_buffer(segment), segment.own_input.contiguous(),
+                      segment.own_input.size() / unit};
   };
 
   std::vector<Products> products(tensors.size());
-  for (const TrayLoad& load : loads) {
+  for (const Load& load : loads) {
     trade_inputs(load);
-    for (const Stretch& stretch : load) {
-      const Products part = dot_products(dtype, theirs_and_mine(stretch));
-      Products& sum = products[stretch.tensor];
+    for (const Segment& segment : load) {
+      const Products part = dot_products(dtype, theirs_and_mine(segment));
+      Products& sum = products[segment.tensor];
       sum = {sum.aa + part.aa, sum.ab + part.ab, sum.bb + part.bb};
     }
   }
@@ -74,18 +74,18 @@ void adasum_of_pair(Communicator& host, Board& board, Waiter& waiter, DType dtyp
   host.allreduce(waiter, {DType::Float64, ReduceOp::Sum}, sums, sums);
   change_sides();
 
-  for (const TrayLoad& load : loads) {
+  for (const Load& load : loads) {
     trade_inputs(load);
-    for (const Stretch& stretch : load) {
-      const Products& whole = products[stretch.tensor];
-      VectorPair pair = theirs_and_mine(stretch);
+    for (const Segment& segment : load) {
+      const Products& whole = products[segment.tensor];
+      VectorPair pair = theirs_and_mine(segment);
       pair.a_weight = adasum_weight(whole.ab, whole.aa);
       pair.b_weight = adasum_weight(whole.ab, whole.bb);
       blend(dtype, pair);
-      stretch.own_output.copy_from(pair.a);
+      segment.own_output.copy_from(pair.a);
     }
-    board.swap_trays(waiter);
-    for (const Stretch& stretch : load) stretch.other_output.copy_from(in_tray(stretch));
+    workspace.swap_pair_buffers(waiter);
+    for (const Segment& segment : load) segment.other_output.copy_from(in_buffer(segment));
   }
 }
 

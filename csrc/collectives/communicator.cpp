@@ -6,27 +6,27 @@ namespace hpcdl {
 constexpr size_t kUnshardedBytes = 4 << 10;
 constexpr size_t kUnshardedPairBytes = 32 << 10;
 
-Communicator::Communicator(Layout layout, std::unique_ptr<Board> board, Transport& transport,
-                           int tag)
+Communicator::Communicator(Layout layout, std::unique_ptr<SharedWorkspace> workspace,
+                           Transport& transport, int tag)
     : layout_(std::move(layout)),
-      node_(std::move(board)),
+      node_(std::move(workspace)),
       everyone_(transport, tag, layout_.ranks, layout_.me) {
-  const auto [node, seat] = layout_.my_place();
-  if (on_one_node() || seat >= layout_.columns) return;
+  const auto [node, local_rank] = layout_.my_place();
+  if (on_one_node() || local_rank >= layout_.cross_groups) return;
   std::vector<int> ranks;
-  for (const auto& members : layout_.nodes) ranks.push_back(layout_.ranks[members[seat]]);
-  column_.emplace(transport, tag, std::move(ranks), node);
+  for (const auto& members : layout_.nodes) ranks.push_back(layout_.ranks[members[local_rank]]);
+  cross_group_.emplace(transport, tag, std::move(ranks), node);
 }
 
 std::vector<Region> Communicator::on_my_node(const std::vector<Region>& by_member) const {
-  std::vector<Region> by_seat;
-  for (const size_t member : layout_.my_node()) by_seat.push_back(by_member[member]);
-  return by_seat;
+  std::vector<Region> by_local_rank;
+  for (const size_t member : layout_.my_node()) by_local_rank.push_back(by_member[member]);
+  return by_local_rank;
 }
 
-void Communicator::share_from(Waiter& waiter, size_t seat, Region data) {
-  std::vector<Region> parts(seat + 1);
-  parts[seat] = data;
+void Communicator::share_from(Waiter& waiter, size_t local_rank, Region data) {
+  std::vector<Region> parts(local_rank + 1);
+  parts[local_rank] = data;
   node_.share(waiter, parts);
 }
 
@@ -43,14 +43,15 @@ void Communicator::merge_messages(Waiter& waiter, std::string& message, Merge me
     }
   });
   if (on_one_node()) return message.swap(gathered_);
-  if (leads) column_->merge_messages(waiter, gathered_, merge);
+  if (leads) cross_group_->merge_messages(waiter, gathered_, merge);
   node_.exchange_messages(waiter, gathered_, [&](std::string_view result) {
     if (!result.empty()) message = result;
   });
 }
 
 bool Communicator::peer_is_waiting() {
-  return node_.peer_is_waiting() || (column_ && node_.me() == 0 && column_->peer_is_waiting());
+  return node_.peer_is_waiting() ||
+         (cross_group_ && node_.me() == 0 && cross_group_->peer_is_waiting());
 }
 
 void Communicator::allreduce(Waiter& waiter, const Reduction& reduction, Region input,
@@ -60,7 +61,7 @@ void Communicator::allreduce(Waiter& waiter, const Reduction& reduction, Region 
     return node_.allreduce(waiter, reduction, input, output);
   }
   const size_t window = on_one_node() ? node_.chunk_bytes() * node_.size()
-                                      : kWindowBytes * layout_.columns /
+                                      : kWindowBytes * layout_.cross_groups /
                                             element_bytes(reduction.dtype, Form::Partial) *
                                             element_bytes(reduction.dtype, Form::Tensor);
   for (size_t at = 0; at < input.size(); at += window) {
@@ -68,11 +69,11 @@ void Communicator::allreduce(Waiter& waiter, const Reduction& reduction, Region 
   }
 }
 
-// Each column's member reduces one shard within the node, then along its column, and shares it.
+// A member reduces one shard within the node, then in its cross-node group, and shares it.
 void Communicator::allreduce_window(Waiter& waiter, const Reduction& reduction, Region input,
                                     Region output) {
   const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
-  const size_t owners = input.size() <= kUnshardedBytes ? 1 : layout_.columns;
+  const size_t owners = input.size() <= kUnshardedBytes ? 1 : layout_.cross_groups;
   const std::vector<size_t> bounds = even_bounds(input.size() / unit, owners, unit);
   const std::vector<Region> shards = split(output, bounds);
   const Region shard = node_.me() < owners ? shards[node_.me()] : Region();
@@ -85,7 +86,7 @@ void Communicator::allreduce_window(Waiter& waiter, const Reduction& reduction, 
     if (!partials) partials = partials_.at_least(bytes);
     node_.reduce_scatter(waiter, reduction, split(input, bounds), Region(partials, bytes),
                          Form::Partial);
-    if (bytes > 0) column_->allreduce(waiter, reduction, partials, shard);
+    if (bytes > 0) cross_group_->allreduce(waiter, reduction, partials, shard);
   }
   node_.share(waiter, shards);
 }
@@ -102,26 +103,27 @@ void Communicator::reducescatter(Waiter& waiter, const Reduction& reduction,
     for (size_t member = 0; member < blocks.size(); ++member) {
       pieces[member] = blocks[member].slice(at, piece);
     }
-    for (size_t seat = 0; seat < layout_.largest_node; seat += layout_.columns) {
-      reducescatter_seats(waiter, reduction, pieces, seat, output.slice(at, piece));
+    for (size_t local_rank = 0; local_rank < layout_.largest_node;
+         local_rank += layout_.cross_groups) {
+      reducescatter_local_ranks(waiter, reduction, pieces, local_rank, output.slice(at, piece));
     }
   }
 }
 
-// Column c reduces the blocks of the members at first_seat + c. On uneven nodes these may be in
-// no column, and get their result passed on.
-void Communicator::reducescatter_seats(Waiter& waiter, const Reduction& reduction,
-                                       const std::vector<Region>& blocks, size_t first_seat,
-                                       Region output) {
+// Cross-node group c reduces the blocks of the members at first_local_rank + c. On uneven nodes
+// these may be in no such group, and get their result passed on.
+void Communicator::reducescatter_local_ranks(Waiter& waiter, const Reduction& reduction,
+                                             const std::vector<Region>& blocks,
+                                             size_t first_local_rank, Region output) {
   const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
-  const size_t my_seat = node_.me();
-  std::vector<SpanList> lists(layout_.columns);
+  const size_t my_local_rank = node_.me();
+  std::vector<SpanList> lists(layout_.cross_groups);
   std::vector<size_t> bounds{0};
-  for (size_t column = 0; column < layout_.columns; ++column) {
+  for (size_t group = 0; group < layout_.cross_groups; ++group) {
     for (const auto& members : layout_.nodes) {
-      const size_t seat = first_seat + column;
-      if (seat < members.size()) lists[column].add(blocks[members[seat]]);
-      if (column == my_seat) bounds.push_back(lists[column].size() / unit);
+      const size_t local_rank = first_local_rank + group;
+      if (local_rank < members.size()) lists[group].add(blocks[members[local_rank]]);
+      if (group == my_local_rank) bounds.push_back(lists[group].size() / unit);
     }
   }
   const size_t bytes = bounds.back() * element_bytes(reduction.dtype, Form::Partial);
@@ -130,37 +132,40 @@ void Communicator::reducescatter_seats(Waiter& waiter, const Reduction& reductio
                        Form::Partial);
 
   const std::vector<size_t>& neighbours = layout_.my_node();
-  if (column_ && first_seat == 0) {
-    column_->reduce_scatter(waiter, reduction, partials, bounds, output);
-  } else if (column_) {
-    const size_t seat = first_seat + my_seat;
-    const size_t member = seat < neighbours.size() ? neighbours[seat] : layout_.me;
+  if (cross_group_ && first_local_rank == 0) {
+    cross_group_->reduce_scatter(waiter, reduction, partials, bounds, output);
+  } else if (cross_group_) {
+    const size_t local_rank = first_local_rank + my_local_rank;
+    const size_t member = local_rank < neighbours.size() ? neighbours[local_rank] : layout_.me;
     const size_t result_bytes = member == layout_.me ? 0 : blocks[member].size();
     const Region result(relayed_.at_least(result_bytes), result_bytes);
-    column_->reduce_scatter(waiter, reduction, partials, bounds, result);
+    cross_group_->reduce_scatter(waiter, reduction, partials, bounds, result);
     everyone_.exchange(waiter, member, result, layout_.me, {});
-  } else if (my_seat >= first_seat && my_seat < first_seat + layout_.columns) {
-    everyone_.exchange(waiter, layout_.me, {}, neighbours[my_seat - first_seat], output);
+  } else if (my_local_rank >= first_local_rank &&
+             my_local_rank < first_local_rank + layout_.cross_groups) {
+    everyone_.exchange(waiter, layout_.me, {}, neighbours[my_local_rank - first_local_rank],
+                       output);
   }
 }
 
-// Each block reaches a node once: column c carries those of the seats c, c + columns, and so on.
+// Each block reaches a node once: cross-node group c carries those of the local ranks c, c +
+// cross_groups, and so on.
 void Communicator::allgather(Waiter& waiter, const std::vector<Region>& blocks) {
   node_.share(waiter, on_my_node(blocks));
   if (on_one_node()) return;
 
   SpanList carried;
   std::vector<size_t> bounds{0};
-  std::vector<SpanList> foreign(layout_.columns);
+  std::vector<SpanList> foreign(layout_.cross_groups);
   for (const auto& members : layout_.nodes) {
-    for (size_t seat = 0; seat < members.size(); ++seat) {
-      const size_t column = seat % layout_.columns;
-      if (column == node_.me()) carried.add(blocks[members[seat]]);
-      if (&members != &layout_.my_node()) foreign[column].add(blocks[members[seat]]);
+    for (size_t local_rank = 0; local_rank < members.size(); ++local_rank) {
+      const size_t group = local_rank % layout_.cross_groups;
+      if (group == node_.me()) carried.add(blocks[members[local_rank]]);
+      if (&members != &layout_.my_node()) foreign[group].add(blocks[members[local_rank]]);
     }
     bounds.push_back(carried.size());
   }
-  if (column_) column_->allgather(waiter, carried.all(), bounds);
+  if (cross_group_) cross_group_->allgather(waiter, carried.all(), bounds);
 
   node_.share(waiter, regions_of(foreign));
 }
@@ -175,14 +180,14 @@ std::vector<int64_t> Communicator::allgather_numbers(Waiter& waiter,
 }
 
 void Communicator::broadcast(Waiter& waiter, Region data, size_t root) {
-  const auto [root_node, root_seat] = layout_.places[root];
+  const auto [root_node, root_local_rank] = layout_.places[root];
   const bool root_is_here = root_node == layout_.my_place().node;
-  const size_t column = root_seat % layout_.columns;
+  const size_t group = root_local_rank % layout_.cross_groups;
   for (size_t at = 0; at < data.size(); at += kWindowBytes) {
     const Region window = data.slice(at, kWindowBytes);
-    if (root_is_here) share_from(waiter, root_seat, window);
-    if (column_ && node_.me() == column) column_->broadcast(waiter, window, root_node);
-    if (!root_is_here) share_from(waiter, column, window);
+    if (root_is_here) share_from(waiter, root_local_rank, window);
+    if (cross_group_ && node_.me() == group) cross_group_->broadcast(waiter, window, root_node);
+    if (!root_is_here) share_from(waiter, group, window);
   }
 }
 

@@ -1,4 +1,4 @@
-// The route for host memory: shared memory within each node, and columns between nodes.
+// The route for host memory: shared memory within each node, and cross-node groups between nodes.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,8 @@ namespace hpcdl {
 
 class Communicator final : public Route {
  public:
-  Communicator(Layout layout, std::unique_ptr<Board> board, Transport& transport, int tag);
+  Communicator(Layout layout, std::unique_ptr<SharedWorkspace> workspace, Transport& transport,
+               int tag);
 
   const Layout& layout() const { return layout_; }
 
@@ -26,7 +27,9 @@ class Communicator final : public Route {
   std::vector<int64_t> allgather_numbers(Waiter& waiter, const std::vector<int64_t>& mine);
 
   // Null unless the set is two members on one node.
-  Board* board_of_pair() { return on_one_node() && node_.size() == 2 ? &node_.board() : nullptr; }
+  SharedWorkspace* workspace_of_pair() {
+    return on_one_node() && node_.size() == 2 ? &node_.workspace() : nullptr;
+  }
 
   Memory& memory() override { return memory_; }
   void allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output) override;
@@ -44,15 +47,16 @@ class Communicator final : public Route {
  private:
   bool on_one_node() const { return layout_.nodes.size() == 1; }
   void allreduce_window(Waiter& waiter, const Reduction& reduction, Region input, Region output);
-  void reducescatter_seats(Waiter& waiter, const Reduction& reduction,
-                           const std::vector<Region>& blocks, size_t first_seat, Region output);
-  void share_from(Waiter& waiter, size_t seat, Region data);
+  void reducescatter_local_ranks(Waiter& waiter, const Reduction& reduction,
+                                 const std::vector<Region>& blocks, size_t first_local_rank,
+                                 Region output);
+  void share_from(Waiter& waiter, size_t local_rank, Region data);
   std::vector<Region> on_my_node(const std::vector<Region>& by_member) const;
 
   const Layout layout_;
   NodeGroup node_;
   PeerGroup everyone_;
-  std::optional<PeerGroup> column_;  // absent on one node, and past the last column
+  std::optional<PeerGroup> cross_group_;  // absent on one node, and for a member in none
   HostMemory memory_;
   Buffer partials_, relayed_;
   std::string gathered_, merged_;

@@ -9,8 +9,8 @@ namespace hpcdl {
 
 // How a process set lies on the nodes. A member is a position in `ranks`.
 //
-// Column c consists of the c-th member of every node. There are as many columns as the smallest
-// node has members; each carries its share of the data between nodes.
+// Cross-node group c consists of the c-th member of every node. There are as many groups as the
+// smallest node has members; each carries its share of the data between nodes.
 struct Layout {
   Layout(std::vector<int> world_ranks, const std::vector<int>& node_of_rank, int my_rank)
       : ranks(std::move(world_ranks)) {
@@ -23,14 +23,14 @@ struct Layout {
       if (ranks[member] == my_rank) me = member;
     }
     for (const auto& node : nodes) {
-      columns = std::min(columns, node.size());
+      cross_groups = std::min(cross_groups, node.size());
       largest_node = std::max(largest_node, node.size());
     }
   }
 
   struct Place {
     size_t node;
-    size_t seat;  // among the members on that node
+    size_t local_rank;  // among the members on that node
   };
 
   size_t size() const { return ranks.size(); }
@@ -41,7 +41,7 @@ struct Layout {
   std::vector<std::vector<size_t>> nodes;
   std::vector<Place> places;
   size_t me = 0;
-  size_t columns = SIZE_MAX;
+  size_t cross_groups = SIZE_MAX;
   size_t largest_node = 0;
 };
 

@@ -4,7 +4,8 @@
 
 namespace hpcdl {
 
-// Reduces `own`, read where it lies, with what the peers have put into their trays or slots.
+// Reduces `own`, read where it lies, with what the peers have put into their pairwise buffers or
+// slots.
 void NodeGroup::reduce_chunk(const Reduction& reduction, Region own, Via via, Region output,
                              Form output_form) {
   const size_t in_unit = element_bytes(reduction.dtype, Form::Tensor);
@@ -12,9 +13,9 @@ void NodeGroup::reduce_chunk(const Reduction& reduction, Region own, Via via, Re
   size_t done = 0;
   for_each_pair(own, in_unit, output, out_unit, [&](const char* input, char* target, size_t count) {
     for (size_t member = 0; member < size(); ++member) {
-      sources_[member] = member == me()      ? input
-                         : via == Via::Trays ? board_->tray(member) + done
-                                             : board_->slot_of(member) + done;
+      sources_[member] = member == me()            ? input
+                         : via == Via::PairBuffers ? workspace_->pair_buffer(member) + done
+                                                   : workspace_->slot_of(member) + done;
     }
     reduce({reduction, Form::Tensor, output_form, sources_.data(), size(), target, count});
     done += count * in_unit;
@@ -23,44 +24,49 @@ void NodeGroup::reduce_chunk(const Reduction& reduction, Region own, Via via, Re
 
 void NodeGroup::allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output) {
   if (size() == 1) return reduce_chunk(reduction, input, Via::Slots, output, Form::Tensor);
-  const Via via = size() == 2 ? Via::Trays : Via::Slots;
+  const Via via = size() == 2 ? Via::PairBuffers : Via::Slots;
   for (size_t at = 0; at < input.size(); at += chunk_bytes()) {
     const Region chunk = input.slice(at, chunk_bytes());
-    chunk.copy_to(via == Via::Trays ? board_->tray(1 - me()) : board_->next_slot());
-    via == Via::Trays ? board_->swap_trays(waiter) : board_->sync(waiter, Awaited::Data);
+    chunk.copy_to(via == Via::PairBuffers ? workspace_->pair_buffer(1 - me())
+                                          : workspace_->next_slot());
+    via == Via::PairBuffers ? workspace_->swap_pair_buffers(waiter)
+                            : workspace_->sync(waiter, Awaited::Data);
     reduce_chunk(reduction, chunk, via, output.slice(at, chunk_bytes()), Form::Tensor);
   }
 }
 
 void NodeGroup::reduce_scatter(Waiter& waiter, const Reduction& reduction,
                                const std::vector<Region>& inputs, Region output, Form output_form) {
-  if (size() == 1) return reduce_chunk(reduction, inputs[0], Via::Trays, output, output_form);
+  if (size() == 1) return reduce_chunk(reduction, inputs[0], Via::PairBuffers, output, output_form);
   const size_t in_unit = element_bytes(reduction.dtype, Form::Tensor);
   const size_t out_unit = element_bytes(reduction.dtype, output_form);
-  const size_t piece = board_->tray_bytes();
+  const size_t piece = workspace_->pair_buffer_bytes();
   for (size_t at = 0, end = longest(inputs); at < end; at += piece) {
     for (size_t owner = 0; owner < inputs.size(); ++owner) {
-      if (owner != me()) inputs[owner].slice(at, piece).copy_to(board_->tray(owner));
+      if (owner != me()) inputs[owner].slice(at, piece).copy_to(workspace_->pair_buffer(owner));
     }
-    board_->swap_trays(waiter);
+    workspace_->swap_pair_buffers(waiter);
     if (me() >= inputs.size()) continue;
-    reduce_chunk(reduction, inputs[me()].slice(at, piece), Via::Trays,
+    reduce_chunk(reduction, inputs[me()].slice(at, piece), Via::PairBuffers,
                  output.slice(at / in_unit * out_unit, piece / in_unit * out_unit), output_form);
   }
 }
 
 void NodeGroup::share(Waiter& waiter, const std::vector<Region>& parts) {
   if (size() == 1) return;
-  const bool by_tray = size() == 2;
+  const bool by_pair_buffer = size() == 2;
   for (size_t at = 0, end = longest(parts); at < end; at += chunk_bytes()) {
     if (me() < parts.size()) {
-      char* const room = by_tray ? board_->tray(1 - me()) : board_->next_slot();
+      char* const room =
+          by_pair_buffer ? workspace_->pair_buffer(1 - me()) : workspace_->next_slot();
       parts[me()].slice(at, chunk_bytes()).copy_to(room);
     }
-    by_tray ? board_->swap_trays(waiter) : board_->sync(waiter, Awaited::Data);
+    by_pair_buffer ? workspace_->swap_pair_buffers(waiter)
+                   : workspace_->sync(waiter, Awaited::Data);
     for (size_t owner = 0; owner < parts.size(); ++owner) {
       if (owner == me()) continue;
-      const char* const theirs = by_tray ? board_->tray(owner) : board_->slot_of(owner);
+      const char* const theirs =
+          by_pair_buffer ? workspace_->pair_buffer(owner) : workspace_->slot_of(owner);
       parts[owner].slice(at, chunk_bytes()).copy_from(theirs);
     }
   }
@@ -69,19 +75,19 @@ void NodeGroup::share(Waiter& waiter, const std::vector<Region>& parts) {
 void NodeGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,
                          const std::vector<Region>& receives) {
   const auto length_in = [](const char* slot) { return *reinterpret_cast<const size_t*>(slot); };
-  const size_t piece = board_->tray_bytes();
+  const size_t piece = workspace_->pair_buffer_bytes();
   // All go on until the longest block of any pair has passed, which the first step tells them.
-  *reinterpret_cast<size_t*>(board_->next_slot()) = longest(sends);
+  *reinterpret_cast<size_t*>(workspace_->next_slot()) = longest(sends);
   for (size_t at = 0, end = 1; at < end; at += piece) {
     for (size_t peer = 0; peer < size(); ++peer) {
       const Region block = sends[peer].slice(at, piece);
       block.copy_to(peer == me() ? receives[peer].slice(at, piece).contiguous()
-                                 : board_->tray(peer));
+                                 : workspace_->pair_buffer(peer));
     }
-    board_->swap_trays(waiter);
+    workspace_->swap_pair_buffers(waiter);
     for (size_t peer = 0; peer < size(); ++peer) {
-      if (at == 0) end = std::max(end, length_in(board_->slot_of(peer)));
-      if (peer != me()) receives[peer].slice(at, piece).copy_from(board_->tray(peer));
+      if (at == 0) end = std::max(end, length_in(workspace_->slot_of(peer)));
+      if (peer != me()) receives[peer].slice(at, piece).copy_from(workspace_->pair_buffer(peer));
     }
   }
 }
@@ -92,17 +98,17 @@ void NodeGroup::exchange_messages(Waiter& waiter, std::string_view mine,
   // A slot holds the length, and the message too if it fits.
   const size_t room = chunk_bytes() - sizeof(size_t);
   const auto length_of = [&](size_t member) {
-    return *reinterpret_cast<const size_t*>(board_->slot_of(member));
+    return *reinterpret_cast<const size_t*>(workspace_->slot_of(member));
   };
-  *reinterpret_cast<size_t*>(board_->next_slot()) = mine.size();
-  if (mine.size() <= room) mine.copy(board_->next_slot() + sizeof(size_t), mine.size());
-  board_->sync(waiter, Awaited::Arrival);
+  *reinterpret_cast<size_t*>(workspace_->next_slot()) = mine.size();
+  if (mine.size() <= room) mine.copy(workspace_->next_slot() + sizeof(size_t), mine.size());
+  workspace_->sync(waiter, Awaited::Arrival);
 
   bool all_fit = true;
   for (size_t member = 0; member < size(); ++member) all_fit &= length_of(member) <= room;
   if (all_fit) {
     for (size_t member = 0; member < size(); ++member) {
-      visit({board_->slot_of(member) + sizeof(size_t), length_of(member)});
+      visit({workspace_->slot_of(member) + sizeof(size_t), length_of(member)});
     }
     return;
   }

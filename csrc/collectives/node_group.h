@@ -1,5 +1,5 @@
 // Collectives among the members of a process set that share a node. Data passes through the
-// board one chunk at a time, so that it is still in the cache when a peer reads it.
+// workspace one chunk at a time, so that it is still in the cache when a peer reads it.
 #pragma once
 
 #include <functional>
@@ -13,14 +13,14 @@ namespace hpcdl {
 
 class NodeGroup {
  public:
-  explicit NodeGroup(std::unique_ptr<Board> board)
-      : board_(std::move(board)), sources_(board_->size()) {}
+  explicit NodeGroup(std::unique_ptr<SharedWorkspace> workspace)
+      : workspace_(std::move(workspace)), sources_(workspace_->size()) {}
 
-  size_t size() const { return board_->size(); }
-  size_t me() const { return board_->me(); }
-  size_t chunk_bytes() const { return board_->slot_bytes(); }
-  Board& board() { return *board_; }
-  bool peer_is_waiting() const { return board_->peer_is_waiting(); }
+  size_t size() const { return workspace_->size(); }
+  size_t me() const { return workspace_->me(); }
+  size_t chunk_bytes() const { return workspace_->slot_bytes(); }
+  SharedWorkspace& workspace() { return *workspace_; }
+  bool peer_is_waiting() const { return workspace_->peer_is_waiting(); }
 
   // Every member reduces everything: one sync a chunk, but size() times the reading.
   void allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output);
@@ -41,12 +41,12 @@ class NodeGroup {
                          const std::function<void(std::string_view)>& visit);
 
  private:
-  enum class Via { Slots, Trays };
+  enum class Via { Slots, PairBuffers };
 
   void reduce_chunk(const Reduction& reduction, Region own, Via via, Region output,
                     Form output_form);
 
-  std::unique_ptr<Board> board_;
+  std::unique_ptr<SharedWorkspace> workspace_;
   std::vector<const char*> sources_;
 };
 

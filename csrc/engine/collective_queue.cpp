@@ -10,7 +10,7 @@ namespace {
 // What a rank that has joined contributes to an allreduce.
 OperationPtr identity_for(const Matcher::Match& match) {
   OperationPtr operation = read_signature(match.variants[0]->signature);
-  operation->ticket = match.ticket;
+  operation->sequence = match.sequence;
   const ReduceOp op = operation->op;
   const bool adds = op != ReduceOp::Min && op != ReduceOp::Max && op != ReduceOp::Product;
   for (Tensor& tensor : operation->tensors) {
@@ -25,17 +25,18 @@ OperationPtr identity_for(const Matcher::Match& match) {
 
 }  // namespace
 
-SetLane::SetLane(std::shared_ptr<Context> context, uint64_t key, Layout layout,
-                 std::unique_ptr<Board> board, int tag, Clock::duration timeout)
-    : Lane(std::move(context)),
+CollectiveQueue::CollectiveQueue(std::shared_ptr<Context> context, uint64_t key, Layout layout,
+                                 std::unique_ptr<SharedWorkspace> workspace, int tag,
+                                 Clock::duration timeout)
+    : OperationQueue(std::move(context)),
       key_(key),
       tag_(tag),
       timeout_(timeout),
       steps_(context_->membership->steps_of(key)),
-      communicator_(std::move(layout), std::move(board), context_->router, tag),
+      communicator_(std::move(layout), std::move(workspace), context_->router, tag),
       matcher_(ranks(), communicator_.layout().me, context_->options.cache_capacity) {}
 
-void SetLane::admit(Operation& operation) {
+void CollectiveQueue::admit(Operation& operation) {
   if (joining_) {
     throw std::invalid_argument(std::string(name_of(operation.kind)) +
                                 ": this rank is inside join() on another thread");
@@ -51,39 +52,39 @@ void SetLane::admit(Operation& operation) {
     joining_ = true;
     operation.joined_at = std::chrono::system_clock::now().time_since_epoch().count();
   } else {
-    operation.ticket = operation.kind == Kind::Barrier ? next_barrier_++ : next_ticket_++;
+    operation.sequence = operation.kind == Kind::Barrier ? next_barrier_++ : next_sequence_++;
   }
 }
 
-void SetLane::release(Operation& operation) {
+void CollectiveQueue::release(Operation& operation) {
   if (operation.holds_name) taken_names_.erase(match_key(operation, 0));
   operation.holds_name = false;
 }
 
-bool SetLane::holds_up(const std::vector<int>& ranks) {
+bool CollectiveQueue::holds_up(const std::vector<int>& ranks) {
   const std::lock_guard lock(mutex_);
   return !has_inbox() && std::any_of(held_up_.begin(), held_up_.end(), [&](int rank) {
     return std::binary_search(ranks.begin(), ranks.end(), rank);
   });
 }
 
-void SetLane::show_held_up(std::vector<int> ranks) {
+void CollectiveQueue::show_held_up(std::vector<int> ranks) {
   if (ranks.empty() && held_up_.empty()) return;
   const std::lock_guard lock(mutex_);
   held_up_ = std::move(ranks);
 }
 
-void SetLane::check() {
-  // A lane that only listens does not need the other members.
+void CollectiveQueue::check() {
+  // A queue that only listens does not need the other members.
   const std::vector<int> nobody;
   context_->require(key_, in_round_ || !is_idle() ? ranks() : nobody);
 }
 
-void SetLane::advance(Waiter& waiter) {
+void CollectiveQueue::advance(Waiter& waiter) {
   bool called = false;
   if (!awaits_events()) show_held_up(matcher_.ranks_held_up());
   waiter.until(awaits_events() ? Awaited::Event : Awaited::Arrival, [&] {
-    return matcher_.has_votes() || has_submissions() || !is_wanted() ||
+    return matcher_.has_requests() || has_submissions() || !is_wanted() ||
            (called = communicator_.peer_is_waiting());
   });
   show_held_up({});
@@ -92,18 +93,18 @@ void SetLane::advance(Waiter& waiter) {
   for (const OperationPtr& operation : take_stuck()) {
     if (!operation->matched && !awaits_events()) matcher_.report_stuck(*operation);
   }
-  in_round_ = called || matcher_.has_votes();
+  in_round_ = called || matcher_.has_requests();
   if (in_round_) run_round(waiter);
   in_round_ = false;
 }
 
-void SetLane::run_round(Waiter& waiter) {
+void CollectiveQueue::run_round(Waiter& waiter) {
   Counters& counters = context_->counters;
-  matcher_.write_ballot(ballot_);
+  matcher_.write_request_list(request_list_);
   counters.rounds.fetch_add(1, std::memory_order_relaxed);
-  counters.ballot_bytes.fetch_add(ballot_.size(), std::memory_order_relaxed);
-  communicator_.merge_messages(waiter, ballot_, merge_ballots);
-  const std::string_view rider = matcher_.count(ballot_, matches_);
+  counters.request_bytes.fetch_add(request_list_.size(), std::memory_order_relaxed);
+  communicator_.merge_messages(waiter, request_list_, merge_request_lists);
+  const std::string_view payload = matcher_.count(request_list_, matches_);
   pacing_.note_round(!matches_.empty());
   const int64_t matched = context_->timeline.now();
 
@@ -127,10 +128,10 @@ void SetLane::run_round(Waiter& waiter) {
     if (operation->gpu) gpu_batch_.push_back(operation);
   }
   size_t passes = 0;
-  if (rider.empty()) {
+  if (payload.empty()) {
     passes = execute({communicator_, communicator_, communicator_}, waiter, batch_);
   } else {
-    deliver_rider(rider, ranks().size(), *batch_.at(0));
+    deliver_inline_payload(payload, ranks().size(), *batch_.at(0));
   }
   if (!gpu_batch_.empty()) passes += gpu_runner_->run(waiter, gpu_batch_, steps_);
   counters.passes.fetch_add(passes, std::memory_order_relaxed);
@@ -149,7 +150,8 @@ void SetLane::run_round(Waiter& waiter) {
 }
 
 // All members come to the same verdict, so they can ask each other who gave what.
-std::optional<std::string> SetLane::objection_to(Waiter& waiter, const Matcher::Match& match) {
+std::optional<std::string> CollectiveQueue::objection_to(Waiter& waiter,
+                                                         const Matcher::Match& match) {
   const Operation& first = *match.variants[0]->example;
   const bool lacks_identity = first.op == ReduceOp::Product && first.prescale != 1;
   if (match.variants.size() == 1) {
@@ -173,7 +175,7 @@ std::optional<std::string> SetLane::objection_to(Waiter& waiter, const Matcher::
     variants.push_back(variant->example.get());
   }
   const std::vector<int64_t> choices = communicator_.allgather_numbers(waiter, {my_choice});
-  if (variants.size() > 1) return explain_mismatch(variants, match.ticket, ranks(), choices);
+  if (variants.size() > 1) return explain_mismatch(variants, match.sequence, ranks(), choices);
 
   std::vector<int> joined;
   for (size_t member = 0; member < choices.size(); ++member) {
@@ -186,7 +188,8 @@ std::optional<std::string> SetLane::objection_to(Waiter& waiter, const Matcher::
          " until all ranks have";
 }
 
-std::optional<std::string> SetLane::objection_to_gpu(Waiter& waiter, const Operation& operation) {
+std::optional<std::string> CollectiveQueue::objection_to_gpu(Waiter& waiter,
+                                                             const Operation& operation) {
   if (gpu_runner_) return std::nullopt;
   const GpuRouteChoice choice = choose_gpu_route(*context_, communicator_, waiter);
   if (!choice.objection.empty())
@@ -197,11 +200,11 @@ std::optional<std::string> SetLane::objection_to_gpu(Waiter& waiter, const Opera
   return std::nullopt;
 }
 
-void SetLane::end_join(Operation& join) {
+void CollectiveQueue::end_join(Operation& join) {
   join.last_joined = matcher_.last_joined();
   const std::lock_guard lock(mutex_);
   joining_ = false;
-  next_ticket_ = next_barrier_ = 0;
+  next_sequence_ = next_barrier_ = 0;
 }
 
 }  // namespace hpcdl

@@ -1,6 +1,6 @@
-// The collectives of one process set. Members meet in rounds: they merge their ballots, and run
-// what all have submitted. A round begins when a member has news, never on a timer. Members with
-// nothing pending stay out of it, since nothing can run without them.
+// The collectives of one process set. Members meet in rounds: they merge their request lists, and
+// run what all have submitted. A round begins when a member has news, never on a timer. Members
+// with nothing pending stay out of it, since nothing can run without them.
 #pragma once
 
 #include "collectives/communicator.h"
@@ -11,10 +11,10 @@
 
 namespace hpcdl {
 
-class SetLane final : public Lane {
+class CollectiveQueue final : public OperationQueue {
  public:
-  SetLane(std::shared_ptr<Context> context, uint64_t key, Layout layout,
-          std::unique_ptr<Board> board, int tag, Clock::duration timeout);
+  CollectiveQueue(std::shared_ptr<Context> context, uint64_t key, Layout layout,
+                  std::unique_ptr<SharedWorkspace> workspace, int tag, Clock::duration timeout);
 
   uint64_t key() const { return key_; }
   Clock::duration timeout() const { return timeout_; }
@@ -47,7 +47,7 @@ class SetLane final : public Lane {
 
   // Under the lock.
   std::unordered_set<std::string> taken_names_;
-  uint64_t next_ticket_ = 0;
+  uint64_t next_sequence_ = 0;
   uint64_t next_barrier_ = 0;
   bool joining_ = false;
   std::vector<int> held_up_;  // shown only between rounds, when it is up to date
@@ -58,7 +58,7 @@ class SetLane final : public Lane {
   Matcher matcher_;
   Pacing pacing_;
   bool in_round_ = false;
-  std::string ballot_;
+  std::string request_list_;
   std::vector<Matcher::Match> matches_;
   std::vector<OperationPtr> batch_, gpu_batch_, finished_;
 };

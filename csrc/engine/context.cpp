@@ -13,17 +13,17 @@ int neighbours_below(const EngineOptions& options, size_t end) {
   return static_cast<int>(std::count(nodes.begin(), nodes.begin() + end, nodes[options.rank]));
 }
 
-std::vector<int> seats_of(const EngineOptions& options) {
-  std::vector<int> seats;
+std::vector<int> local_ranks_of(const EngineOptions& options) {
+  std::vector<int> local_ranks;
   int next = 0;
   for (const int node : options.node_of_rank) {
-    seats.push_back(node == options.node_of_rank[options.rank] ? next++ : -1);
+    local_ranks.push_back(node == options.node_of_rank[options.rank] ? next++ : -1);
   }
-  return seats;
+  return local_ranks;
 }
 
-std::function<void()> ringer(std::shared_ptr<NodeMemory> memory, int seat) {
-  return [memory = std::move(memory), seat] { memory->doorbell(seat).ring(); };
+std::function<void()> ringer(std::shared_ptr<NodeMemory> memory, int local_rank) {
+  return [memory = std::move(memory), local_rank] { memory->doorbell(local_rank).ring(); };
 }
 
 }  // namespace
@@ -32,17 +32,17 @@ Context::Context(EngineOptions engine_options)
     : options(std::move(engine_options)),
       memory(std::make_shared<NodeMemory>(options.memory,
                                           neighbours_below(options, options.node_of_rank.size()))),
-      seat(neighbours_below(options, options.rank)),
-      doorbell(memory->doorbell(seat)),
-      rings(*memory, seat),
-      router(seats_of(options), rings, options.network.get()),
+      local_rank(neighbours_below(options, options.rank)),
+      doorbell(memory->doorbell(local_rank)),
+      rings(*memory, local_rank),
+      router(local_ranks_of(options), rings, options.network.get()),
       membership(std::make_shared<Membership>(options.rank, options.hosts, options.links,
-                                              ringer(memory, seat))),
+                                              ringer(memory, local_rank))),
       recent_operations(std::make_shared<RecentOperations>(options.rank)),
       stall_watch(*membership, options.rank, options.hosts, options.stall_limits,
-                  *recent_operations, options.locate_program),
+                  *recent_operations, options.read_stack),
       timeline(*membership, options.rank, options.hosts) {
-  if (options.network) options.network->wake_with(ringer(memory, seat));
+  if (options.network) options.network->wake_with(ringer(memory, local_rank));
 }
 
 void Context::use_gpu(GpuOptions gpu_options) {

@@ -1,4 +1,4 @@
-// What the lanes of one engine share.
+// What the queues of one engine share.
 #pragma once
 
 #include "engine/gpu/gpu_context.h"
@@ -21,7 +21,7 @@ struct EngineOptions {
   std::vector<SideChannel::Link> links;
   std::shared_ptr<Observer> observer;
   StallLimits stall_limits;
-  std::function<Whereabouts()> locate_program;  // for stall reports; may be null
+  std::function<StackTrace()> read_stack;  // for stall reports; may be null
   // Waking the worker for every small gradient would cost more than overlapping it saves.
   size_t fusion_bytes = 4 << 20;
 
@@ -32,7 +32,7 @@ struct EngineOptions {
 
 struct Counters {
   std::atomic<uint64_t> rounds{0};
-  std::atomic<uint64_t> ballot_bytes{0};
+  std::atomic<uint64_t> request_bytes{0};
   std::atomic<uint64_t> passes{0};  // over data; fused operations share one
 };
 
@@ -69,9 +69,9 @@ struct Context {
   const EngineOptions options;
   const std::thread::id program_thread = std::this_thread::get_id();
   // A thread that runs a part of the program for it, such as a GPU's backward pass.
-  std::atomic<std::thread::id> deputy_thread{std::thread::id()};
+  std::atomic<std::thread::id> autograd_thread{std::thread::id()};
   const std::shared_ptr<NodeMemory> memory;
-  const int seat;  // this rank's number on its node
+  const int local_rank;  // this rank's number on its node
   Doorbell& doorbell;
   RingTransport rings;
   Router router;

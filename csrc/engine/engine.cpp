@@ -40,41 +40,43 @@ void merge_proposals(std::string_view lower, std::string_view higher, std::strin
   put(merged, SetProposal{a.key == b.key ? a.key : 0, std::max(a.tag, b.tag)});
 }
 
-std::unique_ptr<Board> open_board(Context& context, Waiter& waiter, const Layout& layout) {
-  std::vector<int> ranks, seats;
+std::unique_ptr<SharedWorkspace> open_workspace(Context& context, Waiter& waiter,
+                                                const Layout& layout) {
+  std::vector<int> ranks, local_ranks;
   for (const size_t member : layout.my_node()) {
     ranks.push_back(layout.ranks[member]);
-    seats.push_back(context.router.local_index(ranks.back()));
+    local_ranks.push_back(context.router.local_index(ranks.back()));
   }
-  const size_t me = layout.my_place().seat;
+  const size_t me = layout.my_place().local_rank;
   const size_t slot_bytes =
-      std::max(round_up(context.options.chunk_bytes, kCacheLine), kCacheLine * seats.size());
+      std::max(round_up(context.options.chunk_bytes, kCacheLine), kCacheLine * local_ranks.size());
   uint64_t offset = 0;
-  if (me == 0) offset = context.memory->reserve(Board::bytes_for(seats.size(), slot_bytes));
+  if (me == 0)
+    offset = context.memory->reserve(SharedWorkspace::bytes_for(local_ranks.size(), slot_bytes));
   PeerGroup(context.router, kSetupTag, ranks, me)
       .broadcast(waiter, Region(&offset, sizeof offset), 0);
-  return std::make_unique<Board>(*context.memory, offset, slot_bytes, seats, me);
+  return std::make_unique<SharedWorkspace>(*context.memory, offset, slot_bytes, local_ranks, me);
 }
 
 }  // namespace
 
 Engine::Engine(EngineOptions options)
     : context_(make_unforked<Context>(std::move(options))),
-      messages_(make_unforked<MessageLane>(context_)) {
+      messages_(make_unforked<MessageQueue>(context_)) {
   context_->stall_watch.answer_with(
-      [this](const StallWatch::Question& question) { return answer_roll_call(question); });
+      [this](const StallWatch::Question& question) { return answer_status_query(question); });
 }
 
-std::optional<RollCallAnswer> Engine::answer_roll_call(const StallWatch::Question& question) {
+std::optional<RankStatus> Engine::answer_status_query(const StallWatch::Question& question) {
   const bool is_message = question.match_key.empty();
   if (is_message && question.peer != context_->options.rank) return std::nullopt;
-  RollCallAnswer answer;
-  // Under the lock throughout: the side channel's thread must never be a lane's last owner.
+  RankStatus answer;
+  // Under the lock throughout: the side channel's thread must never be a queue's last owner.
   const std::lock_guard lock(sets_mutex_);
-  std::vector<Lane*> lanes{messages_.get()};
+  std::vector<OperationQueue*> queues{messages_.get()};
   bool is_needed = is_message;
   for (const ProcessSet& set : sets_) {
-    lanes.push_back(set.get());
+    queues.push_back(set.get());
     if (is_message || set->key() != question.set_key) continue;
     is_needed = true;
     if (set->has_pending(question.match_key)) answer.verdict = Verdict::Arrived;
@@ -82,13 +84,13 @@ std::optional<RollCallAnswer> Engine::answer_roll_call(const StallWatch::Questio
   if (!is_needed) return std::nullopt;
   if (answer.verdict == Verdict::Arrived) return answer;
 
-  for (Lane* const lane : lanes) {
-    const OperationPtr other = lane->oldest_pending();
+  for (OperationQueue* const queue : queues) {
+    const OperationPtr other = queue->oldest_pending();
     if (!other) continue;
     answer.waits_for = other->label();
     // A rank that is working through operations of its own is merely slow.
-    if (!lane->is_awaited() || Clock::now() - other->submitted < kSettledTime) continue;
-    const std::vector<int> needed = lane->ranks_needed(*other);
+    if (!queue->is_awaited() || Clock::now() - other->submitted < kSettledTime) continue;
+    const std::vector<int> needed = queue->ranks_needed(*other);
     const bool needs_asker = std::binary_search(needed.begin(), needed.end(), question.asker);
     answer.verdict = needs_asker ? Verdict::Diverged : Verdict::HeldUp;
     break;
@@ -115,7 +117,7 @@ ProcessSet Engine::add_set(const std::vector<int>& ranks, const Interrupt& inter
     const Failure cause = context.membership->caused_here(
         "waited " + whole_seconds(waited) + ", the group's timeout=, for all of " +
         ranks_text(ranks) + " to make that group");
-    throw context.stop({Failure::Type::Stalled, cause.what(), cause.culprit}, true);
+    throw context.stop({Failure::Type::Stalled, cause.what(), cause.root_cause}, true);
   });
   // Outlives a failure, since the transport may hold on to its buffers until stop().
   PeerGroup members(context.router, kSetupTag, ranks, layout.me);
@@ -133,11 +135,11 @@ ProcessSet Engine::add_set(const std::vector<int>& ranks, const Interrupt& inter
     }
     const int tag = static_cast<int>(agreed.tag);
     next_tag_ = tag + 1;
-    std::unique_ptr<Board> board = open_board(context, waiter, layout);
+    std::unique_ptr<SharedWorkspace> workspace = open_workspace(context, waiter, layout);
     ++steps;
     const std::lock_guard lock(sets_mutex_);
-    return sets_.emplace_back(
-        make_unforked<SetLane>(context_, key, std::move(layout), std::move(board), tag, timeout));
+    return sets_.emplace_back(make_unforked<CollectiveQueue>(context_, key, std::move(layout),
+                                                             std::move(workspace), tag, timeout));
   } catch (const std::exception&) {
     throw context.stop_after_exception();
   }
@@ -179,8 +181,8 @@ Handle Engine::submit(const ProcessSet& set, OperationPtr operation, Urgency urg
   operation->set_key = set->key();
   operation->timeouts = {set->timeout(), longest_timeout_};
   Handle handle{set, std::move(operation)};
-  if (is_message(handle.operation->kind)) handle.lane = messages_;
-  handle.lane->submit(handle.operation, urgency);
+  if (is_message(handle.operation->kind)) handle.queue = messages_;
+  handle.queue->submit(handle.operation, urgency);
   return handle;
 }
 
@@ -193,18 +195,18 @@ bool Engine::wait_or_give_way(const ProcessSet& set, const Handle& handle,
                               const Interrupt& interrupt) {
   using namespace std::chrono_literals;
   Operation& operation = *handle.operation;
-  if (handle.lane->wait_for(operation, 10ms)) return true;
+  if (handle.queue->wait_for(operation, 10ms)) return true;
 
   const std::vector<ProcessSet> all_sets = sets();
   for (const ProcessSet& each : all_sets) each->add_listeners(1);
   const auto since = Clock::now();
   bool deadlocked = false;
   IdleWatch::Polling polling = context_->stall_watch.start_polling();
-  while (!deadlocked && !handle.lane->wait_for(operation, 10ms)) {
+  while (!deadlocked && !handle.queue->wait_for(operation, 10ms)) {
     polling.go_on(Clock::now());
     context_->stop_if_interrupted(interrupt);
     // Two ranks may be here for different operations. That is rare, so they say so late.
-    if (Clock::now() - since > 1s) handle.lane->report_stuck(handle.operation);
+    if (Clock::now() - since > 1s) handle.queue->report_stuck(handle.operation);
     deadlocked =
         std::any_of(all_sets.begin(), all_sets.end(),
                     [&](const ProcessSet& each) { return each->holds_up(set->ranks()); }) &&
@@ -229,7 +231,7 @@ void Engine::stop(const std::string& event, bool everyone) {
   context_->stop(context_->membership->caused_here(event), everyone);
   context_->timeline.close();
   context_->stall_watch.answer_with(nullptr);
-  // Each driver fails its own lane in any case. One must not wait for itself, or for another.
+  // Each driver fails its own queue in any case. One must not wait for itself, or for another.
   if (is_driven_by_this_thread()) return;
   messages_->close();
   for (const ProcessSet& set : sets()) set->close();

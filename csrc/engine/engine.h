@@ -7,20 +7,20 @@
 namespace hpcdl {
 
 struct Handle {
-  std::shared_ptr<Lane> lane;
+  std::shared_ptr<OperationQueue> queue;
   OperationPtr operation;
 
-  bool poll() const { return lane->poll(*operation); }
+  bool poll() const { return queue->poll(*operation); }
 
   // Throws the operation's Failure. An interrupt stops the whole job: a collective that one rank
   // has half done cannot be taken back.
   void wait(const Interrupt& interrupt = {}) const {
-    lane->wait(operation, interrupt);
+    queue->wait(operation, interrupt);
     if (operation->failure) throw *operation->failure;
   }
 };
 
-using ProcessSet = std::shared_ptr<SetLane>;
+using ProcessSet = std::shared_ptr<CollectiveQueue>;
 
 class Engine {
  public:
@@ -56,10 +56,10 @@ class Engine {
  private:
   void stop(const std::string& event, bool everyone);
   std::vector<ProcessSet> sets();
-  std::optional<RollCallAnswer> answer_roll_call(const StallWatch::Question& question);
+  std::optional<RankStatus> answer_status_query(const StallWatch::Question& question);
 
   const std::shared_ptr<Context> context_;
-  const std::shared_ptr<MessageLane> messages_;
+  const std::shared_ptr<MessageQueue> messages_;
 
   std::mutex sets_mutex_;
   std::vector<ProcessSet> sets_;

@@ -5,19 +5,19 @@
 namespace hpcdl {
 
 // Process sets have keys with the top bit set.
-uint64_t MessageLane::pair_key(int rank) const {
+uint64_t MessageQueue::pair_key(int rank) const {
   const auto [low, high] = std::minmax(rank, context_->options.rank);
   return static_cast<uint64_t>(low) << 32 | static_cast<uint64_t>(high);
 }
 
-void MessageLane::check() {
+void MessageQueue::check() {
   if (auto stopped = context_->membership->own_failure()) throw context_->stop(*stopped, false);
   for (const auto& [rank, peer] : peers_) {
     if (peer.is_busy()) context_->require(pair_key(rank), {rank});
   }
 }
 
-void MessageLane::advance(Waiter& waiter) {
+void MessageQueue::advance(Waiter& waiter) {
   const bool data_is_moving = std::any_of(
       peers_.begin(), peers_.end(), [](const auto& entry) { return !entry.second.moving.empty(); });
   const Awaited awaited = awaits_events()  ? Awaited::Event
@@ -40,7 +40,7 @@ void MessageLane::advance(Waiter& waiter) {
   }
 }
 
-void MessageLane::copy_on_gpu(Waiter& waiter, const char* source, char* target, size_t bytes) {
+void MessageQueue::copy_on_gpu(Waiter& waiter, const char* source, char* target, size_t bytes) {
   if (bytes == 0) return;
   Gpu& gpu = *context_->gpu()->gpu;
   const Piece piece{source, target, bytes};
@@ -50,7 +50,7 @@ void MessageLane::copy_on_gpu(Waiter& waiter, const char* source, char* target, 
 }
 
 // Points the side of the tensor that the transport uses at host memory.
-void MessageLane::stage(Waiter& waiter, Operation& operation) {
+void MessageQueue::stage(Waiter& waiter, Operation& operation) {
   Tensor& tensor = operation.tensors[0];
   tensor.result = Buffer(tensor.bytes());
   if (operation.kind == Kind::Send) {
@@ -61,7 +61,7 @@ void MessageLane::stage(Waiter& waiter, Operation& operation) {
   }
 }
 
-void MessageLane::deliver(Waiter& waiter, Operation& operation) {
+void MessageQueue::deliver(Waiter& waiter, Operation& operation) {
   Tensor& tensor = operation.tensors[0];
   if (operation.kind == Kind::Receive && !operation.failure) {
     copy_on_gpu(waiter, tensor.output, const_cast<char*>(tensor.input), tensor.bytes());
@@ -69,7 +69,7 @@ void MessageLane::deliver(Waiter& waiter, Operation& operation) {
   tensor.result = Buffer();
 }
 
-void MessageLane::begin(const OperationPtr& operation) {
+void MessageQueue::begin(const OperationPtr& operation) {
   const int rank = operation->peer;
   const Tensor& tensor = operation->tensors[0];
   const Envelope envelope{operation->set_key, operation->tag, tensor.elements(),
@@ -85,7 +85,7 @@ void MessageLane::begin(const OperationPtr& operation) {
       rank, kRequestTag, reinterpret_cast<char*>(&message.envelope), sizeof(Envelope));
 }
 
-std::optional<MessageLane::Envelope> MessageLane::listen(int rank, int tag, Listener& listener) {
+std::optional<MessageQueue::Envelope> MessageQueue::listen(int rank, int tag, Listener& listener) {
   if (!listener.arrival) {
     listener.arrival = context_->router.receive(
         rank, tag, reinterpret_cast<char*>(&listener.envelope), sizeof(Envelope));
@@ -97,8 +97,8 @@ std::optional<MessageLane::Envelope> MessageLane::listen(int rank, int tag, List
 }
 
 // Moves the oldest waiting message of the channel on, with a failure if the two ends disagree.
-MessageLane::Message& MessageLane::match(Peer& peer, std::map<Channel, Messages>& waiting,
-                                         const Envelope& theirs) {
+MessageQueue::Message& MessageQueue::match(Peer& peer, std::map<Channel, Messages>& waiting,
+                                           const Envelope& theirs) {
   Messages& queue = waiting.at(theirs.channel());
   peer.moving.splice(peer.moving.end(), queue, queue.begin());
   if (queue.empty()) waiting.erase(theirs.channel());
@@ -122,7 +122,7 @@ MessageLane::Message& MessageLane::match(Peer& peer, std::map<Channel, Messages>
   return message;
 }
 
-void MessageLane::answer_requests(int rank, Peer& peer, Channel channel) {
+void MessageQueue::answer_requests(int rank, Peer& peer, Channel channel) {
   while (peer.sends.count(channel) && peer.requests.count(channel)) {
     std::deque<Envelope>& requests = peer.requests[channel];
     Message& message = match(peer, peer.sends, requests.front());
@@ -137,7 +137,7 @@ void MessageLane::answer_requests(int rank, Peer& peer, Channel channel) {
   }
 }
 
-bool MessageLane::progress(int rank, Peer& peer) {
+bool MessageQueue::progress(int rank, Peer& peer) {
   bool moved = false;
   std::optional<Envelope> theirs;
   while (!peer.sends.empty() && (theirs = listen(rank, kRequestTag, peer.for_request))) {

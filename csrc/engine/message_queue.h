@@ -13,9 +13,9 @@
 
 namespace hpcdl {
 
-class MessageLane final : public Lane {
+class MessageQueue final : public OperationQueue {
  public:
-  using Lane::Lane;
+  using OperationQueue::OperationQueue;
 
  private:
   using Channel = std::pair<uint64_t, int64_t>;  // set and tag

@@ -18,28 +18,28 @@ constexpr Clock::time_point kNever = Clock::time_point::max();
 
 }  // namespace
 
-class Lane::DriverWaiter final : public Waiter {
+class OperationQueue::DriverWaiter final : public Waiter {
  public:
-  DriverWaiter(Lane& lane, const std::function<void()>& while_waiting)
-      : Waiter(lane.context_->doorbell, lane.context_->router),
-        lane_(lane),
+  DriverWaiter(OperationQueue& queue, const std::function<void()>& while_waiting)
+      : Waiter(queue.context_->doorbell, queue.context_->router),
+        queue_(queue),
         while_waiting_(while_waiting),
-        polling_(lane.context_->stall_watch.start_polling()) {}
+        polling_(queue.context_->stall_watch.start_polling()) {}
 
  private:
   void check() override {
     while_waiting_ ? while_waiting_() : polling_.go_on(Clock::now());
-    lane_.watch_for_stall();
-    lane_.check();
+    queue_.watch_for_stall();
+    queue_.check();
   }
-  bool caller_is_blocked() const override { return lane_.blocked_callers_ > 0; }
+  bool caller_is_blocked() const override { return queue_.blocked_callers_ > 0; }
 
-  Lane& lane_;
+  OperationQueue& queue_;
   const std::function<void()>& while_waiting_;
   IdleWatch::Polling polling_;
 };
 
-void Lane::submit(const OperationPtr& operation, Urgency urgency) {
+void OperationQueue::submit(const OperationPtr& operation, Urgency urgency) {
   std::unique_lock lock(mutex_);
   if (const auto cause = context_->membership->own_failure()) {
     // An unnamed operation has no number yet.
@@ -79,53 +79,53 @@ void Lane::submit(const OperationPtr& operation, Urgency urgency) {
   }
 }
 
-void Lane::call_worker() {
+void OperationQueue::call_worker() {
   if (closed_) return;
-  if (!worker_.joinable()) worker_ = start_background_thread("hpcdl-lane", [this] { work(); });
+  if (!worker_.joinable()) worker_ = start_background_thread("hpcdl-worker", [this] { work(); });
   work_.notify_one();
 }
 
-void Lane::hurry() {
+void OperationQueue::hurry() {
   if (inbox_.empty()) return;
   inbox_due_ = kNow;
   if (is_driven()) context_->doorbell.ring();
 }
 
-bool Lane::is_driven_by_this_thread() {
+bool OperationQueue::is_driven_by_this_thread() {
   const std::lock_guard lock(mutex_);
   return driver_ == std::this_thread::get_id();
 }
 
-void Lane::refuse_reentry() {
+void OperationQueue::refuse_reentry() {
   if (!is_driven_by_this_thread()) return;
   throw std::runtime_error(
       "cannot wait for hpcdl inside a completion callback, or inside a signal handler that "
       "interrupted a collective; set a flag there and act on it afterwards");
 }
 
-void Lane::wait(const OperationPtr& operation, const Interrupt& interrupt) {
-  struct Patience {
+void OperationQueue::wait(const OperationPtr& operation, const Interrupt& interrupt) {
+  struct WaitState {
     const OperationPtr& operation;
     const Interrupt& interrupt;
     IdleWatch::Polling polling;
     Clock::time_point since{}, last_asked{};
-  } patience{operation, interrupt, context_->stall_watch.start_polling()};
+  } state{operation, interrupt, context_->stall_watch.start_polling()};
   // Two captures fit a std::function without an allocation.
-  const std::function<void()> while_waiting = [this, &patience] {
+  const std::function<void()> while_waiting = [this, &state] {
     const auto now = Clock::now();
-    if (patience.since == Clock::time_point()) {
-      patience.operation->awaited_since = patience.since = patience.last_asked = now;
+    if (state.since == Clock::time_point()) {
+      state.operation->awaited_since = state.since = state.last_asked = now;
     }
-    patience.polling.go_on(now);
+    state.polling.go_on(now);
     // Other threads may wait for reasons of their own, without holding the program up.
     const std::thread::id thread = std::this_thread::get_id();
-    if (now - patience.since >= kStuckTime &&
-        (thread == context_->program_thread || thread == context_->deputy_thread.load())) {
-      report_stuck(patience.operation);
+    if (now - state.since >= kStuckTime &&
+        (thread == context_->program_thread || thread == context_->autograd_thread.load())) {
+      report_stuck(state.operation);
     }
-    if (now - patience.last_asked < kInterruptPeriod) return;
-    patience.last_asked = now;
-    context_->stop_if_interrupted(patience.interrupt);
+    if (now - state.last_asked < kInterruptPeriod) return;
+    state.last_asked = now;
+    context_->stop_if_interrupted(state.interrupt);
   };
 
   if (!operation->done) refuse_reentry();
@@ -147,13 +147,14 @@ void Lane::wait(const OperationPtr& operation, const Interrupt& interrupt) {
   if (wanted_ && !is_driven()) call_worker();
 }
 
-bool Lane::call_when_done(Operation& operation, std::function<void(Operation&)>& callback) {
+bool OperationQueue::call_when_done(Operation& operation,
+                                    std::function<void(Operation&)>& callback) {
   const std::lock_guard lock(mutex_);
   if (!operation.done) operation.on_done.swap(callback);
   return !operation.done;
 }
 
-bool Lane::wait_for(Operation& operation, Clock::duration longest) {
+bool OperationQueue::wait_for(Operation& operation, Clock::duration longest) {
   std::unique_lock lock(mutex_);
   if (operation.done) return true;
   context_->timeline.note_blocked_on(operation);
@@ -165,7 +166,7 @@ bool Lane::wait_for(Operation& operation, Clock::duration longest) {
   return operation.done;
 }
 
-void Lane::report_stuck(const OperationPtr& operation) {
+void OperationQueue::report_stuck(const OperationPtr& operation) {
   const std::lock_guard lock(mutex_);
   if (operation->done || operation->reported_stuck || operation->kind >= Kind::Join) return;
   operation->reported_stuck = true;
@@ -174,14 +175,14 @@ void Lane::report_stuck(const OperationPtr& operation) {
   context_->doorbell.ring();
 }
 
-std::vector<OperationPtr> Lane::take_stuck() {
+std::vector<OperationPtr> OperationQueue::take_stuck() {
   if (!has_stuck_) return {};
   const std::lock_guard lock(mutex_);
   has_stuck_ = false;
   return std::exchange(stuck_, {});
 }
 
-void Lane::add_listeners(int change) {
+void OperationQueue::add_listeners(int change) {
   const std::lock_guard lock(mutex_);
   listeners_ += change;
   update_wanted();
@@ -192,7 +193,7 @@ void Lane::add_listeners(int change) {
   }
 }
 
-bool Lane::poll(Operation& operation) {
+bool OperationQueue::poll(Operation& operation) {
   const std::lock_guard lock(mutex_);
   if (operation.done) {
     release(operation);
@@ -203,12 +204,12 @@ bool Lane::poll(Operation& operation) {
   return false;
 }
 
-bool Lane::is_idle() {
+bool OperationQueue::is_idle() {
   const std::lock_guard lock(mutex_);
   return pending_.empty();
 }
 
-OperationPtr Lane::oldest_pending() {
+OperationPtr OperationQueue::oldest_pending() {
   const std::lock_guard lock(mutex_);
   const auto place_of = [now = Clock::now()](const Operation& operation) {
     const auto since = operation.timed_since();
@@ -222,21 +223,21 @@ OperationPtr Lane::oldest_pending() {
   return oldest;
 }
 
-bool Lane::has_pending(const std::string& key) {
+bool OperationQueue::has_pending(const std::string& key) {
   const std::lock_guard lock(mutex_);
   return std::any_of(pending_.begin(), pending_.end(), [&](const OperationPtr& operation) {
-    return operation->kind == Kind::Join || match_key(*operation, operation->ticket) == key;
+    return operation->kind == Kind::Join || match_key(*operation, operation->sequence) == key;
   });
 }
 
-bool Lane::is_awaited() {
+bool OperationQueue::is_awaited() {
   const std::lock_guard lock(mutex_);
   return blocked_callers_ > 0 ||
          std::any_of(pending_.begin(), pending_.end(),
                      [](const OperationPtr& operation) { return bool(operation->on_done); });
 }
 
-void Lane::watch_for_stall() {
+void OperationQueue::watch_for_stall() {
   if (Clock::now() - last_watched_ < kWatchPeriod) return;
   last_watched_ = Clock::now();
   const OperationPtr oldest = oldest_pending();
@@ -246,7 +247,7 @@ void Lane::watch_for_stall() {
   }
 }
 
-void Lane::work() {
+void OperationQueue::work() {
   std::unique_lock lock(mutex_);
   while (!closed_) {
     if (!wanted_ || is_driven()) {
@@ -261,8 +262,8 @@ void Lane::work() {
 }
 
 // Advances until `goal` is done, or once without a goal.
-void Lane::drive(std::unique_lock<std::mutex>& lock, const Operation* goal,
-                 const std::function<void()>& while_waiting) {
+void OperationQueue::drive(std::unique_lock<std::mutex>& lock, const Operation* goal,
+                           const std::function<void()>& while_waiting) {
   driver_ = std::this_thread::get_id();
   lock.unlock();
   try {
@@ -279,18 +280,18 @@ void Lane::drive(std::unique_lock<std::mutex>& lock, const Operation* goal,
   if (goal || closed_) progress_.notify_all();
 }
 
-bool Lane::is_ready(const Operation& operation) const {
+bool OperationQueue::is_ready(const Operation& operation) const {
   return operation.tensors_are_ready() &&
          (!operation.gpu || runs_ahead_of_gpu_ || operation.gpu->ready->has_happened());
 }
 
-bool Lane::has_submissions() {
+bool OperationQueue::has_submissions() {
   if (has_stuck_ || (awaits_events() && is_ready(*unready_.front()))) return true;
   const Clock::time_point due = inbox_due_;
   return due == kNow || (due != kNever && due <= Clock::now());
 }
 
-const std::vector<OperationPtr>& Lane::take_submissions() {
+const std::vector<OperationPtr>& OperationQueue::take_submissions() {
   {
     const std::lock_guard lock(mutex_);
     std::move(inbox_.begin(), inbox_.end(), std::back_inserter(unready_));
@@ -306,7 +307,7 @@ const std::vector<OperationPtr>& Lane::take_submissions() {
   return taken_;
 }
 
-void Lane::finish(const std::vector<OperationPtr>& operations) {
+void OperationQueue::finish(const std::vector<OperationPtr>& operations) {
   taken_.clear();
   if (operations.empty()) return;
   for (const OperationPtr& operation : operations) {
@@ -329,14 +330,14 @@ void Lane::finish(const std::vector<OperationPtr>& operations) {
   }
 }
 
-void Lane::fail_all(const Failure& cause) {
+void OperationQueue::fail_all(const Failure& cause) {
   std::vector<OperationPtr> failed;
   {
     const std::lock_guard lock(mutex_);
     failed.assign(pending_.begin(), pending_.end());
     pending_.clear();
     inbox_.clear();
-    deaf_ = true;
+    ignores_peers_ = true;
     update_wanted();
   }
   for (const OperationPtr& operation : failed) {
@@ -345,10 +346,10 @@ void Lane::fail_all(const Failure& cause) {
   finish(failed);
 }
 
-void Lane::close() {
+void OperationQueue::close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
-  deaf_ = true;
+  ignores_peers_ = true;
   update_wanted();
   context_->doorbell.ring();
   work_.notify_one();

@@ -1,7 +1,7 @@
-// A lane is a queue of operations that makes progress independently of all others.
+// A queue of operations that makes progress independently of all others.
 //
 // One thread at a time drives it. A caller that waits does so itself, so that a blocking call wakes
-// no thread. The lane's worker drives only while operations are pending that nobody waits for.
+// no thread. The queue's worker drives only while operations are pending that nobody waits for.
 #pragma once
 
 #include <condition_variable>
@@ -18,10 +18,10 @@ enum class Urgency {
   Batched,  // more is coming: start when there is enough to fuse, or somebody waits
 };
 
-class Lane {
+class OperationQueue {
  public:
-  explicit Lane(std::shared_ptr<Context> context) : context_(std::move(context)) {}
-  virtual ~Lane() = default;
+  explicit OperationQueue(std::shared_ptr<Context> context) : context_(std::move(context)) {}
+  virtual ~OperationQueue() = default;
 
   void submit(const OperationPtr& operation, Urgency urgency);
 
@@ -39,7 +39,7 @@ class Lane {
   // Lets the other members know that the program cannot go on without this operation.
   void report_stuck(const OperationPtr& operation);
 
-  // While it has listeners, the lane answers its peers even if nothing is pending.
+  // While it has listeners, the queue answers its peers even if nothing is pending.
   void add_listeners(int change);
 
   bool is_idle();
@@ -60,7 +60,7 @@ class Lane {
   // True inside a completion callback or a signal handler.
   bool is_driven_by_this_thread();
 
-  // Ends the worker. The lane is idle, or the engine has stopped. Call it before destruction.
+  // Ends the worker. The queue is idle, or the engine has stopped. Call it before destruction.
   void close();
 
  protected:
@@ -105,7 +105,7 @@ class Lane {
   void fail_all(const Failure& cause);
   void watch_for_stall();
   void hurry();
-  void update_wanted() { wanted_ = !pending_.empty() || (listeners_ > 0 && !deaf_); }
+  void update_wanted() { wanted_ = !pending_.empty() || (listeners_ > 0 && !ignores_peers_); }
   void call_worker();
   bool is_driven() const { return driver_ != std::thread::id(); }
 
@@ -114,7 +114,7 @@ class Lane {
   std::vector<OperationPtr> stuck_;
   std::atomic<bool> has_stuck_{false};
   int listeners_ = 0;
-  bool deaf_ = false;  // once stopped or closed
+  bool ignores_peers_ = false;  // once stopped or closed
   std::atomic<bool> wanted_{false};
   size_t batched_bytes_ = 0;
   std::atomic<Clock::time_point> inbox_due_{Clock::time_point::max()};

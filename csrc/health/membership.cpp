@@ -59,7 +59,7 @@ std::string Membership::announcement(int rank, const Failure& cause, bool everyo
   std::string message;
   put(message, Topic::Departure);
   put(message, rank);
-  put(message, cause.culprit);
+  put(message, cause.root_cause);
   put(message, cause.type);
   put(message, everyone);
   put_text(message, cause.what());
@@ -115,10 +115,10 @@ void Membership::hear(std::string_view message) {
     return;
   }
   const int rank = reader.get<int>();
-  const int culprit = reader.get<int>();
+  const int root_cause = reader.get<int>();
   const auto type = reader.get<Failure::Type>();
   const bool everyone = reader.get<bool>();
-  Departure departure{{type, std::string(reader.get_text()), culprit}, {}};
+  Departure departure{{type, std::string(reader.get_text()), root_cause}, {}};
   while (!reader.at_end()) {
     const auto key = reader.get<uint64_t>();
     departure.steps[key] = reader.get<uint64_t>();

@@ -35,7 +35,7 @@ void RecentOperations::describe(const Entry& entry, FixedText& text) {
     while (!name.empty() && (name[0] & 0xc0) == 0x80) name.remove_prefix(1);  // half a character
     text << (name_bytes > kNameBytes ? " '..." : " '") << name << "'";
   } else if (kind != Kind::Barrier && kind != Kind::Join) {
-    text << " #" << entry.ticket.load() << " (unnamed)";
+    text << " #" << entry.sequence.load() << " (unnamed)";
   }
   const State state = entry.state;
   if (state != State::Done) text << (state == State::Pending ? " [pending]" : " [failed]");

@@ -17,7 +17,7 @@ class RecentOperations {
     entry.serial.store(operation.serial, kRelaxed);
     entry.state.store(State::Pending, kRelaxed);
     entry.kind.store(operation.kind, kRelaxed);
-    entry.ticket.store(operation.ticket, kRelaxed);
+    entry.sequence.store(operation.sequence, kRelaxed);
     entry.peer.store(operation.peer, kRelaxed);
     entry.name_bytes.store(operation.name ? operation.name->size() : 0, kRelaxed);
     if (operation.name) keep_name(entry, *operation.name);
@@ -44,7 +44,7 @@ class RecentOperations {
   enum class State : uint8_t { Pending, Done, Failed };
 
   struct Entry {
-    std::atomic<uint64_t> serial{0}, ticket{0};
+    std::atomic<uint64_t> serial{0}, sequence{0};
     std::atomic<State> state{State::Pending};
     std::atomic<Kind> kind{Kind::Barrier};
     std::atomic<int> peer{0};

@@ -48,24 +48,24 @@ std::vector<int> SideChannel::neighbours() const {
 }
 
 void SideChannel::send(std::string_view message, int receiver) {
-  std::string letter;
-  put(letter, Address{rank_, receiver});
-  forward(letter.append(message), nullptr);
+  std::string packet;
+  put(packet, Address{rank_, receiver});
+  forward(packet.append(message), nullptr);
   const std::lock_guard lock(mutex_);
   // At once, since the process may be about to end.
   for (Connection& connection : connections_) flush(connection);
   wake_thread();
 }
 
-void SideChannel::forward(std::string_view letter, const Connection* origin) {
-  const auto address = Reader(letter).get<Address>();
+void SideChannel::forward(std::string_view packet, const Connection* origin) {
+  const auto address = Reader(packet).get<Address>();
   const std::lock_guard lock(mutex_);
   if (origin && address.receiver == kEveryone) paths_[address.sender] = origin;
   const auto path = paths_.find(address.receiver);
   for (Connection& connection : connections_) {
     const bool leads_there = path == paths_.end() || path->second == &connection;
     if (connection.open && &connection != origin && leads_there)
-      put_text(connection.unsent, letter);
+      put_text(connection.unsent, packet);
   }
 }
 
@@ -73,7 +73,7 @@ void SideChannel::flush(Connection& connection) {
   if (connection.unsent.empty()) return;
   const ssize_t sent = ::send(connection.link.socket, connection.unsent.data(),
                               connection.unsent.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-  // A broken link shows when it is read, after the peer's last words.
+  // A broken link shows when it is read, after the peer's last message.
   if (sent >= 0 || errno != EAGAIN) connection.unsent.erase(0, sent < 0 ? SIZE_MAX : sent);
 }
 
@@ -141,11 +141,11 @@ void SideChannel::read_from(Connection& connection) {
   std::string_view rest = connection.received;
   while (rest.size() >= sizeof(uint32_t) &&
          rest.size() - sizeof(uint32_t) >= Reader(rest).get<uint32_t>()) {
-    const std::string_view letter = Reader(rest).get_text();
-    const int receiver = Reader(letter).get<Address>().receiver;
-    if (receiver != rank_) forward(letter, &connection);
-    if (receiver == rank_ || receiver == kEveryone) on_message_(letter.substr(sizeof(Address)));
-    rest.remove_prefix(sizeof(uint32_t) + letter.size());
+    const std::string_view packet = Reader(rest).get_text();
+    const int receiver = Reader(packet).get<Address>().receiver;
+    if (receiver != rank_) forward(packet, &connection);
+    if (receiver == rank_ || receiver == kEveryone) on_message_(packet.substr(sizeof(Address)));
+    rest.remove_prefix(sizeof(uint32_t) + packet.size());
   }
   connection.received.erase(0, connection.received.size() - rest.size());
 }

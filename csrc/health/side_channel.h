@@ -56,7 +56,7 @@ class SideChannel {
 
   void run();
   void read_from(Connection& connection);
-  void forward(std::string_view letter, const Connection* origin);
+  void forward(std::string_view packet, const Connection* origin);
   static void flush(Connection& connection);
   bool is_needed_locked() const;
   void wake_thread() const;

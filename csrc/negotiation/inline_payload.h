@@ -1,5 +1,5 @@
-// A tiny allreduce rides on the ballot that proposes it. If all members propose just that
-// operation in one round, as blocking calls do, it takes no pass of its own.
+// A tiny allreduce carries its data in the request list that proposes it. If all members propose
+// just that operation in one round, as blocking calls do, it takes no pass of its own.
 #pragma once
 
 #include <string>
@@ -9,13 +9,13 @@
 
 namespace hpcdl {
 
-// Empty if the operation cannot ride.
-void write_rider(const Operation& operation, std::string& rider);
+// Empty if the operation cannot go inline.
+void write_inline_payload(const Operation& operation, std::string& payload);
 
-// Appends the reduction of two riders of one operation.
-void merge_riders(std::string_view lower, std::string_view higher, std::string& merged);
+// Appends the reduction of two inline payloads of one operation.
+void merge_inline_payloads(std::string_view lower, std::string_view higher, std::string& merged);
 
 // Gives the operation its result, with the bits that a pass would give.
-void deliver_rider(std::string_view rider, size_t members, Operation& operation);
+void deliver_inline_payload(std::string_view payload, size_t members, Operation& operation);
 
 }  // namespace hpcdl

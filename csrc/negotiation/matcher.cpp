@@ -7,7 +7,7 @@
 namespace hpcdl {
 
 void Matcher::propose(const OperationPtr& operation) {
-  std::string key = match_key(*operation, operation->ticket);
+  std::string key = match_key(*operation, operation->sequence);
   if (operation->kind == Kind::Join) {
     join_key_ = key;
     held_up_.clear();
@@ -16,15 +16,15 @@ void Matcher::propose(const OperationPtr& operation) {
   if (!held_up_.empty()) held_up_.erase(key);
   Match& match = open_[std::move(key)];
   match.own = operation;
-  match.voted = true;
-  if (votes_.empty() && ranks_.size() > 1) write_rider(*operation, rider_);
+  match.requested = true;
+  if (requests_.empty() && ranks_.size() > 1) write_inline_payload(*operation, inline_payload_);
   write_signature(*operation, signature_);
-  vote(signature_, operation->ticket);
+  add_request(signature_, operation->sequence);
 }
 
 void Matcher::report_stuck(const Operation& operation) {
   write_signature(operation, signature_);
-  vote(signature_, operation.ticket).first_stuck = static_cast<int>(me_);
+  add_request(signature_, operation.sequence).first_stuck = static_cast<int>(me_);
 }
 
 std::vector<int> Matcher::ranks_held_up() const {
@@ -33,56 +33,56 @@ std::vector<int> Matcher::ranks_held_up() const {
   return ranks;
 }
 
-Vote& Matcher::vote(std::string_view signature, uint64_t ticket) {
-  Vote& vote = votes_.emplace_back();
-  vote.ticket = ticket;
+Request& Matcher::add_request(std::string_view signature, uint64_t sequence) {
+  Request& request = requests_.emplace_back();
+  request.sequence = sequence;
   if (const auto cached = cache_ids_.find(signature); cached != cache_ids_.end()) {
-    vote.cache_id = cached->second;
+    request.cache_id = cached->second;
   } else {
-    vote.signature = uncached_.emplace_back(signature);
+    request.signature = uncached_.emplace_back(signature);
   }
-  return vote;
+  return request;
 }
 
-void Matcher::write_ballot(std::string& ballot) {
-  std::sort(votes_.begin(), votes_.end(),
-            [](const Vote& a, const Vote& b) { return a.subject() < b.subject(); });
-  ballot.clear();
-  put(ballot, my_join_);
-  put_text(ballot, votes_.size() == 1 ? rider_ : std::string_view());
-  for (const Vote& vote : votes_) vote.write(ballot);
-  votes_.clear();
-  rider_.clear();
+void Matcher::write_request_list(std::string& list) {
+  std::sort(requests_.begin(), requests_.end(),
+            [](const Request& a, const Request& b) { return a.subject() < b.subject(); });
+  list.clear();
+  put(list, my_join_);
+  put_text(list, requests_.size() == 1 ? inline_payload_ : std::string_view());
+  for (const Request& request : requests_) request.write(list);
+  requests_.clear();
+  inline_payload_.clear();
   uncached_.clear();
   my_join_ = {};
 }
 
-std::shared_ptr<const Matcher::Variant> Matcher::variant_of(const Vote& vote) {
-  if (vote.cache_id != Vote::kUncached) return cache_.at(vote.cache_id);
-  if (const auto cached = cache_ids_.find(vote.signature); cached != cache_ids_.end()) {
+std::shared_ptr<const Matcher::Variant> Matcher::variant_of(const Request& request) {
+  if (request.cache_id != Request::kUncached) return cache_.at(request.cache_id);
+  if (const auto cached = cache_ids_.find(request.signature); cached != cache_ids_.end()) {
     return cache_[cached->second];
   }
   cache_.push_back(std::make_shared<Variant>(
-      Variant{std::string(vote.signature), read_signature(vote.signature)}));
+      Variant{std::string(request.signature), read_signature(request.signature)}));
   cache_ids_.emplace(cache_.back()->signature, static_cast<uint32_t>(cache_.size() - 1));
   return cache_.back();
 }
 
-std::string_view Matcher::count(std::string_view merged_ballot, std::vector<Match>& matches) {
-  Reader reader(merged_ballot);
+std::string_view Matcher::count(std::string_view merged_list, std::vector<Match>& matches) {
+  Reader reader(merged_list);
   const auto latest_join = reader.get<LatestJoin>();
   if (latest_join.rank >= 0) last_joined_ = static_cast<int>(latest_join.rank);
-  const std::string_view rider = reader.get_text();
+  const std::string_view payload = reader.get_text();
 
-  for (Vote vote; vote.read(reader);) {
-    const auto variant = variant_of(vote);
-    std::string key = match_key(*variant->example, vote.ticket);
-    if (vote.first_stuck >= 0) {
+  for (Request request; request.read(reader);) {
+    const auto variant = variant_of(request);
+    std::string key = match_key(*variant->example, request.sequence);
+    if (request.first_stuck >= 0) {
       // The operation cannot have run without this rank, but may just have with it.
       const auto open = open_.find(key);
-      if (open != open_.end() && !open->second.voted && join_key_.empty()) {
-        const auto first = ranks_.begin() + vote.first_stuck;
-        std::copy(first, first + vote.ranks, std::back_inserter(held_up_[key]));
+      if (open != open_.end() && !open->second.requested && join_key_.empty()) {
+        const auto first = ranks_.begin() + request.first_stuck;
+        std::copy(first, first + request.ranks, std::back_inserter(held_up_[key]));
       }
       continue;
     }
@@ -92,9 +92,9 @@ std::string_view Matcher::count(std::string_view merged_ballot, std::vector<Matc
                      [&](const auto& known) { return known->signature == variant->signature; })) {
       match.variants.push_back(variant);
     }
-    match.ticket = vote.ticket;
-    match.ranks += vote.ranks;
-    match.joined_ranks += vote.joined_ranks;
+    match.sequence = request.sequence;
+    match.ranks += request.ranks;
+    match.joined_ranks += request.joined_ranks;
     if (match.ranks == ranks_.size() && variant->example->kind != Kind::Join) {
       matches.push_back(std::move(match));
       open_.erase(entry);
@@ -107,18 +107,19 @@ std::string_view Matcher::count(std::string_view merged_ballot, std::vector<Matc
     cache_.clear();
   }
 
-  // A joined rank votes for whatever the others do, and the join ends after all of that.
-  if (join_key_.empty()) return rider;
+  // A joined rank requests whatever the others do, and the join ends after all of that.
+  if (join_key_.empty()) return payload;
   for (auto& [key, match] : open_) {
-    if (!match.voted) vote(match.variants[0]->signature, match.ticket).joined_ranks = 1;
-    match.voted = true;
+    if (!match.requested)
+      add_request(match.variants[0]->signature, match.sequence).joined_ranks = 1;
+    match.requested = true;
   }
   if (open_.size() == 1 && open_.at(join_key_).ranks == ranks_.size()) {
     matches.push_back(std::move(open_.at(join_key_)));
     open_.clear();
     join_key_.clear();
   }
-  return rider;
+  return payload;
 }
 
 }  // namespace hpcdl

@@ -1,5 +1,5 @@
 // Decides which operations every member of a set has submitted, and in which order they run.
-// All members count the same merged ballots, so their tables and caches stay equal unaided.
+// All members count the same merged request lists, so their tables and caches stay equal unaided.
 #pragma once
 
 #include <deque>
@@ -19,11 +19,11 @@ class Matcher {
 
   struct Match {
     std::vector<std::shared_ptr<const Variant>> variants;  // several if the ranks disagree
-    uint64_t ticket = 0;
+    uint64_t sequence = 0;
     size_t ranks = 0;
     size_t joined_ranks = 0;
     OperationPtr own;  // null on a rank that has joined
-    bool voted = false;
+    bool requested = false;
   };
 
   // `ranks` outlives the matcher, and `me` indexes it.
@@ -37,17 +37,18 @@ class Matcher {
   // The ranks that are blocked on an operation that this rank has not proposed.
   std::vector<int> ranks_held_up() const;
 
-  bool has_votes() const { return !votes_.empty(); }
-  void write_ballot(std::string& ballot);
+  bool has_requests() const { return !requests_.empty(); }
+  void write_request_list(std::string& list);
 
-  // Appends what is now complete to `matches`. Returns the rider, if the only match has one.
-  std::string_view count(std::string_view merged_ballot, std::vector<Match>& matches);
+  // Appends what is now complete to `matches`. Returns the inline payload, if the only match has
+  // one.
+  std::string_view count(std::string_view merged_list, std::vector<Match>& matches);
 
   int last_joined() const { return last_joined_; }
 
  private:
-  Vote& vote(std::string_view signature, uint64_t ticket);
-  std::shared_ptr<const Variant> variant_of(const Vote& vote);
+  Request& add_request(std::string_view signature, uint64_t sequence);
+  std::shared_ptr<const Variant> variant_of(const Request& request);
 
   const std::vector<int>& ranks_;
   const size_t me_;
@@ -58,10 +59,10 @@ class Matcher {
   std::unordered_map<std::string, Match> open_;  // by match key
   std::unordered_map<std::string, std::vector<int>> held_up_;
 
-  std::vector<Vote> votes_;
-  std::deque<std::string> uncached_;  // what votes_ point into
+  std::vector<Request> requests_;
+  std::deque<std::string> uncached_;  // what requests_ point into
   std::string signature_;
-  std::string rider_;  // of the first vote
+  std::string inline_payload_;  // of the first request
 
   LatestJoin my_join_;
   std::string join_key_;  // empty unless this rank has joined

@@ -1,5 +1,6 @@
-// A ballot lists the operations that ranks have submitted since the last round. Merging ballots
-// adds up their votes, so the result is as long as the number of operations, not of ranks.
+// A request list has the operations that ranks have submitted since the last round. Merging lists
+// adds up the ranks behind each request, so the result is as long as the number of operations, not
+// of ranks.
 #pragma once
 
 #include <cstdint>
@@ -12,40 +13,40 @@
 
 namespace hpcdl {
 
-struct Vote {
+struct Request {
   static constexpr uint32_t kUncached = UINT32_MAX;
 
   uint32_t cache_id = kUncached;
   std::string_view signature;  // only if uncached
-  uint64_t ticket = 0;
+  uint64_t sequence = 0;
   uint32_t ranks = 1;
-  uint32_t joined_ranks = 0;  // those of `ranks` that vote only because they have joined
+  uint32_t joined_ranks = 0;  // those of `ranks` that request it only because they have joined
 
-  // If set, this is no vote but a notice: `ranks` members from this one on are blocked until the
+  // If set, this is no request but a notice: `ranks` members from this one on are blocked until the
   // operation runs.
   int first_stuck = -1;
 
-  // Votes stand in this order.
-  auto subject() const { return std::tie(cache_id, signature, ticket, first_stuck); }
+  // Requests stand in this order.
+  auto subject() const { return std::tie(cache_id, signature, sequence, first_stuck); }
 
-  bool is_continued_by(const Vote& next) const {
+  bool is_continued_by(const Request& next) const {
     return first_stuck >= 0 &&
-           next.subject() ==
-               std::make_tuple(cache_id, signature, ticket, first_stuck + static_cast<int>(ranks));
+           next.subject() == std::make_tuple(cache_id, signature, sequence,
+                                             first_stuck + static_cast<int>(ranks));
   }
 
-  void write(std::string& ballot) const {
-    put(ballot, cache_id);
-    if (cache_id == kUncached) put_text(ballot, signature);
-    put(ballot, ticket, ranks, joined_ranks, first_stuck);
+  void write(std::string& list) const {
+    put(list, cache_id);
+    if (cache_id == kUncached) put_text(list, signature);
+    put(list, sequence, ranks, joined_ranks, first_stuck);
   }
 
-  // Returns false at the end of the ballot.
+  // Returns false at the end of the request list.
   bool read(Reader& reader) {
     if (reader.at_end()) return false;
     cache_id = reader.get<uint32_t>();
     signature = cache_id == kUncached ? reader.get_text() : std::string_view();
-    ticket = reader.get<uint64_t>();
+    sequence = reader.get<uint64_t>();
     ranks = reader.get<uint32_t>();
     joined_ranks = reader.get<uint32_t>();
     first_stuck = reader.get<int>();
@@ -53,29 +54,31 @@ struct Vote {
   }
 };
 
-// Opens every ballot, before the rider and the votes. The clock only orders ranks whose joins fall
-// into the same round.
+// Opens every request list, before the inline payload and the requests. The clock only orders ranks
+// whose joins fall into the same round.
 struct LatestJoin {
   int64_t time = 0;
   int64_t rank = -1;
 };
 
-inline void merge_ballots(std::string_view lower, std::string_view higher, std::string& merged) {
+inline void merge_request_lists(std::string_view lower, std::string_view higher,
+                                std::string& merged) {
   Reader left(lower), right(higher);
   const auto left_join = left.get<LatestJoin>();
   const auto right_join = right.get<LatestJoin>();
   merged.clear();
   put(merged, left_join.time > right_join.time ? left_join : right_join);
 
-  const std::string_view left_rider = left.get_text(), right_rider = right.get_text();
-  Vote a, b;
+  const std::string_view left_payload = left.get_text(), right_payload = right.get_text();
+  Request a, b;
   bool has_a = a.read(left), has_b = b.read(right);
-  // A ballot with a rider has one vote.
-  const bool rides = !left_rider.empty() && !right_rider.empty() && a.subject() == b.subject();
-  put(merged, static_cast<uint32_t>(rides ? left_rider.size() : 0));
-  if (rides) merge_riders(left_rider, right_rider, merged);
+  // A request list with an inline payload has one request.
+  const bool is_inline =
+      !left_payload.empty() && !right_payload.empty() && a.subject() == b.subject();
+  put(merged, static_cast<uint32_t>(is_inline ? left_payload.size() : 0));
+  if (is_inline) merge_inline_payloads(left_payload, right_payload, merged);
 
-  std::optional<Vote> latest;
+  std::optional<Request> latest;
   while (has_a || has_b) {
     const bool take_a = has_a && (!has_b || a.subject() <= b.subject());
     const bool take_b = has_b && (!has_a || b.subject() <= a.subject());
@@ -83,7 +86,7 @@ inline void merge_ballots(std::string_view lower, std::string_view higher, std::
       a.ranks += b.ranks;
       a.joined_ranks += b.joined_ranks;
     }
-    const Vote& next = take_a ? a : b;
+    const Request& next = take_a ? a : b;
     if (latest && latest->is_continued_by(next)) {
       latest->ranks += next.ranks;
     } else {

@@ -84,7 +84,7 @@ std::string Operation::label() const {
            " with tag " + std::to_string(tag);
   }
   if (kind == Kind::Barrier || kind == Kind::Join) return what;
-  return name ? what + " '" + *name + "'" : what + " #" + std::to_string(ticket) + " (unnamed)";
+  return name ? what + " '" + *name + "'" : what + " #" + std::to_string(sequence) + " (unnamed)";
 }
 
 void validate(Operation& operation, const std::vector<int>& set_ranks, int my_rank) {

@@ -94,16 +94,16 @@ struct Failure : std::runtime_error {
     Stopped,   // the engine has stopped
     Stalled,   // it has, because an operation waited for too long
   };
-  Failure(Type type, const std::string& message, int culprit = -1)
-      : std::runtime_error(message), type(type), culprit(culprit) {}
+  Failure(Type type, const std::string& message, int root_cause = -1)
+      : std::runtime_error(message), type(type), root_cause(root_cause) {}
 
   // This cause as the failure of `activity`. The doctor's log rules know the wording.
   Failure of(const std::string& activity) const {
-    return {type, activity + " failed because " + what(), culprit};
+    return {type, activity + " failed because " + what(), root_cause};
   }
 
   Type type;
-  int culprit;  // the rank that stopped first, or -1
+  int root_cause;  // the rank that stopped first, or -1
 };
 
 // The timeouts that the program has given. Zero stands for none.
@@ -149,7 +149,7 @@ struct Operation {
       std::chrono::steady_clock::time_point::max()};
   Timeouts timeouts;
   uint64_t set_key = 0;
-  uint64_t ticket = 0;    // numbers the unnamed operations of a set
+  uint64_t sequence = 0;  // numbers the unnamed operations of a set
   int64_t joined_at = 0;  // by the wall clock
   bool holds_name = false;
   bool reported_stuck = false;

@@ -78,7 +78,7 @@ OperationPtr read_signature(std::string_view signature) {
 
 // Unnamed collectives share one numbering whatever their kind, so that a rank which calls another
 // one than its peers gets an error and not a hang.
-std::string match_key(const Operation& operation, uint64_t ticket) {
+std::string match_key(const Operation& operation, uint64_t sequence) {
   std::string key;
   if (operation.name) {
     put(key, operation.kind);
@@ -88,11 +88,11 @@ std::string match_key(const Operation& operation, uint64_t ticket) {
       operation.kind == Kind::Barrier ? 'b'
       : operation.kind == Kind::Join  ? 'j'
                                       : '#',
-      ticket);
+      sequence);
   return key;
 }
 
-std::string explain_mismatch(const std::vector<const Operation*>& variants, uint64_t ticket,
+std::string explain_mismatch(const std::vector<const Operation*>& variants, uint64_t sequence,
                              const std::vector<int>& ranks, const std::vector<int64_t>& choices) {
   std::vector<std::vector<Trait>> traits;
   for (const Operation* variant : variants) traits.push_back(traits_of(*variant));
@@ -103,24 +103,25 @@ std::string explain_mismatch(const std::vector<const Operation*>& variants, uint
     ++differing;
   }
 
-  std::vector<std::pair<std::string, std::vector<int>>> camps;
+  std::vector<std::pair<std::string, std::vector<int>>> groups;
   for (size_t member = 0; member < ranks.size(); ++member) {
     if (choices[member] < 0) continue;
     const std::string& value = traits[choices[member]][differing].value;
-    auto camp = std::find_if(camps.begin(), camps.end(),
-                             [&](const auto& known) { return known.first == value; });
-    if (camp == camps.end()) camp = camps.insert(camp, {value, {}});
-    camp->second.push_back(ranks[member]);
+    auto group = std::find_if(groups.begin(), groups.end(),
+                              [&](const auto& known) { return known.first == value; });
+    if (group == groups.end()) group = groups.insert(group, {value, {}});
+    group->second.push_back(ranks[member]);
   }
 
   Operation subject;
   subject.kind = variants[0]->kind;
   subject.name = variants[0]->name;
-  subject.ticket = ticket;
-  std::string text = "Mismatched " + traits[0][differing].what + " for " +
-                     (differing == 0 ? "unnamed call #" + std::to_string(ticket) : subject.label());
-  for (const auto& [value, members] : camps) {
-    text += (&value == &camps[0].first ? ": " : "; ") + ranks_text(members) + " gave " + value;
+  subject.sequence = sequence;
+  std::string text =
+      "Mismatched " + traits[0][differing].what + " for " +
+      (differing == 0 ? "unnamed call #" + std::to_string(sequence) : subject.label());
+  for (const auto& [value, members] : groups) {
+    text += (&value == &groups[0].first ? ": " : "; ") + ranks_text(members) + " gave " + value;
   }
   return text;
 }

@@ -24,19 +24,19 @@ Fault faults[] = {{SIGSEGV, "SIGSEGV"},
                   {SIGABRT, "SIGABRT"}};
 
 // One for each init(). A handler may be reading an old one, so none is freed.
-struct Speaker {
+struct RankInfo {
   pid_t process;
   unsigned long program_thread;
   std::string name, line_prefix;
   std::shared_ptr<RecentOperations> recent;
   std::atomic<bool> owes_recent_operations;
 };
-std::atomic<Speaker*> current_speaker{nullptr};
+std::atomic<RankInfo*> current_rank{nullptr};
 
 // A forked child inherits the handlers, but is no rank.
-Speaker* speaker_here() {
-  Speaker* const speaker = current_speaker;
-  return speaker && speaker->process == getpid() ? speaker : nullptr;
+RankInfo* rank_of_this_process() {
+  RankInfo* const rank = current_rank;
+  return rank && rank->process == getpid() ? rank : nullptr;
 }
 
 void say(std::string_view text) {
@@ -46,9 +46,9 @@ void say(std::string_view text) {
   }
 }
 
-void add_recent_operations(const Speaker& speaker, FixedText& text) {
-  if (speaker.recent->is_empty()) return;
-  speaker.recent->describe(text << "hpcdl: ");
+void add_recent_operations(const RankInfo& rank, FixedText& text) {
+  if (rank.recent->is_empty()) return;
+  rank.recent->describe(text << "hpcdl: ");
   text.end_line();
 }
 
@@ -62,19 +62,19 @@ void* faulting_instruction([[maybe_unused]] const ucontext_t& context) {
 #endif
 }
 
-void report_crash(const Speaker& speaker, const Fault& fault, void* instruction) {
+void report_crash(const RankInfo& rank, const Fault& fault, void* instruction) {
   // Not on the stack, which may be a small alternate one.
   static StackReader reader;
   static FixedText stack, text;
-  const bool is_in_python = reader.add_stack(pthread_self(), speaker.line_prefix, stack);
-  if (!is_in_python) reader.add_stack(speaker.program_thread, speaker.line_prefix, stack);
-  text << "hpcdl: " << speaker.name << " crashed with " << fault.name;
+  const bool is_in_python = reader.add_stack(pthread_self(), rank.line_prefix, stack);
+  if (!is_in_python) reader.add_stack(rank.program_thread, rank.line_prefix, stack);
+  text << "hpcdl: " << rank.name << " crashed with " << fault.name;
   if (instruction) reader.add_library(instruction, text);
   text << (is_in_python ? "." : ", on a thread outside Python.");
   if (!stack.view().empty()) text << " Python stack, most recent call last:";
   text.end_line();
   text.add_lines(stack);
-  add_recent_operations(speaker, text);
+  add_recent_operations(rank, text);
   say(text.view());
 }
 
@@ -86,14 +86,14 @@ void on_fault(int number, siginfo_t* info, void* context) {
                                      [&](const Fault& each) { return each.number == number; });
   const bool was_sent = info->si_code <= 0;
   int expected = kQuiet;
-  const Speaker* const speaker = speaker_here();
-  if (speaker && progress.compare_exchange_strong(expected, kReporting)) {
-    report_crash(*speaker, fault,
+  const RankInfo* const rank = rank_of_this_process();
+  if (rank && progress.compare_exchange_strong(expected, kReporting)) {
+    report_crash(*rank, fault,
                  was_sent ? nullptr : faulting_instruction(*static_cast<ucontext_t*>(context)));
     progress = kReported;
   }
   // The threads of a parallel loop tend to crash together.
-  for (int naps = 0; speaker && progress == kReporting && naps < 300; ++naps) usleep(10'000);
+  for (int naps = 0; rank && progress == kReporting && naps < 300; ++naps) usleep(10'000);
 
   // The instruction faults again, into faulthandler, MPI's handler or a core dump.
   sigaction(number, &fault.earlier, nullptr);
@@ -126,23 +126,23 @@ void catch_faults() {
 }
 
 void say_recent_operations() {
-  Speaker* const speaker = speaker_here();
-  if (!speaker || !speaker->owes_recent_operations.exchange(false)) return;
+  RankInfo* const rank = rank_of_this_process();
+  if (!rank || !rank->owes_recent_operations.exchange(false)) return;
   FixedText text;
-  add_recent_operations(*speaker, text);
+  add_recent_operations(*rank, text);
   say(text.view());
 }
 
-void prepare_last_words(Engine& engine) {
+void install_crash_handlers(Engine& engine) {
   const Context& context = *engine.context();
   const std::string rank = "rank " + std::to_string(context.options.rank);
-  const Speaker* const earlier = current_speaker.exchange(
-      new Speaker{getpid(),
-                  pthread_self(),
-                  rank + " on " + context.options.hosts[context.options.rank],
-                  "hpcdl: " + rank + ":   ",
-                  context.recent_operations,
-                  {context.options.hosts.size() > 1}});
+  const RankInfo* const earlier = current_rank.exchange(
+      new RankInfo{getpid(),
+                   pthread_self(),
+                   rank + " on " + context.options.hosts[context.options.rank],
+                   "hpcdl: " + rank + ":   ",
+                   context.recent_operations,
+                   {context.options.hosts.size() > 1}});
   if (earlier) return;
   catch_faults();
   on_exit([](int status, void*) { status != 0 ? say_recent_operations() : void(); }, nullptr);
@@ -151,7 +151,7 @@ void prepare_last_words(Engine& engine) {
 }  // namespace
 
 void bind_last_words(py::module_& module) {
-  module.def("prepare_last_words", prepare_last_words);
+  module.def("prepare_last_words", install_crash_handlers);
   module.def("say_recent_operations", say_recent_operations);
 }
 

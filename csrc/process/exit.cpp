@@ -12,49 +12,49 @@
 namespace hpcdl::python {
 namespace {
 
-struct Duties {
+struct ExitTasks {
   pid_t process = getpid();
   bool aborted = false;
   std::vector<std::shared_ptr<Membership>> relays;
   std::vector<std::shared_ptr<mpi::Library>> libraries;
 };
 
-void fulfil(int status, void* argument) {
-  Duties& duties = *static_cast<Duties*>(argument);
-  if (duties.process != getpid()) return;
+void run_exit_tasks(int status, void* argument) {
+  ExitTasks& tasks = *static_cast<ExitTasks*>(argument);
+  if (tasks.process != getpid()) return;
   if (status != 0) {
     // A wrapper between Hydra and this process may have work left.
-    if (!duties.libraries.empty() && mpi::is_child_of_hydra() &&
-        !std::exchange(duties.aborted, true)) {
+    if (!tasks.libraries.empty() && mpi::is_child_of_hydra() &&
+        !std::exchange(tasks.aborted, true)) {
       mpi::abort_hydra_job(status);
     }
     return;
   }
   try {
-    for (const auto& library : duties.libraries) library->finish();
+    for (const auto& library : tasks.libraries) library->finish();
   } catch (const TransportError& error) {
     std::fprintf(stderr, "hpcdl: %s\n", error.what());
   }
-  for (const auto& relay : duties.relays) relay->side_channel().wait_until_not_needed();
+  for (const auto& relay : tasks.relays) relay->side_channel().wait_until_not_needed();
 }
 
 // Called with the GIL. A forked child starts a list of its own.
-Duties& duties() {
-  static Duties* current = nullptr;
-  if (!current || current->process != getpid()) on_exit(fulfil, current = new Duties);
+ExitTasks& exit_tasks() {
+  static ExitTasks* current = nullptr;
+  if (!current || current->process != getpid()) on_exit(run_exit_tasks, current = new ExitTasks);
   return *current;
 }
 
 }  // namespace
 
 void finish_at_exit(std::shared_ptr<mpi::Library> library) {
-  duties().libraries.push_back(std::move(library));
+  exit_tasks().libraries.push_back(std::move(library));
   // Again, because handlers run last to first and MPI_Init may have added some.
-  on_exit(fulfil, &duties());
+  on_exit(run_exit_tasks, &exit_tasks());
 }
 
 void relay_until_exit(std::shared_ptr<Membership> membership) {
-  auto& relays = duties().relays;
+  auto& relays = exit_tasks().relays;
   relays.push_back(std::move(membership));
   relays.erase(std::remove_if(relays.begin(), relays.end(),
                               [](const auto& relay) { return !relay->side_channel().is_needed(); }),

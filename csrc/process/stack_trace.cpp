@@ -22,7 +22,7 @@ std::string activity_of(long task) {
 
 }  // namespace
 
-std::function<Whereabouts()> locator_of_this_thread() {
+std::function<StackTrace()> stack_reader_of_this_thread() {
   struct Thread {
     unsigned long ident;
     long task;
@@ -38,10 +38,10 @@ std::function<Whereabouts()> locator_of_this_thread() {
       const std::string activity = activity_of(thread.task);
       if (!activity.empty() &&
           std::make_unique<StackReader>()->add_stack(thread.ident, "", stack)) {
-        return Whereabouts{activity, std::string(stack.view())};
+        return StackTrace{activity, std::string(stack.view())};
       }
     }
-    return Whereabouts{};
+    return StackTrace{};
   };
 }
 

@@ -21,7 +21,7 @@ void bind_transports(py::module_& module);
 void bind_worker_signals(py::module_& module);
 
 // Tells any other thread where the calling one is, without disturbing it.
-std::function<Whereabouts()> locator_of_this_thread();
+std::function<StackTrace()> stack_reader_of_this_thread();
 
 // What has to be left until the exit status is known. See process_exit.cpp.
 void finish_at_exit(std::shared_ptr<mpi::Library> library);

@@ -38,7 +38,7 @@ EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::
   options.stall_limits = {std::chrono::seconds(stall_warning_seconds),
                           std::chrono::seconds(stall_shutdown_seconds),
                           std::chrono::seconds(stall_idle_seconds)};
-  options.locate_program = locator_of_this_thread();
+  options.read_stack = stack_reader_of_this_thread();
   return EnginePtr(new Engine(std::move(options)));
 }
 
@@ -53,7 +53,7 @@ void stop(Engine& engine, const std::string& event, bool everyone) {
 py::dict counters_of(Engine& engine) {
   const Context& context = *engine.context();
   return py::dict(py::arg("rounds") = context.counters.rounds.load(),
-                  py::arg("ballot_bytes") = context.counters.ballot_bytes.load(),
+                  py::arg("ballot_bytes") = context.counters.request_bytes.load(),
                   py::arg("passes") = context.counters.passes.load(),
                   py::arg("network_bytes") = context.router.network_bytes());
 }
@@ -66,8 +66,8 @@ void bind_engine(py::module_& module) {
       .def(py::init<int>())
       .def_property_readonly("descriptor", &SharedFile::descriptor);
 
-  py::class_<SetLane, ProcessSet>(module, "SetLane")
-      .def_property_readonly("gpu_route", [](const SetLane& set) {
+  py::class_<CollectiveQueue, ProcessSet>(module, "CollectiveQueue")
+      .def_property_readonly("gpu_route", [](const CollectiveQueue& set) {
         return kGpuRouteNames[static_cast<size_t>(set.gpu_route())];
       });
 
@@ -82,7 +82,7 @@ void bind_engine(py::module_& module) {
       .def("call_when_done",
            [](const PythonHandle& self, const py::object& on_done) {
              auto callback = callback_from(on_done);
-             return self.handle.lane->call_when_done(*self.handle.operation, callback);
+             return self.handle.queue->call_when_done(*self.handle.operation, callback);
            })
       .def_property_readonly("serial",
                              [](const PythonHandle& self) { return self.handle.operation->serial; })
@@ -149,7 +149,7 @@ void bind_engine(py::module_& module) {
            py::arg("nccl_timeout_seconds"), py::arg("free_cache"), py::arg("on_spoiled_results"))
       .def("add_gpu_checksums", add_gpu_checksums)
       .def("deputize_this_thread",
-           [](Engine& engine) { engine.context()->deputy_thread = std::this_thread::get_id(); })
+           [](Engine& engine) { engine.context()->autograd_thread = std::this_thread::get_id(); })
       .def("stop", stop)
       .def("raise_if_stopped",
            [](Engine& engine, const std::string& activity) {

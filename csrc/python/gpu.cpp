@@ -11,7 +11,7 @@ struct PendingCall {
   static int run(void* argument) {
     const std::unique_ptr<PendingCall> call(static_cast<PendingCall*>(argument));
     try {
-      (*call->callback)(py::bytes(call->cause.what()), call->cause.culprit);
+      (*call->callback)(py::bytes(call->cause.what()), call->cause.root_cause);
       return 0;
     } catch (py::error_already_set& error) {
       error.restore();

@@ -28,7 +28,7 @@ void translate(std::exception_ptr thrown) {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Failure& failure) {
     if (failure.type == Failure::Type::Mismatch) return raise("MismatchError", text_of(failure));
-    raise("stopped_error", text_of(failure), failure.culprit,
+    raise("stopped_error", text_of(failure), failure.root_cause,
           failure.type == Failure::Type::Stalled);
   } catch (const TransportError& error) {
     raise("InitError", text_of(error));

@@ -94,31 +94,32 @@ bool has_more_to_tell(const Operation& operation) {
 }
 
 // The arguments, as _core.pyi names them.
-struct Request {
-  py::handle lane, kind, urgency, name, tensors, keep_alive, op, prescale, postscale, peer, tag,
+struct Arguments {
+  py::handle queue, kind, urgency, name, tensors, keep_alive, op, prescale, postscale, peer, tag,
       splits, on_done;
 };
 
-py::object submit(Engine& engine, const Request& request) {
-  if (!PyList_Check(request.tensors.ptr())) throw py::type_error("not a list of descriptions");
-  const auto set = request.lane.cast<ProcessSet>();
-  const auto urgency = static_cast<Urgency>(integer_from(request.urgency));
+py::object submit(Engine& engine, const Arguments& arguments) {
+  if (!PyList_Check(arguments.tensors.ptr())) throw py::type_error("not a list of descriptions");
+  const auto set = arguments.queue.cast<ProcessSet>();
+  const auto urgency = static_cast<Urgency>(integer_from(arguments.urgency));
   auto operation = std::make_shared<Operation>();
-  operation->kind = static_cast<Kind>(integer_from(request.kind));
-  operation->op = op_from(request.op);
-  operation->name = name_from(request.name);
-  operation->prescale = real_from(request.prescale);
-  operation->postscale = real_from(request.postscale);
-  operation->peer = static_cast<int>(integer_from(request.peer));
-  operation->tag = integer_from(request.tag);
-  if (!request.splits.is_none()) operation->splits = request.splits.cast<std::vector<int64_t>>();
-  if (!request.on_done.is_none()) operation->on_done = callback_from(request.on_done);
+  operation->kind = static_cast<Kind>(integer_from(arguments.kind));
+  operation->op = op_from(arguments.op);
+  operation->name = name_from(arguments.name);
+  operation->prescale = real_from(arguments.prescale);
+  operation->postscale = real_from(arguments.postscale);
+  operation->peer = static_cast<int>(integer_from(arguments.peer));
+  operation->tag = integer_from(arguments.tag);
+  if (!arguments.splits.is_none())
+    operation->splits = arguments.splits.cast<std::vector<int64_t>>();
+  if (!arguments.on_done.is_none()) operation->on_done = callback_from(arguments.on_done);
 
   std::optional<GpuTensors> on_gpu;
-  operation->tensors.resize(PyList_GET_SIZE(request.tensors.ptr()));
+  operation->tensors.resize(PyList_GET_SIZE(arguments.tensors.ptr()));
   std::vector<Claims::Claim> wanted;
   for (size_t index = 0; index < operation->tensors.size(); ++index) {
-    const py::handle description = PyList_GET_ITEM(request.tensors.ptr(), index);
+    const py::handle description = PyList_GET_ITEM(arguments.tensors.ptr(), index);
     read_tensor(description, *engine.context(), operation->tensors[index], on_gpu);
     add_claim(description, *operation, operation->tensors[index], wanted);
   }
@@ -129,7 +130,7 @@ py::object submit(Engine& engine, const Request& request) {
   for (const Claims::Claim& claim : wanted) claims.refuse_conflicts(claim);
   Claims::Held held(claims, std::move(wanted));
   PythonHandle handle(engine.submit(set, operation, urgency), engine.context(),
-                      py::reinterpret_borrow<py::object>(request.keep_alive), std::move(on_gpu),
+                      py::reinterpret_borrow<py::object>(arguments.keep_alive), std::move(on_gpu),
                       std::move(held));
   if (urgency == Urgency::Blocking) {
     handle.wait();
@@ -149,10 +150,12 @@ void translate_current_exception() {
 
 PyObject* call_submit(PyObject* self, PyObject* const* given, py::ssize_t count) {
   try {
-    if (count != sizeof(Request) / sizeof(py::handle)) throw py::type_error("not a request");
-    const Request request{given[0], given[1], given[2], given[3],  given[4],  given[5], given[6],
-                          given[7], given[8], given[9], given[10], given[11], given[12]};
-    return submit(py::handle(self).cast<Engine&>(), request).release().ptr();
+    if (count != sizeof(Arguments) / sizeof(py::handle))
+      throw py::type_error("wrong number of arguments");
+    const Arguments arguments{given[0],  given[1],  given[2], given[3], given[4],
+                              given[5],  given[6],  given[7], given[8], given[9],
+                              given[10], given[11], given[12]};
+    return submit(py::handle(self).cast<Engine&>(), arguments).release().ptr();
   } catch (const std::exception&) {  // not the unwinding that ends a daemon thread at exit
     translate_current_exception();
     return nullptr;

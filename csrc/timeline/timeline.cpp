@@ -62,7 +62,7 @@ void Timeline::replace_writer(std::unique_ptr<TraceFile> file) {
 
 void Timeline::close() {
   if (rank_ == kTimelineRank) return stop();
-  if (recording_.exchange(false)) hand_in(kNoTime);
+  if (recording_.exchange(false)) send_records(kNoTime);
 }
 
 void Timeline::record(TimelineRound round, const Layout& layout, bool uses_nccl, int64_t matched,
@@ -116,9 +116,9 @@ std::string Timeline::take_records() {
   return std::exchange(records_, {});
 }
 
-void Timeline::hand_in(int64_t request) {
+void Timeline::send_records(int64_t request) {
   std::string message;
-  put(message, TimelineLine::Records);
+  put(message, TimelineMessage::Records);
   put(message, rank_);
   put(message, request);
   membership_.send(Topic::Timeline, message + take_records(), kTimelineRank);
@@ -126,18 +126,18 @@ void Timeline::hand_in(int64_t request) {
 
 void Timeline::hear(std::string_view message) {
   Reader reader(message);
-  recording_ = reader.get<TimelineLine>() == TimelineLine::Request;
+  recording_ = reader.get<TimelineMessage>() == TimelineMessage::Request;
   if (!recording_) return void(take_records());
   const auto asked = reader.get<int64_t>();
 
   // On its own, since a long message would take longer back than the request took here.
   std::string clock;
-  put(clock, TimelineLine::Clock);
+  put(clock, TimelineMessage::Clock);
   put(clock, rank_);
   put(clock, asked);
   put(clock, nanoseconds_of(Clock::now()));
   membership_.send(Topic::Timeline, clock, kTimelineRank);
-  hand_in(asked);
+  send_records(asked);
 }
 
 }  // namespace hpcdl

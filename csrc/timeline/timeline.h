@@ -41,7 +41,7 @@ class Timeline {
  private:
   void keep(TimelineRound round, std::string_view ready_times, std::string_view description);
   std::string take_records();
-  void hand_in(int64_t request);
+  void send_records(int64_t request);
   void hear(std::string_view message);
   void replace_writer(std::unique_ptr<TraceFile> file);
 

@@ -61,7 +61,7 @@ void TimelineWriter::run() {
   }
   recording_ = false;
   membership_.listen(Topic::Timeline, nullptr);
-  membership_.send(Topic::Timeline, std::string(1, static_cast<char>(TimelineLine::End)));
+  membership_.send(Topic::Timeline, std::string(1, static_cast<char>(TimelineMessage::End)));
 }
 
 // Other ranks may still be inside an operation that is over here.
@@ -80,7 +80,7 @@ void TimelineWriter::finish() {
 bool TimelineWriter::collect(Clock::duration patience) {
   const auto asked = Clock::now();
   std::string request;
-  put(request, TimelineLine::Request);
+  put(request, TimelineMessage::Request);
   put(request, nanoseconds_of(asked));
   membership_.send(Topic::Timeline, request);
 
@@ -99,10 +99,10 @@ bool TimelineWriter::collect(Clock::duration patience) {
   const auto offsets = offsets_;
   lock.unlock();
 
-  sort_in(kTimelineRank, 0, take_own_records_());
+  add_records(kTimelineRank, 0, take_own_records_());
   for (const auto& [rank, records] : inbox) {
     const auto offset = offsets.find(hosts_[rank]);
-    if (offset != offsets.end()) sort_in(rank, offset->second.value(), records);
+    if (offset != offsets.end()) add_records(rank, offset->second.value(), records);
   }
   return awaited == hosts_.size();
 }
@@ -110,19 +110,19 @@ bool TimelineWriter::collect(Clock::duration patience) {
 void TimelineWriter::hear(std::string_view message) {
   const int64_t now = nanoseconds_of(Clock::now());
   Reader reader(message);
-  const auto line = reader.get<TimelineLine>();
+  const auto type = reader.get<TimelineMessage>();
   const int rank = reader.get<int>();
   const auto asked = reader.get<int64_t>();
   const std::lock_guard lock(mutex_);
-  if (line == TimelineLine::Clock) {
+  if (type == TimelineMessage::Clock) {
     return offsets_[hosts_[rank]].learn(asked, reader.get<int64_t>(), now);
   }
-  inbox_.emplace_back(rank, message.substr(sizeof line + sizeof rank + sizeof asked));
+  inbox_.emplace_back(rank, message.substr(sizeof type + sizeof rank + sizeof asked));
   last_answered_[rank] = std::max(last_answered_[rank], asked);
   changed_.notify_all();
 }
 
-void TimelineWriter::sort_in(int rank, int64_t clock_offset, std::string_view records) {
+void TimelineWriter::add_records(int rank, int64_t clock_offset, std::string_view records) {
   const auto now = Clock::now();
   for (Reader reader(records); !reader.at_end();) {
     OpenRound& round = rounds_[{reader.get<uint64_t>(), reader.get<uint64_t>()}];

@@ -10,7 +10,7 @@ namespace hpcdl {
 constexpr int kTimelineRank = 0;
 
 // A request, known by its time, turns recording on. It is answered with a clock and with records.
-enum class TimelineLine : uint8_t { Request, End, Clock, Records };
+enum class TimelineMessage : uint8_t { Request, End, Clock, Records };
 
 class TimelineWriter {
  public:
@@ -31,7 +31,7 @@ class TimelineWriter {
   void run();
   bool collect(Clock::duration patience);
   void hear(std::string_view message);
-  void sort_in(int rank, int64_t clock_offset, std::string_view records);
+  void add_records(int rank, int64_t clock_offset, std::string_view records);
   Clock::time_point write_rounds(Clock::time_point given_up_before);
   void finish();
 

@@ -84,7 +84,7 @@ TEST(a_set_can_be_removed_and_added_again) {
 
 TEST(a_repeated_operation_costs_only_its_cache_id) {
   run_on({{{0, 0}}}, [](Rank& me) {
-    const auto& sent = me.engine.context()->counters.ballot_bytes;
+    const auto& sent = me.engine.context()->counters.request_bytes;
     const std::string name(1000, 'n');
     me.run({Kind::Allreduce, {1}, name});
     const uint64_t first = sent;
@@ -181,7 +181,7 @@ TEST(a_wait_gives_way_to_a_peer_that_is_blocked_elsewhere) {
   });
 }
 
-TEST(a_rider_is_dropped_unless_all_propose_the_same_in_one_round) {
+TEST(an_inline_payload_is_dropped_unless_all_propose_the_same_in_one_round) {
   run_on(four_rank_topologies(), [](Rank& me) {
     for (int turn = 0; turn < 40; ++turn) {
       std::vector<Call> calls;
@@ -199,24 +199,25 @@ TEST(a_rider_is_dropped_unless_all_propose_the_same_in_one_round) {
 }
 
 TEST(notices_of_neighbouring_members_merge_into_one) {
-  const auto ballot_of = [](std::vector<int> stuck) {
+  const auto list_of = [](std::vector<int> stuck) {
     std::string merged, next, both;
     for (const int member : stuck) {
       next.clear();
       put(next, LatestJoin{});
       put_text(next, "");
-      Vote{7, {}, 0, 1, 0, member}.write(next);
-      if (!merged.empty()) merge_ballots(merged, next, both);
+      Request{7, {}, 0, 1, 0, member}.write(next);
+      if (!merged.empty()) merge_request_lists(merged, next, both);
       merged = merged.empty() ? next : both;
     }
     Reader reader(merged);
     reader.get<LatestJoin>();
     reader.get_text();
     std::vector<std::pair<int, int>> runs;
-    for (Vote vote; vote.read(reader);) runs.emplace_back(vote.first_stuck, vote.ranks);
+    for (Request request; request.read(reader);)
+      runs.emplace_back(request.first_stuck, request.ranks);
     return runs;
   };
-  CHECK((ballot_of({0, 2, 5, 1, 6, 3}) == std::vector<std::pair<int, int>>{{0, 4}, {5, 2}}));
+  CHECK((list_of({0, 2, 5, 1, 6, 3}) == std::vector<std::pair<int, int>>{{0, 4}, {5, 2}}));
 }
 
 TEST(a_wait_does_not_give_way_to_a_peer_that_is_merely_slow) {

@@ -3,7 +3,7 @@
 
 namespace hpcdl::testing {
 
-// Keeps the world's lane and the message lane busy until the engine stops.
+// Keeps the world's queue and the message queue busy until the engine stops.
 Failure work_until_stopped(Rank& me, std::atomic<int>& steps) {
   std::thread messenger([&] {
     THROWN(Failure, for (;;) me.run(with_peer(
@@ -20,7 +20,7 @@ Failure work_until_stopped(Rank& me, std::atomic<int>& steps) {
   return failure;
 }
 
-void check_all_blame(Cluster& cluster, int culprit, const std::string& event,
+void check_all_blame(Cluster& cluster, int root_cause, const std::string& event,
                      const std::function<void()>& stop) {
   std::atomic<int> steps{0};
   std::thread stopper([&] {
@@ -30,19 +30,20 @@ void check_all_blame(Cluster& cluster, int culprit, const std::string& event,
   cluster.run([&](Rank& me) {
     const Failure failure = work_until_stopped(me, steps);
     CHECK_CONTAINS(failure.what(), event);
-    CHECK(failure.culprit == culprit);
-    CHECK(THROWN(Failure, me.barrier()).culprit == culprit);
+    CHECK(failure.root_cause == root_cause);
+    CHECK(THROWN(Failure, me.barrier()).root_cause == root_cause);
   });
   stopper.join();
 }
 
 TEST(shutdown_or_abort_amid_work_fails_everyone_with_its_cause) {
   for (const Topology& topology : four_rank_topologies()) {
-    for (int culprit = 0; culprit < 4; ++culprit) {
+    for (int root_cause = 0; root_cause < 4; ++root_cause) {
       Cluster cluster(topology);
-      Engine& engine = cluster.engine(culprit);
-      check_all_blame(cluster, culprit, "gave up",
-                      [&] { culprit % 2 ? engine.abort("gave up") : engine.shutdown("gave up"); });
+      Engine& engine = cluster.engine(root_cause);
+      check_all_blame(cluster, root_cause, "gave up", [&] {
+        root_cause % 2 ? engine.abort("gave up") : engine.shutdown("gave up");
+      });
     }
   }
 }
@@ -69,7 +70,7 @@ TEST(stopping_between_matching_and_data_fails_everyone) {
     leaver = &cluster.engine(2);
     cluster.run([](Rank& me) {
       // Shared memory never refuses, so the leaver may see the operation through.
-      CHECK(THROWN(Failure, me.run({Kind::Allreduce, Values(5000)}); me.barrier()).culprit == 2);
+      CHECK(THROWN(Failure, me.run({Kind::Allreduce, Values(5000)}); me.barrier()).root_cause == 2);
     });
   }
 }
@@ -82,7 +83,7 @@ TEST(a_dead_rank_is_named_even_to_those_who_do_not_need_it) {
       const Failure failure =
           THROWN(Failure, me.run(with_peer({Kind::Receive, {0}}, (me.rank + 1) % 3)));
       CHECK_CONTAINS(failure.what(), "died");
-      CHECK(failure.culprit == 3);
+      CHECK(failure.root_cause == 3);
     });
   }
 }
@@ -128,7 +129,7 @@ TEST(a_set_goes_on_after_an_outsider_has_left) {
       for (int step = 0; step < 10; ++step)
         CHECK(me.run({Kind::Allreduce, {1}}, rest) == Values{3});
       me.engine.remove_set(rest);
-      CHECK(THROWN(Failure, me.barrier()).culprit == 0);
+      CHECK(THROWN(Failure, me.barrier()).root_cause == 0);
     });
   }
 }
@@ -162,11 +163,11 @@ TEST(an_interrupt_stops_the_whole_job) {
     const Call call = me.start({Kind::Allreduce, {1}, std::to_string(me.rank)});
     const Failure failure = THROWN(Failure, call.handle.wait([&] { return me.rank == 2; }));
     CHECK_CONTAINS(failure.what(), "was interrupted");
-    CHECK(failure.culprit == 2);
+    CHECK(failure.root_cause == 2);
   });
 }
 
-TEST(callbacks_on_two_lanes_may_both_stop_the_engine) {
+TEST(callbacks_on_two_queues_may_both_stop_the_engine) {
   run_on({{{0}}}, [](Rank& me) {
     Latch both_called(2), both_returned(2);
     std::vector<Call> calls;

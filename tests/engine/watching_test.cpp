@@ -28,32 +28,33 @@ size_t occurrences(const std::string& text, const std::string& part) {
 
 TEST(a_report_on_thousands_of_ranks_is_short) {
   const LargeJob job;
-  std::map<int, RollCallAnswer> answers;
+  std::map<int, RankStatus> answers;
   for (const int rank : job.everyone) {
     const std::string own = std::to_string(rank);
-    answers[rank] = rank % 2 ? RollCallAnswer{Verdict::Slow, "", {"asleep", "loading\n"}, "r", {}}
-                             : RollCallAnswer{Verdict::Diverged, own, {"asleep", own}, "r", {}};
+    answers[rank] = rank % 2 ? RankStatus{Verdict::Slow, "", {"asleep", "loading\n"}, "r", {}}
+                             : RankStatus{Verdict::Diverged, own, {"asleep", own}, "r", {}};
   }
   const StallReport report = report_stall(0, job.everyone, answers, job.hosts);
   CHECK_CONTAINS(report.findings,
                  "29, 31 and 3984 more on node0, node1, node2, node3, ... did not call it (slow); "
                  "rank 2 on node0 did not call it, but 2 (diverged);");
   CHECK_CONTAINS(report.findings, "; 3994 more did not call it");
-  CHECK(report.culprit == 1 && occurrences(report.details, "loading") == 1);
+  CHECK(report.root_cause == 1 && occurrences(report.details, "loading") == 1);
   CHECK(report.findings.size() + report.details.size() < 1500);
 }
 
 TEST(few_ranks_report_that_rank_0_is_stopped) {
   const LargeJob job;
-  std::vector<int> speakers;
+  std::vector<int> reporters;
   for (const int asker : {1, 2, 3, 7, 8, 16, 24, 32, 7992}) {
-    std::map<int, RollCallAnswer> answers;
+    std::map<int, RankStatus> answers;
     answers[asker].neighbours = {0};
     const StallReport report = report_stall(asker, job.everyone, answers, job.hosts);
-    CHECK(report.culprit == 0 && report.findings.rfind("rank 0 on node0 did not answer", 0) == 0);
-    if (!report.is_left_to_others) speakers.push_back(asker);
+    CHECK(report.root_cause == 0 &&
+          report.findings.rfind("rank 0 on node0 did not answer", 0) == 0);
+    if (!report.is_left_to_others) reporters.push_back(asker);
   }
-  CHECK(speakers == std::vector<int>{1, 2, 8, 16});
+  CHECK(reporters == std::vector<int>{1, 2, 8, 16});
 }
 
 TEST(a_stall_tells_the_slow_the_diverged_and_the_held_up_apart) {
@@ -71,7 +72,7 @@ TEST(a_stall_tells_the_slow_the_diverged_and_the_held_up_apart) {
     others_wait.signal();
     const Failure failure = THROWN(Failure, started.result());
     failed.signal();
-    CHECK(failure.type == Failure::Type::Stalled && failure.culprit == 6);
+    CHECK(failure.type == Failure::Type::Stalled && failure.root_cause == 6);
     CHECK_CONTAINS(failure.what(), "rank 6 on node2 did not call it (slow)");
     if (occurrences(failure.what(), "s for allreduce") == 0) return;  // another asked first
     CHECK_CONTAINS(failure.what(), "rank 4 on node2 did not call it, but barrier (diverged)");

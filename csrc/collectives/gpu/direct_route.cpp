@@ -3,14 +3,15 @@
 namespace hpcdl {
 namespace {
 
-PeerGroup columns_in_turn(const Layout& layout, Transport& transport, int tag, Memory& memory) {
+PeerGroup cross_groups_in_turn(const Layout& layout, Transport& transport, int tag,
+                               Memory& memory) {
   std::vector<int> ranks;
   size_t me = 0;
-  for (size_t seat = 0; seat < layout.largest_node; ++seat) {
+  for (size_t local_rank = 0; local_rank < layout.largest_node; ++local_rank) {
     for (const std::vector<size_t>& node : layout.nodes) {
-      if (seat >= node.size()) continue;
-      if (node[seat] == layout.me) me = ranks.size();
-      ranks.push_back(layout.ranks[node[seat]]);
+      if (local_rank >= node.size()) continue;
+      if (node[local_rank] == layout.me) me = ranks.size();
+      ranks.push_back(layout.ranks[node[local_rank]]);
     }
   }
   return PeerGroup(transport, tag, std::move(ranks), me, &memory);
@@ -21,7 +22,7 @@ PeerGroup columns_in_turn(const Layout& layout, Transport& transport, int tag, M
 DirectRoute::DirectRoute(const Layout& layout, Transport& transport, int tag, GpuMemory& memory)
     : memory_(memory),
       by_rank_(transport, tag, layout.ranks, layout.me, &memory),
-      by_column_(columns_in_turn(layout, transport, tag, memory)) {}
+      by_cross_group_(cross_groups_in_turn(layout, transport, tag, memory)) {}
 
 void DirectRoute::allreduce(Waiter& waiter, const Reduction& reduction, Region input,
                             Region output) {
@@ -29,7 +30,7 @@ void DirectRoute::allreduce(Waiter& waiter, const Reduction& reduction, Region i
   for (size_t at = 0; at < input.size(); at += window) {
     char* const partials =
         memory_.partials_of(reduction, input.slice(at, window), Scratch::Partials);
-    by_column_.allreduce(waiter, reduction, partials, output.slice(at, window));
+    by_cross_group_.allreduce(waiter, reduction, partials, output.slice(at, window));
   }
 }
 

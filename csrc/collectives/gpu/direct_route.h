@@ -31,8 +31,9 @@ class DirectRoute final : public Route {
  private:
   GpuMemory& memory_;
   PeerGroup by_rank_;
-  // Column after column. The first steps of an allreduce, which move most, then stay in a node.
-  PeerGroup by_column_;
+  // One cross-node group after another. The first steps of an allreduce, which move most, then stay
+  // in a node.
+  PeerGroup by_cross_group_;
 };
 
 }  // namespace hpcdl

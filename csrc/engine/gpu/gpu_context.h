@@ -1,4 +1,4 @@
-// What the lanes of one engine share of its GPU. It exists from the first GPU tensor on.
+// What the queues of one engine share of its GPU. It exists from the first GPU tensor on.
 #pragma once
 
 #include <deque>

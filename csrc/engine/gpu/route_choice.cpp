@@ -5,14 +5,14 @@
 namespace hpcdl {
 namespace {
 
-struct Equipment {
+struct Capabilities {
   bool has_gpu, has_nccl, has_gpu_aware_mpi;
   GpuRoute wanted;
   uint32_t card;  // tells apart the GPUs of one host
   uint64_t window_bytes;
 };
 
-Equipment equipment_of(const GpuContext* context) {
+Capabilities capabilities_of(const GpuContext* context) {
   if (!context) return {};
   const GpuOptions& options = context->options;
   const std::string bus_id = context->gpu->enter()->bus_id(options.index);
@@ -28,10 +28,10 @@ Equipment equipment_of(const GpuContext* context) {
 
 GpuRouteChoice choose_gpu_route(Context& context, Communicator& host, Waiter& waiter) {
   const Layout& layout = host.layout();
-  std::vector<Equipment> all(layout.size());
-  all[layout.me] = equipment_of(context.gpu());
-  host.allgather(waiter, split(Region(all.data(), all.size() * sizeof(Equipment)),
-                               even_bounds(all.size(), all.size(), sizeof(Equipment))));
+  std::vector<Capabilities> all(layout.size());
+  all[layout.me] = capabilities_of(context.gpu());
+  host.allgather(waiter, split(Region(all.data(), all.size() * sizeof(Capabilities)),
+                               even_bounds(all.size(), all.size(), sizeof(Capabilities))));
 
   std::vector<int> no_gpu, no_nccl, no_mpi, dissenters;
   std::set<std::pair<std::string, uint32_t>> cards;

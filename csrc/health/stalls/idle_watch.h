@@ -56,7 +56,7 @@ class IdleWatch {
     if (waited >= interval && now - last_question_.load() >= interval) {
       last_question_ = now;
       awaits_answer_ = true;
-      send(Line::Question);
+      send(MessageType::Question);
       if (has_worked()) spread_news();
     }
     return std::min(waited, now - last_work_.load());
@@ -72,25 +72,25 @@ class IdleWatch {
  private:
   static constexpr int kQuestionsPerLimit = 30;
 
-  enum class Line : uint8_t { Question, Answer, News };
+  enum class MessageType : uint8_t { Question, Answer, News };
 
-  void send(Line line, int receiver = SideChannel::kEveryone) {
+  void send(MessageType type, int receiver = SideChannel::kEveryone) {
     std::string message;
-    put(message, line, rank_);
+    put(message, type, rank_);
     membership_.send(Topic::Idle, message, receiver);
   }
 
   void hear(std::string_view message) {
     Reader reader(message);
-    const auto line = reader.get<Line>();
-    if (line == Line::Answer) return spread_news();
-    (line == Line::News ? last_work_ : last_question_) = Clock::now();
-    if (line == Line::Question && has_worked()) send(Line::Answer, reader.get<int>());
+    const auto type = reader.get<MessageType>();
+    if (type == MessageType::Answer) return spread_news();
+    (type == MessageType::News ? last_work_ : last_question_) = Clock::now();
+    if (type == MessageType::Question && has_worked()) send(MessageType::Answer, reader.get<int>());
   }
 
   void spread_news() {
     last_work_ = Clock::now();
-    if (awaits_answer_.exchange(false)) send(Line::News);
+    if (awaits_answer_.exchange(false)) send(MessageType::News);
   }
 
   // Since the last time that it was asked.

@@ -14,7 +14,7 @@ constexpr size_t kSpansNamed = 16;
 constexpr size_t kFindingsShown = 6;
 constexpr size_t kStacksShown = 4;
 
-using Answers = std::map<int, RollCallAnswer>;
+using Answers = std::map<int, RankStatus>;
 
 // Ranks with one verdict and one text.
 struct Group {
@@ -28,7 +28,7 @@ template <class TextOf>
 std::vector<Group> grouped(const std::vector<int>& ranks, const Answers& answers, TextOf text_of) {
   std::map<std::pair<Verdict, std::string>, std::vector<int>> alike;
   for (const int rank : ranks) {
-    const RollCallAnswer& answer = answers.at(rank);
+    const RankStatus& answer = answers.at(rank);
     alike[{answer.verdict, text_of(answer)}].push_back(rank);
   }
   std::vector<Group> groups;
@@ -60,7 +60,7 @@ std::string ranks_and_hosts(const std::vector<int>& ranks, const std::vector<std
   return text;
 }
 
-std::string finding_of(const RollCallAnswer& answer) {
+std::string finding_of(const RankStatus& answer) {
   if (answer.verdict == Verdict::Stopped) return "did not answer (stopped, or cut off)";
   if (answer.verdict == Verdict::Unreachable) return "cannot be asked (behind a silent rank)";
   return "did not call it" + (answer.waits_for.empty() ? "" : ", but " + answer.waits_for) +
@@ -117,14 +117,14 @@ std::string stacks_text(std::vector<int> ranks, const Answers& answers,
   const auto is_unknown = [&](int rank) { return answers.at(rank).recent_operations.empty(); };
   ranks.erase(std::remove_if(ranks.begin(), ranks.end(), is_unknown), ranks.end());
   const std::vector<Group> groups =
-      grouped(ranks, answers, [](const auto& answer) { return answer.whereabouts.stack; });
+      grouped(ranks, answers, [](const auto& answer) { return answer.trace.stack; });
   std::string text;
   for (size_t index = 0; index < std::min(groups.size(), kStacksShown); ++index) {
     const Group& group = groups[index];
-    const RollCallAnswer& first = answers.at(group.ranks[0]);
+    const RankStatus& first = answers.at(group.ranks[0]);
     if (!group.text.empty()) {
       text += "hpcdl:   " + ranks_and_hosts(group.ranks, hosts) +
-              (group.ranks.size() == 1 ? " is" : " are") + " here (" + first.whereabouts.activity +
+              (group.ranks.size() == 1 ? " is" : " are") + " here (" + first.trace.activity +
               "), most recent call last:\n";
     }
     std::istringstream stack(group.text);
@@ -137,16 +137,18 @@ std::string stacks_text(std::vector<int> ranks, const Answers& answers,
   return text;
 }
 
-// A stopped rank 0 cuts a job into as many islands as it has hosts, and each calls its own roll.
-bool enough_speak_before(int asker, const Answers& answers, const std::vector<std::string>& hosts) {
-  std::set<std::string> islands;
+// A stopped rank 0 cuts a job into as many partitions as it has hosts, and each makes its own
+// query.
+bool enough_report_before(int asker, const Answers& answers,
+                          const std::vector<std::string>& hosts) {
+  std::set<std::string> partitions;
   int on_my_host = 0;
   for (auto entry = answers.begin(); entry->first < asker; ++entry) {
     if (entry->second.verdict != Verdict::Unreachable) continue;
-    islands.insert(hosts[entry->first]);
+    partitions.insert(hosts[entry->first]);
     on_my_host += hosts[entry->first] == hosts[asker];
   }
-  return on_my_host >= 2 || islands.size() >= 3;
+  return on_my_host >= 2 || partitions.size() >= 3;
 }
 
 }  // namespace
@@ -160,15 +162,15 @@ StallReport report_stall(int asker, const std::vector<int>& needed, Answers answ
     answers.at(rank).verdict == Verdict::Arrived ? void(++arrived) : missing.push_back(rank);
   }
   const std::vector<Group> groups = grouped(missing, answers, finding_of);
-  int culprit = groups.empty() ? asker : groups[0].ranks[0];
+  int root_cause = groups.empty() ? asker : groups[0].ranks[0];
 
   // Of two sides that wait for each other, either may be wrong. The smaller is likelier to be.
   const bool has_diverged = !groups.empty() && groups[0].verdict == Verdict::Diverged;
-  if (has_diverged && arrived < groups[0].ranks.size()) culprit = asker;
+  if (has_diverged && arrived < groups[0].ranks.size()) root_cause = asker;
   std::string details = stacks_text(missing, answers, hosts);
   if (has_diverged || groups.empty()) details += stacks_text({asker}, answers, hosts);
-  return {findings_text(groups, hosts), details, culprit,
-          enough_speak_before(asker, answers, hosts)};
+  return {findings_text(groups, hosts), details, root_cause,
+          enough_report_before(asker, answers, hosts)};
 }
 
 }  // namespace hpcdl

@@ -1,4 +1,4 @@
-// Turns the answers to a roll call into a report, whose length does not grow with the job.
+// Turns the answers to a status query into a report, whose length does not grow with the job.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 namespace hpcdl {
 
 // Where a rank's program is.
-struct Whereabouts {
+struct StackTrace {
   std::string activity;  // such as "asleep"
   std::string stack;     // whole lines, outermost first; empty if unknown
 };
@@ -17,10 +17,10 @@ struct Whereabouts {
 // In the order of a report: the likeliest cause first.
 enum class Verdict : uint8_t { Stopped, Slow, Diverged, HeldUp, Unreachable, Arrived };
 
-struct RollCallAnswer {
+struct RankStatus {
   Verdict verdict = Verdict::Slow;
   std::string waits_for;  // the label of another operation that is pending there, if any
-  Whereabouts whereabouts;
+  StackTrace trace;
   std::string recent_operations;
   std::vector<int> neighbours;  // on the side channel
 };
@@ -28,13 +28,12 @@ struct RollCallAnswer {
 struct StallReport {
   std::string findings;  // part of one line
   std::string details;   // whole lines
-  int culprit;
+  int root_cause;
   bool is_left_to_others;  // the asker is cut off from lower ranks, which report the same
 };
 
 // `answers` has the asker's own. `needed` is sorted.
 StallReport report_stall(int asker, const std::vector<int>& needed,
-                         std::map<int, RollCallAnswer> answers,
-                         const std::vector<std::string>& hosts);
+                         std::map<int, RankStatus> answers, const std::vector<std::string>& hosts);
 
 }  // namespace hpcdl

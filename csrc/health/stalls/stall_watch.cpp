@@ -17,13 +17,13 @@ constexpr std::chrono::milliseconds kTurnTime{500};
 // Every rank may be waiting for something else.
 constexpr int kSubjectsAtATime = 4;
 
-enum class Line : uint8_t { Question, Answer };
+enum class MessageType : uint8_t { Question, Answer };
 
 std::string subject_of(const Operation& operation) {
   std::string subject;
   put(subject, operation.set_key);
-  put_text(subject,
-           is_message(operation.kind) ? operation.label() : match_key(operation, operation.ticket));
+  put_text(subject, is_message(operation.kind) ? operation.label()
+                                               : match_key(operation, operation.sequence));
   return subject;
 }
 
@@ -37,13 +37,13 @@ std::string as_one_line(std::string_view text) {
 
 StallWatch::StallWatch(Membership& membership, int rank, const std::vector<std::string>& hosts,
                        StallLimits limits, const RecentOperations& recent,
-                       std::function<Whereabouts()> locate)
+                       std::function<StackTrace()> read_stack)
     : membership_(membership),
       rank_(rank),
       hosts_(hosts),
       limits_(limits),
       recent_(recent),
-      locate_(std::move(locate)),
+      read_stack_(std::move(read_stack)),
       idle_watch_(membership, rank, limits.idle, recent) {
   membership_.listen(Topic::Stall, [this](std::string_view message) { hear(message); });
 }
@@ -109,7 +109,7 @@ std::optional<Failure> StallWatch::watch(Inquiry& inquiry, const Operation& olde
     return std::nullopt;
   }
   auto answers = std::move(answers_.extract(std::exchange(inquiry.number, 0)).mapped());
-  if (!is_fatal && roll_calls_[subject].asker < rank_) return std::nullopt;  // both asked at once
+  if (!is_fatal && queries_[subject].asker < rank_) return std::nullopt;  // both asked at once
   lock.unlock();
 
   answers[rank_].neighbours = membership_.neighbours();
@@ -124,7 +124,7 @@ std::optional<Failure> StallWatch::watch(Inquiry& inquiry, const Operation& olde
     inquiry.warned_of = oldest.serial;
   }
   if (!is_fatal) return std::nullopt;
-  return Failure(Failure::Type::Stalled, membership_.caused_here(event).what(), report.culprit);
+  return Failure(Failure::Type::Stalled, membership_.caused_here(event).what(), report.root_cause);
 }
 
 void StallWatch::say_it_passed(const Operation& operation) const {
@@ -156,9 +156,9 @@ std::string StallWatch::ending(const Operation& operation, bool is_fatal) const 
 bool StallWatch::may_ask(const std::string& subject, bool is_fatal, Clock::duration interval) {
   const std::lock_guard lock(mutex_);
   const auto now = Clock::now();
-  if (is_fatal) return last_fatal_roll_call_ < now - 2 * kAnswerTime;
+  if (is_fatal) return last_fatal_query_ < now - 2 * kAnswerTime;
   int current = 0;
-  for (const auto& [about, call] : roll_calls_) {
+  for (const auto& [about, call] : queries_) {
     if (now - call.time < interval && (about == subject || ++current == kSubjectsAtATime)) {
       return false;
     }
@@ -167,10 +167,10 @@ bool StallWatch::may_ask(const std::string& subject, bool is_fatal, Clock::durat
 }
 
 // With the lock held.
-void StallWatch::note_roll_call(const std::string& subject, bool is_fatal, int asker) {
+void StallWatch::note_query(const std::string& subject, bool is_fatal, int asker) {
   const auto now = Clock::now();
-  if (is_fatal) last_fatal_roll_call_ = now;
-  RollCall& call = roll_calls_.try_emplace(subject, RollCall{now, asker}).first->second;
+  if (is_fatal) last_fatal_query_ = now;
+  Query& call = queries_.try_emplace(subject, Query{now, asker}).first->second;
   const bool is_simultaneous = now - call.time < kTurnTime;
   call = {now, is_simultaneous ? std::min(call.asker, asker) : asker};
 }
@@ -184,46 +184,46 @@ void StallWatch::ask(Inquiry& inquiry, const Operation& operation, bool is_fatal
     inquiry.operation = operation.serial;
     inquiry.asked = Clock::now();
     answers_[inquiry.number];
-    note_roll_call(subject, is_fatal, rank_);
+    note_query(subject, is_fatal, rank_);
   }
   std::string message;
-  put(message, Line::Question);
+  put(message, MessageType::Question);
   put(message, rank_);
   put(message, inquiry.number);
   put_text(message, subject);
   put(message, is_fatal);
   put(message, operation.set_key);
-  put_text(message, is_message(operation.kind) ? "" : match_key(operation, operation.ticket));
+  put_text(message, is_message(operation.kind) ? "" : match_key(operation, operation.sequence));
   put(message, operation.peer);
   membership_.send(Topic::Stall, message);
 }
 
 void StallWatch::hear(std::string_view message) {
   Reader reader(message);
-  const auto line = reader.get<Line>();
+  const auto type = reader.get<MessageType>();
   const int sender = reader.get<int>();
   const auto number = reader.get<uint64_t>();
   std::unique_lock lock(mutex_);
-  if (line == Line::Question) {
+  if (type == MessageType::Question) {
     const std::string subject(reader.get_text());
-    note_roll_call(subject, reader.get<bool>(), sender);
+    note_query(subject, reader.get<bool>(), sender);
     lock.unlock();
     return answer(number, {sender, reader.get<uint64_t>(), std::string(reader.get_text()),
                            reader.get<int>()});
   }
   if (!answers_.count(number)) return;
-  RollCallAnswer& answer = answers_[number][sender];
+  RankStatus& answer = answers_[number][sender];
   answer.verdict = reader.get<Verdict>();
   answer.waits_for = reader.get_text();
-  answer.whereabouts.activity = reader.get_text();
-  answer.whereabouts.stack = reader.get_text();
+  answer.trace.activity = reader.get_text();
+  answer.trace.stack = reader.get_text();
   answer.recent_operations = reader.get_text();
   while (!reader.at_end()) answer.neighbours.push_back(reader.get<int>());
 }
 
 // Ranks that are not needed answer too, to show how far the question came.
 void StallWatch::answer(uint64_t number, const Question& question) {
-  RollCallAnswer answer;
+  RankStatus answer;
   {
     const std::lock_guard lock(responder_mutex_);
     if (const auto needed = respond_ ? respond_(question) : std::nullopt) {
@@ -232,20 +232,20 @@ void StallWatch::answer(uint64_t number, const Question& question) {
     }
   }
   std::string reply;
-  put(reply, Line::Answer);
+  put(reply, MessageType::Answer);
   put(reply, rank_);
   put(reply, number);
   put(reply, answer.verdict);
   put_text(reply, answer.waits_for);
-  put_text(reply, answer.whereabouts.activity);
-  put_text(reply, answer.whereabouts.stack);
+  put_text(reply, answer.trace.activity);
+  put_text(reply, answer.trace.stack);
   put_text(reply, answer.recent_operations);
   for (const int neighbour : membership_.neighbours()) put(reply, neighbour);
   membership_.send(Topic::Stall, reply, question.asker);
 }
 
-void StallWatch::add_details(RollCallAnswer& answer) const {
-  if (locate_) answer.whereabouts = locate_();
+void StallWatch::add_details(RankStatus& answer) const {
+  if (read_stack_) answer.trace = read_stack_();
   FixedText recent;
   recent_.describe(recent);
   answer.recent_operations = recent.view();

@@ -1,5 +1,5 @@
 // Explains an operation that has been pending for too long. The ranks that hold it up are not in
-// the collective, so a waiting rank calls the roll over the side channel.
+// the collective, so a waiting rank queries their status over the side channel.
 #pragma once
 
 #include <map>
@@ -28,9 +28,9 @@ class StallWatch {
     int peer;               // only for those
   };
   // Gives the verdict on this rank and what it waits for, or nothing if it is not needed.
-  using Responder = std::function<std::optional<RollCallAnswer>(const Question&)>;
+  using Responder = std::function<std::optional<RankStatus>(const Question&)>;
 
-  // One lane's questioning, kept from one call of watch() to the next.
+  // One queue's questioning, kept from one call of watch() to the next.
   struct Inquiry {
     uint64_t number = 0;  // zero while none is open
     uint64_t operation = 0;
@@ -40,16 +40,16 @@ class StallWatch {
     Clock::time_point earliest_start{};  // of any wait, once suspensions are taken off
   };
 
-  // `locate` may be null. Any thread calls it, whatever the program is doing.
+  // `read_stack` may be null. Any thread calls it, whatever the program is doing.
   StallWatch(Membership& membership, int rank, const std::vector<std::string>& hosts,
              StallLimits limits, const RecentOperations& recent,
-             std::function<Whereabouts()> locate);
+             std::function<StackTrace()> read_stack);
   ~StallWatch();
 
   // `respond` runs on the side channel's thread. It is not called after it has been replaced.
   void answer_with(Responder respond);
 
-  // Called several times a second with a lane's oldest operation and the sorted ranks that it
+  // Called several times a second with a queue's oldest operation and the sorted ranks that it
   // needs. Prints warnings, and returns the cause that should end the job once a limit has passed.
   std::optional<Failure> watch(Inquiry& inquiry, const Operation& oldest,
                                const std::vector<int>& ranks);
@@ -62,18 +62,18 @@ class StallWatch {
   IdleWatch::Polling start_polling() { return IdleWatch::Polling(idle_watch_); }
 
  private:
-  struct RollCall {
+  struct Query {
     Clock::time_point time;
     int asker;
   };
 
   Clock::duration time_waited(Inquiry& inquiry, Clock::time_point since);
   bool may_ask(const std::string& subject, bool is_fatal, Clock::duration interval);
-  void note_roll_call(const std::string& subject, bool is_fatal, int asker);
+  void note_query(const std::string& subject, bool is_fatal, int asker);
   void ask(Inquiry& inquiry, const Operation& operation, bool is_fatal);
   void hear(std::string_view message);
   void answer(uint64_t number, const Question& question);
-  void add_details(RollCallAnswer& answer) const;
+  void add_details(RankStatus& answer) const;
   void say_it_passed(const Operation& operation) const;
   std::string ending(const Operation& operation, bool is_fatal) const;
 
@@ -82,7 +82,7 @@ class StallWatch {
   const std::vector<std::string>& hosts_;
   const StallLimits limits_;
   const RecentOperations& recent_;
-  const std::function<Whereabouts()> locate_;
+  const std::function<StackTrace()> read_stack_;
   IdleWatch idle_watch_;
 
   std::mutex responder_mutex_;
@@ -90,9 +90,9 @@ class StallWatch {
 
   std::mutex mutex_;
   uint64_t inquiries_ = 0;
-  std::map<uint64_t, std::map<int, RollCallAnswer>> answers_;  // by inquiry and rank
-  std::map<std::string, RollCall> roll_calls_;  // the last by anybody, about each subject
-  Clock::time_point last_fatal_roll_call_ = Clock::time_point::min();
+  std::map<uint64_t, std::map<int, RankStatus>> answers_;  // by inquiry and rank
+  std::map<std::string, Query> queries_;  // the last by anybody, about each subject
+  Clock::time_point last_fatal_query_ = Clock::time_point::min();
 };
 
 }  // namespace hpcdl

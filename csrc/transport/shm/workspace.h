@@ -10,24 +10,25 @@ namespace hpcdl {
 // Where the members of a process set on one node meet. In each step every member fills its slot,
 // calls sync(), and reads any slots it likes. A member has two slots and alternates: it refills one
 // only after the next sync, which nobody passes before all have finished reading.
-class Board {
+class SharedWorkspace {
  public:
   static size_t bytes_for(size_t members, size_t slot_bytes) {
     return sizeof(Header) + 3 * members * slot_bytes;
   }
 
   // `members` are ranks within the node, and `me` indexes them.
-  Board(NodeMemory& memory, uint64_t offset, size_t slot_bytes, std::vector<int> members, size_t me)
+  SharedWorkspace(NodeMemory& memory, uint64_t offset, size_t slot_bytes, std::vector<int> members,
+                  size_t me)
       : memory_(memory),
         offset_(offset),
         slot_bytes_(slot_bytes),
         members_(std::move(members)),
         me_(me),
-        tray_bytes_(slot_bytes / std::max<size_t>(1, size() - 1) / kCacheLine * kCacheLine),
+        pair_buffer_bytes_(slot_bytes / std::max<size_t>(1, size() - 1) / kCacheLine * kCacheLine),
         base_(memory.file().map(offset, bytes_for(size(), slot_bytes))) {}
-  Board(const Board&) = delete;
+  SharedWorkspace(const SharedWorkspace&) = delete;
 
-  ~Board() {
+  ~SharedWorkspace() {
     if (header().departures.fetch_add(1) + 1 == size()) {
       memory_.file().discard(offset_, bytes_for(size(), slot_bytes_));
     }
@@ -40,15 +41,16 @@ class Board {
   char* next_slot() const { return slot(me_, step_ + 1); }
   const char* slot_of(size_t member) const { return slot(member, step_); }
 
-  // What only one peer reads goes by tray. Each pair has two, which they swap: a member fills its
-  // trays, calls swap_trays(), and reads those that it then holds. Refilling cache lines that it
-  // has just read is several times faster than taking them back from the other core.
-  size_t tray_bytes() const { return tray_bytes_; }
-  char* tray(size_t peer) const {
+  // What only one peer reads goes through pairwise buffers. Each pair has two, which they swap:
+  // a member fills its buffers, calls swap_pair_buffers(), and reads those that it then holds.
+  // Refilling cache lines that it has just read is several times faster than taking them back from
+  // the other core.
+  size_t pair_buffer_bytes() const { return pair_buffer_bytes_; }
+  char* pair_buffer(size_t peer) const {
     const size_t owner = swaps_ % 2 ? peer : me_, other = peer + me_ - owner;
-    return slot(size(), 0) + owner * slot_bytes_ + (other - (other > owner)) * tray_bytes_;
+    return slot(size(), 0) + owner * slot_bytes_ + (other - (other > owner)) * pair_buffer_bytes_;
   }
-  void swap_trays(Waiter& waiter) {
+  void swap_pair_buffers(Waiter& waiter) {
     sync(waiter, Awaited::Data);
     ++swaps_;
   }
@@ -85,7 +87,7 @@ class Board {
   const size_t slot_bytes_;
   const std::vector<int> members_;
   const size_t me_;
-  const size_t tray_bytes_;
+  const size_t pair_buffer_bytes_;
   const std::shared_ptr<char> base_;
   uint64_t step_ = 0;
   uint64_t swaps_ = 0;
