@@ -14,7 +14,7 @@ from hpcdl.bench.request import Request
 from hpcdl.bench.results import Results
 from hpcdl.bench.units import format_change, format_size
 from hpcdl.bench.worker.plan import CHUNK_BYTES, FUSION_BYTES
-from hpcdl.cluster.site_schema import FORMAT_VERSION
+from hpcdl.cluster.sites.schema import FORMAT_VERSION
 from hpcdl.common import settings
 
 _CANDIDATES = {

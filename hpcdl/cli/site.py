@@ -10,8 +10,8 @@ import click
 import msgspec
 
 from hpcdl.cli.job_options import json_option, refusals
-from hpcdl.cluster import site, site_survey
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.sites import profiles, survey
 
 
 @click.group("site")
@@ -23,8 +23,8 @@ def command() -> None:
 @json_option
 def list_profiles(as_json: bool) -> None:
     """List the profiles. A star marks the one in use."""
-    active, file = site.chosen_profile(None, os.environ)
-    profiles = site.named_profiles() | ({active: [file]} if file else {})
+    active, file = profiles.chosen_profile(None, os.environ)
+    known = profiles.named_profiles() | ({active: [file]} if file else {})
     entries = [
         {
             "name": name,
@@ -32,12 +32,12 @@ def list_profiles(as_json: bool) -> None:
             "description": _description(files),
             "files": list(map(str, files)),
         }
-        for name, files in sorted(profiles.items())
+        for name, files in sorted(known.items())
     ]
     if as_json:
         click.echo(json.dumps(entries, indent=2))
         return
-    width = max(map(len, profiles))
+    width = max(map(len, known))
     for entry in entries:
         click.echo(
             f"{'*' if entry['active'] else ' '} {entry['name']:{width}}  {entry['description']}"
@@ -50,7 +50,7 @@ def list_profiles(as_json: bool) -> None:
 def show(choice: str | None, as_json: bool) -> None:
     """Print a profile as hpcdl submit sees it from here, with all its layers merged."""
     with refusals():
-        profile = site.load_site(choice, Path.cwd(), os.environ)
+        profile = profiles.load_site(choice, Path.cwd(), os.environ)
     if as_json:
         click.echo(json.dumps(msgspec.to_builtins(profile, enc_hook=str), indent=2))
         return
@@ -58,20 +58,20 @@ def show(choice: str | None, as_json: bool) -> None:
         click.echo(f"# from {click.format_filename(path)}")
     if not profile.files:
         click.echo("# There is no profile. hpcdl submit works without one; site init writes one.")
-    click.echo(site_survey.as_toml(profile.site), nl=False)
+    click.echo(survey.as_toml(profile.site), nl=False)
 
 
 @command.command()
 @click.option("-o", "--output", metavar="FILE", help="Write there instead; - for stdout.")
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
-@click.argument("name", default=site.DEFAULT_NAME)
+@click.argument("name", default=profiles.DEFAULT_NAME)
 def init(name: str, output: str | None, force: bool) -> None:
     """Write your profile NAME from sinfo, scontrol and the loaded modules."""
-    if site.chosen_profile(name, {}) != (name, None):
+    if profiles.chosen_profile(name, {}) != (name, None):
         raise click.UsageError(f"{name!r} is not a plain name; give a file with --output")
-    path = Path(output) if output else site.user_folder() / f"{name}.toml"
+    path = Path(output) if output else profiles.user_folder() / f"{name}.toml"
     with refusals():
-        text = site_survey.draft_profile(os.environ)
+        text = survey.draft_profile(os.environ)
         if output == "-":
             click.echo(text, nl=False)
             return
@@ -84,6 +84,6 @@ def init(name: str, output: str | None, force: bool) -> None:
 
 def _description(files: list[Path]) -> str:
     try:
-        return site.site_from(files).description
+        return profiles.site_from(files).description
     except ClusterError as error:
         return f"unusable: {error}"

@@ -17,7 +17,7 @@ from hpcdl.bench.job import BenchError
 from hpcdl.bench.request import Request
 from hpcdl.bench.tables import render
 from hpcdl.cli.bench import command
-from hpcdl.cluster.site import site_from
+from hpcdl.cluster.sites.profiles import site_from
 from hpcdl.common import settings
 
 from support import HPCDL, conda_prefix, framework_variables, require

@@ -14,7 +14,7 @@ from stored import training
 
 import hpcdl
 import hpcdl.torch as hvd
-from hpcdl.cluster.site import load_site
+from hpcdl.cluster.sites.profiles import load_site
 
 from support import HPCDL, framework_variables
 

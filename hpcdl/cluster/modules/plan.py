@@ -16,8 +16,8 @@ from hpcdl.cluster.modules.frameworks import FRAMEWORKS, Build
 from hpcdl.cluster.modules.installation import Installation
 from hpcdl.cluster.modules.names import accelerator_part, compiler_part, mpi_part
 from hpcdl.cluster.mpi import Mpi, find_mpi
-from hpcdl.cluster.site import chosen_profile, load_site, user_folder
-from hpcdl.cluster.site_schema import Site
+from hpcdl.cluster.sites.profiles import chosen_profile, load_site, user_folder
+from hpcdl.cluster.sites.schema import Site
 
 _NAME_PART = r"\w[\w.+@-]*"
 _SYSTEM_PREFIXES = (Path("/"), Path("/usr"))

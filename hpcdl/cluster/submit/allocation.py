@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.site import load_site
+from hpcdl.cluster.sites.profiles import load_site
 from hpcdl.cluster.slurm import commands
 from hpcdl.cluster.slurm.directives import gpus_in_gres
 from hpcdl.cluster.slurm.job_record import prepare_jobs_folder

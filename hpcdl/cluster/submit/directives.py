@@ -11,9 +11,9 @@ from pathlib import Path
 
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.site_schema import Site
+from hpcdl.cluster.sites.containers import container_words
+from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.slurm.directives import Directives, gpus_in_gres
-from hpcdl.cluster.submit.containers import container_words
 from hpcdl.cluster.submit.program import name_for
 from hpcdl.cluster.submit.request import JobRequest
 

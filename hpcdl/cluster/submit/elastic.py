@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.site_schema import Site
+from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.submit.directives import Shape
 from hpcdl.cluster.submit.launchers import Launcher, Place
 from hpcdl.cluster.submit.request import JobRequest

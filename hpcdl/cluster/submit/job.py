@@ -16,12 +16,12 @@ from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.modules import lmod
 from hpcdl.cluster.modules.python import check_module_python
 from hpcdl.cluster.mpi import Mpi, find_mpi
-from hpcdl.cluster.site import load_site
-from hpcdl.cluster.site_schema import Site
+from hpcdl.cluster.sites.containers import check_container, container_words
+from hpcdl.cluster.sites.profiles import load_site
+from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.slurm.directives import Directives
 from hpcdl.cluster.slurm.job_record import jobs_folder
 from hpcdl.cluster.submit import limits
-from hpcdl.cluster.submit.containers import check_container, container_words
 from hpcdl.cluster.submit.directives import (
     Shape,
     check_site_rules,

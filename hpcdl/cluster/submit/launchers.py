@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.mpi import Mpi
-from hpcdl.cluster.site_schema import Site
+from hpcdl.cluster.sites.schema import Site
 from hpcdl.common.wording import nearest
 
 LAUNCHERS = ("mpirun_rsh", "srun", "mpiexec", "mpirun", "torchrun")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.site_schema import Partition
+from hpcdl.cluster.sites.schema import Partition
 from hpcdl.cluster.slurm.directives import Directives
 from hpcdl.cluster.submit.directives import Shape
 from hpcdl.common.wording import counted, nearest

@@ -12,7 +12,7 @@ from pathlib import Path
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.mpi import Mpi
 from hpcdl.cluster.mpi_stacks import Rule
-from hpcdl.cluster.site_schema import Site
+from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.submit import python_environment
 from hpcdl.cluster.submit.request import JobRequest
 

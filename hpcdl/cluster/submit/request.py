@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.site_schema import ACCELERATORS, FRAMEWORKS, Site
+from hpcdl.cluster.sites.schema import ACCELERATORS, FRAMEWORKS, Site
 from hpcdl.common.wording import nearest
 
 WARN_BEFORE_SECONDS = 180

@@ -14,9 +14,9 @@ from typing import Any
 
 import msgspec
 
-from hpcdl.cluster import site_survey
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.modules import lmod
+from hpcdl.cluster.sites import survey
 from hpcdl.cluster.slurm import commands, job_record
 from hpcdl.cluster.slurm.commands import JobId, NoAnswerError
 from hpcdl.cluster.slurm.job_listing import from_controller
@@ -159,7 +159,7 @@ def _check_against_cluster(job: Job, script: bytes) -> None:
     commands.check_switches(job.directives)
     _check_dependencies(job)
     try:
-        partitions, default = commands.patiently(site_survey.partitions)
+        partitions, default = commands.patiently(survey.partitions)
     except NoAnswerError as error:
         raise ClusterError(f"{error}; nothing was submitted") from None
     except ClusterError:

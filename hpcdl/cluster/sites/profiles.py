@@ -12,21 +12,22 @@ from typing import Any
 import msgspec
 import platformdirs
 
-from hpcdl.cluster import site_schema, time_limit
+from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.site_schema import FORMAT_VERSION, Site
+from hpcdl.cluster.sites import schema
+from hpcdl.cluster.sites.schema import FORMAT_VERSION, Site
 from hpcdl.cluster.toml_files import checked, merged, read_toml
 from hpcdl.common.wording import nearest
 
 SITE_VARIABLE = "HPCDL_SITE"
 DEFAULT_NAME = "default"
 PROJECT_FILE = "hpcdl.toml"
-_TABLES = (Site, site_schema.Partition, site_schema.SiteLauncher, site_schema.Container)
+_TABLES = (Site, schema.Partition, schema.SiteLauncher, schema.Container)
 _PATH_KEYS = ("mpi_home", "gdrcopy_lib", "template", "jobs_folder")
 _CHOICES = {
-    "gpu_request": site_schema.GPU_REQUESTS,
-    "framework": site_schema.FRAMEWORKS,
-    "accelerator": site_schema.ACCELERATORS,
+    "gpu_request": schema.GPU_REQUESTS,
+    "framework": schema.FRAMEWORKS,
+    "accelerator": schema.ACCELERATORS,
 }
 
 
@@ -46,7 +47,7 @@ def named_profiles() -> dict[str, list[Path]]:
     strongest_first = platformdirs.site_config_dir("hpcdl", multipath=True).split(os.pathsep)
     system = [Path(folder, "sites") for folder in reversed(strongest_first)]
     profiles: dict[str, list[Path]] = {}
-    for folder in (Path(__file__).with_name("sites"), *system, user_folder()):
+    for folder in (Path(__file__).parent, *system, user_folder()):
         for path in sorted(folder.glob("*.toml")):
             profiles.setdefault(path.stem, []).append(path)
     return profiles

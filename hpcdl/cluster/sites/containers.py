@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.site_schema import Container, Site
+from hpcdl.cluster.sites.schema import Container, Site
 from hpcdl.cluster.submit.request import JobRequest
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from hpcdl.cluster.mpi import find_mpi
-from hpcdl.cluster.site_schema import FORMAT_VERSION, Container, Partition, Site, SiteLauncher
+from hpcdl.cluster.sites.schema import FORMAT_VERSION, Container, Partition, Site, SiteLauncher
 from hpcdl.cluster.slurm import commands
 from hpcdl.cluster.slurm.directives import gpus_in_gres
 

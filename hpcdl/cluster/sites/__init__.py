@@ -1,0 +1,1 @@
+"""Site profiles: what they can say, where they are found, and the shipped examples."""
