@@ -12,13 +12,13 @@ from click.core import ParameterSource
 
 from hpcdl.cli.job_options import launch_options, refusals, report
 from hpcdl.cluster import time_limit
-from hpcdl.cluster.submit.job import Job, resolve
-from hpcdl.cluster.submit.request import (
+from hpcdl.cluster.request import (
     MAX_RESTARTS,
     WARN_BEFORE_SECONDS,
     JobRequest,
     parse_variables,
 )
+from hpcdl.cluster.submit.job import Job, resolve
 from hpcdl.cluster.submit.script import batch_script
 from hpcdl.common.wording import counted
 

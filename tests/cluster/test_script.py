@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.quoting import shell_word
+from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.submit.directives import Shape
 from hpcdl.cluster.submit.nested_launchers import check_is_one_rank
-from hpcdl.cluster.submit.request import JobRequest
 
 from support import HPCDL, conda_prefix, require
 

@@ -8,8 +8,8 @@ from itertools import product
 from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.sites.schema import Container, Site
-from hpcdl.cluster.submit.request import JobRequest
 
 
 def container_words(

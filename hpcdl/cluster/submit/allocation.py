@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.sites.profiles import load_site
 from hpcdl.cluster.slurm import commands
 from hpcdl.cluster.slurm.directives import gpus_in_gres
 from hpcdl.cluster.slurm.job_record import prepare_jobs_folder
 from hpcdl.cluster.submit.job import Job
-from hpcdl.cluster.submit.request import JobRequest
 from hpcdl.cluster.submit.script import batch_script
 from hpcdl.cluster.submit.submission import check_launcher, save_record
 from hpcdl.system import ancestry

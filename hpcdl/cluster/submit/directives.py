@@ -11,11 +11,11 @@ from pathlib import Path
 
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.sites.containers import container_words
 from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.slurm.directives import Directives, gpus_in_gres
 from hpcdl.cluster.submit.program import name_for
-from hpcdl.cluster.submit.request import JobRequest
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 _INDICES = r"[0-9]+(-[0-9]+(:[0-9]+)?)?"

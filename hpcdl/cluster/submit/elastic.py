@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.submit.directives import Shape
 from hpcdl.cluster.submit.launchers import Launcher, Place
-from hpcdl.cluster.submit.request import JobRequest
 
 _PLACE = Place(["RANK"], ["WORLD_SIZE"], ["LOCAL_RANK"], ["LOCAL_WORLD_SIZE"])
 

@@ -16,6 +16,7 @@ from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.modules import lmod
 from hpcdl.cluster.modules.python import check_module_python
 from hpcdl.cluster.mpi import Mpi, find_mpi
+from hpcdl.cluster.request import JobRequest, with_module_defaults, with_site_defaults
 from hpcdl.cluster.sites.containers import check_container, container_words
 from hpcdl.cluster.sites.profiles import load_site
 from hpcdl.cluster.sites.schema import Site
@@ -39,7 +40,6 @@ from hpcdl.cluster.submit.nested_launchers import check_is_one_rank
 from hpcdl.cluster.submit.program import check_runnable
 from hpcdl.cluster.submit.python_environment import python_folder
 from hpcdl.cluster.submit.rank_environment import RankEnvironment, rank_environment
-from hpcdl.cluster.submit.request import JobRequest, with_module_defaults, with_site_defaults
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.submit.directives import Shape
-from hpcdl.cluster.submit.request import JobRequest
 
 # These take the whole allocation, or hosts that the job cannot name.
 _CLUSTER_LAUNCHER = re.compile(r"(?:srun|mpiexec\S*|mpirun\S*|horovodrun|ibrun|hpcdl run) ")

@@ -12,9 +12,9 @@ from pathlib import Path
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.mpi import Mpi
 from hpcdl.cluster.mpi_stacks import Rule
+from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.submit import python_environment
-from hpcdl.cluster.submit.request import JobRequest
 
 _MPI_VARIABLES = ("HPCDL_MPI_HOME", "HPCDL_MPI_LIBRARY", "MPI4PY_LIBMPI")
 _GDRCOPY_HOMES = ("GDRCOPY_HOME", "GDRCOPY_ROOT", "GDRCOPY_DIR", "EBROOTGDRCOPY")
