@@ -105,8 +105,8 @@ void TraceFile::add_row(std::string_view arguments) {
   const int64_t pid = next_pid_++;
   unwritten_.add(pid == 0 ? "[\n" : ",\n", R"({"name":"process_name","ph":"M","pid":)", pid,
                  R"(,"args":{)", arguments, "}},\n",
-                 R"({"name":"process_add_recordsdex","ph":"M","pid":)", pid,
-                 R"(,"args":{"add_recordsdex":)", pid, "}}");
+                 R"({"name":"process_sort_index","ph":"M","pid":)", pid,
+                 R"(,"args":{"sort_index":)", pid, "}}");
 }
 
 TraceFile::Row& TraceFile::row_for(const Round& round, const TimelineOperation& operation,
