@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from typing import Callable
-
 
 class InitError(ValueError):
     """`init()` could not bring the ranks together."""
@@ -41,24 +37,12 @@ class StalledError(StoppedError):
     """An operation waited past the shutdown limit. `rank` is the one that held it up."""
 
 
-report_culprit: Callable[[int], None] | None = None
-report_stall: Callable[[], None] | None = None
-job_stalled = False
-"""Whether a stall has ended this job, however a framework has wrapped the error."""
-stop_is_known = False
-"""Whether the program's main thread has been told that this job has stopped."""
 stopped_prefix = ""
 """Set by the `horovod` package, whose users look for certain words."""
 
 
-def stopped_error(message: str, culprit: int, stalled: bool = False) -> StoppedError:
-    """The core makes its StoppedErrors here, so that a launcher hears who is to blame."""
-    global stop_is_known, job_stalled
-    stop_is_known |= threading.current_thread() is threading.main_thread()
-    job_stalled |= stalled
-    with contextlib.suppress(OSError):  # the launcher may be what has gone
-        if stalled and report_stall is not None:
-            report_stall()
-        if report_culprit is not None:
-            report_culprit(culprit)
-    return (StalledError if stalled else StoppedError)(stopped_prefix + message, culprit)
+def stopped_error(message: str, rank: int, stalled: bool = False) -> StoppedError:
+    # TEMPORARY, until the core is rebuilt to call session.stopped_error.
+    import sys
+
+    return sys.modules["hpcdl.runtime.session"].stopped_error(message, rank, stalled)  # type: ignore[no-any-return]

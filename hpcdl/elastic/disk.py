@@ -8,20 +8,26 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import cloudpickle
 
-from hpcdl.elastic import votes
 from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.ops.agreement import on_any_rank
 from hpcdl.runtime.ops.objects import broadcast_object
 from hpcdl.runtime.training import checkpoints, preemption
 
-if TYPE_CHECKING:
-    from hpcdl.elastic.state import State
-
 FORMAT_VERSION = 1
 _VERSION_KEY = "hpcdl_elastic_state"
+
+
+class Committed(Protocol):
+    """What the file needs of a state."""
+
+    _commits: int
+
+    def commit_contents(self) -> Any: ...
+    def load_commit_contents(self, contents: Any) -> None: ...
 
 
 class CommitFile:
@@ -34,7 +40,7 @@ class CommitFile:
         self._due = 0.0
         self._written = 0
 
-    def load(self, state: State) -> int | None:
+    def load(self, state: Committed) -> int | None:
         """Loads it on rank 0. All ranks get the size of the world that wrote it, or raise."""
         _check_complete(state)
         size, failure = None, None
@@ -48,19 +54,19 @@ class CommitFile:
             raise ValueError(f"cannot keep the state in {self.path}: {problem}") from failure
         return None if size is None else int(size)
 
-    def write_if_due(self, state: State) -> None:
+    def write_if_due(self, state: Committed) -> None:
         if time.monotonic() >= self._due:
             self.write(state)
 
-    def write_and_leave(self, state: State) -> NoReturn:
+    def write_and_leave(self, state: Committed) -> NoReturn:
         """After Slurm's warning: the batch script requeues a job that ends in this way."""
         self.write(state)
         # Nobody exits, and so ends the job, before the file is safe.
-        votes.on_any_rank([True], "written")
+        on_any_rank([True], "elastic.written")
         preemption.ask_for_requeue()
         raise SystemExit(0)
 
-    def write(self, state: State) -> None:
+    def write(self, state: Committed) -> None:
         """A failure only warns: raising would cost each rank 0 in turn, and the state with them."""
         if lifecycle.rank() != 0 or self._written == state._commits:
             return
@@ -75,7 +81,7 @@ class CommitFile:
         finally:
             self._due = time.monotonic() + self._seconds
 
-    def _read(self, state: State) -> int | None:
+    def _read(self, state: Committed) -> int | None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(self.path.parent, os.W_OK):
             raise ValueError("its folder is not writable")
@@ -98,7 +104,7 @@ class CommitFile:
         return int(saved["size"])
 
 
-def _check_complete(state: State) -> None:
+def _check_complete(state: Committed) -> None:
     """Whatever a subclass saves beyond its base would silently be missing from the file."""
     for kind in type(state).__mro__:
         if "commit_contents" in vars(kind):

@@ -5,18 +5,22 @@ from __future__ import annotations
 import functools
 import secrets
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable, TypeVar, cast
 
-from hpcdl.common import errors, settings
+import numpy as np
+
+from hpcdl.common import settings
 from hpcdl.common.errors import CollectiveError, MismatchError
-from hpcdl.elastic import votes
 from hpcdl.elastic.errors import HostsUpdatedInterrupt, InterruptAfterCommit, StateLostError
 from hpcdl.elastic.state import State
-from hpcdl.runtime import driver_link
+from hpcdl.runtime import driver_link, session
 from hpcdl.runtime.api import lifecycle
-from hpcdl.runtime.ops import set_registry
+from hpcdl.runtime.ops import arrays, set_registry
+from hpcdl.runtime.ops.handles import Pending
 from hpcdl.runtime.ops.objects import allgather_object
+from hpcdl.runtime.ops.operations import BATCHED, Sum
+from hpcdl.runtime.process_sets import global_process_set
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,10 +29,21 @@ forget_unfinished_step: list[Callable[[], None]] = []
 
 # What a failure that loses no rank weighs, by the commits since the one before. A single commit
 # proves little, since a function may begin with one.
-_FUTILITY, _MOST_FUTILITY = {0: 10, 1: 1}, 30
-_PROCESS = secrets.token_hex(8)
-_has_been_synced = False
-_files_from_setting: Counter[str] = Counter()
+_FAILURE_WEIGHTS, _FAILURE_LIMIT = {0: 10, 1: 1}, 30
+
+
+@dataclass
+class _Process:
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    has_been_synced: bool = False
+    files_from_setting: Counter[str] = field(default_factory=Counter)
+
+
+_process = _Process()  # each world is a new session, and this is what goes through them all
+
+
+class _FinalBarrier:
+    unfinished: Pending | None = None
 
 
 def run(func: F) -> F:
@@ -62,8 +77,8 @@ def _unused_name(path: str) -> str:
     """A job that trains twice must not resume the second time from the first."""
     if (world := driver_link.world()) and world.program > 1:
         path += f".program{world.program}"
-    _files_from_setting[path] += 1
-    number = _files_from_setting[path]
+    _process.files_from_setting[path] += 1
+    number = _process.files_from_setting[path]
     return path if number == 1 else f"{path}.{number}"
 
 
@@ -72,14 +87,35 @@ def _await_newcomers(is_first: bool) -> None:
     world = driver_link.world()
     if not (driver_link.is_elastic() and world and world.has_newcomers):
         return
-    if unfinished := votes.barrier_unless_deadlocked("arrival"):
+    if unfinished := _barrier_unless_deadlocked("arrival"):
         if not is_first:
             driver_link.link().tell("stray collective", generation=world.generation)
         unfinished.wait()
 
 
+def _wait_for_the_others() -> None:
+    """A barrier, unless a rank with more batches is in a collective that this one will not call."""
+    barrier = session.state[_FinalBarrier]
+    if barrier.unfinished is not None:
+        barrier.unfinished.handle.poll()  # frees the name
+    barrier.unfinished = _barrier_unless_deadlocked("end") or barrier.unfinished
+
+
+def _barrier_unless_deadlocked(name: str) -> Pending | None:
+    """Returns the unfinished barrier if a rank is blocked in another collective."""
+    queue, zero = global_process_set._queue, np.zeros(1, np.int32)
+    pending: Pending = arrays.operations.allreduce_in_place(
+        zero, f"hpcdl.elastic.{name}", Sum, 1, 1, global_process_set, BATCHED
+    )
+    assert queue is not None
+    if not session.current().engine.wait_or_give_way(queue, pending.handle):
+        return pending
+    pending.wait()
+    return None
+
+
 @dataclass(frozen=True)
-class _Standing:
+class _RankStatus:
     """What a rank tells the others on entering a world."""
 
     process: str
@@ -87,7 +123,7 @@ class _Standing:
     commits: int
     needs_sync: bool
     came_late: bool
-    futility: int
+    failure_weight: int
 
 
 class _Attempts:
@@ -98,7 +134,7 @@ class _Attempts:
         self._needs_sync = True
         self._members: set[str] = set()
         self._commits_at_start = 0
-        self._futility = 0
+        self._failure_weight = 0
 
     def run(self, train: Callable[[], Any]) -> Any:
         state = self._state
@@ -111,7 +147,7 @@ class _Attempts:
             try:
                 if not is_first:
                     self._enter_next_world()
-                self._start_alike(is_first)
+                self._agree_on_state(is_first)
                 result = train()
                 self._finish()
                 return result
@@ -127,9 +163,9 @@ class _Attempts:
             is_first = False
 
     def _is_worth_retrying(self, error: CollectiveError) -> bool:
-        is_a_bug = isinstance(error, MismatchError) or errors.job_stalled
-        is_futile = self._futility >= _MOST_FUTILITY
-        return driver_link.is_elastic() and not is_a_bug and not is_futile
+        is_a_bug = isinstance(error, MismatchError) or session.state[session.Stop].by_stall
+        keeps_failing = self._failure_weight >= _FAILURE_LIMIT
+        return driver_link.is_elastic() and not is_a_bug and not keeps_failing
 
     def _enter_next_world(self) -> None:
         if not driver_link.is_elastic():
@@ -142,7 +178,7 @@ class _Attempts:
             self._state.restore()
         set_registry.register_again(self._process_sets)
 
-    def _source_among(self, ranks: list[_Standing]) -> int:
+    def _source_among(self, ranks: list[_RankStatus]) -> int:
         """A failure in a commit or a sync leaves the ranks with different commits, all whole."""
         commits = [each.commits for each in ranks]
         if self._state._syncs_from_any_rank() or not any(commits):
@@ -154,11 +190,10 @@ class _Attempts:
             )
         return 0
 
-    def _start_alike(self, is_first: bool) -> None:
-        global _has_been_synced
+    def _agree_on_state(self, is_first: bool) -> None:
         state = self._state
         _await_newcomers(is_first)
-        ranks = self._meet()
+        ranks = self._gather_status()
         newest, source = max(each.commits for each in ranks), self._source_among(ranks)
         if ranks[source].function != self._function:
             raise RuntimeError(
@@ -181,19 +216,21 @@ class _Attempts:
                 state._source = 0
         state.save()  # with what the callbacks did, and whether or not a program's sync() saves
         state._commits = self._commits_at_start = newest + 1
-        _has_been_synced = True
+        _process.has_been_synced = True
 
-    def _meet(self) -> list[_Standing]:
+    def _gather_status(self) -> list[_RankStatus]:
         """Also gives up on a failure that repeats though no rank is lost."""
         commits, world = self._state._commits, driver_link.world()
-        weight = _FUTILITY.get(commits - self._commits_at_start)
-        futility = self._futility + weight if weight and self._failure else 0
-        came_late = world is not None and world.started_late and not _has_been_synced
-        own = _Standing(_PROCESS, self._function, commits, self._needs_sync, came_late, futility)
-        ranks: list[_Standing] = allgather_object(own, "hpcdl.elastic.standing")
+        weight = _FAILURE_WEIGHTS.get(commits - self._commits_at_start)
+        failure_weight = self._failure_weight + weight if weight and self._failure else 0
+        came_late = world is not None and world.started_late and not _process.has_been_synced
+        own = _RankStatus(
+            _process.id, self._function, commits, self._needs_sync, came_late, failure_weight
+        )
+        ranks: list[_RankStatus] = allgather_object(own, "hpcdl.elastic.status")
         members = {each.process for each in ranks}
         nobody_was_lost = self._members <= members
-        self._futility = max(e.futility for e in ranks) if nobody_was_lost else 0
+        self._failure_weight = max(e.failure_weight for e in ranks) if nobody_was_lost else 0
         self._members = members
         return ranks
 
@@ -202,4 +239,4 @@ class _Attempts:
             self._state._file.write(self._state)
         if driver_link.is_elastic() or self._state._file is not None:
             # So that the others are still here to take over if rank 0 is lost in its last lines.
-            votes.wait_for_the_others()
+            _wait_for_the_others()

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from typing import Any, Callable
 
 from hpcdl.common import settings
-from hpcdl.elastic import votes
 from hpcdl.elastic.disk import CommitFile
 from hpcdl.elastic.errors import InterruptAfterCommit
 from hpcdl.elastic.handlers import (
@@ -22,6 +21,7 @@ from hpcdl.elastic.sampler import IndexSampler
 from hpcdl.runtime import driver_link
 from hpcdl.runtime.api import lifecycle
 from hpcdl.runtime.ops import objects
+from hpcdl.runtime.ops.agreement import on_any_rank
 from hpcdl.runtime.training import preemption
 
 
@@ -71,7 +71,7 @@ class State:
 
     def check_host_updates(self) -> None:
         """If ranks are to be added or removed, commits and raises. All ranks call it."""
-        if votes.on_any_rank([bool(driver_link.pending_change())], "host_updates")[0]:
+        if on_any_rank([bool(driver_link.pending_change())], "elastic.host_updates")[0]:
             self._save_together([])
             raise InterruptAfterCommit(skip_sync=True)
 
@@ -107,13 +107,13 @@ class State:
         return all(type(each).sync.__module__.startswith("hpcdl.") for each in syncing)
 
     def _save_together(self, flags: list[bool]) -> list[bool]:
-        """Returns which flags any rank has set. One allreduce is all the talk, as a rule."""
+        """Returns which flags any rank has set. As a rule, that is the only allreduce."""
         handlers = self._all_handlers()
         has_local = any(handler.has_local_gradients() for handler in handlers)
-        must_pool, *agreed = votes.on_any_rank([has_local, *flags], "commit")
+        must_pool, *agreed = on_any_rank([has_local, *flags], "elastic.commit")
         if must_pool:
             local = [handler.has_local_gradients() for handler in handlers]
-            for handler, pools in zip(handlers, votes.on_any_rank(local, "gradients")):
+            for handler, pools in zip(handlers, on_any_rank(local, "elastic.gradients")):
                 if pools:
                     handler.pool_gradients()
         # Nothing communicates from here on, so a lost rank cannot leave half a commit.

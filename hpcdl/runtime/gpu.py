@@ -1,12 +1,13 @@
-"""Gives the engine its GPU, when the first GPU tensor comes."""
+"""Chooses this rank's GPU, and gives it to the engine when the first GPU tensor comes."""
 
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Protocol
+from typing import Any, Callable, Protocol
 
 from hpcdl import _core
 from hpcdl.common import errors, settings
@@ -16,14 +17,17 @@ from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_proc
 from hpcdl.system import nccl_library
 from hpcdl.system.loaded_libraries import all_loaded
 
-if TYPE_CHECKING:
-    from hpcdl.runtime.session import Session
-
+# ROCR_VISIBLE_DEVICES filters first, and the others choose among what it leaves.
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _starting = threading.Lock()
+
+# A front end sets these as it is imported.
 current_gpu: Callable[[], int] | None = None
-"""Set by a front end: the GPU that its framework works on, or -1."""
+"""The GPU that its framework works on, or -1."""
+count_gpus: Callable[[], int] | None = None
+"""Only if its framework can count them without starting the driver."""
 free_cache: Callable[[], None] | None = None
-"""Likewise: has the framework give back the GPU memory that it only caches."""
+"""Has the framework give back the GPU memory that it only caches."""
 
 
 class Framework(Protocol):
@@ -33,6 +37,17 @@ class Framework(Protocol):
 
     def allocate(self, index: int, stream: int, size: int, /) -> tuple[Any, int]:
         """So many bytes for use on that stream, and their address. Called on any thread."""
+
+
+def gpu_index() -> int:
+    """The local rank, or 0 where Slurm has bound each rank to one GPU and hidden the rest."""
+    if session.place is None and "LOCAL_RANK" in os.environ:
+        local_rank = int(os.environ["LOCAL_RANK"])
+    else:
+        local_rank = session.current_place().local_rank
+    counts = [len(os.environ[name].split(",")) for name in _VISIBLE if os.environ.get(name)]
+    count = min(counts) if counts else count_gpus and count_gpus()
+    return local_rank % count if count else local_rank
 
 
 def vendor() -> str:
@@ -58,13 +73,13 @@ def device_runtime() -> _core.DeviceRuntime:
 
 def use(index: int) -> None:
     """Makes that GPU this rank's, unless it has one. The engine refuses tensors on any other."""
-    job = session.current()
-    if job.gpu is not None:
+    active = session.current()
+    if active.gpu is not None:
         return
     with _starting:
-        if job.gpu is None:
-            _start(job, index)
-            job.gpu = index
+        if active.gpu is None:
+            _start(active, index)
+            active.gpu = index
 
 
 def prepare_to_join(index: int) -> None:
@@ -77,12 +92,12 @@ def prepare_to_join(index: int) -> None:
         use(index)
 
 
-def _start(job: Session, index: int) -> None:
+def _start(active: session.Session, index: int) -> None:
     route = settings.GPU_ROUTE.get()
-    network = job.mpi_network
+    network = active.mpi_network
     if network is not None and gpu_aware_mpi.why_not(vendor()) is not None:
         network = None
-    job.engine.use_gpu(
+    active.engine.use_gpu(
         runtime=device_runtime(),
         is_rocm=vendor() == "rocm",
         index=index,
@@ -96,14 +111,14 @@ def _start(job: Session, index: int) -> None:
     )
 
 
-def _raise_unless_known(cause: bytes, culprit: int) -> None:
+def _raise_unless_known(cause: bytes, rank: int) -> None:
     """Interrupts the main thread, which could otherwise save a checkpoint of garbage."""
-    if session.active is None or session.active.gpu is None or errors.stop_is_known:
+    if session.active is None or session.active.gpu is None or session.state[session.Stop].is_known:
         return
     if isinstance(sys.exc_info()[1], errors.StoppedError):  # it came from autograd's thread
         return
     reason = cause.decode(errors="replace")
-    raise errors.stopped_error(f"recent results on the GPU are invalid, because {reason}", culprit)
+    raise session.stopped_error(f"recent results on the GPU are invalid, because {reason}", rank)
 
 
 def gpu_route(process_set: ProcessSet = global_process_set) -> str | None:

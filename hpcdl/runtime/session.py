@@ -1,28 +1,63 @@
-"""The one runtime of this process, which all front ends share."""
+"""The `Session`, which `init()` makes and `shutdown()` ends. All front ends share it."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import threading
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
+
+from hpcdl.common import errors
 
 if TYPE_CHECKING:
     from hpcdl import _core
 
+T = TypeVar("T")
 NOT_INITIALIZED = "hpcdl has not been initialized, or has been shut down; call init() first"
 
 
-@dataclass
+class State(dict[type, Any]):
+    """What higher layers keep for one session: `session.state[Kind]` is its one `Kind()`."""
+
+    def __missing__(self, kind: type) -> Any:
+        return self.setdefault(kind, kind())
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, kind: type[T]) -> T: ...
+
+
+@dataclass(eq=False)
 class Session:
-    """This rank's view of a running job."""
+    """This rank's part in a running job."""
 
     engine: _core.Engine
     rank: int
     hosts: list[str]
-    mpi_thread_level: int | None
+    mpi_thread_level: int | None = None
     mpi_network: _core.Transport | None = None
+    slots: Sequence[int] | None = None
+    """Each rank's local rank, where that is not its position on its host."""
+    report_stop: Callable[[int, bool], None] | None = None
+    """Tells the launcher which rank stopped the job, and whether by a stall."""
     gpu: int | None = None
+    dropped: dict[int, Any] = field(default_factory=dict)
+    """By the core's number, the pending operations whose handles the program has dropped."""
+    state: State = field(default_factory=State)
+
+
+@dataclass
+class Stop:
+    """What this rank has learned of its job's end."""
+
+    is_known: bool = False
+    """Whether the program's main thread has been told."""
+    by_stall: bool = False
+    """However a framework has wrapped the error."""
+    report: Callable[[int, bool], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +94,53 @@ class Place:
 
 active: Session | None = None
 place: Place | None = None
-"""A forked child, such as a data loader's worker, keeps this but has no job."""
+"""A forked child, such as a data loader's worker, keeps this but has no session."""
+state = State()
+"""The latest session's. It lasts until the next `init()`, since after `shutdown()` handles can
+still be synchronized, and the exit asks why the job stopped.
+"""
+before_init: list[Callable[[], None]] = []
+"""For a front end whose objects outlive a session, and may still wait for its operations."""
+
+
+def begin(connect: Callable[[], Session]) -> Session:
+    global active, place, state
+    state = State()  # first, since the last session's handles hold its engine
+    for call in before_init:
+        call()
+    new = connect()
+    new.state[Stop].report = new.report_stop
+    active, place, state = new, Place.of(new.rank, new.hosts, new.slots), new.state
+    return new
+
+
+def end() -> Session | None:
+    """Returns the session, for the caller to stop its engine."""
+    global active, place
+    ended, active, place = active, None, None
+    return ended
+
+
+def _disown_in_child() -> None:
+    global active
+    if active is not None:
+        active.engine.disown_after_fork()
+        active = None
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
+
+
+def stopped_error(message: str, rank: int, stalled: bool = False) -> errors.StoppedError:
+    """The core makes its StoppedErrors here, so that the launcher hears of the root cause."""
+    stop = state[Stop]
+    stop.is_known |= threading.current_thread() is threading.main_thread()
+    stop.by_stall |= stalled
+    if stop.report is not None:
+        with contextlib.suppress(OSError):  # the launcher may be what has gone
+            stop.report(rank, stalled)
+    kind = errors.StalledError if stalled else errors.StoppedError
+    return kind(errors.stopped_prefix + message, rank)
 
 
 def current_place() -> Place:

@@ -1,6 +1,7 @@
 """hpcdl for PyTorch, with Horovod's names: `import hpcdl.torch as hvd`."""
 
-from hpcdl import torch_backend
+import importlib
+
 from hpcdl.runtime.api import exports
 from hpcdl.runtime.api.exports import *  # noqa: F403
 from hpcdl.torch import elastic, mpi_ops
@@ -26,4 +27,5 @@ __all__ = [
 __all__ += exports.__all__
 __all__ += mpi_ops.__all__
 
-torch_backend.register()  # for a torch too old to do so itself
+# torch loads this entry point by its name from 2.5 on. Do the same for an older one.
+importlib.import_module("hpcdl.torch_backend").register()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcdl.runtime import gpu, gpu_choice, session
+from hpcdl.runtime import gpu, session
 
 _this_thread = threading.local()
 
@@ -100,4 +100,4 @@ def _current_gpu() -> int:
 
 gpu.current_gpu = _current_gpu
 gpu.free_cache = torch.cuda.empty_cache
-gpu_choice.count_gpus = torch.cuda.device_count
+gpu.count_gpus = torch.cuda.device_count

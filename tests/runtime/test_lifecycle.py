@@ -166,7 +166,7 @@ def test_a_forked_child_can_free_what_is_left_of_an_earlier_job(relic):
         from hpcdl.runtime import session
         init()
         number = hpcdl.allreduce_async(1)
-        pending = handles._in_flight[number]
+        pending = session.state[handles._Table][number]
         hpcdl.synchronize(number)
         relic = {relic}
         del pending

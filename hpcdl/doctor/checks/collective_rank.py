@@ -88,7 +88,7 @@ def _through_torch(accelerator: str, size: int, reached: Callable[[str], None]) 
 def _own_gpu() -> str:
     import torch
 
-    from hpcdl.runtime.gpu_choice import gpu_index
+    from hpcdl.runtime.gpu import gpu_index
 
     torch.cuda.set_device(gpu_index())
     return f"cuda:{gpu_index()}"

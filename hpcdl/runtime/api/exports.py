@@ -35,8 +35,7 @@ from hpcdl.runtime.api.probes import (
     rocm_built,
 )
 from hpcdl.runtime.api.timeline import start_timeline, stop_timeline
-from hpcdl.runtime.gpu import gpu_route
-from hpcdl.runtime.gpu_choice import gpu_index
+from hpcdl.runtime.gpu import gpu_index, gpu_route
 from hpcdl.runtime.ops.collectives import barrier, join
 from hpcdl.runtime.ops.handles import poll, synchronize
 from hpcdl.runtime.ops.objects import allgather_object, broadcast_object

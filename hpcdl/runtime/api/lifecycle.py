@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import atexit
-import os
 import sys
 import threading
 from collections.abc import Iterable
 from typing import Any
 
 from hpcdl import _core
-from hpcdl.common import errors
 from hpcdl.common.errors import InitError, StoppedError
 from hpcdl.runtime import driver_link, mpi, session
 from hpcdl.runtime.api import crash_report, timeline
 from hpcdl.runtime.bootstrap import startup
 from hpcdl.runtime.discovery import Launch
-from hpcdl.runtime.ops import handles, set_registry
+from hpcdl.runtime.ops import set_registry
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.transport import Transport
 
@@ -44,27 +42,18 @@ def init(
     with _changing:
         if session.place is not None:
             return
-        handles.forget_all()
-        errors.job_stalled = False
-        session.active = job = startup.start(comm, transport, launch)
-        # Scripts choose their GPU by the local rank, so a newcomer must not get a survivor's.
-        world = driver_link.world() if driver_link.is_elastic() else None
-        session.place = session.Place.of(job.rank, job.hosts, world.slots if world else None)
-        _core.prepare_last_words(job.engine)
+        active = session.begin(lambda: startup.start(comm, transport, launch))
+        _core.prepare_last_words(active.engine)
         try:
             set_registry.register_at_init(wanted)
             timeline.start_at_init()
         except BaseException as error:
             _stop(f"failed in init(): {_summary(error)}", everyone=False)
-            if (
-                isinstance(error, StoppedError)
-                and driver_link.is_elastic()
-                and not errors.job_stalled
-            ):
+            if not isinstance(error, StoppedError):
+                raise
+            if driver_link.is_elastic() and not session.state[session.Stop].by_stall:
                 return init(comm, wanted, transport=transport, launch=launch)
-            if isinstance(error, StoppedError):
-                raise InitError(f"init() failed because {error}") from None
-            raise
+            raise InitError(f"init() failed because {error}") from None
 
 
 def shutdown() -> None:
@@ -79,10 +68,10 @@ def abort(reason: str = "") -> None:
 
 def _stop(event: str, everyone: bool) -> None:
     with _changing:
-        job, session.active, session.place = session.active, None, None
-        set_registry.forget_all()
-        if job is not None:
-            job.engine.stop(event, everyone)
+        ended = session.end()
+        set_registry.unregister_all()
+        if ended is not None:
+            ended.engine.stop(event, everyone)
 
 
 def _printable(text: str) -> str:
@@ -100,20 +89,11 @@ def _stop_at_exit() -> None:
         _stop("has exited", everyone=False)
         return
     event = f"raised {_summary(error)}"
-    if (job := session.active) is not None:
+    if (active := session.active) is not None:
         mpi.abort_instead_of_finalize()
-        if len(job.hosts) > 1 and isinstance(error, Exception):
-            crash_report.say(f"rank {job.rank} on {job.hosts[job.rank]}", event, error)
+        if len(active.hosts) > 1 and isinstance(error, Exception):
+            crash_report.say(f"rank {active.rank} on {active.hosts[active.rank]}", event, error)
     _stop(event, everyone=False)
-
-
-def _disown_in_child() -> None:
-    if session.active is not None:
-        session.active.engine.disown_after_fork()
-        session.active = None
-
-
-os.register_at_fork(after_in_child=_disown_in_child)
 
 
 def is_initialized() -> bool:

@@ -10,11 +10,11 @@ import contextlib
 import os
 from pathlib import Path
 
-from hpcdl.common import errors
+from hpcdl.runtime import session
 
 
 @atexit.register
 def _tell_wrapper() -> None:
-    if errors.stop_is_known and (file := os.environ.get("HPCDL_VICTIM_FILE")):
+    if session.state[session.Stop].is_known and (file := os.environ.get("HPCDL_VICTIM_FILE")):
         with contextlib.suppress(OSError):
             Path(file).touch()

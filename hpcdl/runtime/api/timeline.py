@@ -22,9 +22,14 @@ class _Request:
     mark_cycles: bool
 
 
-# Every rank remembers it, since any may be rank 0 after the next init().
-_request: _Request | None = None
-_setting_at_init = ""
+@dataclass
+class _Timeline:
+    request: _Request | None = None
+    setting_at_init: str = ""
+
+
+# It outlives a session, and every rank keeps it, since any may be rank 0 after the next init().
+_timeline = _Timeline()
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
@@ -33,35 +38,34 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
     It needs `HPCDL_TIMELINE` or `HOROVOD_TIMELINE` to have been set at `init()`, usually to
     `DYNAMIC`. Only rank 0 has to call it. Another file ends the one that is being written.
     """
-    global _request
     session.current()
-    if not _setting_at_init:
+    if not _timeline.setting_at_init:
         raise ValueError(
             "start_timeline() needs HPCDL_TIMELINE or HOROVOD_TIMELINE to be set before init(), "
             "usually to DYNAMIC"
         )
     request = _Request(_resolved(file_path), bool(mark_cycles))
-    if _request is None or _request.path != request.path:
+    if _timeline.request is None or _timeline.request.path != request.path:
         _start(request.path, request.mark_cycles)
-        _request = request
+        _timeline.request = request
 
 
 def stop_timeline() -> None:
     """Ends the timeline, if there is one. On rank 0 the file is complete when this returns."""
-    global _request
-    _request = None
+    _timeline.request = None
     _core.stop_timeline(session.current().engine)
 
 
 def start_at_init() -> None:
-    global _request, _setting_at_init
     setting, mark_cycles = settings.TIMELINE.get(), bool(settings.TIMELINE_MARK_CYCLES.get())
-    is_new = setting != _setting_at_init
+    is_new = setting != _timeline.setting_at_init
     if is_new:
-        _request = None if setting in ("", _DYNAMIC) else _Request(_resolved(setting), mark_cycles)
-    if _request is not None and session.current().rank == 0:
-        (_resume if _has_history(is_new) else _begin)(_request)
-    _setting_at_init = setting
+        _timeline.request = (
+            None if setting in ("", _DYNAMIC) else _Request(_resolved(setting), mark_cycles)
+        )
+    if _timeline.request is not None and session.current().rank == 0:
+        (_resume if _has_history(is_new) else _begin)(_timeline.request)
+    _timeline.setting_at_init = setting
 
 
 def _has_history(setting_is_new: bool) -> bool:
@@ -97,12 +101,12 @@ def _unused(path: Path) -> Path:
 
 
 def _start(path: Path, mark_cycles: bool) -> None:
-    job = session.current()
-    if job.rank != 0:
+    active = session.current()
+    if active.rank != 0:
         return
-    network = "GLOO" if job.mpi_thread_level is None else "MPI"
+    network = "GLOO" if active.mpi_thread_level is None else "MPI"
     try:
-        _core.start_timeline(job.engine, os.fsencode(path), mark_cycles, network)
+        _core.start_timeline(active.engine, os.fsencode(path), mark_cycles, network)
     except OSError as error:
         message = f"cannot write the timeline to {str(path)!r}: {error.strerror}"
         raise OSError(error.errno, message) from None

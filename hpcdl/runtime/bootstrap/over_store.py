@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpcdl import _core
-from hpcdl.common import errors, settings
+from hpcdl.common import settings
 from hpcdl.common.errors import InitError
 from hpcdl.control.store import Bulletin
 from hpcdl.runtime import driver_link
@@ -41,8 +41,6 @@ def through_driver(orders: dict[str, bool], tuning: dict[str, int]) -> Formed:
     if orders["several_machines"]:
         _load_gloo()  # before a running job is interrupted for this rank
     driver = driver_link.link()
-    errors.report_culprit = lambda rank: driver.tell("blame", rank=rank)
-    errors.report_stall = lambda: driver.tell("stalled")
     failures = 0
     while True:
         world, bulletin = driver.next_world()
@@ -65,6 +63,12 @@ def through_driver(orders: dict[str, bool], tuning: dict[str, int]) -> Formed:
             driver.tell("formed", generation=world.generation)
             _export_place(formed)
             return formed
+
+
+def report_stop(rank: int, stalled: bool) -> None:
+    if stalled:
+        driver_link.link().tell("stalled")
+    driver_link.link().tell("blame", rank=rank)
 
 
 def _load_gloo() -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdl import _core
-from hpcdl.common import errors, settings
+from hpcdl.common import settings
 from hpcdl.common.errors import InitError
 from hpcdl.control import job_folder
 from hpcdl.runtime import discovery, driver_link, mpi
@@ -23,7 +23,6 @@ from hpcdl.system.mpi import find_for_process
 
 
 def start(comm: Any, transport: Transport | None, launch: discovery.Launch | None) -> Session:
-    errors.report_culprit, errors.stop_is_known = None, False
     if transport is not None:
         return _over_network(_core.Transport(transport), transport.rank, transport.size, None)
 
@@ -72,7 +71,10 @@ def _without_mpi(
         formed = over_store.through_driver(orders, _tuning())
     else:
         formed = over_store.through_hub(launch, _tuning())
-    return Session(formed.engine, formed.rank, formed.hosts, None)
+    world = driver_link.world() if driver_link.is_elastic() else None
+    # Scripts choose their GPU by the local rank, so a newcomer must not get a survivor's.
+    slots, report = world.slots if world else None, over_store.report_stop if orders else None
+    return Session(formed.engine, formed.rank, formed.hosts, slots=slots, report_stop=report)
 
 
 def _rank_list(comm: Any, launch: discovery.Launch) -> list[int]:
@@ -119,7 +121,6 @@ def _on_one_node(launch: discovery.Launch, chosen: list[int]) -> Session:
             blame(peer)
         return exited
 
-    errors.report_culprit = blame
     meeting = node_meeting.NodeMeeting(rank, range(size), secret, has_exited)
     links, memory, tuning = meeting.hold(_tuning())
     hosts = [_host()] * size
@@ -129,7 +130,7 @@ def _on_one_node(launch: discovery.Launch, chosen: list[int]) -> Session:
         hosts = [names[each] for each in launched]
     sockets = node_meeting.hand_over(links)
     engine = _core.Engine(rank, [0] * size, hosts, memory, None, sockets, **tuning)
-    return Session(engine, rank, hosts, None)
+    return Session(engine, rank, hosts, report_stop=lambda culprit, _: blame(culprit))
 
 
 def _over_network(network: _core.Transport, rank: int, size: int, level: int | None) -> Session:

@@ -1,9 +1,10 @@
-"""A vote among all ranks, whether they train with hpcdl or with plain torch.distributed."""
+"""Decisions that all ranks take in the same call, with hpcdl or with plain torch.distributed."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ from hpcdl.runtime import discovery, session
 from hpcdl.runtime.ops import arrays
 from hpcdl.runtime.ops.operations import Sum
 
-# Kept, since a program often exits next, and aborts if Gloo's thread is the one to free it then.
-_votes: Any = None
+
+class _LatestFlags:
+    """Kept, since a program often exits next, and aborts if Gloo's thread frees the tensor then."""
+
+    tensor: Any = None
 
 
 def own_rank() -> int:
@@ -31,18 +35,20 @@ def own_rank() -> int:
     return 0
 
 
-def on_any_rank(flag: bool, name: str) -> bool:
-    global _votes
-    if distributed := _torch_world():
+def on_any_rank(flags: Sequence[bool], name: str, *, or_torch: bool = False) -> list[bool]:
+    """Which flags any rank has set. `or_torch` asks torch's world, if hpcdl has no other rank."""
+    if or_torch and (distributed := _torch_world()):
         backend = str(distributed.get_backend())
         device = "cuda" if "nccl" in backend and "cpu:" not in backend else "cpu"
-        _votes = sys.modules["torch"].tensor([int(flag)], device=device)
-        distributed.all_reduce(_votes)
-        return bool(_votes.item())
-    if session.place is None:
-        return flag
-    # A sum, because a rank that has joined contributes zeros.
-    return bool(arrays.allreduce_(np.array([flag], np.int32), name=name, op=Sum)[0])
+        counts = sys.modules["torch"].tensor(list(map(int, flags)), device=device)
+        session.state[_LatestFlags].tensor = counts
+        distributed.all_reduce(counts)
+    elif session.place is None or session.place.size == 1:
+        return list(flags)
+    else:
+        # A sum, because a rank that has joined contributes zeros.
+        counts = arrays.allreduce_(np.array(flags, np.int32), name=f"hpcdl.{name}", op=Sum)
+    return list(map(bool, counts.tolist()))
 
 
 def _torch_world() -> Any:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import threading
+import weakref
 from typing import Any, Callable
 
 from hpcdl import _core
@@ -41,65 +42,63 @@ class Handle(int):
     __slots__ = ()
 
     def __del__(self) -> None:
-        global _latest_dropped
-        pending = _in_flight.pop(self, None)
-        if pending is None or session.active is None:
+        table, active = session.state[_Table], session.active
+        pending = table.pop(self, None)
+        if pending is None or active is None:
             return
-        _latest_dropped = max(_latest_dropped, self + 0)
-        dropped[pending.handle.serial] = pending
-        collect = functools.partial(_collect_dropped, pending.handle.serial)
+        table.latest_dropped = max(table.latest_dropped, self + 0)
+        active.dropped[pending.handle.serial] = pending
+        collect = functools.partial(_collect_dropped, weakref.ref(active), pending.handle.serial)
         if not pending.handle.call_when_done(collect):
             collect()
 
     def __int__(self) -> int:
         """The program may keep only this copy, so the table keeps the handle."""
-        if (pending := _in_flight.pop(self, None)) is not None:
-            _in_flight[self] = pending
+        table = session.state[_Table]
+        if (pending := table.pop(self, None)) is not None:
+            table[self] = pending
         return self + 0
 
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)
 
 
-_numbers = itertools.count(1)
-_in_flight: dict[int, Pending] = {}
-dropped: dict[int, Pending] = {}
-"""The operations without a handle that have yet to end, by the core's number."""
-_latest_dropped = 0
+class _Table(dict[int, Pending]):
+    """The operations that have a handle."""
+
+    latest_dropped = 0
+
+
+_numbers = itertools.count(1)  # across sessions, so that an old handle never names a new operation
 _collecting = threading.RLock()
-forgetters: list[Callable[[], None]] = [_in_flight.clear, dropped.clear]
-"""Each lets go of an ended job's operations. Front ends that keep some add their own."""
 
 
 def hand_out(pending: Pending) -> int:
     number = next(_numbers)
-    _in_flight[number] = pending
+    session.state[_Table][number] = pending
     return Handle(number)
-
-
-def forget_all() -> None:
-    for forget in forgetters:
-        forget()
 
 
 def await_dropped(layout: Layout, writes: bool) -> None:
     """Lets those that use this memory end. To refuse the next one would depend on the timing."""
+    active = session.current()
     with _collecting:
-        serials = session.current().engine.conflicts_with(layout, writes)
+        serials = active.engine.conflicts_with(layout, writes)
     for serial in serials:
-        if (pending := dropped.get(serial)) is not None:
+        if (pending := active.dropped.get(serial)) is not None:
             with contextlib.suppress(MismatchError):
                 pending.handle.wait()
-            _collect_dropped(serial)
+            _collect_dropped(weakref.ref(active), serial)
 
 
-def _collect_dropped(serial: int) -> None:
+def _collect_dropped(owner: weakref.ref[session.Session], serial: int) -> None:
+    """The core holds this call, and so must not keep the session, which holds the core."""
     with _collecting:
-        if (pending := dropped.get(serial)) is not None:
+        if (active := owner()) and (pending := active.dropped.get(serial)) is not None:
             try:
                 _poll(pending)
             finally:
-                dropped.pop(serial, None)
+                active.dropped.pop(serial, None)
 
 
 def _poll(pending: Pending) -> bool:
@@ -112,7 +111,7 @@ def _poll(pending: Pending) -> bool:
 
 def poll(handle: int) -> bool:
     """Whether the operation has ended, well or badly. `synchronize` then returns at once."""
-    pending = _in_flight.get(handle)
+    pending = session.state[_Table].get(handle)
     if pending is None:
         raise ValueError(f"{handle!r} is not a handle, or has been synchronized already")
     return _poll(pending)
@@ -120,9 +119,10 @@ def poll(handle: int) -> bool:
 
 def synchronize(handle: int) -> Any:
     """Waits for the operation and returns its result. A handle that was used before gives None."""
-    if (pending := _in_flight.pop(handle, None)) is not None:
+    table = session.state[_Table]
+    if (pending := table.pop(handle, None)) is not None:
         return pending.wait()
-    if not isinstance(handle, Handle) and handle in range(1, _latest_dropped + 1):
+    if not isinstance(handle, Handle) and handle in range(1, table.latest_dropped + 1):
         raise ValueError(
             f"handle {handle} has been synchronized, or was freed since the program kept only a "
             "copy of its number; keep the handle itself, or int(handle)"

@@ -1,4 +1,4 @@
-"""Turns any framework's tensors into operations of the core.
+"""Submits any framework's tensors to the core. Each front end has a subclass of `Operations`.
 
 A blocking operation returns its result. Any other returns a `Pending` of it.
 """
@@ -12,7 +12,7 @@ from typing import Any, Callable, Generic, TypeVar
 
 from hpcdl import _core
 from hpcdl.runtime import session
-from hpcdl.runtime.ops.handles import Layout, Pending, await_dropped, dropped
+from hpcdl.runtime.ops.handles import Layout, Pending, await_dropped
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable
 
 T = TypeVar("T")
@@ -49,10 +49,10 @@ def submit(
     splits: list[int] | None = None,
 ) -> Any:
     """`finish` makes the result. Without it, the first of `keep_alive` is the result."""
-    job, queue = session.active, getattr(process_set, "_queue", None)
-    if job is None or queue is None:
+    active, queue = session.active, getattr(process_set, "_queue", None)
+    if active is None or queue is None:
         explain_unusable(process_set)
-    handle = job.engine.submit(
+    handle = active.engine.submit(
         queue, kind, urgency, name, tensors, keep_alive,
         op, prescale, postscale, peer, tag, splits, on_done,
     )  # fmt: skip
@@ -140,7 +140,8 @@ class Operations(ABC, Generic[T]):
         return result
 
     def _source(self, tensor: Any, in_place: bool = False) -> T:
-        if dropped and (layout := self.layout_of(tensor)) is not None:
+        active = session.active
+        if active is not None and active.dropped and (layout := self.layout_of(tensor)):
             await_dropped(layout, in_place)
         return self.writable(tensor) if in_place else self.readable(tensor)
 
@@ -212,12 +213,12 @@ class Operations(ABC, Generic[T]):
         process_set: ProcessSet,
         urgency: int,
     ) -> Any:
-        job, queue = session.active, getattr(process_set, "_queue", None)
-        description = None if dropped else self.describe_plain(tensor)
-        if job is None or queue is None or description is None:
+        active, queue = session.active, getattr(process_set, "_queue", None)
+        description = None if active is None or active.dropped else self.describe_plain(tensor)
+        if active is None or queue is None or description is None:
             how = name, op, prescale, postscale, process_set, urgency
             return self.allreduce([tensor], *how, True, True)
-        handle = job.engine.submit(
+        handle = active.engine.submit(
             queue, _ALLREDUCE, urgency, name, [description], tensor,
             op, prescale, postscale, 0, 0, None, None,
         )  # fmt: skip
@@ -278,12 +279,12 @@ class Operations(ABC, Generic[T]):
         self, tensor: T, gathers: bool, name: str | None, process_set: ProcessSet
     ) -> T:
         """A blocking allgather or even alltoall, into room made for peers with as many rows."""
-        job, queue = session.active, getattr(process_set, "_queue", None)
-        if job is None or queue is None:
+        active, queue = session.active, getattr(process_set, "_queue", None)
+        if active is None or queue is None:
             explain_unusable(process_set)
         source = self._source(tensor)
         room = self.room_for(source, len(process_set.ranks) if gathers else 1)
-        missed = job.engine.submit(
+        missed = active.engine.submit(
             queue, _ALLGATHER if gathers else _ALLTOALL, BLOCKING, name,
             [self._describe(tensor, source, room)], (source, room),
             Sum, 1.0, 1.0, 0, 0, None, None,

@@ -9,10 +9,20 @@ from hpcdl.runtime import session
 from hpcdl.runtime.ops.objects import allgather_object
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 
-_registered: dict[int, ProcessSet] = {}
-_calls: dict[ProcessSet, str] = {}
 # Sets that not all ranks know of are numbered apart, so that the others' numbers agree.
 _FIRST_MEMBERS_ONLY_ID = 1 << 30
+
+
+class _Registry:
+    def __init__(self) -> None:
+        self.sets: dict[int, ProcessSet] = {}
+        self.calls: dict[ProcessSet, str] = {}
+        """For those that all ranks have registered, the function that did so."""
+
+
+def registered() -> dict[int, ProcessSet]:
+    """This session's sets, by id."""
+    return session.state[_Registry].sets
 
 
 def add_process_set(
@@ -34,7 +44,7 @@ def add_process_set(
             raise ValueError(f"a process set with ranks {process_set.ranks} already exists")
     _register(process_set, _FIRST_MEMBERS_ONLY_ID if members_only else 0)
     if not members_only:
-        _calls[process_set] = "add_process_set"
+        session.state[_Registry].calls[process_set] = "add_process_set"
     return process_set
 
 
@@ -47,38 +57,38 @@ def add_group(ranks: list[int], timeout_seconds: float) -> ProcessSet:
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Called by the ranks that added it. Returns False for the global or an unregistered set."""
-    job = session.current()
+    active = session.current()
     if process_set.process_set_id in (None, 0):
         return False
     if (process_set.process_set_id or 0) < _FIRST_MEMBERS_ONLY_ID:
         _agree("remove_process_set", process_set.ranks)
     if process_set._queue is not None:
-        job.engine.remove_set(process_set._queue)
-    _forget(process_set)
+        active.engine.remove_set(process_set._queue)
+    _unregister(process_set)
     return True
 
 
 def _exists(ranks: list[int]) -> bool:
     return any(
         known.ranks == ranks
-        for number, known in _registered.items()
+        for number, known in registered().items()
         if number < _FIRST_MEMBERS_ONLY_ID
     )
 
 
 def _register(process_set: ProcessSet, first_id: int = 0, timeout_seconds: float = 0) -> None:
-    job, ranks = session.current(), process_set.ranks
+    active, ranks = session.current(), process_set.ranks
     if process_set.process_set_id is not None:
         raise ValueError(f"{process_set} is already registered")
-    if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= len(job.hosts):
+    if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= len(active.hosts):
         raise ValueError(
-            f"a process set needs ranks from 0 to {len(job.hosts) - 1}, each once, not {ranks}"
+            f"a process set needs ranks from 0 to {len(active.hosts) - 1}, each once, not {ranks}"
         )
     if process_set.included():
-        process_set._queue = job.engine.add_set(ranks, timeout_seconds)
-    number = next(number for number in itertools.count(first_id) if number not in _registered)
+        process_set._queue = active.engine.add_set(ranks, timeout_seconds)
+    number = next(number for number in itertools.count(first_id) if number not in registered())
     process_set.process_set_id = number
-    _registered[number] = process_set
+    registered()[number] = process_set
 
 
 def register_at_init(process_sets: list[ProcessSet]) -> None:
@@ -94,12 +104,12 @@ def register_at_init(process_sets: list[ProcessSet]) -> None:
         if _exists(process_set.ranks):
             raise ValueError(f"process_sets repeats ranks {process_set.ranks}, or holds them all")
         _register(process_set)
-        _calls[process_set] = "init"
+        session.state[_Registry].calls[process_set] = "init"
 
 
 def agreed_sets() -> list[tuple[str, ProcessSet]]:
     """The sets that all ranks have registered, in order, each with the call that did so."""
-    return [(call, each) for each, call in _calls.items()]
+    return [(call, each) for each, call in session.state[_Registry].calls.items()]
 
 
 def register_again(sets: list[tuple[str, ProcessSet]]) -> None:
@@ -108,18 +118,18 @@ def register_again(sets: list[tuple[str, ProcessSet]]) -> None:
         _agree(call, process_set.ranks)
         if process_set.ranks[-1] < session.current_place().size:
             _register(process_set)
-            _calls[process_set] = call
+            session.state[_Registry].calls[process_set] = call
 
 
-def forget_all() -> None:
-    for process_set in list(_registered.values()):
-        _forget(process_set)
+def unregister_all() -> None:
+    for process_set in list(registered().values()):
+        _unregister(process_set)
 
 
-def _forget(process_set: ProcessSet) -> None:
+def _unregister(process_set: ProcessSet) -> None:
     assert process_set.process_set_id is not None
-    del _registered[process_set.process_set_id]
-    _calls.pop(process_set, None)
+    del registered()[process_set.process_set_id]
+    session.state[_Registry].calls.pop(process_set, None)
     process_set.process_set_id = process_set._queue = None
 
 

@@ -56,14 +56,14 @@ def save_with(
         except Exception as error:
             failure = error
     # Also keeps the other ranks from exiting, and so ending the job, before the file is safe.
-    if on_any_rank(failure is not None, "hpcdl.save_checkpoint"):
+    if on_any_rank([failure is not None], "save_checkpoint", or_torch=True)[0]:
         raise failure or OSError(f"rank 0 could not save the checkpoint {path}")
 
 
 def load_with(load: Callable[[BinaryIO], Any], path: str | os.PathLike[str]) -> Any:
     own_rank()  # refuses ranks that cannot agree
     # A rank that cannot see what the others see must fail, not start from scratch.
-    if not on_any_rank(os.path.lexists(path), "hpcdl.load_checkpoint"):
+    if not on_any_rank([os.path.lexists(path)], "load_checkpoint", or_torch=True)[0]:
         return None
     return read(load, path)
 

@@ -16,7 +16,7 @@ _SMALLEST_NORMAL = 2.0**-14
 _LOSSES = {"zero": "below 3e-8", "infinity": "above 65504"}
 
 unreported = set(_LOSSES)
-"""What a value may turn into that has not been warned of, and so is worth looking for."""
+"""What a value may turn into that this process has not warned of, and so is worth looking for."""
 
 
 def growth_and_shrinkage(

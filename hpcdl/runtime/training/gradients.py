@@ -260,7 +260,9 @@ class StepReducer(ABC):
 
 _numbers = itertools.count()
 accumulating: weakref.WeakValueDictionary[int, StepReducer] = weakref.WeakValueDictionary()
-"""The reducers that take several passes for a step, numbered as they were made."""
+"""The reducers that take several passes for a step, numbered as they were made. Like their
+optimizers, they outlive a session.
+"""
 
 
 def forget_steps() -> None:

@@ -18,10 +18,15 @@ WARNING_FILE_VARIABLE = "HPCDL_WARNING_FILE"
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _FILE_INTERVAL_SECONDS = 0.25
 
-_signalled = False
-_agreed = False
-_next_look = 0.0
-_reported: str | None = None
+
+class _Notice:
+    signalled = False
+    agreed = False
+    next_look = 0.0
+    reported_handler: str | None = None
+
+
+_notice = _Notice()  # signals belong to the process, with or without a session
 
 
 def preempted() -> bool:
@@ -30,22 +35,22 @@ def preempted() -> bool:
     All ranks call it equally often, usually once a step. The cause is Slurm's warning under
     `hpcdl submit --requeue`, or a SIGTERM or SIGUSR1 to any rank after its first call.
     """
-    global _agreed
-    if _agreed:
+    if _notice.agreed:
         return True
     _catch_signals()
-    _agreed = on_any_rank(_file_warns() or _signalled, "hpcdl.preempted")
-    if _agreed:
+    is_warned = _file_warns() or _notice.signalled
+    (_notice.agreed,) = on_any_rank([is_warned], "preempted", or_torch=True)
+    if _notice.agreed:
         ask_for_requeue()
-    return _agreed
+    return _notice.agreed
 
 
 def job_was_warned() -> bool:
-    """What this rank alone knows, for a caller with its own vote. Only under `--requeue`."""
+    """What this rank alone knows, for a caller with its own allreduce. Only under `--requeue`."""
     if WARNING_FILE_VARIABLE not in os.environ:
         return False
     _catch_signals()
-    return _file_warns() or _signalled
+    return _file_warns() or _notice.signalled
 
 
 def ask_for_requeue() -> None:
@@ -65,10 +70,9 @@ def _file_warns() -> bool:
 
 def _has_warning(path: Path) -> bool:
     """One rank looks, and not at every step, to spare the shared file system."""
-    global _next_look
-    if time.monotonic() < _next_look:
+    if time.monotonic() < _notice.next_look:
         return False
-    _next_look = time.monotonic() + _FILE_INTERVAL_SECONDS
+    _notice.next_look = time.monotonic() + _FILE_INTERVAL_SECONDS
     try:
         return bool(path.read_bytes())  # NFS may cache a stat, but checks at every open
     except OSError:
@@ -76,8 +80,7 @@ def _has_warning(path: Path) -> bool:
 
 
 def _note_signal(_number: int, _frame: object) -> None:
-    global _signalled
-    _signalled = True
+    _notice.signalled = True
 
 
 def _catch_signals() -> None:
@@ -95,10 +98,10 @@ def _report_handler() -> None:
     """Tells the batch script that the program can resume, and whether exit code 0 after a SIGTERM
     means that it has finished. A handler of its own may have ended it early.
     """
-    global _reported
     handler = "" if signal.getsignal(signal.SIGTERM) is _note_signal else "own handler\n"
-    if handler != _reported and not _reported and (warning_file := _own_warning_file()):
-        _reported = handler
+    reported = _notice.reported_handler
+    if handler != reported and not reported and (warning_file := _own_warning_file()):
+        _notice.reported_handler = handler
         with contextlib.suppress(OSError):
             Path(f"{warning_file}.checked").write_text(handler)
 
@@ -110,7 +113,7 @@ def _outlive_late_signals() -> None:
     It would die before MPI_Finalize, in which the other ranks would then wait for it.
     """
     for number in _SIGNALS:
-        if _agreed or signal.getsignal(number) is _note_signal:
+        if _notice.agreed or signal.getsignal(number) is _note_signal:
             signal.signal(number, signal.SIG_IGN)
 
 

@@ -9,18 +9,21 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from hpcdl.common.errors import InitError
+from hpcdl.runtime import session
 from hpcdl.runtime.api import lifecycle
 from hpcdl.runtime.ops.objects import allgather_object
 from hpcdl.runtime.ops.operations import BLOCKING, Min
 from hpcdl.runtime.ops.set_registry import add_group, remove_process_set
 from hpcdl.runtime.process_sets import ProcessSet
-from hpcdl.torch.distributed import joining, rendezvous
+from hpcdl.torch.distributed import joining
 from hpcdl.torch.distributed.collectives import Collectives
 from hpcdl.torch.distributed.group import ProcessGroupHpcdl
 from hpcdl.torch.eager import never_compiled
 from hpcdl.torch.tensors import operations
 
-_groups: list[ProcessGroupHpcdl] = []
+
+class _Groups(list[ProcessGroupHpcdl]):
+    """Those whose process sets have not been removed."""
 
 
 def create_group(options: Any, timeout_seconds: float) -> ProcessGroupHpcdl:
@@ -31,15 +34,17 @@ def create_group(options: Any, timeout_seconds: float) -> ProcessGroupHpcdl:
     process_set = add_group(members, timeout_seconds)
     _free_destroyed_groups(process_set)
     group = ProcessGroupHpcdl(Collectives(process_set, members), options.store)
-    _groups.append(group)
+    session.state[_Groups].append(group)
     return group
 
 
 def _world_members(options: Any) -> list[int]:
     """hpcdl's rank for each of torch's. They differ if the program numbers its ranks itself."""
     rank, size = options.group_rank, options.group_size
-    if not rendezvous.has_just_joined():
-        joining.leave_own_job()
+    origin = session.state[joining.Origin]
+    has_joined, origin.is_for_next_world = origin.is_for_next_world, False
+    if not has_joined:
+        joining.leave_spawned_job()
         if size == 1 and lifecycle.is_initialized():
             return [lifecycle.rank()]
         if not joining.join_launched_job(size):
@@ -70,8 +75,9 @@ def _free_destroyed_groups(fresh: ProcessSet) -> None:
     """Removing a set waits for all its members, which `destroy_process_group` must not: a rank
     may get there through an exception. So it is done when the same ranks next make a group.
     """
-    _groups[:] = [each for each in _groups if _set_of(each).process_set_id is not None]
-    earlier = [each for each in _groups if _set_of(each).ranks == fresh.ranks]
+    groups = session.state[_Groups]
+    groups[:] = [each for each in groups if _set_of(each).process_set_id is not None]
+    earlier = [each for each in groups if _set_of(each).ranks == fresh.ranks]
     if not earlier:
         return
     alive = distributed_c10d._world.pg_map

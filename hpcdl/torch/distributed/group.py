@@ -15,8 +15,8 @@ from hpcdl.torch.distributed.ordering import Queue
 from hpcdl.torch.distributed.saving import is_saving_in_background
 from hpcdl.torch.distributed.work import Batch, Task, Work, callback_thread
 from hpcdl.torch.eager import methods_never_compiled
-from hpcdl.torch_backend import NAME
 
+NAME = "hpcdl"
 T = TypeVar("T")
 Tensors = list[Tensor]
 Call = Callable[[Collectives], Task]

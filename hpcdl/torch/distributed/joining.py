@@ -14,12 +14,17 @@ from hpcdl.common import settings
 from hpcdl.common.errors import InitError
 from hpcdl.runtime import discovery, session
 from hpcdl.runtime.api import lifecycle
-from hpcdl.runtime.session import Session
 
-_own_job: Session | None = None
-"""A job of processes that the program started itself. The next world may consist of others."""
-_solitary_job: Session | None = None
-"""A world of one that was started here, and so may give way to a larger one."""
+
+class Origin:
+    """How torch.distributed came to start this session."""
+
+    is_spawned = False
+    """The program started the processes itself. The next world may consist of others."""
+    is_alone = False
+    """A world of one, which may be replaced by a larger one."""
+    is_for_next_world = False
+    """env:// has just started it, for the default group that torch makes next."""
 
 
 @contextlib.contextmanager
@@ -38,23 +43,22 @@ def starting_within(timeout_seconds: float) -> Iterator[None]:
             os.environ[variable] = before
 
 
-def leave_own_job() -> None:
+def leave_spawned_job() -> None:
     is_forked_child = session.active is None
-    if is_forked_child or session.active is _own_job:
+    if is_forked_child or session.state[Origin].is_spawned:
         lifecycle.shutdown()
 
 
 def join_launched_job(size: int | None) -> bool:
     """Joins the job that is running or that a launcher started, if it has that size."""
-    global _solitary_job
-    if session.active is _solitary_job and size not in (None, 1):
+    if session.state[Origin].is_alone and size not in (None, 1):
         lifecycle.shutdown()
     if not lifecycle.is_initialized():
         launched = discovery.discover(os.environ).size
         if size is not None and launched not in (None, size):
             return False
         lifecycle.init()
-        _solitary_job = session.active if lifecycle.size() == 1 else None
+        session.state[Origin].is_alone = lifecycle.size() == 1
     if size not in (None, lifecycle.size()):
         raise InitError(f"world_size is {size}, but hpcdl is running on {lifecycle.size()} ranks")
     return True
@@ -62,14 +66,13 @@ def join_launched_job(size: int | None) -> bool:
 
 def join_by_name(rank: int, size: int, job_name: str, first_host: str | None = None) -> None:
     """`first_host` is given if the ranks are on several."""
-    global _own_job
     if not 0 <= rank < size:
         raise InitError(f"with world_size={size}, rank must be from 0 to {size - 1}, not {rank}")
     launch = discovery.Launch(
         "init_process_group", rank, size, not first_host, job_name, first_host
     )
     lifecycle.init(launch=launch)
-    _own_job = session.active
+    session.state[Origin].is_spawned = True
 
 
 def join_through_store(store: Any, rank: int, size: int) -> None:

@@ -33,6 +33,7 @@ class _Use:
     """Takes the place of `work` once that is on a GPU's stream."""
 
 
+# Of the process and not a session: a GPU's stream may still use a tensor after shutdown().
 _lock = threading.RLock()
 _uses: dict[int, dict[_Use, None]] = {}
 """By storage."""

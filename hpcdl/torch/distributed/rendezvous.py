@@ -19,8 +19,6 @@ from hpcdl.runtime.api import lifecycle
 from hpcdl.runtime.ops.objects import allgather_object, broadcast_object
 from hpcdl.torch.distributed import joining
 
-_joined = False
-
 
 class _NoStore(Store):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
@@ -39,7 +37,6 @@ def from_environment(
     torch_handler: Callable[..., Any], url: str, options: dict[str, Any]
 ) -> tuple[Any, int, int]:
     """Returns the store, the rank and the size."""
-    global _joined
     query = dict(parse_qsl(urlparse(url).query))
     rank, size = (int(query[key]) if key in query else None for key in ("rank", "world_size"))
     has_master = bool(os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"))
@@ -47,7 +44,7 @@ def from_environment(
     def ask_torch(**place: int) -> Any:
         return next(torch_handler(f"env://?{urlencode({**query, **place})}", **options))
 
-    joining.leave_own_job()
+    joining.leave_spawned_job()
     if joining.join_launched_job(size):
         _export_place()
     elif has_master:
@@ -61,15 +58,8 @@ def from_environment(
     store = _store_on_one_node()
     if store is None:
         store = ask_torch(rank=rank, world_size=size)[0] if has_master else _NO_STORE
-    _joined = True
+    session.state[joining.Origin].is_for_next_world = True
     return store, rank, size
-
-
-def has_just_joined() -> bool:
-    """Whether `from_environment` has started hpcdl for the world now being made. True once."""
-    global _joined
-    joined, _joined = _joined, False
-    return joined
 
 
 def _export_place() -> None:

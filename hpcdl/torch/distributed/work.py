@@ -20,7 +20,7 @@ from hpcdl.torch.eager import methods_never_compiled
 # Before 2.7, C++ callers such as DDP keep only the C++ half of a Work, which cannot wait.
 _TORCH_DROPS_WORK = torch.__version__ < "2.7"
 _MOST_UNCLAIMED = 1024
-_unclaimed: dict[int, Work] = {}
+_unclaimed: dict[int, Work] = {}  # torch may ask for one after its session has ended
 _this_thread = threading.local()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from hpcdl.runtime import session
 from hpcdl.runtime.ops import handles
 from hpcdl.runtime.ops.operations import Sum
 from hpcdl.runtime.training.checksums import bounds, combined, ranks_differ
@@ -16,8 +17,10 @@ from hpcdl.torch.reduction.fingerprint import fingerprints
 from hpcdl.torch.tensors import TensorOperations
 
 _MOST_SUMS = 4096
-_sums: OrderedDict[StorageWeakRef, None] = OrderedDict()
-handles.forgetters.append(_sums.clear)
+
+
+class _Sums(OrderedDict[StorageWeakRef, None]):
+    """Where the program's latest sums were written."""
 
 
 class _NotingOperations(TensorOperations):
@@ -37,10 +40,11 @@ def _place_of(tensor: Tensor) -> StorageWeakRef:
 def _noted(result: Any) -> Any:
     if isinstance(result, handles.Pending):
         return handles.Pending(result.handle, lambda _: _noted(result.wait()))
+    sums = session.state[_Sums]
     for tensor in [result] if isinstance(result, Tensor) else result:
-        _sums[_place_of(tensor)] = None
-    while len(_sums) > _MOST_SUMS:
-        _sums.popitem(last=False)
+        sums[_place_of(tensor)] = None
+    while len(sums) > _MOST_SUMS:
+        sums.popitem(last=False)
     return result
 
 
@@ -51,11 +55,12 @@ def note_sums() -> None:
 
 def vote(gradients: list[Any]) -> list[int]:
     """On gradients that are about to be summed. To be reduced with Max."""
-    dense = (each for each in gradients if _sums and each is not None and not each.is_sparse)
+    sums = session.state[_Sums]
+    dense = (each for each in gradients if sums and each is not None and not each.is_sparse)
     places = [(_place_of(each), each) for each in dense]
-    totals = [each for place, each in places if place in _sums]
+    totals = [each for place, each in places if place in sums]
     for place, _ in places:
-        _sums.pop(place, None)
+        sums.pop(place, None)
     numbers = fingerprints(totals)
     return [not any(numbers), *bounds(combined(numbers))]
 

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from hpcdl.common.errors import MismatchError, StoppedError
 from hpcdl.runtime import session
-from hpcdl.runtime.ops import handles
 from hpcdl.runtime.ops.handles import Pending
 from hpcdl.runtime.ops.operations import BATCHED, Max, Sum
 from hpcdl.runtime.process_sets import ProcessSet
@@ -286,6 +285,7 @@ def forget_backward_pass() -> None:
     _backward_end.forget()
 
 
+# These follow autograd's pass, which knows nothing of sessions.
 _in_this_pass: dict[Exchanger, None] = {}
 _backward_end = BackwardEnd(_end_backward_pass)
-handles.forgetters.append(_forget_exchanges)
+session.before_init.append(_forget_exchanges)

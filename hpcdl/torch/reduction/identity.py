@@ -6,7 +6,6 @@ optimizer that a rank makes and never uses does not count, and nor does the orde
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Iterable
 
@@ -27,38 +26,27 @@ INTRODUCTION_LENGTH = 5
 _SAMPLE_SIZE = 16
 
 
-class _Census:
-    """One job's optimizers. Counting starts again with each job, as it does on a new rank."""
+class _Counts:
+    """Of optimizers. Counting starts again with each session, as it does on a new rank."""
 
     def __init__(self) -> None:
-        self.job = session.active and weakref.ref(session.active)
         self.made: Counter[object] = Counter()
         self.used: Counter[object] = Counter()
-
-
-_census = _Census()
-
-
-def _current_census() -> _Census:
-    global _census
-    if session.active is not None and (_census.job and _census.job()) is not session.active:
-        _census = _Census()
-    return _census
 
 
 class Identity:
     def __init__(self, process_set: ProcessSet, first_label: str) -> None:
         members = () if process_set is global_process_set else tuple(process_set.ranks)
-        self._kind, census = (members, first_label), _current_census()
-        self._number_made = census.made[self._kind]
-        census.made[self._kind] += 1
-        self._named_in: _Census | None = None
+        self._kind, counts = (members, first_label), session.state[_Counts]
+        self._number_made = counts.made[self._kind]
+        counts.made[self._kind] += 1
+        self._named_in: _Counts | None = None
         self.name = ""
         self.introduction: list[int] = []
         """For the first exchange to reduce with Max, and pass to `is_mistaken`."""
 
     def is_named(self) -> bool:
-        return self._named_in is _current_census()
+        return self._named_in is session.state[_Counts]
 
     def is_rival_of(self, other: Identity) -> bool:
         """Whether this one would get the name that `other` is about to take."""
@@ -66,9 +54,9 @@ class Identity:
 
     def take_name(self, weights: int, has_twin: bool) -> None:
         """A twin is a rival with the same weights."""
-        self._named_in = census = _current_census()
-        self.name = f"optimizer{census.used[self._kind]}({self._kind[1]})"
-        census.used[self._kind] += 1
+        self._named_in = counts = session.state[_Counts]
+        self.name = f"optimizer{counts.used[self._kind]}({self._kind[1]})"
+        counts.used[self._kind] += 1
         self.introduction = [*bounds(self._number_made), *bounds(weights), not has_twin]
 
 

@@ -249,7 +249,7 @@ def destroyed_groups_are_freed():
         group = dist.new_group()
         dist.barrier(group)
         dist.destroy_process_group(group)
-        counts.append(len(set_registry._registered))
+        counts.append(len(set_registry.registered()))
     assert len(set(counts)) == 1, counts
 
 

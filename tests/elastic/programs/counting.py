@@ -52,13 +52,13 @@ def lose(rank):
 
 
 def only_one_rank_has_the_newest_commit():
-    from hpcdl.elastic import votes
+    from hpcdl.elastic import state as module
 
-    vote = votes.on_any_rank
+    on_any_rank = module.on_any_rank
     calls = []
 
-    def vote_and_fail(flags, name):
-        result = vote(flags, name)
+    def agree_and_fail(flags, name):
+        result = on_any_rank(flags, name)
         calls.append(name)
         if len(calls) == 4 and hpcdl.rank() != 2:
             while not Path("event.saved").exists():
@@ -71,7 +71,7 @@ def only_one_rank_has_the_newest_commit():
         if len(state.sizes) == 4:
             once("saved")
 
-    votes.on_any_rank = vote_and_fail
+    module.on_any_rank = agree_and_fail
     count(at_step)
 
 
