@@ -23,12 +23,12 @@ from hpcdl.runtime.ops.operations import BLOCKING, Adasum, Average
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
 from hpcdl.runtime.training.options import check_groups, check_reduction, checked_passes
 from hpcdl.torch.compression import Compression
-from hpcdl.torch.eager import never_compiled
+from hpcdl.torch.dynamo import never_compiled
+from hpcdl.torch.nested_optimizers import is_optimizer, listed_parameters, nest_of
 from hpcdl.torch.reduction.adasum import UpdateReducer
 from hpcdl.torch.reduction.parameters import Slot
 from hpcdl.torch.reduction.reducer import GradientReducer
 from hpcdl.torch.tensors import operations
-from hpcdl.torch.wrappers import is_optimizer, listed_parameters, nest_of
 
 Closure = Callable[[], Any]
 

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from hpcdl.runtime import session
 from hpcdl.runtime.ops.operations import BLOCKING, Sum
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
-from hpcdl.torch.eager import never_compiled
+from hpcdl.torch.dynamo import never_compiled
 from hpcdl.torch.tensors import operations
 
 

@@ -18,7 +18,7 @@ from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.distributed import joining
 from hpcdl.torch.distributed.collectives import Collectives
 from hpcdl.torch.distributed.group import ProcessGroupHpcdl
-from hpcdl.torch.eager import never_compiled
+from hpcdl.torch.dynamo import never_compiled
 from hpcdl.torch.tensors import operations
 
 

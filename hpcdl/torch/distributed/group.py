@@ -14,7 +14,7 @@ from hpcdl.torch.distributed.collectives import Collectives
 from hpcdl.torch.distributed.ordering import Queue
 from hpcdl.torch.distributed.saving import is_saving_in_background
 from hpcdl.torch.distributed.work import Batch, Task, Work, callback_thread
-from hpcdl.torch.eager import methods_never_compiled
+from hpcdl.torch.dynamo import methods_never_compiled
 
 NAME = "hpcdl"
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hpcdl.runtime.ops.operations import BLOCKING, PROMPT, Callback
 from hpcdl.torch.distributed.delivery import GpuDelivery
-from hpcdl.torch.eager import methods_never_compiled
+from hpcdl.torch.dynamo import methods_never_compiled
 
 # Before 2.7, C++ callers such as DDP keep only the C++ half of a Work, which cannot wait.
 _TORCH_DROPS_WORK = torch.__version__ < "2.7"

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from hpcdl.runtime.ops.operations import BLOCKING, Adasum, Average, Max, Sum
+from hpcdl.torch.nested_optimizers import listed_parameters
 from hpcdl.torch.optimizer import _DistributedOptimizer, distributed_in
 from hpcdl.torch.reduction import exchange, parameters
 from hpcdl.torch.reduction.parameters import Slot
 from hpcdl.torch.tensors import operations
-from hpcdl.torch.wrappers import listed_parameters
 
 Gradients = list["Tensor | None"]
 """For each distributed parameter, the gradient over all ranks that no step has used yet."""

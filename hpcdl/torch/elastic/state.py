@@ -20,8 +20,13 @@ from hpcdl.elastic.state import ObjectState
 from hpcdl.runtime.api import lifecycle
 from hpcdl.torch.elastic import gradients, snapshots
 from hpcdl.torch.elastic.sampler import ElasticSampler
+from hpcdl.torch.nested_optimizers import (
+    is_optimizer,
+    listed_parameters,
+    load_in_place,
+    omitted_state,
+)
 from hpcdl.torch.state_dicts import device_of, replace_each
-from hpcdl.torch.wrappers import is_optimizer, listed_parameters, load_in_place, omitted_state
 
 __all__ = [
     "ModelStateHandler",

@@ -12,7 +12,7 @@ from hpcdl.runtime import session
 from hpcdl.runtime.ops import handles
 from hpcdl.runtime.ops.operations import Sum
 from hpcdl.runtime.training.checksums import bounds, combined, ranks_differ
-from hpcdl.torch import mpi_ops
+from hpcdl.torch import collectives
 from hpcdl.torch.reduction.fingerprint import fingerprints
 from hpcdl.torch.tensors import TensorOperations
 
@@ -50,7 +50,7 @@ def _noted(result: Any) -> Any:
 
 def note_sums() -> None:
     """Only once an optimizer has op=Sum, since a small allreduce takes just a few microseconds."""
-    mpi_ops._collectives.operations = _NotingOperations()
+    collectives._collectives.operations = _NotingOperations()
 
 
 def vote(gradients: list[Any]) -> list[int]:

@@ -13,7 +13,7 @@ from torch.optim import LBFGS, SGD, Optimizer
 
 import hpcdl.torch as hvd
 from hpcdl.torch.elastic import gradients
-from hpcdl.torch.wrappers import nest_of
+from hpcdl.torch.nested_optimizers import nest_of
 
 
 class Plain:

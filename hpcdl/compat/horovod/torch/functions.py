@@ -1,5 +1,5 @@
 from hpcdl.runtime.ops.objects import allgather_object, broadcast_object
-from hpcdl.torch.functions import broadcast_optimizer_state, broadcast_parameters
+from hpcdl.torch.broadcasting import broadcast_optimizer_state, broadcast_parameters
 
 __all__ = [
     "allgather_object",

@@ -18,9 +18,9 @@ from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.consistency import digest
 from hpcdl.torch.consistency import bits_of
+from hpcdl.torch.nested_optimizers import listed_parameters, load_in_place, omitted_state
 from hpcdl.torch.state_dicts import broadcast_state_dict, device_of, replace_each
 from hpcdl.torch.tensors import operations
-from hpcdl.torch.wrappers import listed_parameters, load_in_place, omitted_state
 
 _EXTRA_STATE = "._extra_state"
 
