@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcdl import _core
 from hpcdl.bench.job import BenchError, Launcher, rank_environment
 from hpcdl.bench.request import Request
 from hpcdl.common.errors import InitError
-from hpcdl.launch.driver.reach import for_mpiexec
-from hpcdl.system.mpi_library import find_with_launcher
+from hpcdl.launch.driver.agent_command import for_mpiexec
+from hpcdl.system.launcher_variables import OPEN_MPI_UNRESTRICTED
+from hpcdl.system.mpi import Installation, Mpiexec, find_for_process, find_mpiexec, in_home
 
 # Every launcher then places ranks as `hpcdl run` does: unbound, however many, whoever asks.
 _MPIEXEC_DEFAULTS = {
+    **OPEN_MPI_UNRESTRICTED,
     "MV2_ENABLE_AFFINITY": "0",
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 
 # What ranks on other hosts need. Open MPI passes on only its own variables.
 _PASSED_ON = ("HPCDL_", "HOROVOD_", "MPI4PY_", "GLOO_", "LD_LIBRARY_PATH", "PYTHONPATH")
-
-_NO_MPIEXEC = "no mpiexec on PATH; pass --mpi-home"
 
 _MPI4PY_PROBE = """
 from mpi4py import MPI
@@ -71,26 +65,22 @@ def _python_on_mpi(
     ranks: int, mpi_home: Path | None, links_folder: Path, hosts: Sequence[str]
 ) -> Launcher:
     """`links_folder` must last as long as the launcher is used."""
-    try:
-        found = find_with_launcher(_core.SITE_MPI_HOME, mpi_home)
-    except InitError as error:
-        raise BenchError(str(error)) from None
-    if found is None:
-        raise BenchError(_NO_MPIEXEC)
-    mpiexec, library = found
-    environment = _MPIEXEC_DEFAULTS | rank_environment(bool(hosts))
-    if library:
+    if mpi_home:
+        mpiexec = _find(in_home(mpi_home), mpi_home / "bin")
+    else:
+        try:
+            mpiexec = _find(find_for_process())
+        except InitError as error:
+            raise BenchError(str(error)) from None
+    environment = _MPIEXEC_DEFAULTS | rank_environment(bool(hosts)) | mpiexec.variables
+    if mpiexec.library:
         # mpi4py's wheels ask for these names, and MVAPICH 4 has neither. Links, unlike the whole
         # of lib/, cannot replace the C++ or OpenMP runtime under torch.
-        name = "libmpi.so.40" if _is_open_mpi(mpiexec) else "libmpi.so.12"
+        name = "libmpi.so.40" if mpiexec.is_open_mpi else "libmpi.so.12"
         (links_folder / name).unlink(missing_ok=True)
-        (links_folder / name).symlink_to(library)
+        (links_folder / name).symlink_to(mpiexec.library)
         search_path = filter(None, [str(links_folder), environment.get("LD_LIBRARY_PATH")])
-        environment |= {
-            "HPCDL_MPI_LIBRARY": str(library),
-            "LD_LIBRARY_PATH": os.pathsep.join(search_path),
-            "MPI4PY_LIBMPI": str(library),
-        }
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join(search_path)
     return _mpiexec(mpiexec, ranks, hosts, Path(sys.executable), environment)
 
 
@@ -103,34 +93,26 @@ def horovod_mpiexec(
             environment.pop(name, None)
     python = python or Path(sys.executable)
     Launcher(str(python), [str(python)], environment).probe(_HOROVOD_PROBE)
-    mpiexec = _find_mpiexec(python.parent, _bin(mpi_home), os.environ.get("PATH"))
+    mpiexec = _find(None, python.parent, *([mpi_home / "bin"] if mpi_home else []))
     return _mpiexec(mpiexec, ranks, hosts, python, environment)
 
 
+def _find(mpi: Installation | None, *first: Path) -> Mpiexec:
+    mpiexec = find_mpiexec(mpi, *first)
+    if mpiexec is None:
+        raise BenchError("no mpiexec on PATH; pass --mpi-home")
+    return mpiexec
+
+
 def _mpiexec(
-    mpiexec: Path, ranks: int, hosts: Sequence[str], python: Path, environment: dict[str, str]
+    mpiexec: Mpiexec, ranks: int, hosts: Sequence[str], python: Path, environment: dict[str, str]
 ) -> Launcher:
-    words, environment = [str(mpiexec), "-n", str(ranks)], for_mpiexec(environment, hosts)
+    words, environment = [str(mpiexec.program), "-n", str(ranks)], for_mpiexec(environment, hosts)
     if hosts:
         words += ["-host", ",".join(f"{host}:{ranks // len(hosts)}" for host in hosts)]
-    if hosts and _is_open_mpi(mpiexec):
+    if hosts and mpiexec.is_open_mpi:
         words += ["--map-by", f"ppr:{ranks // len(hosts)}:node"]  # Or it fills the first host.
         for name in environment:
             if name.startswith(_PASSED_ON) or name.endswith("_NUM_THREADS"):
                 words += ["-x", name]
-    return Launcher(str(mpiexec), [*words, str(python)], environment, bool(hosts))
-
-
-def _is_open_mpi(mpiexec: Path) -> bool:
-    return mpiexec.resolve().with_name("ompi_info").exists()
-
-
-def _bin(home: Path | None) -> Path | None:
-    return home / "bin" if home else None
-
-
-def _find_mpiexec(*places: Path | str | None) -> Path:
-    found = shutil.which("mpiexec", path=os.pathsep.join(str(place) for place in places if place))
-    if not found:
-        raise BenchError(_NO_MPIEXEC)
-    return Path(found).absolute()
+    return Launcher(str(mpiexec.program), [*words, str(python)], environment, bool(hosts))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from hpcdl.horovodrun.job import Job
-from hpcdl.horovodrun.pickled_call import Parcel
+from hpcdl.horovodrun.pickled_call import PickledCall
 from hpcdl.horovodrun.variables import START_TIMEOUT
 from hpcdl.launch.command import LaunchError
 from hpcdl.launch.request import Request
@@ -94,12 +94,12 @@ def run(
     # Other machines share the working folder, but not /tmp.
     parent = Path.cwd() if job.may_use_other_machines else None
     with tempfile.TemporaryDirectory(prefix="hpcdl-function-", dir=parent) as folder:
-        parcel = Parcel(Path(folder))
-        parcel.pack(func, args, kwargs or {})
+        call = PickledCall(Path(folder))
+        call.save(func, args, kwargs or {})
         try:
-            ending = job.run(parcel.command(executable or sys.executable))
+            ending = job.run(call.command(executable or sys.executable))
         except LaunchError as error:
             raise RuntimeError(str(error)) from None
         if ending.exit_code:
             raise RuntimeError("\n".join(ending.last_words))
-        return [parcel.result(rank) for rank in range(request.least_ranks)]
+        return [call.result(rank) for rank in range(request.least_ranks)]

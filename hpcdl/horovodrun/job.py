@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 
 from hpcdl.horovodrun import mpiexec
 from hpcdl.horovodrun.ranks import place_variables
-from hpcdl.launch.driver.driver import Plan
+from hpcdl.launch.driver.multi_host import Plan
 from hpcdl.launch.environment import HOSTS_VARIABLE
 from hpcdl.launch.hosts import is_this_machine
 from hpcdl.launch.local import Ending, refuse_separate_worlds, supervise_local
 from hpcdl.launch.output.style import OutputStyle
 from hpcdl.launch.request import Request
+from hpcdl.system.mpi import Mpiexec
 
 PROGRAM = "horovodrun"
 
@@ -44,7 +45,7 @@ class Job:
         style = OutputStyle(PROGRAM, label, self.output_folder)
         refuse_separate_worlds(PROGRAM)
         if found := self._choose_mpiexec():
-            return self._run_through(*found, command, style)
+            return self._run_through(found, command, style)
 
         if self.mpi_arguments:
             say("the arguments for MPI are ignored, because no mpiexec starts this job; see --mpi")
@@ -63,9 +64,7 @@ class Job:
         places = [shared | place_of(rank, hosts) for rank in range(len(hosts))]
         return supervise_local(command, places, style)
 
-    def _run_through(
-        self, program: str, library: Mapping[str, str], command: Sequence[str], style: OutputStyle
-    ) -> Ending:
+    def _run_through(self, found: Mpiexec, command: Sequence[str], style: OutputStyle) -> Ending:
         request, is_local = self.request, not self.may_use_other_machines
         # They mean nothing on one machine, but between machines the user counts on them.
         if not is_local and (
@@ -76,14 +75,14 @@ class Job:
                 "use ~/.ssh/config and --mpi-args, or --gloo"
             )
         plan = mpiexec.Plan(
-            request.hosts_of_ranks(), is_local, {**self.variables, **library}, style
+            request.hosts_of_ranks(), is_local, {**self.variables, **found.variables}, style
         )
-        words = mpiexec.command_line(program, plan, self.mpi_arguments, command)
+        words = mpiexec.command_line(found, plan, self.mpi_arguments, command)
         if self.verbose:
             say(shlex.join(words))
         return mpiexec.run(words, plan)
 
-    def _choose_mpiexec(self) -> tuple[str, dict[str, str]] | None:
+    def _choose_mpiexec(self) -> Mpiexec | None:
         if self.request.is_elastic and self.controller == "mpi":
             raise ValueError("an elastic job cannot use MPI, which does not survive a lost rank")
         if self.request.is_elastic or self.controller == "gloo":

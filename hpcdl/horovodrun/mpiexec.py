@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -14,16 +13,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hpcdl import _core
-from hpcdl.common import settings
 from hpcdl.common.errors import InitError
 from hpcdl.launch.agent import signals
 from hpcdl.launch.command import LaunchError
-from hpcdl.launch.driver.reach import for_mpiexec
+from hpcdl.launch.driver.agent_command import for_mpiexec
 from hpcdl.launch.hosts import is_this_machine
 from hpcdl.launch.local import Ending
 from hpcdl.launch.output.style import OutputStyle
-from hpcdl.system import mpi_library
+from hpcdl.system.mpi import Mpiexec, find_for_process, find_mpiexec
 
 PLAN_VARIABLE = "HPCDL_HOROVODRUN_PLAN"
 # These describe this machine or this shell. Ranks on this machine still get them.
@@ -59,24 +56,19 @@ class Plan:
         return Counter(node if node and is_this_machine(host) else host for host in self.hosts)
 
 
-def find() -> tuple[str, dict[str, str]] | None:
-    """An mpiexec, and the variables by which its ranks load its own library."""
+def find() -> Mpiexec | None:
+    """That of the library which `init()` would load."""
     try:
-        found = mpi_library.find_with_launcher(_core.SITE_MPI_HOME)
+        return find_mpiexec(find_for_process())
     except InitError as error:
         raise LaunchError(str(error), 2) from None
-    if found is None:
-        return None
-    program, library = found
-    names = (settings.MPI_LIBRARY.variables[0], "MPI4PY_LIBMPI") if library else ()
-    return str(program), dict.fromkeys(names, str(library))
 
 
 def command_line(
-    program: str, plan: Plan, arguments: Sequence[str], command: Sequence[str]
+    mpiexec: Mpiexec, plan: Plan, arguments: Sequence[str], command: Sequence[str]
 ) -> list[str]:
     hosts = ",".join(f"{host}:{count}" for host, count in plan.machines.items())
-    if _is_open_mpi(program):
+    if mpiexec.is_open_mpi:
         options = [] if any("bind-to" in each for each in arguments) else ["--bind-to", "none"]
         options += ["--oversubscribe"]  # an allocation may have fewer tasks than the hosts slots
         if not plan.on_this_machine:
@@ -93,7 +85,7 @@ def command_line(
     else:
         options = ["-hosts", hosts]  # no -genvlist, which loses the environment's last variable
     rank = [sys.executable, "-m", "hpcdl.horovodrun.mpi_rank", *command]
-    return [program, *options, *arguments, "-n", str(len(plan.hosts)), *rank]
+    return [str(mpiexec.program), *options, *arguments, "-n", str(len(plan.hosts)), *rank]
 
 
 def run(words: Sequence[str], plan: Plan) -> Ending:
@@ -108,8 +100,3 @@ def run(words: Sequence[str], plan: Plan) -> Ending:
             code = process.wait()
     code = code if code >= 0 else 128 - code
     return Ending(code, [f"{words[0]} exited with code {code}"] if code else [])
-
-
-def _is_open_mpi(program: str) -> bool:
-    version = subprocess.run([program, "--version"], capture_output=True, stdin=subprocess.DEVNULL)
-    return bool(re.search(rb"Open MPI|OpenRTE|Spectrum MPI", version.stdout + version.stderr))

@@ -16,10 +16,10 @@ from hpcdl.horovodrun.ranks import RANK_VARIABLE
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickledCall:
     folder: Path
 
-    def pack(
+    def save(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         with (self.folder / "call").open("wb") as file:
@@ -27,7 +27,7 @@ class Parcel:
             cloudpickle.dump((function, args, kwargs), file)
 
     def command(self, python: str) -> list[str]:
-        program = f"import sys, {__name__} as parcel; parcel.call(sys.argv.pop())"
+        program = f"import sys, {__name__} as module; module.run_on_rank(sys.argv.pop())"
         return [python, "-c", program, str(self.folder)]
 
     def result(self, rank: int) -> Any:
@@ -38,8 +38,7 @@ class Parcel:
         return pickle.loads(content)
 
 
-def call(folder: str) -> None:
-    """Runs on each rank."""
+def run_on_rank(folder: str) -> None:
     home = Path(folder).absolute()
     with (home / "call").open("rb") as file:
         # The function may refer to modules beside the caller's script.

@@ -48,9 +48,9 @@ def why_not(vendor: str) -> str | None:
         if off := _why_off("MV2_USE_CUDA" if vendor == "cuda" else "MV2_USE_ROCM"):
             return off
         if vendor == "rocm":
-            is_linked = hasattr(ctypes.CDLL(loaded.found.path), "hipPointerGetAttributes")
+            is_linked = hasattr(ctypes.CDLL(str(loaded.found.library)), "hipPointerGetAttributes")
             return None if is_linked else f"{loaded.name} was built without ROCm"
-    library = ctypes.CDLL(loaded.found.path)
+    library = ctypes.CDLL(str(loaded.found.library))
     if not any(hasattr(library, query) and library[query]() == 1 for query in _QUERIES[vendor]):
         return f"{loaded.name} does not report {vendor} support"
     if version.startswith("Open MPI") and settings.GPU_ROUTE.get() != "mpi":

@@ -17,7 +17,7 @@ from hpcdl import _core
 from hpcdl.common.errors import InitError
 from hpcdl.runtime import slurm_pmi
 from hpcdl.runtime.discovery import ALONE, Launch
-from hpcdl.system import mpi_library
+from hpcdl.system.mpi import Installation, find_for_process
 
 THREAD_SERIALIZED = 2
 THREAD_MULTIPLE = 3
@@ -28,7 +28,7 @@ _HOW_TO_CHOOSE = "load its module, or set HPCDL_MPI_HOME to its prefix"
 @dataclass(frozen=True)
 class Mpi:
     library: _core.MpiLibrary
-    found: mpi_library.Found
+    found: Installation
 
     @property
     def name(self) -> str:
@@ -37,15 +37,15 @@ class Mpi:
 
 @functools.cache
 def load() -> Mpi:
-    found = mpi_library.find(_core.SITE_MPI_HOME)
+    found = find_for_process()
     if found is None:
         raise InitError(f"found no MPI library; {_HOW_TO_CHOOSE}")
     try:
-        return Mpi(_open(found.path), found)
+        return Mpi(_open(str(found.library)), found)
     except InitError as error:
         cure = f"For another one, {_HOW_TO_CHOOSE}"
         if _VERSION_CLASH.search(str(error)):
-            cure = f"Python loaded an older library first; start it with LD_PRELOAD={found.path}"
+            cure = f"Python loaded an older library first; start it with LD_PRELOAD={found.library}"
         raise InitError(f"cannot load MPI ({found.reason}): {error}. {cure}") from None
 
 
@@ -79,7 +79,7 @@ def start(launch: Launch) -> int:
     """Returns the thread level."""
     mpi = load()
     # Should mpi4py be imported later, it must not load another MPI.
-    os.environ.setdefault("MPI4PY_LIBMPI", mpi.found.path)
+    os.environ.setdefault("MPI4PY_LIBMPI", str(mpi.found.library))
     with slurm_pmi.shorter_values() if launch.launcher == "srun" else contextlib.nullcontext():
         level = mpi.library.start()
     rank, size = mpi.library.place_in_world()
@@ -124,6 +124,6 @@ def _wrong_launcher(launch: Launch, mpi: Mpi, mpi_size: int) -> str:
         cure = f"Use this library's own mpiexec; or, for the launcher's MPI, {_HOW_TO_CHOOSE}"
     return (
         f"{launch.launcher} started {launch.size} ranks, but MPI says {mpi_size}: {cause}, so "
-        f"each rank would train alone. The library is {mpi.name}, {mpi.found.path} "
+        f"each rank would train alone. The library is {mpi.name}, {mpi.found.library} "
         f"({mpi.found.reason}). {cure}."
     )

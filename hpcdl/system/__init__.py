@@ -1,1 +1,1 @@
-"""Finds what this machine has: MPI, NCCL, network interfaces and processes."""
+"""Finds what this machine has: MPI, NCCL, network interfaces, processes and launchers."""

@@ -7,39 +7,35 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+
+import psutil
 
 _INTERACTIVE_STEP = str(0xFFFFFFFA)
 # The title of slurmstepd, or the path at which it runs a batch script.
-_RUNS_A_SHELL = re.compile(rb"^slurmstepd: \[\d+\.(batch|interactive)|/job\d+/slurm_script\0")
-
-
-class _Status(NamedTuple):
-    parent: int = 0
-    group: int = 0
-    session: int = 0
-    terminal: int = 0
+_RUNS_A_SHELL = re.compile(r"^slurmstepd: \[\d+\.(batch|interactive)|/job\d+/slurm_script( |$)")
 
 
 def ancestors(child: int = 0) -> Iterator[int]:
     """From the parent upwards, as far as they can be seen. By default, this process's."""
-    process = _status(child).parent if child else os.getppid()
+    process = _parent(child) if child else os.getppid()
     while process > 1:
         yield process
-        process = _status(process).parent
+        process = _parent(process)
 
 
 def programs() -> Iterator[tuple[int, Path]]:
     """What each ancestor runs. The chain ends at another user's daemon."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(psutil.Error):
         for process in ancestors():
-            yield process, Path(os.readlink(f"/proc/{process}/exe"))
+            yield process, Path(psutil.Process(process).exe())
 
 
 def first_environment(process: int) -> dict[str, str]:
     """What its program started with. Empty for a process of another user."""
-    entries = os.fsdecode(_read(process, "environ")).split("\0")
-    return dict(entry.partition("=")[::2] for entry in entries)
+    try:
+        return dict(psutil.Process(process).environ())
+    except psutil.Error:
+        return {}
 
 
 def slurm_task(environment: Mapping[str, str]) -> int:
@@ -55,8 +51,7 @@ def is_srun_task(environment: Mapping[str, str]) -> bool:
     if "SLURM_STEP_NUM_TASKS" not in environment or is_in_pty_shell(environment):
         return False
     task = slurm_task(environment)
-    commands = (_read(process, "cmdline") for process in (task, _status(task).parent))
-    return not any(map(_RUNS_A_SHELL.search, commands))
+    return not any(_RUNS_A_SHELL.search(_command(process)) for process in (task, _parent(task)))
 
 
 def is_in_pty_shell(environment: Mapping[str, str]) -> bool:
@@ -69,18 +64,26 @@ def is_in_pty_shell(environment: Mapping[str, str]) -> bool:
         return False
     if environment.get("SLURM_STEP_ID") == _INTERACTIVE_STEP:
         return False  # that one keeps the allocation's variables, as salloc's own shell does
-    task, own = _status(slurm_task(environment)), _status(os.getpid())
-    if not task.parent:  # hidden by a container
-        return own.terminal != 0
-    return task.terminal != 0 and task.group != own.group
+    task = slurm_task(environment)
+    if not _parent(task):  # hidden by a container
+        return _has_terminal(os.getpid())
+    return _has_terminal(task) and os.getpgid(task) != os.getpgrp()
 
 
-def _status(process: int) -> _Status:
-    return _Status(*map(int, _read(process, "stat").rpartition(b")")[2].split()[1:5]))
-
-
-def _read(process: int, name: str) -> bytes:
+def _parent(process: int) -> int:
     try:
-        return Path(f"/proc/{process}/{name}").read_bytes()
-    except OSError:
-        return b""
+        return int(psutil.Process(process).ppid())
+    except psutil.Error:
+        return 0
+
+
+def _command(process: int) -> str:
+    try:
+        return " ".join(psutil.Process(process).cmdline())
+    except psutil.Error:
+        return ""
+
+
+def _has_terminal(process: int) -> bool:
+    # psutil's terminal() looks it up in /dev/pts, where a container may not have it.
+    return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[4] != b"0"

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
-import os
 import socket
-import struct
-from pathlib import Path
+
+import psutil
 
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
 
 LOOPBACK = "127.0.0.1"
-_SIOCGIFFLAGS, _SIOCGIFADDR, _IFF_UP = 0x8913, 0x8915, 1
-_REQUEST = struct.Struct("16sH2x4s16x")  # struct ifreq, holding flags or a sockaddr_in
 
 
 def candidates() -> dict[str, str]:
@@ -24,8 +19,9 @@ def candidates() -> dict[str, str]:
     if named:
         chosen = [name for name in named if name in found]
     else:
-        outward = (name for name in found if not _is_loopback(found[name]))
-        chosen = sorted(outward, key=_speed, reverse=True)
+        outward = (name for name in found if not found[name].startswith("127."))
+        speeds = {name: state.speed for name, state in psutil.net_if_stats().items()}
+        chosen = sorted(outward, key=lambda name: speeds.get(name, 0), reverse=True)
     if not chosen:
         lack = f"interface named {' or '.join(named)}" if named else "interface to other hosts"
         raise InitError(
@@ -40,24 +36,20 @@ def describe(interfaces: dict[str, str]) -> str:
 
 def ipv4_addresses() -> dict[str, str]:
     """Of each interface that is up and has one."""
-    found = {}
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            request = _REQUEST.pack(os.fsencode(name), 0, b"")
-            with contextlib.suppress(OSError):  # it has no address
-                flags = _REQUEST.unpack(fcntl.ioctl(probe, _SIOCGIFFLAGS, request))[1]
-                address = _REQUEST.unpack(fcntl.ioctl(probe, _SIOCGIFADDR, request))[2]
-                if flags & _IFF_UP:
-                    found[name] = socket.inet_ntoa(address)
+    return _addresses(socket.AF_INET)
+
+
+def any_addresses() -> dict[str, str]:
+    """Also of those with only an IPv6 address, which NCCL and Gloo can use."""
+    return _addresses(socket.AF_INET6) | _addresses(socket.AF_INET)
+
+
+def _addresses(family: socket.AddressFamily) -> dict[str, str]:
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    found: dict[str, str] = {}
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            # A link-local IPv6 address, which every interface has, ends in %NAME.
+            if name in up and entry.family == family and "%" not in entry.address:
+                found.setdefault(name, entry.address)
     return found
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.")
-
-
-def _speed(name: str) -> int:
-    try:
-        return int(Path("/sys/class/net", name, "speed").read_text())
-    except (OSError, ValueError):
-        return 0

@@ -140,7 +140,7 @@ def test_an_unloadable_mpi_gives_the_cause_and_a_remedy(check, tmp_path):
     library = write(tmp_path / "lib/libmpi.so", "MPICH Version" * 99)
     told = check(mpi_probe, HPCDL_MPI_LIBRARY=library)["mpi-unloadable"]
     assert (told.severity, "invalid ELF header" in told, "module" in told) == ("error", True, True)
-    assert "no lib/libmpi.so" in check(mpi_probe, HPCDL_MPI_HOME="/absent")["mpi-unloadable"]
+    assert "not a directory" in check(mpi_probe, HPCDL_MPI_HOME="/absent")["mpi-unloadable"]
 
 
 def test_no_mpi_matters_only_between_nodes(check):

@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from hpcdl.system.mpi_library import library_in
+from hpcdl.system.mpi import in_home
 
 from support import conda_prefix, require
 from support.ranks import MPIS, run_ranks
@@ -18,7 +18,7 @@ def with_mpi4py(tmp_path):
     require(importlib.util.find_spec("mpi4py"), "needs mpi4py")
 
     def run(mpi, size, source, env=(), **options):
-        library = library_in(conda_prefix(mpi))
+        library = in_home(conda_prefix(mpi)).library
         # mpi4py's wheel asks for the MPICH ABI's name, which MVAPICH 4 lacks.
         link = tmp_path / ("libmpi.so.40" if mpi == "openmpi" else "libmpi.so.12")
         link.symlink_to(library)
@@ -55,11 +55,11 @@ def test_an_unloadable_library_is_named_and_init_can_be_tried_again():
         os.environ.update(HPCDL_TRANSPORT="mpi", PATH="", LD_LIBRARY_PATH="")
         for library in ("./libmpi.so.12", "./absent.so", "libm.so.6"):
             os.environ["HPCDL_MPI_LIBRARY"] = library
-            with raises(hpcdl.InitError, library, "HPCDL_MPI_LIBRARY"):
+            with raises(hpcdl.InitError, os.path.basename(library), "HPCDL_MPI_LIBRARY"):
                 init()
         del os.environ["HPCDL_MPI_LIBRARY"]
         os.environ["HPCDL_MPI_HOME"] = os.getcwd()
-        with raises(hpcdl.InitError, "HPCDL_MPI_HOME", "no lib/libmpi"):
+        with raises(hpcdl.InitError, "HPCDL_MPI_HOME", "no libmpi"):
             init()
         del os.environ["HPCDL_TRANSPORT"]
         init()

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.modules import lmod
-from hpcdl.cluster.mpi import NAMING_VARIABLES, Mpi, find_mpi
-from hpcdl.cluster.mpi_stacks import stack_of
-from hpcdl.cluster.site_schema import Site
+from hpcdl.cluster.mpi import Mpi, identify
+from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.submit.launchers import Launcher
+from hpcdl.system.mpi import NAMING_VARIABLES, family, is_open_mpi_launcher, of_library, on_path
 
 _LIBMPI = re.compile(r"/libmpi\.so[.0-9]*$")
 
@@ -31,7 +31,7 @@ def check_modules_load_no_other(
         for folder in folders
         # An MPI beside Python came with a conda environment, and is nobody's choice.
         if not shutil.which("python3", path=folder)
-        and (other := find_mpi(None, {"PATH": folder}))
+        and (other := on_path(folder))
         and not other.library.samefile(mpi.library)
     }
     if not others:
@@ -41,7 +41,8 @@ def check_modules_load_no_other(
     for folder in os.get_exec_path(
         lmod.environment_with(modules, {**environment, "PATH": without})
     ):
-        if other := others.get(folder):
+        if folder in others:
+            other = identify(others[folder], environment)
             raise ClusterError(
                 f"the job's modules ({', '.join(modules)}) load {other.title} in {other.home}, but "
                 f"its MPI is {mpi.title} in {mpi.home}, named by {variable or 'the site profile'}; "
@@ -59,23 +60,17 @@ def check_launcher_suits_library(
             f"the job's MPI is {mpi.title} in {mpi.home}, but its ranks would get "
             f"HPCDL_MPI_LIBRARY={library}; give only that, or only --mpi-home"
         )
-    parts = {
-        f"LD_PRELOAD has {name}": Path(name)
+    is_open_mpi: dict[str, bool | None] = {
+        f"LD_PRELOAD has {name}": of_library(name).is_open_mpi
         for name in re.split("[: ]", variables.get("LD_PRELOAD", ""))
         if _LIBMPI.search(name) and os.path.isfile(name)
     }
     program = shutil.which(launcher.command[0], path=variables.get("PATH"))
     if program and launcher.kind == "site" and Path(program).name.startswith("mpi"):
-        own = find_mpi(None, {"PATH": str(Path(program).parent)})
-        parts |= {f"its launcher is {program}": own.library} if own else {}
-    if not parts:
-        return  # and spare reading the whole library
-    # The MPICH family shares a way of starting ranks, which Open MPI does not know.
-    open_mpi = stack_of(mpi.library, variables).title == "Open MPI"
-    for part, other in parts.items():
-        stack = stack_of(other, variables)
-        if (stack.title == "Open MPI") != open_mpi:
+        is_open_mpi[f"its launcher is {program}"] = is_open_mpi_launcher(Path(program))
+    for part, answer in is_open_mpi.items():
+        if answer is not None and answer != mpi.is_open_mpi:
             raise ClusterError(
                 f"the job's MPI is {mpi.title} in {mpi.home}, but {part}, which is "
-                f"{stack.title}'s; take both from one MPI"
+                f"of {family(answer)}; take both from one MPI"
             )

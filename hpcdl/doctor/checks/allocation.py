@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from hpcdl.doctor.checks import children
 from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.system.launcher_variables import OF_RANK, without
 
 _SRUN = ("srun", "--mpi=none", "--label", "--wait=0", "--kill-on-bad-exit=0", "--export=ALL")
 _MASK = "import os; print('mask', os.uname()[1], len(os.sched_getaffinity(0)), os.cpu_count())"
@@ -31,7 +32,7 @@ def find_allocation(seconds: float) -> Allocation | Finding | None:
     """A finding if the variables tell of one that cannot be reached."""
     if not ("SLURM_JOB_ID" in os.environ and "SLURM_JOB_NODELIST" in os.environ):
         return None
-    environment = children.without_launcher(os.environ) | {"SLURM_OVERLAP": "1"}
+    environment = without(os.environ, OF_RANK) | {"SLURM_OVERLAP": "1"}
     command = ["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]
     answer = children.run(command, environment, seconds)
     nodes = [line for line in answer.lines if " " not in line]

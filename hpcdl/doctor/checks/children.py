@@ -19,12 +19,6 @@ from typing import Any
 _PIECE_LENGTH = 700
 _PIECE = re.compile(r"hpcdl-doctor<([^>]+)>(.*)<(more|end)>")
 _GRACE_SECONDS = 5
-_LAUNCHER_VARIABLE = re.compile(
-    r"SLURM_(PTY_|STEP_|STEPID|CPU_BIND|SRUN_COMM|DISTRIBUTION|GTIDS)|PMI_|PMIX_(?!MCA_)"
-    r"|OMPI_(?!MCA_|ALLOW_|CC$|CXX$)|OMPI_MCA_(ess|orte_|pmix)|PRTE_LAUNCHED|(MV2|MVP)_COMM_WORLD_"
-    r"|MPI_LOCAL|MPI(SPAWN|RUN)_|TORCHELASTIC_|(LOCAL_)?(RANK|WORLD_SIZE)$"
-    r"|HPCDL_((LOCAL_)?(RANK|SIZE)|JOB_(RANK|DIR)|HOSTS|(VICTIM|WARNING)_FILE)$"
-)
 
 
 @dataclass(frozen=True)
@@ -49,11 +43,6 @@ def python_command(module: str, *arguments: str) -> list[str]:
     """Unlike `python -m`, imports nothing from the current directory."""
     start = f"import sys; sys.path = list(filter(None, sys.path)); import {__package__}.{module}"
     return [sys.executable, "-c", f"{start} as m; m.main(*sys.argv[1:])", *arguments]
-
-
-def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
-    """A child must not take itself for a rank of the job that doctor runs in."""
-    return {name: text for name, text in environment.items() if not _LAUNCHER_VARIABLE.match(name)}
 
 
 def tell(topic: str, message: object) -> None:

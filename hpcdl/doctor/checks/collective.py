@@ -15,6 +15,7 @@ from hpcdl.doctor.checks.comparison import Survey, host_list
 from hpcdl.doctor.checks.slow_nodes import slow_nodes
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.doctor.units import format_rate, format_seconds
+from hpcdl.system.launcher_variables import OF_ALLOCATION, OF_RANK, OPEN_MPI_UNRESTRICTED, without
 
 _STAGES = {
     "started": "importing",
@@ -24,13 +25,6 @@ _STAGES = {
 }
 _ERROR_LINE = re.compile(r"error\b|fatal|abort|fault|refused|unreachable", re.IGNORECASE)
 _INDENTED = re.compile(r"(\[\w+\]:? )* ")
-# Two ranks on this host, wherever and by whomever doctor is run.
-_MPIEXEC_DEFAULTS = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
 _RUN = "import sys; sys.path = list(filter(None, sys.path)); from hpcdl.cli import main; main()"
 _NEXT_STEPS = {
     "hpcdl": "Mend the other findings first. Then try another MPI, or another --launcher.",
@@ -57,7 +51,7 @@ def trials(surveys: Sequence[Survey], allocation: Allocation | None) -> Iterator
     gpus = min(map(_usable_gpus, surveys))
     accelerator = first.accelerator if gpus else "cpu"
     ranks = len(hosts) * gpus or max(2, len(hosts))
-    shell = allocation.environment if allocation else _outside_slurm()
+    shell = allocation.environment if allocation else without(os.environ, OF_RANK, OF_ALLOCATION)
     # Doctor's job must neither overwrite the real one's timeline, nor crowd a login node.
     shell = {name: text for name, text in shell.items() if not name.endswith("_TIMELINE")}
     shell["OMP_NUM_THREADS"] = "1"
@@ -73,7 +67,7 @@ def trials(surveys: Sequence[Survey], allocation: Allocation | None) -> Iterator
         yield Trial("hpcdl", accelerator, ranks, hosts, "hpcdl run", run, by_itself)
     if has_mpi and first.mpiexec and not allocation:
         severity = Severity.NOTE if first.is_login else Severity.ERROR
-        over_mpi = {**_MPIEXEC_DEFAULTS, **shell, "HPCDL_TRANSPORT": "mpi"}
+        over_mpi = {**OPEN_MPI_UNRESTRICTED, **shell, "HPCDL_TRANSPORT": "mpi"}
         mpiexec = [first.mpiexec, "-n", "2"]
         yield Trial("hpcdl", "cpu", 2, hosts, first.mpiexec, mpiexec, over_mpi, severity)
     if "torch" in traits:
@@ -111,12 +105,6 @@ def _usable_gpus(survey: Survey) -> int:
     if survey.is_login or not title or title not in survey.traits.get("torch", ""):
         return 0
     return survey.visible_gpus
-
-
-def _outside_slurm() -> dict[str, str]:
-    shell = children.without_launcher(os.environ)
-    # Slurm also sets the variables by which Hydra chooses srun.
-    return {k: text for k, text in shell.items() if not re.match("SLURM|(I_MPI_)?HYDRA_BOOT", k)}
 
 
 def _failure(trial: Trial, outcome: children.Outcome, where: str) -> Finding:

@@ -15,6 +15,7 @@ from hpcdl.doctor.checks import children, collective, comparison
 from hpcdl.doctor.checks.comparison import Survey, host_list
 from hpcdl.doctor.findings import Finding, Severity, most_severe_first
 from hpcdl.system import ancestry
+from hpcdl.system.launcher_variables import OF_RANK, without
 
 # Innermost first, as in runtime/discovery.py, which needs a core that may be what is broken.
 _RANK_VARIABLES = (
@@ -91,7 +92,7 @@ def _survey(
     if allocation:
         outcome = allocation.on_each_node(command)
     else:
-        outcome = children.run(command, children.without_launcher(os.environ), seconds)
+        outcome = children.run(command, without(os.environ, OF_RANK), seconds)
     answers = [outcome.messages.get(str(place)) for place in range(len(nodes))]
     surveys = [_as_survey(answer) for answer in answers if answer]
     silent = [place for place, answer in enumerate(answers) if not answer]

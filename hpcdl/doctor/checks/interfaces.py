@@ -6,11 +6,10 @@ import os
 import re
 import socket
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from hpcdl.doctor.checks.node import Node, is_on
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.system.interfaces import describe, ipv4_addresses
+from hpcdl.system.interfaces import any_addresses, describe
 
 _LOCAL_ONLY = re.compile(r"lo$|docker|virbr|podman|cni|br-[0-9a-f]{12}")
 # NCCL's take prefixes. The others take whole names, each of which must exist.
@@ -25,18 +24,7 @@ _ADAPTER_VARIABLES = ("NCCL_IB_HCA", "MV2_IBA_HCA", "UCX_NET_DEVICES")
 
 
 def check(node: Node) -> Iterator[Finding]:
-    return findings_for(node, addresses())
-
-
-def addresses() -> dict[str, str]:
-    """An address of each interface that is up and has one."""
-    found = {}
-    ipv6 = Path("/proc/net/if_inet6")
-    for line in ipv6.read_text().splitlines() if ipv6.exists() else []:
-        packed, _, _, scope, _, name = line.split()
-        if scope == "00":  # global
-            found[name] = socket.inet_ntop(socket.AF_INET6, bytes.fromhex(packed))
-    return found | ipv4_addresses()
+    return findings_for(node, any_addresses())
 
 
 def findings_for(node: Node, interfaces: dict[str, str]) -> Iterator[Finding]:

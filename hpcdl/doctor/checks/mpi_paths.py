@@ -11,10 +11,10 @@ from pathlib import Path
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.mpi import Mpi
 from hpcdl.cluster.mpi_stacks import SITE_FILE_VARIABLE, stack_named
-from hpcdl.doctor.checks.node import Node, folders_in, mpi_of
+from hpcdl.doctor.checks.node import Node, folders_in, identified
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.system.loaded_libraries import all_loaded
-from hpcdl.system.mpi_library import LIBRARY_NAMES, library_in
+from hpcdl.system.mpi import beside, family, is_open_mpi_launcher, of_library, on_library_path
 
 _LAUNCHERS = ("mpiexec", "mpirun", "mpirun_rsh")
 _SYSTEM_FOLDERS = (Path("/usr/bin"), Path("/bin"))
@@ -81,30 +81,21 @@ def _mismatch(mpi: Mpi) -> list[Finding]:
     # An MPI that was built for srun has no launcher, so the system's shows through.
     if launcher is None or (launcher.parent in _SYSTEM_FOLDERS and not mpi.program("mpiexec")):
         return []
-    program = launcher.resolve()
-    own = _library_beside(program)
-    launchers_mpi = mpi_of(own) if own else None
-    # Debian keeps the programs of both families in one folder.
-    if re.search("hydra|mpich|mpirun_rsh", program.name):
-        is_open_mpi = False
-    elif re.search("orte|prte|openmpi", program.name):
-        is_open_mpi = True
-    elif launchers_mpi:
-        is_open_mpi = _is_open_mpi(launchers_mpi)
-    else:
+    is_open_mpi = is_open_mpi_launcher(launcher)
+    if is_open_mpi is None or is_open_mpi == mpi.is_open_mpi:
         return []
-    if is_open_mpi == _is_open_mpi(mpi):
-        return []
-    family = "Open MPI" if is_open_mpi else "MPICH's family"
     return [
         Finding(
             "mpi-launcher-mismatch",
             Severity.ERROR,
             f"{launcher.name} and the MPI library come from different MPIs, so every rank would "
             "be rank 0 of 1",
-            [f"the launcher is {launcher}, of {family}", f"the library is {_described(mpi)}"],
+            [
+                f"the launcher is {launcher}, of {family(is_open_mpi)}",
+                f"the library is {_described(mpi)}",
+            ],
             f"Put {mpi.home}/bin first on the PATH. Or, for the launcher's MPI, set "
-            f"HPCDL_MPI_HOME={program.parent.parent} and preload no other libmpi.",
+            f"HPCDL_MPI_HOME={launcher.resolve().parent.parent} and preload no other libmpi.",
         )
     ]
 
@@ -118,7 +109,7 @@ def _several(mpi: Mpi) -> list[Finding]:
     if not others:
         return []
     evidence = [
-        f"{_described(found) if (found := mpi_of(path)) else path}: "
+        f"{_described(found) if (found := identified(of_library(str(path)))) else path}: "
         + "; ".join(dict.fromkeys(sightings[path]))
         for path in (mpi.library.resolve(), *others)
     ]
@@ -141,12 +132,10 @@ def _libraries_on_paths() -> Iterator[tuple[Path, str]]:
             continue
         programs = (shutil.which(name, path=folder) for name in (*_LAUNCHERS, "mpicc"))
         program = next(filter(None, programs), None)
-        if program and (library := _library_beside(Path(program).resolve())):
-            yield library, f"{folder} is on PATH"
-    for folder in folders_in("LD_LIBRARY_PATH"):
-        files = (folder / name for name in LIBRARY_NAMES)
-        if library := next(filter(os.path.isfile, files), None):
-            yield library, f"{folder} is on LD_LIBRARY_PATH"
+        if program and (found := beside(Path(program))):
+            yield found.library, f"{folder} is on PATH"
+    for found in on_library_path():
+        yield found.library, f"{found.library.parent} is on LD_LIBRARY_PATH"
 
 
 def _stale_wrappers(mpi: Mpi) -> Iterator[Finding]:
@@ -167,17 +156,6 @@ def _stale_wrappers(mpi: Mpi) -> Iterator[Finding]:
             f"In those files, replace {re.sub('/(include|lib|lib64)$', '', old)} with {mpi.home}. "
             "Check their paths to CUDA or ROCm as well.",
         )
-
-
-def _library_beside(program: Path) -> Path | None:
-    try:
-        return library_in(program.parent.parent)
-    except PermissionError:
-        return None
-
-
-def _is_open_mpi(mpi: Mpi) -> bool:
-    return b"ompi_mpi_comm_world" in mpi.library.read_bytes()
 
 
 def _described(mpi: Mpi) -> str:

@@ -13,7 +13,8 @@ from hpcdl.doctor.checks import children, mvapich
 from hpcdl.doctor.checks.node import VENDOR_TITLES, Node
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.runtime import gpu_aware_mpi, mpi
-from hpcdl.system import mpi_library
+from hpcdl.system.launcher_variables import OF_RANK, without
+from hpcdl.system.mpi import find_for_process
 
 _THREAD_LEVELS = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
 
@@ -24,7 +25,7 @@ def main(accelerator: str) -> None:
     except InitError as error:
         children.tell("refusal", str(error))
         return
-    children.tell("library", f"{loaded.name}, {loaded.found.path}")
+    children.tell("library", f"{loaded.name}, {loaded.found.library}")
     children.tell("thread level", loaded.library.start())
     if accelerator != "cpu":
         children.tell("why no gpu", gpu_aware_mpi.why_not(accelerator))
@@ -45,7 +46,7 @@ def check(node: Node) -> Iterator[Finding]:
             )
         return
     # With any of Slurm's variables, MPI may look for the other tasks of this step.
-    alone = children.without_launcher(os.environ)
+    alone = without(os.environ, OF_RANK)
     alone = {name: text for name, text in alone.items() if not name.startswith("SLURM")}
     command = children.python_command("mpi_probe", node.accelerator)
     probe = children.run(command, alone, node.probe_seconds)
@@ -91,7 +92,7 @@ def thread_level_findings(level: int, library: str) -> Iterator[Finding]:
 
 def _is_absent() -> bool:
     try:
-        return mpi_library.find(_core.SITE_MPI_HOME) is None
+        return find_for_process() is None
     except InitError:
         return False
 

@@ -8,12 +8,11 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcdl import _core
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.mpi import Mpi, find_mpi
+from hpcdl.cluster.mpi import Mpi, identify
 from hpcdl.common.errors import InitError
 from hpcdl.doctor.findings import Severity
-from hpcdl.system import mpi_library
+from hpcdl.system.mpi import Installation, find_for_process
 
 VENDOR_TITLES = {"cuda": "CUDA", "rocm": "ROCm"}
 
@@ -65,15 +64,15 @@ class Node:
     def mpi(self) -> Mpi | None:
         """The one that `init()` would load. Loading it is left to a child, which says why not."""
         try:
-            found = mpi_library.find(_core.SITE_MPI_HOME)
+            found = find_for_process()
         except InitError:
             return None
-        return mpi_of(Path(found.path)) if found else None
+        return identified(found) if found else None
 
 
-def mpi_of(library: Path) -> Mpi | None:
+def identified(found: Installation) -> Mpi | None:
     try:
-        return find_mpi(None, {**os.environ, "HPCDL_MPI_LIBRARY": str(library)})
+        return identify(found, os.environ)
     except (ClusterError, OSError):
         return None
 

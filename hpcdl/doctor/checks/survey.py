@@ -8,7 +8,6 @@ import re
 import socket
 from collections.abc import Iterator
 
-from hpcdl import _core
 from hpcdl.doctor.checks import (
     children,
     frameworks,
@@ -22,7 +21,7 @@ from hpcdl.doctor.checks import (
 )
 from hpcdl.doctor.checks.node import Node
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.system import mpi_library
+from hpcdl.system.mpi import find_mpiexec
 
 _AREAS = (mpi_paths, mpi_probe, mvapich, packages, frameworks, resources, interfaces, variables)
 
@@ -57,8 +56,8 @@ def main(accelerator: str, node_count: str, probe_seconds: str) -> None:
 
 def _mpiexec(node: Node) -> str:
     """The one that horovodrun would take."""
-    found = node.mpi and mpi_library.find_with_launcher(_core.SITE_MPI_HOME)
-    return str(found[0]) if found else ""
+    found = find_mpiexec(node.mpi) if node.mpi else None
+    return str(found.program) if found else ""
 
 
 def _likely_accelerator(node: Node) -> str:

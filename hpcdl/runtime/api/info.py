@@ -53,7 +53,8 @@ def _mpi() -> Section:
         loaded = mpi.load()
     except InitError as error:
         return {"library": None, "problem": f"{error}. One node needs no MPI."}
-    return {"library": loaded.found.path, "found": loaded.found.reason, "version": loaded.name}
+    found = loaded.found
+    return {"library": str(found.library), "found": found.reason, "version": loaded.name}
 
 
 def _gpu() -> Section:

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from hpcdl.system.mpi_library import library_in
+from hpcdl.horovodrun.main import run_commandline
+from hpcdl.system.mpi import in_home
 
 from support import conda_prefix
+from support.programs import run_program
 
 HOROVODRUN = Path(sys.executable).with_name("horovodrun")
 PLACE = """
@@ -41,12 +43,26 @@ def printed(result):
 
 
 @pytest.fixture
-def horovodrun(run_program, tmp_path):
+def horovodrun(tmp_path):
     def run(flags, source="pass", **options):
         words = flags.split() if isinstance(flags, str) else flags
         return run_program(
             HOROVODRUN, *words, sys.executable, "-c", source, cwd=tmp_path, **options
         )
+
+    return run
+
+
+@pytest.fixture
+def in_this_process(monkeypatch, capsys):
+    """For what starts no rank."""
+
+    def run(flags, status=0):
+        monkeypatch.setattr(sys, "argv", ["horovodrun", *flags.split()])
+        with pytest.raises(SystemExit) as ending:
+            sys.exit(run_commandline())
+        assert (ending.value.code or 0) == status
+        return capsys.readouterr()
 
     return run
 
@@ -57,20 +73,22 @@ def test_two_names_of_this_machine_are_two_hosts(horovodrun, tmp_path, flags):
     assert printed(horovodrun(flags, PLACE)) == expected_places("localhost", "127.0.0.1", False)
 
 
-@pytest.mark.parametrize("mpi", ["mpich", "mvapich", "openmpi"])
-def test_mpi_starts_the_ranks_when_asked(horovodrun, tmp_path, mpi):
-    flags = "--mpi -H localhost:1,127.0.0.1:2 --output-filename out"
-    result = horovodrun(flags, PLACE, HPCDL_MPI_HOME=conda_prefix(mpi))
+@pytest.mark.parametrize(
+    ("mpi", "on_path", "variable"),
+    [
+        ("mpich", "openmpi", "HPCDL_MPI_LIBRARY"),
+        ("mvapich", "openmpi", "HPCDL_MPI_HOME"),
+        ("openmpi", "mvapich", "HPCDL_MPI_LIBRARY"),
+    ],
+)
+def test_the_named_mpi_starts_the_ranks_when_asked(horovodrun, tmp_path, mpi, on_path, variable):
+    home = conda_prefix(mpi)
+    named = {variable: home if variable == "HPCDL_MPI_HOME" else in_home(home).library}
+    flags = "--mpi -H localhost:1,127.0.0.1:2 --output-filename out --verbose"
+    result = horovodrun(flags, PLACE, PATH=f"{conda_prefix(on_path)}/bin:/usr/bin:/bin", **named)
     assert printed(result) == expected_places("localhost", "127.0.0.1", True)
+    assert f"{home}/bin/mpiexec" in result.stderr
     assert (tmp_path / "out" / "rank.2" / "stderr").read_text().endswith("done\n")
-
-
-@pytest.mark.parametrize(("named", "on_path"), [("mpich", "openmpi"), ("openmpi", "mvapich")])
-def test_the_launcher_is_that_of_the_named_library(horovodrun, named, on_path):
-    library, path = library_in(conda_prefix(named)), f"{conda_prefix(on_path)}/bin:/usr/bin:/bin"
-    result = horovodrun("--mpi -np 2 --verbose", PLACE, HPCDL_MPI_LIBRARY=library, PATH=path)
-    assert [place[1] for place in printed(result)] == [2, 2]
-    assert f"{conda_prefix(named)}/bin/mpiexec" in result.stderr
 
 
 def test_other_machines_go_through_mpi(horovodrun):
@@ -120,22 +138,18 @@ def test_flags_beat_the_config_file_which_beats_the_environment(horovodrun, tmp_
     assert "logging.levle" in result.stderr
 
 
-def test_every_flag_of_horovod_is_known(run_program, tmp_path):
+def test_every_flag_of_horovod_is_known(in_this_process, tmp_path):
+    usage = run_program(conda_prefix("horovod") / "bin" / "horovodrun", "-h", cwd=tmp_path).stdout
     theirs, ours = (
         set(re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", text))
-        for text in (
-            run_program(
-                conda_prefix("horovod") / "bin" / "horovodrun", "-h", cwd=tmp_path
-            ).stdout.partition("\n\n")[0],
-            run_program(HOROVODRUN, "-h", cwd=tmp_path).stdout,
-        )
+        for text in (usage.partition("\n\n")[0], in_this_process("-h").out)
     )
     assert len(theirs) > 40 and theirs <= ours
 
 
-def test_version_and_check_build(run_program, tmp_path):
-    assert run_program(HOROVODRUN, "-v", cwd=tmp_path).stdout == "0.28.1\n"
-    report = run_program(HOROVODRUN, "--check-build", cwd=tmp_path).stdout
+def test_version_and_check_build(in_this_process):
+    assert in_this_process("-v").out == "0.28.1\n"
+    report = in_this_process("--check-build").out
     assert re.search(r"Available Frameworks:\n.*TensorFlow\n +\[X\] PyTorch", report)
     assert "Available Controllers:" in report and "Available Tensor Operations:" in report
 
@@ -154,9 +168,9 @@ def test_version_and_check_build(run_program, tmp_path):
         ("-np 1 --autotune-gaussian-process-noise 2", "from 0 to 1"),
     ],
 )
-def test_what_cannot_run_is_refused_at_once(horovodrun, tmp_path, flags, words):
-    result = horovodrun(flags, status=2, HPCDL_MPI_HOME=tmp_path)
-    assert words in result.stderr and result.stderr.count("\n") == 1
+def test_what_cannot_run_is_refused_at_once(in_this_process, flags, words):
+    complaint = in_this_process(f"{flags} true", status=2).err
+    assert words in complaint and complaint.count("\n") == 1
 
 
 def test_an_output_folder_that_cannot_be_made(horovodrun, tmp_path):
@@ -165,7 +179,7 @@ def test_an_output_folder_that_cannot_be_made(horovodrun, tmp_path):
     assert result.stderr.startswith("horovodrun: error: cannot write the output to file/rank.0")
 
 
-def test_run_returns_the_results_by_rank(run_program, tmp_path):
+def test_run_returns_the_results_by_rank(tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project" / "beside.py").write_text(
         "import hpcdl\n"
