@@ -53,7 +53,7 @@ class Launcher:
                 Path(__file__).parent,
                 folder / "worker.pyz",
                 main="worker.main:main",
-                filter=lambda file: file.parent.name == "worker" and file.suffix == ".py",
+                filter=lambda file: file.parts[0] == "worker" and file.suffix == ".py",
             )
 
             def finished_cases() -> int:

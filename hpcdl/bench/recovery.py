@@ -55,7 +55,7 @@ def _seconds(launcher: Launcher, survivors: int) -> float:
     with tempfile.TemporaryDirectory(prefix="hpcdl-bench-") as name:
         folder = Path(name).absolute()
         call = f"main({launcher.name!r}, {str(folder)!r})"
-        launcher.probe(f"from hpcdl.bench.recovery_worker import main; {call}")
+        launcher.probe(f"from hpcdl.bench.worker.studies.recovery import main; {call}")
         resumed = [float(path.read_text()) for path in folder.glob("resumed.*")]
         if len(resumed) != survivors:
             raise BenchError(

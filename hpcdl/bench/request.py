@@ -56,7 +56,7 @@ class Request:
             self.trials or trials,
             trial_seconds,
             libraries,
-            program="tensorflow_rank" if self.framework == "tensorflow" else "rank",
+            program=f"{self.framework}_rank",
             device=self.device,
             nodes=len(self.hosts),
             quick=self.quick,

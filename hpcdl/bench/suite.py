@@ -98,7 +98,7 @@ def _count_link_bytes(request: Request, links: Path, on_progress: OnProgress) ->
     records: list[Record] = []
     for ranks_per_node in (1, 2) if len(request.hosts) > 1 and request.sizes_bytes else ():
         placed = replace(request, ranks=ranks_per_node * len(request.hosts), models=[])
-        plan = replace(placed.plan(["hpcdl"]), program="link")
+        plan = replace(placed.plan(["hpcdl"]), program="studies.link")
         counted = launchers.for_hpcdl(placed, links).measure(plan, on_progress)
         records += ({**record, "ranks_per_node": ranks_per_node} for record in counted)
     return records
@@ -116,7 +116,9 @@ def _count_at_scale(request: Request, on_progress: OnProgress) -> list[Record]:
     if "scale" not in request.parts:
         return []
     plan = replace(request, sizes_bytes=[], models=[]).plan(["hpcdl"])
-    plan = replace(plan, program="scale", worlds=_QUICK_WORLDS if request.quick else _WORLDS)
+    plan = replace(
+        plan, program="studies.scale", worlds=_QUICK_WORLDS if request.quick else _WORLDS
+    )
     return Launcher("python", [sys.executable], rank_environment()).measure(plan, on_progress)
 
 

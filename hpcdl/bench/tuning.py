@@ -12,10 +12,10 @@ from hpcdl.bench.estimates import paired_ratio
 from hpcdl.bench.job import job_folder
 from hpcdl.bench.request import Request
 from hpcdl.bench.results import Results
-from hpcdl.bench.units import format_change, format_size
 from hpcdl.bench.worker.plan import CHUNK_BYTES, FUSION_BYTES
 from hpcdl.cluster.sites.schema import FORMAT_VERSION
 from hpcdl.common import settings
+from hpcdl.common.units import format_change, format_size
 
 _CANDIDATES = {
     CHUNK_BYTES: [kib << 10 for kib in (64, 128, 256, 512, 1024)],
@@ -34,7 +34,7 @@ def tune(request: Request, on_progress: Callable[[str], None]) -> Results:
         for name, values in _CANDIDATES.items()
         if (request.sizes_bytes if name == CHUNK_BYTES else request.models)
     }
-    plan = replace(request.plan(["hpcdl"]), program="tuning", candidates=candidates)
+    plan = replace(request.plan(["hpcdl"]), program="studies.tuning", candidates=candidates)
     with job_folder(shared=bool(request.hosts)) as links:
         records = launchers.for_hpcdl(request, links).measure(plan, on_progress)
     found = {}

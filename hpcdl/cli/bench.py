@@ -14,7 +14,8 @@ import click
 from rich.console import Console
 
 from hpcdl.bench.job import BenchError
-from hpcdl.bench.plot import draw
+from hpcdl.bench.output.plot import draw
+from hpcdl.bench.output.tables import render
 from hpcdl.bench.request import (
     DEFAULT_PARTS,
     DEFAULT_PEERS,
@@ -28,7 +29,6 @@ from hpcdl.bench.request import (
 )
 from hpcdl.bench.results import Results
 from hpcdl.bench.suite import run_suite
-from hpcdl.bench.tables import render
 from hpcdl.bench.tuning import profile_lines, tune
 from hpcdl.bench.worker.plan import GPT, MODELS, RESNET
 from hpcdl.cli.bench_options import request_from

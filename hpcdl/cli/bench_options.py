@@ -24,8 +24,8 @@ from hpcdl.bench.request import (
     TUNING_SIZES,
     Request,
 )
-from hpcdl.bench.units import format_size, parse_size
 from hpcdl.bench.worker.plan import GPT, MODELS, RESNET
+from hpcdl.common.units import format_size, parse_size
 
 Item = TypeVar("Item")
 

@@ -17,7 +17,7 @@ from hpcdl.common.wording import counted
 from hpcdl.doctor import findings
 from hpcdl.doctor.bundle import Bundle
 from hpcdl.doctor.findings import Finding
-from hpcdl.doctor.logs import rulebook
+from hpcdl.doctor.logs import rule_files
 from hpcdl.doctor.logs.diagnosis import Diagnosis
 from hpcdl.doctor.logs.job import Job
 
@@ -111,7 +111,7 @@ def _new_bundle(name: str) -> Bundle:
 
 
 def _after_a_run(logs: list[Path], job_id: str | None, bundle: Bundle | None) -> _Answer:
-    rules = rulebook.load_rules(rulebook.site_files(os.environ))
+    rules = rule_files.load_rules(rule_files.site_files(os.environ))
     tap = bundle.tap if bundle else None
     if job_id is not None:
         job = Job.find(job_id, Path.cwd())
@@ -130,7 +130,7 @@ def _after_a_run(logs: list[Path], job_id: str | None, bundle: Bundle | None) ->
 
 def _before_a_run(timeout: float, collective: bool, accelerator: str | None) -> _Answer | None:
     """None on the ranks of a launcher for which another one speaks."""
-    from hpcdl.doctor.checks import Options, examine
+    from hpcdl.doctor.preflight.run import Options, examine
 
     result = examine(Options(timeout, collective, accelerator))
     if not result.nodes:

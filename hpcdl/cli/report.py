@@ -11,8 +11,8 @@ import click
 from hpcdl.doctor.report import page
 from hpcdl.doctor.report.analysis import summarise
 from hpcdl.doctor.report.events import TimelineError
+from hpcdl.doctor.report.finding import judge
 from hpcdl.doctor.report.summary import FORMAT
-from hpcdl.doctor.report.verdict import judge
 
 
 @click.command("report")

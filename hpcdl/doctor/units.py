@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hpcdl.bench.units import format_number, format_seconds, format_size
+from hpcdl.common.units import format_number, format_seconds, format_size
 
 __all__ = ["format_rate", "format_seconds", "format_size"]
 

@@ -14,8 +14,8 @@ from rich.console import Console
 
 from hpcdl.bench import suite
 from hpcdl.bench.job import BenchError
+from hpcdl.bench.output.tables import render
 from hpcdl.bench.request import Request
-from hpcdl.bench.tables import render
 from hpcdl.cli.bench import command
 from hpcdl.cluster.sites.profiles import site_from
 from hpcdl.common import settings

@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from hpcdl.bench import job, launchers
-from hpcdl.bench.units import format_seconds, format_size, parse_size
 from hpcdl.bench.worker import timing
-from hpcdl.bench.worker.allreduce import time_allreduce
-from hpcdl.bench.worker.collectives import time_collective
-from hpcdl.bench.worker.gpt import DistilGpt2
-from hpcdl.bench.worker.libraries import Collective, Library, local_trainer
-from hpcdl.bench.worker.memory import init_and_measure_memory
 from hpcdl.bench.worker.plan import COLLECTIVES, Pace, Plan
-from hpcdl.bench.worker.reductions import time_reductions
+from hpcdl.bench.worker.pytorch.allreduce import time_allreduce
+from hpcdl.bench.worker.pytorch.gpt import DistilGpt2
+from hpcdl.bench.worker.pytorch.libraries import Collective, Library, local_trainer
+from hpcdl.bench.worker.pytorch.memory import init_and_measure_memory
+from hpcdl.bench.worker.pytorch.training import time_training
+from hpcdl.bench.worker.studies.collectives import time_collective
+from hpcdl.bench.worker.studies.reductions import time_reductions
 from hpcdl.bench.worker.timing import Contender, WrongResultError, fastest_forms, race
-from hpcdl.bench.worker.training import time_training
+from hpcdl.common.units import format_seconds, format_size, parse_size
 
 from support import conda_prefix, require
 

@@ -22,7 +22,7 @@ def in_a_process(source):
 def counts():
     source = f"""if True:
         import json
-        from hpcdl.bench.worker.scale import count_world
+        from hpcdl.bench.worker.studies.scale import count_world
         print(json.dumps([count_world({SMALL}), count_world({LARGE})]))
     """
     return dict(zip((SMALL, LARGE), json.loads(in_a_process(source))))
@@ -50,7 +50,7 @@ def test_data_crosses_the_network_no_more_than_twice(counts):
 def test_a_failing_rank_ends_its_world():
     source = """if True:
         import numpy
-        from hpcdl.bench.worker.thread_world import run_world
+        from hpcdl.bench.worker.studies.thread_world import run_world
         from hpcdl.runtime.ops.operations import BLOCKING
 
         def program(me):

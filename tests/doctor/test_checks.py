@@ -12,9 +12,8 @@ from unittest import mock
 import pytest
 
 from hpcdl import _core
+from hpcdl.doctor import children
 from hpcdl.doctor.checks import (
-    allocation,
-    children,
     frameworks,
     interfaces,
     mpi_paths,
@@ -25,7 +24,8 @@ from hpcdl.doctor.checks import (
     variables,
 )
 from hpcdl.doctor.checks.node import Node
-from hpcdl.doctor.checks.slow_nodes import slow_nodes
+from hpcdl.doctor.preflight import allocation
+from hpcdl.doctor.preflight.slow_nodes import slow_nodes
 
 from support import ROOT, conda_prefix
 

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.doctor.logs import reference, rulebook
-from hpcdl.doctor.logs.rulebook import Kind
+from hpcdl.doctor.logs import reference, rule_files
+from hpcdl.doctor.logs.rule_files import Kind
 from hpcdl.doctor.logs.scanner import Scanner
 
 from support import ROOT
@@ -48,17 +48,17 @@ def test_each_cue_of_a_rule_is_tested_and_no_other_rule_takes_it(name):
 def test_the_page_lists_the_current_rules():
     advice = "end the page with the output of: python -m hpcdl.doctor.logs.reference"
     assert PAGE.endswith("-->\n\n" + reference.reference()), advice
-    assert len(re.findall("^## Messages of", PAGE, re.MULTILINE)) == len(rulebook.shipped_files())
+    assert len(re.findall("^## Messages of", PAGE, re.MULTILINE)) == len(rule_files.shipped_files())
 
 
 def test_the_page_explains_every_key_and_kind():
-    for word in (*rulebook.Rule.__struct_fields__, *(kind.value for kind in Kind)):
+    for word in (*rule_files.Rule.__struct_fields__, *(kind.value for kind in Kind)):
         assert re.search(rf"^\| [^|]*`{word}`", PAGE, re.MULTILINE), word
 
 
 def rules_with(tmp_path, text):
     (tmp_path / "site.toml").write_text(text)
-    return rulebook.load_rules([tmp_path / "site.toml"])
+    return rule_files.load_rules([tmp_path / "site.toml"])
 
 
 def test_a_site_adds_and_changes_rules_as_the_page_shows(tmp_path):
@@ -87,7 +87,7 @@ def test_rule_files_are_found_weakest_first(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "system"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user"))
     named = tmp_path / "named.toml"
-    assert rulebook.site_files({"HPCDL_LOG_RULES": f"{named}:"}) == [*files, named]
+    assert rule_files.site_files({"HPCDL_LOG_RULES": f"{named}:"}) == [*files, named]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from hpcdl.cli import main
-from hpcdl.doctor.report import events, ledger
+from hpcdl.doctor.report import events, intervals
 from hpcdl.doctor.report.analysis import summarise
 
 from support import conda_prefix
@@ -230,7 +230,7 @@ def test_the_page_goes_where_it_is_told_but_never_over_the_timeline(tmp_path):
 
 def test_a_longer_timeline_needs_no_more_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(events, "_WINDOW_CHARACTERS", 8192)
-    monkeypatch.setattr(ledger, "_MOST_EDGES", 200)
+    monkeypatch.setattr(intervals, "_MOST_EDGES", 200)
     peaks = []
     for steps in (1500, 4500):
         (tmp_path / "t.json").write_text(str(training("ab", lambda _: {1: 45}, steps)))

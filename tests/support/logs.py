@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from hpcdl.doctor.logs.diagnosis import Diagnosis
-from hpcdl.doctor.logs.rulebook import load_rules
+from hpcdl.doctor.logs.rule_files import load_rules
 
 TIME_LIMIT = (
     "slurmstepd: error: *** JOB 41 ON n1 CANCELLED AT 2026-03-02T04:00:11 DUE TO TIME LIMIT ***\n"

@@ -61,7 +61,7 @@ class Plan:
     trials: int
     trial_seconds: float
     libraries: list[str]  # These share the ranks' processes. The first also coordinates them.
-    program: str = "rank"  # The module whose `run_plan` the ranks call
+    program: str = "pytorch_rank"  # The module whose `run_plan` the ranks call
     device: str = "cpu"
     nodes: int = 0  # 0 unless hosts were named
     quick: bool = False

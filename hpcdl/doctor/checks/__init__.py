@@ -1,5 +1,1 @@
-"""Checks an environment, and the nodes of an allocation, before a job runs in it."""
-
-from hpcdl.doctor.checks.examination import Examination, Options, examine
-
-__all__ = ["Examination", "Options", "examine"]
+"""What can be wrong with one node. `preflight/on_node.py` calls each module's `check()`."""

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from hpcdl import _core
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
-from hpcdl.doctor.checks import children, mvapich
+from hpcdl.doctor import children
+from hpcdl.doctor.checks import mvapich
 from hpcdl.doctor.checks.node import VENDOR_TITLES, Node
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.runtime import gpu_aware_mpi, mpi
@@ -48,7 +49,7 @@ def check(node: Node) -> Iterator[Finding]:
     # With any of Slurm's variables, MPI may look for the other tasks of this step.
     alone = without(os.environ, OF_RANK)
     alone = {name: text for name, text in alone.items() if not name.startswith("SLURM")}
-    command = children.python_command("mpi_probe", node.accelerator)
+    command = children.python_command("checks.mpi_probe", node.accelerator)
     probe = children.run(command, alone, node.probe_seconds)
     node.traits["MPI"] = probe.messages.get("library", "does not load")
     if "library" not in probe.messages:

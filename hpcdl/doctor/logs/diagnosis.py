@@ -9,10 +9,10 @@ from pathlib import Path
 
 from hpcdl.common.wording import counted
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.doctor.logs import blame
+from hpcdl.doctor.logs import root_cause
 from hpcdl.doctor.logs.events import FACTS, Event
 from hpcdl.doctor.logs.reading import Blocks
-from hpcdl.doctor.logs.rulebook import FIELD, Kind, Matcher
+from hpcdl.doctor.logs.rule_files import FIELD, Kind, Matcher
 from hpcdl.doctor.logs.scanner import Scanner
 from hpcdl.launch.driver.failure_report import name_ranks
 
@@ -55,8 +55,8 @@ class Diagnosis:
         events = self._scanner.store.all()
         facts = [event for event in events if event.kind in FACTS]
         events = [e for e in events if e.kind not in FACTS and e.log.name not in self._scripts]
-        earlier, recovery, events = blame.split_at_recovery(events)
-        verdict = blame.judge(events)
+        earlier, recovery, events = root_cause.split_at_recovery(events)
+        verdict = root_cause.judge(events)
         findings = []
         if verdict.lead:
             findings.append(_failure(verdict, verdict.lead, facts))
@@ -74,7 +74,7 @@ class Diagnosis:
         return findings
 
 
-def _failure(verdict: blame.Verdict, lead: Event, facts: list[Event]) -> Finding:
+def _failure(verdict: root_cause.Verdict, lead: Event, facts: list[Event]) -> Finding:
     lead, told = _completed(lead, verdict)
     finding = _finding(lead, Severity.ERROR)
     involved = {event.matcher.name for event in (lead, *verdict.witnesses)}
@@ -101,7 +101,7 @@ def _failure(verdict: blame.Verdict, lead: Event, facts: list[Event]) -> Finding
     )
 
 
-def _completed(lead: Event, verdict: blame.Verdict) -> tuple[Event, list[Event]]:
+def _completed(lead: Event, verdict: root_cause.Verdict) -> tuple[Event, list[Event]]:
     """Adds the rank, host and line that other messages know. Also returns those messages."""
     lead = dataclasses.replace(lead, fields=dict(lead.fields))
     has_victims = any(
@@ -174,7 +174,7 @@ def _recovered(recovery: Event, earlier: list[Event]) -> Finding | None:
     if recovery.kind is not Kind.RECOVERY:
         title = f"{finding.title}, and then started again"
         return dataclasses.replace(finding, title=title, fix="", worth_trying=())
-    verdict = blame.judge(earlier)
+    verdict = root_cause.judge(earlier)
     if verdict.lead is None or verdict.lead.kind is Kind.EFFECT:
         return None  # a planned change of size, or a requeue
     cause = _failure(verdict, verdict.lead, [])

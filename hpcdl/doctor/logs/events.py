@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from hpcdl.doctor.logs.labels import MOST_RANKS
-from hpcdl.doctor.logs.rulebook import Kind, Matcher
+from hpcdl.doctor.logs.rule_files import Kind, Matcher
 
 CLOSE_LINES = 5
 """So few ordinary lines between two messages do not show that the job went on."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hpcdl.cluster.toml_files import read_toml
-from hpcdl.doctor.logs.rulebook import FIELD, SHIPPED_FOLDER, Kind, Rule, load_rules
+from hpcdl.doctor.logs.rule_files import FIELD, SHIPPED_FOLDER, Kind, Rule, load_rules
 
 _HEADINGS = {
     "hpcdl": "Messages of hpcdl",

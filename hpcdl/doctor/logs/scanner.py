@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from hpcdl.doctor.logs import labels, tracebacks
 from hpcdl.doctor.logs.events import Event, EventStore, Log, signal_in
-from hpcdl.doctor.logs.rulebook import Kind, Matcher, joined
+from hpcdl.doctor.logs.rule_files import Kind, Matcher, joined
 
 _DIGITS = b"0123456789abcdef"
 _BYTES_BEFORE_CUE, _BYTES_AFTER_CUE = 1000, 3000

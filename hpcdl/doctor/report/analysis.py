@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hpcdl.common.wording import counted
 from hpcdl.doctor.report.events import EventStream, TimelineError
-from hpcdl.doctor.report.ledger import OVERLAPPED, TRANSFERRING, WAITING, Ledger
+from hpcdl.doctor.report.intervals import OVERLAPPED, TRANSFERRING, WAITING, Ledger
 from hpcdl.doctor.report.operations import Operation, Timeline, with_estimates
 from hpcdl.doctor.report.summary import MessageSize, Rank, Summary, Tensor, TimeSpent
 

@@ -10,8 +10,8 @@ import jinja2
 from hpcdl import __version__
 from hpcdl.common.wording import counted
 from hpcdl.doctor.report import plots
+from hpcdl.doctor.report.finding import CACHE_ADVICE, Verdict
 from hpcdl.doctor.report.summary import Summary
-from hpcdl.doctor.report.verdict import CACHE_ADVICE, Verdict
 from hpcdl.doctor.units import format_rate, format_seconds, format_size
 
 _MOST_RANKS = 16

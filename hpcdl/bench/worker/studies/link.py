@@ -9,9 +9,9 @@ import numpy as np
 import hpcdl
 from hpcdl.runtime import session
 
-from .plan import FLOAT32_BYTES, Plan
-from .records import append_record
-from .timing import WrongResultError
+from ..plan import FLOAT32_BYTES, Plan
+from ..records import append_record
+from ..timing import WrongResultError
 
 
 def run_plan(plan: Plan, folder: Path) -> None:

@@ -8,8 +8,8 @@ import re
 import socket
 from collections.abc import Iterator
 
+from hpcdl.doctor import children
 from hpcdl.doctor.checks import (
-    children,
     frameworks,
     interfaces,
     mpi_paths,

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from .allreduce import verify_sums
-from .libraries import Hpcdl, Library, local_trainer
-from .memory import resident_bytes
-from .plan import COPY, FLOAT32_BYTES, NO_COMMUNICATION, Plan
-from .timing import Call, Contender, WrongResultError, race
-from .training import checked_trainers, step, verify_replicas
+from ..plan import COPY, FLOAT32_BYTES, NO_COMMUNICATION, Plan
+from ..pytorch.allreduce import verify_sums
+from ..pytorch.libraries import Hpcdl, Library, local_trainer
+from ..pytorch.memory import resident_bytes
+from ..pytorch.training import checked_trainers, step, verify_replicas
+from ..timing import Call, Contender, WrongResultError, race
 
 _TENSORS, _TENSOR_ELEMENTS = 2000, 16
 _BYTES = 32 << 20  # Past the caches already, which would otherwise flatter the smaller case

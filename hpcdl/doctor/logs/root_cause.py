@@ -10,7 +10,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from hpcdl.doctor.logs.events import CLOSE_LINES, Event
-from hpcdl.doctor.logs.rulebook import Kind
+from hpcdl.doctor.logs.rule_files import Kind
 
 _MESSAGE_LINES = 30  # what one long message, or a site's epilogue, may take
 _NEAR_LINES = 200  # what healthy ranks may write until they notice

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .plan import FLOAT32_BYTES, PACKED_BYTES, PACKED_TENSORS
-from .timing import Call, WrongResultError
+from ..plan import FLOAT32_BYTES, PACKED_BYTES, PACKED_TENSORS
+from ..timing import Call, WrongResultError
 
 _HEAD_START_CYCLES = 50_000_000
 

@@ -8,15 +8,8 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from hpcdl.bench.grid import grid
+from hpcdl.bench.output.grid import grid
 from hpcdl.bench.results import Results
-from hpcdl.bench.units import (
-    format_change,
-    format_estimate,
-    format_number,
-    format_seconds,
-    format_size,
-)
 from hpcdl.bench.worker.plan import (
     BACKEND,
     COPY,
@@ -24,6 +17,13 @@ from hpcdl.bench.worker.plan import (
     NO_COMMUNICATION,
     SHARD_BYTES,
     TIMELINE,
+)
+from hpcdl.common.units import (
+    format_change,
+    format_estimate,
+    format_number,
+    format_seconds,
+    format_size,
 )
 
 Parts = Iterator[RenderableType]

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcdl.common.wording import counted
-from hpcdl.doctor.checks import children
-from hpcdl.doctor.checks.allocation import Allocation
-from hpcdl.doctor.checks.comparison import Survey, host_list
-from hpcdl.doctor.checks.slow_nodes import slow_nodes
+from hpcdl.doctor import children
 from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.doctor.preflight.allocation import Allocation
+from hpcdl.doctor.preflight.comparison import Survey, host_list
+from hpcdl.doctor.preflight.slow_nodes import slow_nodes
 from hpcdl.doctor.units import format_rate, format_seconds
 from hpcdl.system.launcher_variables import OF_ALLOCATION, OF_RANK, OPEN_MPI_UNRESTRICTED, without
 
@@ -77,7 +77,7 @@ def trials(surveys: Sequence[Survey], allocation: Allocation | None) -> Iterator
 def attempt(trial: Trial, seconds: float) -> tuple[list[Finding], list[str]]:
     """What it found wrong, and what it found in order."""
     rank = children.python_command(
-        "collective_rank", trial.library, trial.accelerator, str(trial.ranks)
+        "preflight.collective_rank", trial.library, trial.accelerator, str(trial.ranks)
     )
     outcome = children.run([*trial.launcher, *rank], trial.environment, seconds)
     where = f"{counted(trial.ranks, 'rank')} on {counted(len(trial.hosts), 'node')}"
@@ -145,7 +145,7 @@ def _failure(trial: Trial, outcome: children.Outcome, where: str) -> Finding:
 def _known_fix(outcome: children.Outcome) -> str:
     # Imported here, since every child of doctor imports this module.
     from hpcdl.doctor.logs.diagnosis import Diagnosis
-    from hpcdl.doctor.logs.rulebook import load_rules
+    from hpcdl.doctor.logs.rule_files import load_rules
 
     diagnosis = Diagnosis(load_rules([]))
     diagnosis.read_text("the collective", "\n".join(outcome.lines))

@@ -10,20 +10,20 @@ from pathlib import Path
 import torch
 
 from . import timing
-from .allreduce import time_allreduce
-from .collectives import time_collective
-from .growth import memory_over_names, time_growth
-from .libraries import Gloo, Horovod, HorovodStyle, Hpcdl, HpcdlBackend, Library, Nccl
-from .memory import init_and_measure_memory
-from .mpi_library import Mpi4py
-from .packing import time_packing
 from .plan import COLLECTIVES, Plan
+from .pytorch.allreduce import time_allreduce
+from .pytorch.libraries import Gloo, Horovod, HorovodStyle, Hpcdl, HpcdlBackend, Library, Nccl
+from .pytorch.memory import init_and_measure_memory
+from .pytorch.mpi4py_library import Mpi4py
+from .pytorch.packing import time_packing
+from .pytorch.training import time_training
 from .records import append_record
-from .reductions import time_reductions
-from .timeline import time_timeline
+from .studies.collectives import time_collective
+from .studies.growth import memory_over_names, time_growth
+from .studies.reductions import time_reductions
+from .studies.timeline import time_timeline
+from .studies.waiting import core_shares, time_start
 from .timing import fastest_forms
-from .training import time_training
-from .waiting import core_shares, time_start
 
 Recorder = Callable[..., None]
 

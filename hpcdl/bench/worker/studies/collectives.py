@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from .allreduce import pattern
-from .libraries import Collective, Library
-from .plan import FLOAT32_BYTES, Plan
-from .timing import Contender, Team, WrongResultError, race
+from ..plan import FLOAT32_BYTES, Plan
+from ..pytorch.allreduce import pattern
+from ..pytorch.libraries import Collective, Library
+from ..timing import Contender, Team, WrongResultError, race
 
 
 def time_collective(

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.console import RenderableType
 from rich.table import Table
 
-from hpcdl.bench.grid import grid
-from hpcdl.bench.part_tables import render_parts
+from hpcdl.bench.output.grid import grid
+from hpcdl.bench.output.study_tables import render_parts
 from hpcdl.bench.results import Results
-from hpcdl.bench.units import format_estimate, format_number, format_seconds, format_size
 from hpcdl.bench.worker.plan import (
     ADASUM,
     BACKEND,
@@ -22,6 +21,7 @@ from hpcdl.bench.worker.plan import (
     PACKED_TENSORS,
     SUMS,
 )
+from hpcdl.common.units import format_estimate, format_number, format_seconds, format_size
 
 _ALLREDUCE_COLUMNS = {
     "hpcdl": "hpcdl",

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from ..timing import Call
 from .libraries import Collective, Library
-from .timing import Call
 
 
 class Mpi4py(Library):

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import torch
 
-from .libraries import Library
-from .timing import Team, WrongResultError
+from ..pytorch.libraries import Library
+from ..timing import Team, WrongResultError
 
 Result = TypeVar("Result")
 

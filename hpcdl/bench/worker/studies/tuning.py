@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from .allreduce import verify_sums
-from .libraries import Hpcdl
-from .models import model_and_batches
-from .plan import CHUNK_BYTES, FLOAT32_BYTES, FUSION_BYTES, Plan
-from .records import append_record
-from .timing import Call, Contender, race
-from .training import checked_trainers, step, verify_replicas
+from ..plan import CHUNK_BYTES, FLOAT32_BYTES, FUSION_BYTES, Plan
+from ..pytorch.allreduce import verify_sums
+from ..pytorch.libraries import Hpcdl
+from ..pytorch.models import model_and_batches
+from ..pytorch.training import checked_trainers, step, verify_replicas
+from ..records import append_record
+from ..timing import Call, Contender, race
 
 Workload = tuple[Call, Call]  # What is timed, and a check for afterwards
 

@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
+from ..plan import COPY, FLOAT32_BYTES, Plan
+from ..timing import Call, Contender, Team, WrongResultError, race
 from .libraries import Library
-from .plan import COPY, FLOAT32_BYTES, Plan
-from .timing import Call, Contender, Team, WrongResultError, race
 
 # A prime, so that a chunk in the wrong place shows; small, so that every sum is exact.
 _PATTERN_PERIOD = 1021

@@ -6,11 +6,11 @@ import json
 from functools import partial
 from pathlib import Path
 
-from .libraries import Hpcdl
-from .models import model_and_batches
-from .plan import TIMELINE, Plan
-from .timing import Contender, WrongResultError, race
-from .training import checked_trainers, step, verify_replicas
+from ..plan import TIMELINE, Plan
+from ..pytorch.libraries import Hpcdl
+from ..pytorch.models import model_and_batches
+from ..pytorch.training import checked_trainers, step, verify_replicas
+from ..timing import Contender, WrongResultError, race
 
 # A timeline is written in the background, so a trial runs from its start until its file is whole.
 _STEPS, _QUICK_STEPS = 30, 2

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from hpcdl.bench.results import Results
-from hpcdl.bench.units import format_seconds, format_size
 from hpcdl.bench.worker.plan import BACKEND, BARRIER, COPY
+from hpcdl.common.units import format_seconds, format_size
 
 _PANEL_WIDTH, _HEIGHT = 470, 400
 _TOP, _BOTTOM = 50, 325

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .plan import BACKEND, LEARNING_RATE
-from .timing import Call
+from ..plan import BACKEND, LEARNING_RATE
+from ..timing import Call
 
 
 @dataclass(frozen=True)

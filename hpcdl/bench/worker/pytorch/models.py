@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from ..plan import GPT, MODELS, RESNET, Model
 from .gpt import VOCABULARY, DistilGpt2
-from .plan import GPT, MODELS, RESNET, Model
 from .resnet import resnet50
 
 

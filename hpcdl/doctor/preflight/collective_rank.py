@@ -7,7 +7,7 @@ import socket
 import time
 from typing import Any, Callable
 
-from hpcdl.doctor.checks import children
+from hpcdl.doctor import children
 
 _ELEMENTS = 1 << 20
 _REPEATS = 5

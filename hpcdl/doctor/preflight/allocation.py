@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hpcdl.doctor.checks import children
+from hpcdl.doctor import children
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.system.launcher_variables import OF_RANK, without
 

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpcdl.doctor.checks import allocation as slurm
-from hpcdl.doctor.checks import children, collective, comparison
-from hpcdl.doctor.checks.comparison import Survey, host_list
+from hpcdl.doctor import children
 from hpcdl.doctor.findings import Finding, Severity, most_severe_first
+from hpcdl.doctor.preflight import allocation as slurm
+from hpcdl.doctor.preflight import collective, comparison
+from hpcdl.doctor.preflight.comparison import Survey, host_list
 from hpcdl.system import ancestry
 from hpcdl.system.launcher_variables import OF_RANK, without
 
@@ -88,7 +89,7 @@ def _survey(
 ) -> tuple[list[Survey], list[Finding]]:
     seconds = options.timeout_seconds
     arguments = (options.accelerator or "", str(len(nodes)), str(seconds / 2))
-    command = children.python_command("survey", *arguments)
+    command = children.python_command("preflight.on_node", *arguments)
     if allocation:
         outcome = allocation.on_each_node(command)
     else:

@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from .allreduce import pattern
-from .libraries import Hpcdl
-from .plan import ADASUM, FLOAT32_BYTES, SUMS, Plan
-from .timing import Call, Contender, Team, WrongResultError, race
+from ..plan import ADASUM, FLOAT32_BYTES, SUMS, Plan
+from ..pytorch.allreduce import pattern
+from ..pytorch.libraries import Hpcdl
+from ..timing import Call, Contender, Team, WrongResultError, race
 
 _EXACT_IN_BFLOAT16 = 251
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from hpcdl.runtime.ops.operations import BATCHED, BLOCKING, PROMPT
 
-from .plan import BURSTS, FLOAT32_BYTES, GRADIENTS, SHARD_BYTES, Plan
-from .records import append_record
+from ..plan import BURSTS, FLOAT32_BYTES, GRADIENTS, SHARD_BYTES, Plan
+from ..records import append_record
+from ..timing import WrongResultError
 from .thread_world import ThreadRank, run_world
-from .timing import WrongResultError
 
 Counts = dict[str, int]
 

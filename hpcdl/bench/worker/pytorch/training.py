@@ -10,10 +10,10 @@ from functools import partial
 
 import torch
 
+from ..plan import BARRIER, NO_COMMUNICATION, Plan
+from ..timing import Call, Contender, Team, WrongResultError, check_replicas, race
 from .libraries import Library, Trainer, local_trainer
 from .models import model_and_batches
-from .plan import BARRIER, NO_COMMUNICATION, Plan
-from .timing import Call, Contender, Team, WrongResultError, check_replicas, race
 
 _RELATIVE_TOLERANCE = 1e-3
 

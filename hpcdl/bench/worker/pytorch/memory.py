@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from ..plan import FLOAT32_BYTES
 from .libraries import HorovodStyle
-from .plan import FLOAT32_BYTES
 
 _ALLREDUCES = 3
 _RESET_PEAK = "5"  # See clear_refs in proc(5).

@@ -1,0 +1,1 @@
+"""Shows the results to people, as tables and as a plot."""

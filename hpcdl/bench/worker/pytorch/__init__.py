@@ -1,0 +1,1 @@
+"""The allreduce and training benchmarks in PyTorch, with their libraries and models."""
