@@ -4,56 +4,48 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any, TypeVar
 
 import click
 
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.request import OPTIONS, Option
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-site_option = click.option(
-    "--site", metavar="NAME|FILE", help="Site profile (default: $HPCDL_SITE, or default)."
-)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-_PATH = click.Path(path_type=Path)
-_LAUNCH_OPTIONS = (
-    site_option,
-    click.option(
-        "--launcher",
-        metavar="NAME",
-        help="mpirun_rsh, srun, mpiexec, mpirun, torchrun or the site's (default: by the MPI).",
-    ),
-    click.option(
-        "--mpi-home", type=_PATH, metavar="DIR", help="The MPI's prefix (default: this shell's)."
-    ),
-    click.option(
-        "--mpi-stack",
-        metavar="NAME[/VERSION]",
-        help="What that MPI is, such as mvapich2-gdr/2.3.7 (default: detected).",
-    ),
-    click.option("--gdrcopy-lib", type=_PATH, metavar="FILE", help="GDRCopy's libgdrapi.so."),
-    click.option(
-        "--framework",
-        type=click.Choice(["pytorch", "tensorflow", "mxnet"]),
-        help="Decides MVAPICH's variables (default pytorch).",
-    ),
-    click.option(
-        "--accelerator",
-        type=click.Choice(["cpu", "cuda", "rocm"]),
-        help="Likewise (default: cuda with GPUs, else cpu).",
-    ),
-    click.option("--container", metavar="IMAGE", help="Run the ranks in this image."),
-    click.option("--module", "modules", multiple=True, metavar="NAME", help="Load it in the job."),
-    click.option("--env", multiple=True, metavar="NAME=VALUE", help="Set it for every rank."),
-)
+
+
+def submit_options(command: Command) -> Command:
+    return _with_options(command, list(OPTIONS))
 
 
 def launch_options(command: Command) -> Command:
-    for option in reversed(_LAUNCH_OPTIONS):
-        command = option(command)
+    return _with_options(command, [name for name in OPTIONS if OPTIONS[name].in_run])
+
+
+def _with_options(command: Command, names: list[str]) -> Command:
+    for name in reversed(names):
+        option = OPTIONS[name]
+        is_switch = option.default is False
+        kind: dict[str, Any] = {"is_flag": True} if is_switch else {"type": option.type}
+        command = click.option(
+            *option.flags,
+            name,
+            help=option.help,
+            metavar=option.metavar,
+            default=option.default,
+            multiple=option.default == (),
+            callback=partial(_parsed, option),
+            **kind,
+        )(command)
     return command
+
+
+def _parsed(option: Option, _context: click.Context, _parameter: object, value: object) -> object:
+    with refusals():
+        return option.parse(value) if option.parse else value
 
 
 @contextlib.contextmanager

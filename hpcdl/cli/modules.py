@@ -10,12 +10,13 @@ from typing import Any
 import click
 
 from hpcdl import __version__, _core
-from hpcdl.cluster.errors import ClusterError
+from hpcdl.cli.job_options import refusals, report
 from hpcdl.cluster.modules.frameworks import FRAMEWORKS
 from hpcdl.cluster.modules.installation import closed_to_others, current_installation
 from hpcdl.cluster.modules.modulefiles import FORMATS, InstalledModule, install_modules
 from hpcdl.cluster.modules.plan import Choices, Module, plan_modules
 from hpcdl.cluster.quoting import shell_word
+from hpcdl.cluster.request import ACCELERATORS
 
 
 @click.group("modules")
@@ -34,7 +35,7 @@ def command() -> None:
 )
 @click.option(
     "--accelerator",
-    type=click.Choice(["cpu", "cuda", "rocm"]),
+    type=click.Choice(ACCELERATORS),
     help="[default: what the framework is built for]",
 )
 @click.option(
@@ -85,15 +86,13 @@ def install(
     tree = Path(os.path.abspath(tree))
     for name in ("mpi_home", "gdrcopy_lib"):
         options[name] = options[name] and Path(os.path.abspath(options[name]))
-    try:
+    with refusals():
         modules = plan_modules(current_installation(frameworks), Choices(**options), os.environ)
         formats = [language] if language else list(FORMATS)
         results = install_modules(modules, tree, formats, make_default)
         closed = closed_to_others(
             path for result in results for path in (*result.paths, *result.module.needed_paths)
         )
-    except (ClusterError, OSError) as error:
-        raise click.ClickException(str(error)) from error
 
     for result in results:
         _report(result)
@@ -140,4 +139,4 @@ def _explain_use(result: InstalledModule, tree: Path) -> None:
 
 
 def _warn(message: str) -> None:
-    click.echo(f"hpcdl: warning: {message}", err=True)
+    report(f"warning: {message}")

@@ -64,7 +64,8 @@ def command(
     if uses_allocation or (_holds_allocation() and has_launch_options):
         if transport == "gloo":
             launch["launcher"] = launch["launcher"] or "srun"
-        _run_in_allocation(words, ranks, variables, **launch)
+        launch["variables"] = variables | launch["variables"]
+        _run_in_allocation(words, ranks, **launch)
     if has_launch_options:
         raise click.UsageError("the options from --site on do not apply outside a Slurm allocation")
     with _start_failures():
@@ -127,24 +128,14 @@ def _is_its_only_node() -> bool:
     return os.environ["SLURM_JOB_NODELIST"] == os.environ.get("SLURMD_NODENAME")
 
 
-def _run_in_allocation(
-    words: tuple[str, ...],
-    ranks: int | None,
-    variables: dict[str, str],
-    env: tuple[str, ...],
-    **launch: Any,
-) -> None:
+def _run_in_allocation(words: tuple[str, ...], ranks: int | None, **launch: Any) -> None:
     # Imported here, so that a run on one host starts without them.
     from hpcdl.cli.submit import announce
     from hpcdl.cluster.submit.allocation import request_in_allocation, run_in_allocation
     from hpcdl.cluster.submit.job import resolve
-    from hpcdl.cluster.submit.request import parse_variables
 
     with refusals():
-        variables |= parse_variables(env)
-        request = request_in_allocation(
-            ranks, os.environ, command=words, variables=variables, **launch
-        )
+        request = request_in_allocation(ranks, os.environ, command=words, **launch)
         job = resolve(request, os.environ)
         announce(job)
         run_in_allocation(job, os.environ)

@@ -10,19 +10,12 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from hpcdl.cli.job_options import launch_options, refusals, report
+from hpcdl.cli.job_options import refusals, report, submit_options
 from hpcdl.cluster import time_limit
-from hpcdl.cluster.request import (
-    MAX_RESTARTS,
-    WARN_BEFORE_SECONDS,
-    JobRequest,
-    parse_variables,
-)
+from hpcdl.cluster.request import OPTIONS, JobRequest
 from hpcdl.cluster.submit.job import Job, resolve
 from hpcdl.cluster.submit.script import batch_script
 from hpcdl.common.wording import counted
-
-_COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 
 
 class _Submit(click.Command):
@@ -36,47 +29,13 @@ class _Submit(click.Command):
 
 
 @click.command("submit", cls=_Submit, context_settings={"allow_interspersed_args": False})
-@click.option("-N", "--nodes", help="Number of nodes (default 1).", **_COUNT)
-@click.option("--ntasks-per-node", help="Ranks per node (default: one per GPU, or 1).", **_COUNT)
-@click.option("--gpus-per-node", metavar="[TYPE:]N", help="GPUs per node.")
-@click.option("-c", "--cpus-per-task", help="CPUs per rank.", **_COUNT)
-@click.option("-t", "--time", metavar="TIME", help="Time limit: 30 (minutes), 2:00:00 or 1-12.")
-@click.option("-p", "--partition", metavar="NAME", help="Partition.")
-@click.option("-A", "--account", metavar="NAME", help="Account to charge.")
-@click.option("-J", "--job-name", metavar="NAME", help="Job name (default: the script's).")
-@click.option("-o", "--output", metavar="FILE", help="Log file (default slurm-%j.out).")
-@click.option("--mem", metavar="SIZE", help="Memory per node, such as 64G.")
-@click.option("-q", "--qos", metavar="NAME", help="Quality of service.")
-@click.option("-C", "--constraint", metavar="FEATURES", help="Features that the nodes must have.")
-@click.option("-a", "--array", metavar="INDICES", help="Run an array of jobs, such as 0-7.")
-@click.option("-d", "--dependency", metavar="LIST", help="Start later, as in afterok:123.")
-@click.option("--sbatch", multiple=True, metavar="OPTION", help="Any other long sbatch option.")
-@launch_options
-@click.option("--elastic", is_flag=True, help="Carry on when a node or a rank is lost.")
-@click.option("--min-nodes", default=1, help="With --elastic: the fewest (default 1).", **_COUNT)
-@click.option("--requeue", is_flag=True, help="Start again after hpcdl.preempted() was true.")
-@click.option(
-    "--warn-before",
-    type=click.IntRange(1, 65535),
-    default=WARN_BEFORE_SECONDS,
-    metavar="SECONDS",
-    help=f"With --requeue: time to save before the limit (default {WARN_BEFORE_SECONDS}).",
-)
-@click.option(
-    "--max-restarts",
-    type=click.IntRange(min=0),
-    default=MAX_RESTARTS,
-    metavar="N",
-    help=f"With --requeue: give up after so many (default {MAX_RESTARTS}).",
-)
+@submit_options
 @click.option("--parsable", is_flag=True, help="Print the job id alone.")
 @click.option("--dry-run", is_flag=True, help="Print the batch script; submit nothing.")
 @click.option("--test-only", is_flag=True, help="Ask Slurm when it would start; submit nothing.")
 @click.option("--wait", is_flag=True, help="Stream the log and exit with the job's exit code.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(
-    env: tuple[str, ...], parsable: bool, dry_run: bool, test_only: bool, wait: bool, **fields: Any
-) -> None:
+def command(parsable: bool, dry_run: bool, test_only: bool, wait: bool, **fields: Any) -> None:
     """Run COMMAND on every rank of a Slurm batch job.
 
     \b
@@ -86,12 +45,11 @@ def command(
     """
     if dry_run + test_only + wait > 1:
         raise click.UsageError("give only one of --dry-run, --test-only and --wait")
-    if (_was_given("warn_before") or _was_given("max_restarts")) and not fields["requeue"]:
-        raise click.UsageError("--warn-before and --max-restarts need --requeue")
-    if _was_given("min_nodes") and not fields["elastic"]:
-        raise click.UsageError("--min-nodes needs --elastic")
+    for name, option in OPTIONS.items():
+        if option.needs and _was_given(name) and not fields[option.needs]:
+            raise click.UsageError(f"--{option.name} needs --{OPTIONS[option.needs].name}")
     with refusals():
-        request = JobRequest(directory=Path.cwd(), variables=parse_variables(env), **fields)
+        request = JobRequest(directory=Path.cwd(), **fields)
         job = resolve(request, os.environ)
         announce(job)
         if dry_run:

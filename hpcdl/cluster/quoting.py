@@ -1,4 +1,4 @@
-"""Turns any text into one literal word of bash, of an #SBATCH line, or of Lua."""
+"""Turns any text into one literal word of bash, of an #SBATCH line, of Lua or of Tcl."""
 
 from __future__ import annotations
 
@@ -40,3 +40,11 @@ def lua_string(text: str | os.PathLike[str]) -> str:
         for byte in os.fsencode(text)
     )
     return '"' + "".join(characters) + '"'
+
+
+def tcl_string(text: str | os.PathLike[str]) -> str:
+    """Always ASCII, so that the user's locale does not change the bytes that come out."""
+    raw = os.fsencode(text)
+    escaped = re.sub(rb'[\\"$\[\]{}]|[^ -~]', lambda byte: b"\\%03o" % ord(byte[0]), raw)
+    quoted = f'"{escaped.decode()}"'
+    return quoted if raw.isascii() else f"[encoding convertfrom {quoted}]"

@@ -1,109 +1,89 @@
-"""What a user asks for, before anything is looked up."""
+"""What a user asks of `hpcdl submit`. Each of its options is declared here, and only here.
 
+A field of JobRequest gives the flag and its help, the check of its value and, where it says so, the
+#SBATCH line and the site profile's key. The templates read it as `request.NAME`.
+"""
+
+# ruff: noqa: RUF009 (each call returns a dataclass field)
 from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.sites.schema import ACCELERATORS, FRAMEWORKS, Site
-from hpcdl.common.wording import nearest
+import click
 
-WARN_BEFORE_SECONDS = 180
-MAX_RESTARTS = 20
+from hpcdl.cluster import time_limit
+from hpcdl.cluster.errors import ClusterError
+
+FRAMEWORKS = ("pytorch", "tensorflow", "mxnet")
+ACCELERATORS = ("cpu", "cuda", "rocm")
+_COUNT = click.IntRange(min=1)
+_PATH = click.Path(path_type=Path)
+_INDICES = r"[0-9]+(-[0-9]+(:[0-9]+)?)?"
 
 
 @dataclass(frozen=True)
-class JobRequest:
-    """Fields that Slurm has an option for carry that option's name."""
+class Option:
+    usage: str
+    """As --help shows it: `-N --nodes N`. A switch has no last word, and nor has a choice."""
+    help: str
+    type: click.ParamType = click.STRING
+    default: Any = None
+    """False makes it a switch, and () lets it be repeated."""
+    parse: Callable[[Any], Any] | None = None
+    """Turns what click has read into the field's value."""
+    check: Callable[[str], object] | None = None
+    """Raises ClusterError for a directive's value, be it the flag's or the profile's."""
+    needs: str = ""
+    """The switch without which it means nothing."""
+    is_directive: bool = False
+    """sbatch has an option of this name, which gets the value."""
+    in_profile: bool = False
+    """A site profile has a key of the field's name, for the default."""
+    in_run: bool = False
+    """`hpcdl run` takes it too, inside an allocation."""
 
-    command: tuple[str, ...]
-    directory: Path
-    nodes: int | None = None
-    """Stays None in a resolved job only if Slurm has to count them."""
-    ntasks_per_node: int | None = None
-    gpus_per_node: str | None = None
-    cpus_per_task: int | None = None
-    time: str | None = None
-    partition: str | None = None
-    account: str | None = None
-    job_name: str | None = None
-    output: str | None = None
-    mem: str | None = None
-    qos: str | None = None
-    constraint: str | None = None
-    array: str | None = None
-    dependency: str | None = None
-    sbatch: tuple[str, ...] = ()
-    requeue: bool = False
-    warn_before: int = WARN_BEFORE_SECONDS
-    max_restarts: int = MAX_RESTARTS
-    site: str | None = None
-    container: str | None = None
-    launcher: str | None = None
-    mpi_home: Path | None = None
-    mpi_stack: str | None = None
-    gdrcopy_lib: Path | None = None
-    framework: str | None = None
-    accelerator: str | None = None
-    modules: tuple[str, ...] = ()
-    variables: Mapping[str, str] = field(default_factory=dict)
-    run_number: int | None = None
-    """Tells apart the runs within an allocation that exists already. None for a batch job."""
-    elastic: bool = False
-    min_nodes: int = 1
+    @property
+    def flags(self) -> list[str]:
+        return [word for word in self.usage.split() if word.startswith("-")]
+
+    @property
+    def name(self) -> str:
+        return self.flags[-1].removeprefix("--")
+
+    @property
+    def metavar(self) -> str | None:
+        return next((word for word in self.usage.split() if not word.startswith("-")), None)
 
 
-def with_site_defaults(request: JobRequest, site: Site) -> JobRequest:
-    names = ["partition", "account", "qos", "constraint", "time", "mem", "gpus_per_node"]
-    given = {option.lstrip("-").partition("=")[0] for option in request.sbatch}
-    # Slurm refuses these together, so the user's way of asking replaces the profile's.
-    if given & {"mem-per-cpu", "mem-per-gpu"}:
-        names.remove("mem")
-    asks_for_gpus = any(re.match(r"-*(gpus|gres=.*gpu)", option) for option in request.sbatch)
-    if asks_for_gpus:
-        names.remove("gpus_per_node")
-    defaults: dict[str, Any] = {name: str(getattr(site, name)) or None for name in names}
-    defaults["cpus_per_task"] = site.cpus_per_task or None
-    partition = site.partitions.get(request.partition or site.partition)
-    if partition and partition.gpus_per_node == 0:
-        defaults["gpus_per_node"] = None
-    elif partition and partition.gpus_per_node > 0 and site.gpu_request == "none":
-        # Such a site gives out whole nodes.
-        defaults["gpus_per_node"] = defaults.get("gpus_per_node") or str(partition.gpus_per_node)
-    if request.run_number is not None:
-        defaults = {}  # the allocation has settled all that
-    missing = {name: value for name, value in defaults.items() if getattr(request, name) is None}
-    return dataclasses.replace(request, **missing)
+def _option(*arguments: Any, **keywords: Any) -> Any:
+    option = Option(*arguments, **keywords)
+    default = partial(option.parse, option.default) if option.parse else lambda: option.default
+    return dataclasses.field(default_factory=default, metadata={"option": option})
 
 
-def with_module_defaults(
-    request: JobRequest, site: Site, environment: Mapping[str, str], has_gpus: bool
-) -> JobRequest:
-    """Fills in from the variables that a module sets, and then from the profile."""
-
-    def from_module(variable: str, choices: Sequence[str]) -> str:
-        value = environment.get(variable, "").strip()
-        if value and value not in choices:
-            raise ClusterError(f"{variable} is {value!r}; {nearest(value, choices)}")
-        return value
-
-    framework = request.framework or from_module("HPCDL_FRAMEWORK", FRAMEWORKS)
-    accelerator = request.accelerator or from_module("HPCDL_ACCELERATOR", ACCELERATORS)
-    gdrcopy = request.gdrcopy_lib or environment.get("HPCDL_GDRCOPY_LIB") or site.gdrcopy_lib
-    return dataclasses.replace(
-        request,
-        framework=framework or site.framework or "pytorch",
-        accelerator=accelerator or ((site.accelerator or "cuda") if has_gpus else "cpu"),
-        gdrcopy_lib=Path(gdrcopy).absolute() if gdrcopy else None,
-    )
+_directive = partial(_option, is_directive=True)
+_launch_option = partial(_option, in_run=True)
 
 
-def parse_variables(assignments: Iterable[str]) -> dict[str, str]:
+def _check_memory(size: str) -> None:
+    if not re.fullmatch(r"[0-9]+(?:[KMGT]B?)?", size, re.IGNORECASE):
+        raise ClusterError(f"--mem {size!r} is not a whole number with K, M, G or T, such as 64G")
+
+
+def _check_array(indices: str) -> None:
+    if not re.fullmatch(rf"{_INDICES}(,{_INDICES})*(%[0-9]+)?", indices):
+        raise ClusterError(
+            f"--array {indices!r} is not a list of indices, such as 0-7, 1,3 or 0-99%4"
+        )
+
+
+def _parse_variables(assignments: Iterable[str]) -> dict[str, str]:
     variables = {}
     for assignment in assignments:
         match = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", assignment, re.DOTALL)
@@ -114,3 +94,118 @@ def parse_variables(assignments: Iterable[str]) -> dict[str, str]:
             )
         variables[match[1]] = match[2]
     return variables
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    command: tuple[str, ...]
+    directory: Path
+    run_number: int | None = None
+    """Tells apart the runs within an allocation that exists already. None for a batch job."""
+
+    nodes: int | None = _directive("-N --nodes N", "Number of nodes (default 1).", _COUNT)
+    """Stays None in a resolved job only if Slurm has to count them."""
+    ntasks_per_node: int | None = _directive(
+        "--ntasks-per-node N", "Ranks per node (default: one per GPU, or 1).", _COUNT
+    )
+    gpus_per_node: str | None = _directive(
+        "--gpus-per-node [TYPE:]N", "GPUs per node.", in_profile=True
+    )
+    cpus_per_task: int | None = _directive(
+        "-c --cpus-per-task N", "CPUs per rank.", _COUNT, in_profile=True
+    )
+    time: str | None = _directive(
+        "-t --time TIME",
+        "Time limit: 30 (minutes), 2:00:00 or 1-12.",
+        check=time_limit.minutes_in,
+        in_profile=True,
+    )
+    partition: str | None = _directive("-p --partition NAME", "Partition.", in_profile=True)
+    account: str | None = _directive("-A --account NAME", "Account to charge.", in_profile=True)
+    job_name: str | None = _directive("-J --job-name NAME", "Job name (default: the script's).")
+    output: str | None = _directive("-o --output FILE", "Log file (default slurm-%j.out).")
+    mem: str | None = _directive(
+        "--mem SIZE", "Memory per node, such as 64G.", check=_check_memory, in_profile=True
+    )
+    qos: str | None = _directive("-q --qos NAME", "Quality of service.", in_profile=True)
+    constraint: str | None = _directive(
+        "-C --constraint FEATURES", "Features that the nodes must have.", in_profile=True
+    )
+    array: str | None = _directive(
+        "-a --array INDICES", "Run an array of jobs, such as 0-7.", check=_check_array
+    )
+    dependency: str | None = _directive("-d --dependency LIST", "Start later, as in afterok:123.")
+    sbatch: tuple[str, ...] = _option(
+        "--sbatch OPTION", "Any other long sbatch option.", default=()
+    )
+
+    site: str | None = _launch_option(
+        "--site NAME|FILE", "Site profile (default: $HPCDL_SITE, or default)."
+    )
+    launcher: str | None = _launch_option(
+        "--launcher NAME",
+        "mpirun_rsh, srun, mpiexec, mpirun, torchrun or the site's (default: by the MPI).",
+    )
+    mpi_home: Path | None = _launch_option(
+        "--mpi-home DIR", "The MPI's prefix (default: this shell's).", _PATH
+    )
+    mpi_stack: str | None = _launch_option(
+        "--mpi-stack NAME[/VERSION]",
+        "What that MPI is, such as mvapich2-gdr/2.3.7 (default: detected).",
+    )
+    gdrcopy_lib: Path | None = _launch_option(
+        "--gdrcopy-lib FILE", "GDRCopy's libgdrapi.so.", _PATH
+    )
+    framework: str | None = _launch_option(
+        "--framework", "Decides MVAPICH's variables (default pytorch).", click.Choice(FRAMEWORKS)
+    )
+    accelerator: str | None = _launch_option(
+        "--accelerator", "Likewise (default: cuda with GPUs, else cpu).", click.Choice(ACCELERATORS)
+    )
+    container: str | None = _launch_option("--container IMAGE", "Run the ranks in this image.")
+    modules: tuple[str, ...] = _launch_option("--module NAME", "Load it in the job.", default=())
+    variables: Mapping[str, str] = _launch_option(
+        "--env NAME=VALUE", "Set it for every rank.", default=(), parse=_parse_variables
+    )
+
+    elastic: bool = _option("--elastic", "Carry on when a node or a rank is lost.", default=False)
+    min_nodes: int = _option(
+        "--min-nodes N",
+        "With --elastic: the fewest (default 1).",
+        _COUNT,
+        default=1,
+        needs="elastic",
+    )
+    requeue: bool = _option(
+        "--requeue", "Start again after hpcdl.preempted() was true.", default=False
+    )
+    warn_before: int = _option(
+        "--warn-before SECONDS",
+        "With --requeue: time to save before the limit (default 180).",
+        click.IntRange(1, 65535),
+        default=180,
+        needs="requeue",
+    )
+    max_restarts: int = _option(
+        "--max-restarts N",
+        "With --requeue: give up after so many (default 20).",
+        click.IntRange(min=0),
+        default=20,
+        needs="requeue",
+    )
+
+    @property
+    def is_batch(self) -> bool:
+        return self.run_number is None
+
+    @property
+    def gives_total_tasks(self) -> bool:
+        return any(option.lstrip("-").startswith("ntasks=") for option in self.sbatch)
+
+
+# By the name of the field.
+OPTIONS: dict[str, Option] = {
+    field.name: field.metadata["option"]
+    for field in dataclasses.fields(JobRequest)
+    if field.metadata
+}

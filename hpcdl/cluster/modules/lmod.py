@@ -50,9 +50,13 @@ def is_set_up(environment: Mapping[str, str]) -> bool:
     return _program(environment) is not None
 
 
+def loaded_modules(environment: Mapping[str, str]) -> list[str]:
+    return list(filter(None, environment.get("LOADEDMODULES", "").split(":")))
+
+
 def loaded_name(module: str, environment: Mapping[str, str]) -> str:
     """`gcc/12.2` for `gcc`, if that is the version which is loaded."""
-    loaded = environment.get("LOADEDMODULES", "").split(":")
+    loaded = loaded_modules(environment)
     return next((name for name in loaded if f"{name}/".startswith(f"{module}/")), module)
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from hpcdl import __version__
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.module_quoting import check_search_folder
-from hpcdl.cluster.modules.plan import Module
+from hpcdl.cluster.modules.plan import Module, check_search_folder
 from hpcdl.cluster.quoting import lua_string
 from hpcdl.cluster.templates import render
 

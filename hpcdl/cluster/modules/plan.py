@@ -10,7 +10,6 @@ from pathlib import Path
 
 from hpcdl import _core
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.module_quoting import check_search_folder, check_value
 from hpcdl.cluster.modules import lmod
 from hpcdl.cluster.modules.frameworks import FRAMEWORKS, Build
 from hpcdl.cluster.modules.installation import Installation
@@ -198,9 +197,19 @@ def _check_paths(module: Module) -> None:
     installation = module.installation
     for folder in filter(None, (installation.programs, module.mpi_programs)):
         check_search_folder(folder, "PATH")
-        check_value(folder)
+        _check_printable(folder)
     for folder in (installation.sitecustomize_folder, *installation.package_folders):
         check_search_folder(folder, "PYTHONPATH")
-        check_value(folder)
+        _check_printable(folder)
     for value in module.variables.values():
-        check_value(value)
+        _check_printable(value)
+
+
+def check_search_folder(folder: os.PathLike[str], variable: str) -> None:
+    if os.pathsep in os.fspath(folder):
+        raise ClusterError(f"{folder} cannot go on the {variable}, because it has a colon")
+
+
+def _check_printable(text: str | os.PathLike[str]) -> None:
+    if not os.fspath(text).isprintable():
+        raise ClusterError(f"a module cannot hold {os.fspath(text)!r}: it is not printable text")

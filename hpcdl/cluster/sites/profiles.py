@@ -14,8 +14,9 @@ import platformdirs
 
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.request import ACCELERATORS, FRAMEWORKS
 from hpcdl.cluster.sites import schema
-from hpcdl.cluster.sites.schema import FORMAT_VERSION, Site
+from hpcdl.cluster.sites.schema import FORMAT_VERSION, GPU_REQUESTS, Site
 from hpcdl.cluster.toml_files import checked, merged, read_toml
 from hpcdl.common.wording import nearest
 
@@ -24,11 +25,7 @@ DEFAULT_NAME = "default"
 PROJECT_FILE = "hpcdl.toml"
 _TABLES = (Site, schema.Partition, schema.SiteLauncher, schema.Container)
 _PATH_KEYS = ("mpi_home", "gdrcopy_lib", "template", "jobs_folder")
-_CHOICES = {
-    "gpu_request": schema.GPU_REQUESTS,
-    "framework": schema.FRAMEWORKS,
-    "accelerator": schema.ACCELERATORS,
-}
+_CHOICES = {"gpu_request": GPU_REQUESTS, "framework": FRAMEWORKS, "accelerator": ACCELERATORS}
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,7 @@ def _read_layer(path: Path) -> dict[str, Any]:
     for key, choices in _CHOICES.items():
         if key in keys and keys[key] not in choices:
             raise ClusterError(f"{path}: {key} is {keys[key]!r}; {nearest(keys[key], choices)}")
-    time_limit.minutes_in(str(site.time or 0), f"{path}: time")
+    time_limit.minutes_in(site.option_defaults().get("time", "0"), f"{path}: time")
     for name, partition in site.partitions.items():
         time_limit.minutes_in(str(partition.max_time), f"{path}: partitions.{name}.max_time")
     # Any other path is looked up later, but this one would be created.

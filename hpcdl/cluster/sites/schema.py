@@ -1,15 +1,15 @@
 """What a site profile can say. docs/sites.md explains the keys."""
 
 # No postponed annotations: msgspec evaluates them, and Python 3.9 has no `X | Y`.
-from typing import Annotated, Union
+from typing import TYPE_CHECKING, Annotated, Any, Union
 
+import click
 import msgspec
 
+from hpcdl.cluster.request import OPTIONS
 from hpcdl.cluster.toml_files import Table, Text, VariableName
 
 FORMAT_VERSION = 1
-FRAMEWORKS = ("pytorch", "tensorflow", "mxnet")
-ACCELERATORS = ("cpu", "cuda", "rocm")
 GPU_REQUESTS = ("gpus-per-node", "gres", "gpus-per-task", "none")
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -36,18 +36,24 @@ class Container(Table, frozen=True):
     sbatch: tuple[Text, ...] = ()
 
 
-class Site(Table, frozen=True):
+class _Header(Table, frozen=True):
     format: int = FORMAT_VERSION
     description: Text = ""
 
-    partition: Text = ""
-    account: Text = ""
-    qos: Text = ""
-    constraint: Text = ""
-    time: TextOrCount = ""
-    mem: TextOrCount = ""
-    cpus_per_task: Count = 0
-    gpus_per_node: TextOrCount = ""
+
+# The keys that give an option of hpcdl submit its default, each with its type and its unset value.
+_OPTION_KEYS = [
+    (name, Count, 0) if isinstance(option.type, click.IntRange) else (name, TextOrCount, "")
+    for name, option in OPTIONS.items()
+    if option.in_profile
+]
+if TYPE_CHECKING:
+    _OptionDefaults = _Header
+else:
+    _OptionDefaults = msgspec.defstruct("_OptionDefaults", _OPTION_KEYS, bases=(_Header,))
+
+
+class Site(_OptionDefaults, frozen=True):
     sbatch: tuple[Text, ...] = ()
     gpu_request: str = GPU_REQUESTS[0]
     forbidden_directives: tuple[Text, ...] = ()
@@ -79,3 +85,14 @@ class Site(Table, frozen=True):
     partitions: dict[Text, Partition] = {}  # noqa: RUF012
     launchers: dict[Text, SiteLauncher] = {}  # noqa: RUF012
     container: Container = Container()
+
+    def option_defaults(self) -> dict[str, Any]:
+        """Those that the profile sets, by the name of JobRequest's field."""
+        return {
+            name: value if kind is Count else str(value)
+            for name, kind, unset in _OPTION_KEYS
+            if (value := getattr(self, name)) != unset
+        }
+
+    def text_variables(self) -> dict[str, str]:
+        return {name: str(value) for name, value in self.variables.items()}

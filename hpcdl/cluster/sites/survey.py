@@ -54,7 +54,6 @@ def draft_profile(environment: Mapping[str, str]) -> str:
     has_ibrun = shutil.which("ibrun", path=environment.get("PATH"))
     site = Site(
         description=f"{config.get('ClusterName', 'A cluster')}, surveyed {datetime.date.today()}",
-        partition=default or "",
         gpu_request=per_node if knows_gpus else "none",
         # Each user chooses a variant of hpcdl's own module.
         modules=tuple(module for module in loaded if not module.startswith("hpcdl")),
@@ -64,6 +63,7 @@ def draft_profile(environment: Mapping[str, str]) -> str:
         partitions=found,
         container=_container(environment.get("PATH")),
     )
+    site = msgspec.structs.replace(site, partition=default or "")
     return (
         "# Written by hpcdl site init. Slurm does not tell everything: add account, qos and\n"
         "# forbidden_directives as needed, and ssh_between_nodes = false if ssh is closed.\n"

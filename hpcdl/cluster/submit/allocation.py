@@ -18,11 +18,7 @@ from hpcdl.cluster.submit.job import Job
 from hpcdl.cluster.submit.script import batch_script
 from hpcdl.cluster.submit.submission import check_launcher, save_record
 from hpcdl.system import ancestry
-
-# What `srun --pty bash` tells its shell, and the ranks must not inherit.
-_STEP_VARIABLE = re.compile(
-    r"SLURM_(PTY_|STEP_|STEPID|CPU_BIND|SRUN_COMM|DISTRIBUTION|GTIDS)|PMI_|PMIX_(?!MCA_)"
-)
+from hpcdl.system.launcher_variables import OF_STEP, without
 
 
 def request_in_allocation(ranks: int | None, shell: Mapping[str, str], **fields: Any) -> JobRequest:
@@ -77,7 +73,7 @@ def _gpus_per_node(site_choice: str | None, shell: Mapping[str, str]) -> int:
 
 def _as_in_batch_job(job: Job, shell: Mapping[str, str]) -> dict[str, str]:
     """Launchers take their size from these variables."""
-    environment = {name: text for name, text in shell.items() if not _STEP_VARIABLE.match(name)}
+    environment = without(shell, OF_STEP)  # which the shell of `srun --pty bash` has
     if "SLURM_STEP_ID" in shell:
         environment["SLURM_OVERLAP"] = "1"  # the shell's own step holds the CPUs
     per_node = job.directives.get("ntasks-per-node")

@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.request import JobRequest
+from hpcdl.cluster.request import OPTIONS, JobRequest
 from hpcdl.cluster.sites.containers import container_words
 from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.slurm.directives import Directives, gpus_in_gres
 from hpcdl.cluster.submit.program import name_for
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
-_INDICES = r"[0-9]+(-[0-9]+(:[0-9]+)?)?"
+_CHECKS = {option.name: option.check for option in OPTIONS.values()}
 _RESERVED = {
     "wrap": "give the command after --",
     "tasks-per-node": "use hpcdl submit --ntasks-per-node",
@@ -85,19 +84,15 @@ def directives_for(
     ranks_per_task = (shape.ranks or 1) if task_per_node else 1
     tasks = 1 if task_per_node else shape.ranks
     own = {
+        option.name: getattr(request, name)
+        for name, option in OPTIONS.items()
+        if option.is_directive
+    }
+    own |= {
         "job-name": name_for(request.command) if request.job_name is None else request.job_name,
-        "nodes": request.nodes,
         "ntasks-per-node": tasks,
-        "gpus-per-node": None,
+        "gpus-per-node": None,  # the site's way of asking is added below
         "cpus-per-task": request.cpus_per_task and request.cpus_per_task * ranks_per_task,
-        "mem": request.mem,
-        "time": request.time,
-        "partition": request.partition,
-        "account": request.account,
-        "qos": request.qos,
-        "constraint": request.constraint,
-        "array": request.array,
-        "dependency": request.dependency,
         "output": _output_pattern(request),
     }
     reserved = {**{flag: f"use hpcdl submit --{flag}" for flag in own}, **_RESERVED}
@@ -137,7 +132,7 @@ def directives_for(
 
 def _extra_options(request: JobRequest, site: Site) -> Directives:
     in_container = container_words(site.container.sbatch, request) if request.container else []
-    from_site = [*site.sbatch, *in_container] if request.run_number is None else []
+    from_site = [*site.sbatch, *in_container] if request.is_batch else []
     return dict(map(_parse_extra, [*from_site, *request.sbatch]))
 
 
@@ -227,11 +222,5 @@ def _check_value(name: str, value: str | None) -> None:
         raise ClusterError(f"--{name} is empty")
     if _CONTROL_CHARACTER.search(value):
         raise ClusterError(f"--{name} {value!r} holds a line break or another control character")
-    if name == "time":
-        time_limit.minutes_in(value)
-    if name == "mem" and not re.fullmatch(r"[0-9]+(?:[KMGT]B?)?", value, re.IGNORECASE):
-        raise ClusterError(f"--mem {value!r} is not a whole number with K, M, G or T, such as 64G")
-    if name == "array" and not re.fullmatch(rf"{_INDICES}(,{_INDICES})*(%[0-9]+)?", value):
-        raise ClusterError(
-            f"--array {value!r} is not a list of indices, such as 0-7, 1,3 or 0-99%4"
-        )
+    if check := _CHECKS.get(name):
+        check(value)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import resource
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +12,10 @@ from pathlib import Path
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.modules import lmod
-from hpcdl.cluster.modules.python import check_module_python
 from hpcdl.cluster.mpi import Mpi, find_mpi
-from hpcdl.cluster.request import JobRequest, with_module_defaults, with_site_defaults
+from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.sites.containers import check_container, container_words
+from hpcdl.cluster.sites.defaults import with_module_defaults, with_site_defaults
 from hpcdl.cluster.sites.profiles import load_site
 from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.slurm.directives import Directives
@@ -30,15 +28,20 @@ from hpcdl.cluster.submit.directives import (
     node_count,
     shape_of,
 )
-from hpcdl.cluster.submit.elastic import elastic_launcher
-from hpcdl.cluster.submit.launchers import Launcher, launcher_for, with_srun_options
+from hpcdl.cluster.submit.launchers import (
+    Launcher,
+    check_can_start,
+    elastic_launcher,
+    launcher_for,
+    with_srun_options,
+)
 from hpcdl.cluster.submit.mpi_conflicts import (
     check_launcher_suits_library,
     check_modules_load_no_other,
 )
 from hpcdl.cluster.submit.nested_launchers import check_is_one_rank
 from hpcdl.cluster.submit.program import check_runnable
-from hpcdl.cluster.submit.python_environment import python_folder
+from hpcdl.cluster.submit.python_environment import check_module_python, python_folder
 from hpcdl.cluster.submit.rank_environment import RankEnvironment, rank_environment
 
 
@@ -103,24 +106,23 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
     directives = directives_for(request, site, shape, launcher.has_one_task_per_node)
     folder = jobs_folder(request.directory, site.jobs_folder, launcher.needs_plain_paths)
 
-    if request.run_number is None:
+    if request.is_batch:
         check_site_rules(directives, site, shell)
         limits.check(directives, shape, site.partitions, "the site profile")
     # A profile's own lines run only in the job, and may change which programs it finds.
     path = None if site.setup or site.rank_setup else on_ranks["PATH"]
     if {**with_modules, **request.variables}.get("HPCDL_SEPARATE_WORLDS") != "1":
         check_is_one_rank(request, shape)
-    _check_launcher(launcher, request, shape, path, with_modules)
+    check_can_start(launcher, request, shape, path, with_modules)
     _check_warning_time(request)
-    options = _srun_options(site, directives, launcher)
-    container_command = []
+    container_options, container_command = [], []
     if request.container is None:
         check_runnable(request.command, request.directory, path)
         if path is not None:
             check_module_python(on_ranks, request.command[0], request.directory)
     else:
         check_container(request.container, site)
-        options += container_words(site.container.srun_options, request, folder)
+        container_options = container_words(site.container.srun_options, request, folder)
         container_command = container_words(site.container.command, request, folder)
 
     ranks = rank_environment(request, site, mpi, python, with_modules)
@@ -130,12 +132,12 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
     if mpi:
         check_launcher_suits_library(launcher, mpi, final_variables)
     modules = Modules(
-        inherited=list(filter(None, shell.get("LOADEDMODULES", "").split(":"))),
+        inherited=lmod.loaded_modules(shell),
         added=[*site.modules, *request.modules],
         search_path=shell.get("MODULEPATH", ""),
         home=shell.get("MODULESHOME", ""),
     )
-    launcher = with_srun_options(launcher, options)
+    launcher = with_srun_options(launcher, site, directives, container_options)
     return Job(
         *(request, site, shape, directives, modules, python, mpi, launcher),
         *(container_command, ranks, folder),
@@ -161,11 +163,7 @@ def _mpi_for(
         return None  # the image has its own, and may not see the host's
     stack = request.mpi_stack or ""
     # The shell's PATH first: an MPI module that the user loaded beats an MPI beside Python.
-    in_shell = {
-        **with_modules,
-        **{n: str(v) for n, v in site.variables.items()},
-        **request.variables,
-    }
+    in_shell = {**with_modules, **site.text_variables(), **request.variables}
     mpi = find_mpi(request.mpi_home, in_shell, stack, site.mpi_home, site.mpi_stack)
     mpi = mpi or find_mpi(None, on_ranks, stack, site_stack=site.mpi_stack)
     if request.mpi_stack and not mpi:
@@ -173,40 +171,6 @@ def _mpi_for(
     if mpi and not request.mpi_home:
         check_modules_load_no_other(mpi, [*site.modules, *request.modules], in_shell, site)
     return mpi
-
-
-def _srun_options(site: Site, directives: Directives, launcher: Launcher) -> list[str]:
-    options = {
-        # srun does not inherit it in Slurm 22.05 and 23.02.
-        "cpus-per-task": directives.get("cpus-per-task"),
-        "cpu-bind": "none" if launcher.torchrun else site.cpu_bind,
-        # --gpus-per-task implies a binding that hides a rank's peers from NCCL.
-        "gpu-bind": directives.get("gpu-bind")
-        or (site.gpu_bind if not launcher.torchrun else "")
-        or ("none" if "gpus-per-task" in directives else ""),
-    }
-    return [f"--{name}={value}" for name, value in options.items() if value]
-
-
-def _check_launcher(
-    launcher: Launcher,
-    request: JobRequest,
-    shape: Shape,
-    path: str | None,
-    environment: Mapping[str, str],
-) -> None:
-    has_total = any(option.lstrip("-").startswith("ntasks=") for option in request.sbatch)
-    if launcher.torchrun and (shape.ranks is None or has_total):
-        raise ClusterError(f"{launcher.name} needs equal nodes; give --ntasks-per-node alone")
-    needed = launcher.torchrun if request.container is None else ""
-    if needed and path is not None and not shutil.which(needed, path=path):
-        raise ClusterError(f"{needed} is not on the PATH; activate an environment with torch")
-    unquoted = environment.get("LD_LIBRARY_PATH", "")
-    if launcher.kind == "mpirun_rsh" and re.search(r"[\s'\"`;&|<>()\\]", unquoted):
-        raise ClusterError(
-            f"mpirun_rsh would give LD_LIBRARY_PATH to a shell unquoted, and it is {unquoted!r}; "
-            "give that value with --env instead, or use --launcher srun"
-        )
 
 
 def _check_warning_time(request: JobRequest) -> None:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import re
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.mpi import Mpi
+from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.sites.schema import Site
+from hpcdl.cluster.slurm.directives import Directives
+from hpcdl.cluster.submit.directives import Shape
 from hpcdl.common.wording import nearest
 
 LAUNCHERS = ("mpirun_rsh", "srun", "mpiexec", "mpirun", "torchrun")
@@ -36,6 +42,7 @@ def _first_of(*places: Place) -> Place:
 _HYDRA = Place(["PMI_RANK"], ["PMI_SIZE"], ["MPI_LOCALRANKID"], ["MPI_LOCALNRANKS"])
 # The wrapper works out the last from SLURM_STEP_TASKS_PER_NODE.
 _SRUN = Place(["SLURM_PROCID"], ["SLURM_STEP_NUM_TASKS"], ["SLURM_LOCALID"], ["hpcdl_tasks"])
+_DRIVER = Place(["RANK"], ["WORLD_SIZE"], ["LOCAL_RANK"], ["LOCAL_WORLD_SIZE"])
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,11 @@ class Launcher:
         return self.kind == "srun" and not self.torchrun
 
     @property
+    def may_be_mpiexec(self) -> bool:
+        """A site's own launcher is often a script around one."""
+        return self.kind in ("mpiexec", "site")
+
+    @property
     def needs_plain_paths(self) -> bool:
         return self.kind in ("mpirun_rsh", "site")
 
@@ -82,10 +94,59 @@ def launcher_for(name: str | None, site: Site, mpi: Mpi | None, in_container: bo
     return launcher
 
 
-def with_srun_options(launcher: Launcher, options: Sequence[str]) -> Launcher:
+def elastic_launcher(request: JobRequest, site: Site, shape: Shape) -> Launcher:
+    """hpcdl's own driver, which carries on without a lost node."""
+    _check_elastic(request, site)
+    assert request.nodes is not None
+    if shape.ranks is None or request.gives_total_tasks:
+        raise ClusterError("--elastic needs equal nodes; give --ntasks-per-node alone")
+    sizes = {
+        "-np": request.nodes * shape.ranks,
+        "--min-np": request.min_nodes * shape.ranks,
+        "--slots-per-host": shape.ranks,
+    }
+    options = [str(word) for pair in sizes.items() for word in pair]
+    return Launcher(
+        "hpcdl run", "elastic", [sys.executable, "-m", "hpcdl", "run", *options], _DRIVER
+    )
+
+
+def with_srun_options(
+    launcher: Launcher, site: Site, directives: Directives, for_container: Sequence[str]
+) -> Launcher:
     if launcher.kind != "srun":
         return launcher
-    return dataclasses.replace(launcher, command=[*launcher.command, *options])
+    options = {
+        # srun does not inherit it in Slurm 22.05 and 23.02.
+        "cpus-per-task": directives.get("cpus-per-task"),
+        "cpu-bind": "none" if launcher.torchrun else site.cpu_bind,
+        # --gpus-per-task implies a binding that hides a rank's peers from NCCL.
+        "gpu-bind": directives.get("gpu-bind")
+        or (site.gpu_bind if not launcher.torchrun else "")
+        or ("none" if "gpus-per-task" in directives else ""),
+    }
+    words = [f"--{name}={value}" for name, value in options.items() if value]
+    return dataclasses.replace(launcher, command=[*launcher.command, *words, *for_container])
+
+
+def check_can_start(
+    launcher: Launcher,
+    request: JobRequest,
+    shape: Shape,
+    path: str | None,
+    environment: Mapping[str, str],
+) -> None:
+    if launcher.torchrun and (shape.ranks is None or request.gives_total_tasks):
+        raise ClusterError(f"{launcher.name} needs equal nodes; give --ntasks-per-node alone")
+    needed = launcher.torchrun if request.container is None else ""
+    if needed and path is not None and not shutil.which(needed, path=path):
+        raise ClusterError(f"{needed} is not on the PATH; activate an environment with torch")
+    unquoted = environment.get("LD_LIBRARY_PATH", "")
+    if launcher.kind == "mpirun_rsh" and re.search(r"[\s'\"`;&|<>()\\]", unquoted):
+        raise ClusterError(
+            f"mpirun_rsh would give LD_LIBRARY_PATH to a shell unquoted, and it is {unquoted!r}; "
+            "give that value with --env instead, or use --launcher srun"
+        )
 
 
 def _launcher(name: str, site: Site, mpi: Mpi | None) -> Launcher:
@@ -125,3 +186,18 @@ def _mpi_launcher(name: str, site: Site, mpi: Mpi | None) -> Launcher:
     if not site.ssh_between_nodes:
         raise ClusterError("mpirun_rsh needs ssh, which this site forbids; use --launcher srun")
     return Launcher(name, name, [str(program), "--export-all"], _named("MV2", "MVP"))
+
+
+def _check_elastic(request: JobRequest, site: Site) -> None:
+    if request.nodes and request.min_nodes > request.nodes:
+        raise ClusterError(f"--min-nodes {request.min_nodes} is more than -N {request.nodes}")
+    for name in ("launcher", "mpi_home", "mpi_stack"):
+        if getattr(request, name):
+            raise ClusterError(
+                f"--elastic does not go with --{name.replace('_', '-')}: an MPI job ends with its "
+                "first lost rank, so hpcdl starts these ranks itself and connects them by Gloo"
+            )
+    if request.container is not None and site.container.srun_options:
+        raise ClusterError(
+            "this site starts containers through srun's options, which --elastic cannot use"
+        )

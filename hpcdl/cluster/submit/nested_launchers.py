@@ -12,6 +12,7 @@ from pathlib import Path
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.submit.directives import Shape
+from hpcdl.cluster.submit.program import is_python
 
 # These take the whole allocation, or hosts that the job cannot name.
 _CLUSTER_LAUNCHER = re.compile(r"(?:srun|mpiexec\S*|mpirun\S*|horovodrun|ibrun|hpcdl run) ")
@@ -25,7 +26,6 @@ _KNOWS_OTHER_NODES = re.compile(r"--(?:nnodes|num[-_]machines|num[-_]nodes)[= ](
 _KNOWS_FIRST_NODE = re.compile(r"rdzv.endpoint|master.addr|main.process.ip|config.file", re.I)
 _PROGRAM = re.compile(r"\.(?:py|sh) |[ /]python[0-9.]* | (?:-m|--module) | \./| [^-]\S* \$|^\S+ \$")
 _RANKS_PER_NODE = re.compile(r"--(?:nproc[-_]per[-_]node|num_gpus|num_processes)[= ]([0-9]+) ")
-_PYTHON = re.compile(r"python[0-9.]*")
 _SHELLS = ("bash", "sh", "dash", "zsh")
 _LEADING_WORD = re.compile(r"\w+=.*|if|then|elif|else|do|[{!]", re.S)
 # Programs that run the real command, after options of their own.
@@ -78,7 +78,7 @@ def _commands(words: Sequence[str], directory: Path) -> Iterator[tuple[Sequence[
     if _PLACE_VARIABLE.search(script):
         return
     programs = [_without_prefix(command) for command in commands]
-    has_choice = any(_PYTHON.fullmatch(Path(each[0]).name) for each in programs if each)
+    has_choice = any(is_python(each[0]) for each in programs if each)
     depth = 0
     for command, program in zip(commands, programs):
         depth += sum(map(command[:3].count, ("if", "case", "{")))
@@ -110,7 +110,7 @@ def _without_prefix(words: Sequence[str]) -> Sequence[str]:
     if words and _WRAPPER.match(_line(words)):
         starts = (n for n in range(1, len(words)) if _starts_a_command(words, n))
         words = words[next(starts, len(words)) :]
-    if words and _PYTHON.fullmatch(Path(words[0]).name):
+    if words and is_python(words[0]):
         rest = " ".join(words[1:])
         if options := re.match(r"(?:-[A-Za-z] |-[WX] \S+ )*?-m ", rest):
             return words[1 + len(options[0].split()) :]
@@ -119,7 +119,7 @@ def _without_prefix(words: Sequence[str]) -> Sequence[str]:
 
 def _starts_a_command(words: Sequence[str], index: int) -> bool:
     name = Path(words[index]).name
-    if _PYTHON.fullmatch(name) or name in _SHELLS or words[index].startswith("./"):
+    if is_python(name) or name in _SHELLS or words[index].startswith("./"):
         return True
     # As in conda run -n deepspeed python.
     is_a_value = words[index - 1] in ("-n", "--name", "--with", "--extra")
@@ -146,15 +146,15 @@ def _advice(request: JobRequest, shape: Shape, words: Sequence[str], line: str) 
     starts = (
         index
         for index, word in enumerate(words[1:], 1)
-        if word.endswith(".py") or word in ("-m", "--module") or _PYTHON.fullmatch(Path(word).name)
+        if word.endswith(".py") or word in ("-m", "--module") or is_python(word)
     )
     rest = list(words[next(starts, len(words)) :])
     if rest[:1] == ["--module"]:
         rest[0] = "-m"
-    command = rest if rest and _PYTHON.fullmatch(Path(rest[0]).name) else ["python", *rest]
+    command = rest if rest and is_python(rest[0]) else ["python", *rest]
     given = _RANKS_PER_NODE.search(line)
     ranks, nodes = int(given[1]) if given else shape.ranks or 1, request.nodes or 1
-    if request.run_number is None:
+    if request.is_batch:
         start = f"hpcdl submit -N {nodes} --ntasks-per-node {ranks}"
     else:
         start = f"hpcdl run -np {nodes * ranks}"

@@ -13,6 +13,10 @@ from pathlib import Path
 from hpcdl.cluster.errors import ClusterError
 
 
+def is_python(program: str) -> bool:
+    return bool(re.fullmatch(r"python[0-9.]*", Path(program).name))
+
+
 def name_for(command: Sequence[str]) -> str:
     """A job name: `train` for `python train.py`."""
     return re.sub(r"[^\w.+-]", "_", Path(_python_script(command) or command[0]).stem) or "hpcdl"
@@ -53,7 +57,7 @@ def _why_not_runnable(program: str, directory: Path) -> str:
 
 
 def _python_script(command: Sequence[str]) -> str | None:
-    if not re.fullmatch(r"python[0-9.]*", Path(command[0]).name):
+    if not is_python(command[0]):
         return None
     # Any other option may take a value or replace the script, so nothing is guessed past it.
     words = (word for word in command[1:] if not re.fullmatch(r"-[BEIOPSbqsuv]+", word))

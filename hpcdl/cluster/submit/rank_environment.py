@@ -44,7 +44,7 @@ def rank_environment(
 ) -> RankEnvironment:
     """Weakest first: the shell, hpcdl's defaults, the MPI stack, the profile, --env."""
     ranks = RankEnvironment({"PYTHONUNBUFFERED": "1"})
-    chosen = {**{name: str(value) for name, value in site.variables.items()}, **request.variables}
+    chosen = {**site.text_variables(), **request.variables}
     if name := next(filter(_BASH_VARIABLE.fullmatch, chosen), None):
         raise ClusterError(
             f"{name} is one of bash's own variables, so a batch script cannot set it; "

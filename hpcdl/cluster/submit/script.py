@@ -22,6 +22,9 @@ def batch_script(job: Job) -> bytes:
     """Bytes, since paths and arguments need not be valid text."""
     values = {
         "job": job,
+        "request": job.request,
+        "site": job.site,
+        "launcher": job.launcher,
         "version": __version__,
         "python": sys.executable,
         "first_set": _first_set,
@@ -32,7 +35,7 @@ def batch_script(job: Job) -> bytes:
     }
     if job.site.template:
         return os.fsencode(_from_site_template(Path(job.site.template), parts))
-    return os.fsencode(render("slurm_templates", "job.sbatch.j2", job=job, **parts))
+    return os.fsencode(render("slurm_templates", "job.sbatch.j2", site=job.site, **parts))
 
 
 def _logs_to_empty(job: Job) -> list[int]:
@@ -41,7 +44,7 @@ def _logs_to_empty(job: Job) -> list[int]:
     """
     request, directives = job.request, job.directives
     is_asked_for = any("open-mode" in option for option in (*job.site.sbatch, *request.sbatch))
-    if request.requeue or request.run_number is not None or is_asked_for:
+    if request.requeue or not request.is_batch or is_asked_for:
         return []
     if job.site.template:
         return []  # its first lines may have written to them already
