@@ -9,9 +9,10 @@ from typing import Any, Callable
 import numpy as np
 
 from hpcdl.common.errors import DriftError, MismatchError
-from hpcdl.keras.functions import build_optimizers_alike, shared_variables, weights_so_far
-from hpcdl.keras.library import backend, keras, multiply, value_of
+from hpcdl.keras.backends import backend
+from hpcdl.keras.library import inner, keras, multiply, value_of, velocities, weights_so_far
 from hpcdl.keras.optimizer import distribution_of
+from hpcdl.keras.variables import build_optimizers_alike, shared_variables
 from hpcdl.runtime import driver_link
 from hpcdl.runtime.api.lifecycle import rank, size
 from hpcdl.runtime.ops.objects import allgather_object
@@ -203,12 +204,8 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         return steps
 
     def _passes(self) -> int:
-        optimizer = self.model.optimizer
-        inner, distribution = (
-            getattr(optimizer, "inner_optimizer", optimizer),
-            distribution_of(optimizer),
-        )
-        by_keras = getattr(inner, "gradient_accumulation_steps", None)
+        distribution = distribution_of(self.model.optimizer)
+        by_keras = getattr(inner(self.model.optimizer), "gradient_accumulation_steps", None)
         return int(by_keras or (distribution.reducer.passes_per_step if distribution else 1))
 
     def _rate(self) -> float:
@@ -220,7 +217,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         ratio = self._rate() / before if before else 1
         if self.momentum_correction and ratio != 1:
             # Keras's velocity includes the rate. The momentum itself is a constant of the graph.
-            for velocity in _velocities(self.model):
+            for velocity in velocities(self.model):
                 multiply(velocity, ratio)
 
 
@@ -276,16 +273,3 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         if self.filepath is None:
             raise ValueError("set the filepath of BestModelCheckpoint before fit")
         super().on_train_begin(logs)
-
-
-def _velocities(model: Any) -> list[Any]:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    if not hasattr(optimizer, "momentum"):
-        return []
-    if hasattr(optimizer, "get_slot"):  # a legacy one
-        has_slots = "momentum" in optimizer.get_slot_names()
-        return [
-            optimizer.get_slot(each, "momentum") for each in model.trainable_weights if has_slots
-        ]
-    velocities = getattr(optimizer, "momentums", getattr(optimizer, "_momentums", []))
-    return [velocity for velocity in velocities if velocity is not None]

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 from hpcdl.keras import saving
-from hpcdl.keras.library import BACKEND, KERAS_3, backend, keras
+from hpcdl.keras.backends import backend
+from hpcdl.keras.library import BACKEND, KERAS_3, OPTIMIZERS, inner, keras
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.ops.operations import Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
@@ -30,19 +31,19 @@ class Distribution:
         self.minimizing = False
 
     def options_to_save(self) -> dict[str, Any]:
-        """Local variables are given by their places among all that it has trained."""
+        """Local variables are given by their indices among all that it has trained."""
         are_local = self.reducer.are_local(self._variables)
-        places = [at for at, is_local in enumerate(are_local) if is_local]
-        return {**self._options, "local": [places, len(are_local)]} if places else self._options
+        indices = [at for at, is_local in enumerate(are_local) if is_local]
+        return {**self._options, "local": [indices, len(are_local)]} if indices else self._options
 
-    def restore_local(self, variables: list[Any], places: list[int], count: int) -> None:
+    def restore_local(self, variables: list[Any], indices: list[int], count: int) -> None:
         if count != len(variables):
             raise ValueError(
                 f"the saved optimizer had local variables among {count}, but the model trains "
                 f"{len(variables)}; load with Keras, and wrap model.optimizer again"
             )
         self._variables = variables
-        for at in places:
+        for at in indices:
             self.reducer.add_local(variables[at])
 
     @contextlib.contextmanager
@@ -72,8 +73,8 @@ class Distribution:
 
 def distribution_of(optimizer: Any) -> Distribution | None:
     """Also that of the optimizer inside a loss scaler."""
-    inner = getattr(optimizer, "inner_optimizer", None)
-    return getattr(type(optimizer), "_distribution", getattr(type(inner), "_distribution", None))
+    of_inner = getattr(type(inner(optimizer)), "_distribution", None)
+    return getattr(type(optimizer), "_distribution", of_inner)
 
 
 def _reducing_apply(apply: Method) -> Method:
@@ -90,7 +91,7 @@ def _reducing_apply(apply: Method) -> Method:
             return apply(self, grads, trainable_variables)
         return distribution.apply(self, list(grads), variables, lambda g: apply(self, g, variables))
 
-    return _uncompiled(reduce_and_apply)
+    return backend.never_compiled(reduce_and_apply)
 
 
 def _reducing_apply_gradients(apply_gradients: Method) -> Method:
@@ -108,7 +109,7 @@ def _reducing_apply_gradients(apply_gradients: Method) -> Method:
             return step(gradients)
         return distribution.apply(self, gradients, variables, step)
 
-    return _uncompiled(reduce_and_apply)
+    return backend.never_compiled(reduce_and_apply)
 
 
 def _reducing_pairs(compute_gradients: Method) -> Method:
@@ -116,28 +117,25 @@ def _reducing_pairs(compute_gradients: Method) -> Method:
         pairs, distribution = compute_gradients(self, *args, **kwargs), self._distribution
         return pairs if distribution.minimizing else distribution.reducer.compute_pairs(pairs)
 
-    return _uncompiled(compute_and_reduce)
+    return backend.never_compiled(compute_and_reduce)
 
 
 def _reducing_gradients(get_gradients: Method) -> Method:
     def compute_and_reduce(self: Any, loss: Any, params: Any) -> Any:
         return self._distribution.reducer.compute(get_gradients(self, loss, params), list(params))
 
-    return _uncompiled(compute_and_reduce)
+    return backend.never_compiled(compute_and_reduce)
 
 
 def _reducing_late(minimize: Method) -> Method:
-    def minimize_in_one_crossing(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Nobody sees the gradients, so they need not be reduced before they are applied."""
+
+    def minimize_and_reduce(self: Any, *args: Any, **kwargs: Any) -> Any:
         distribution = distribution_of(self)
         with distribution.during("minimizing") if distribution else contextlib.nullcontext():
             return minimize(self, *args, **kwargs)
 
-    return _uncompiled(minimize_in_one_crossing)
-
-
-def _uncompiled(method: Method) -> Method:
-    uncompiled: Method = backend.never_compiled(method)
-    return uncompiled
+    return backend.never_compiled(minimize_and_reduce)
 
 
 _WRAPPERS: dict[str, Callable[[Method], Method]] = (
@@ -165,9 +163,9 @@ def _distributed_class(base: Any, distribution: Distribution) -> type:
 
     def get_config(self: Any) -> dict[str, Any]:
         config: dict[str, Any] = base.get_config(self)
-        inner = config.get("inner_optimizer", {}).get("config", {})
+        inner_config = config.get("inner_optimizer", {}).get("config", {})
         options = distribution.options_to_save()
-        for each in (config, inner):  # the loss scaler of tf-keras has no name
+        for each in (config, inner_config):  # the loss scaler of tf-keras has no name
             if "name" in each:
                 each["name"], options = saving.name_with(each["name"], options), {}
         return config
@@ -232,12 +230,18 @@ def DistributedOptimizer(
     It shares the original's state. `groups` and `num_groups` are checked, but all gradients
     travel as one group. `name` and the devices are accepted for Horovod's sake.
     """
-    _check_optimizer(optimizer)
+    if distribution_of(optimizer) is not None:
+        raise ValueError("this optimizer is a DistributedOptimizer already")
+    if not isinstance(optimizer, OPTIMIZERS):
+        raise ValueError(
+            f"expected an optimizer of {keras.__name__} {keras.__version__}, not {optimizer!r}. "
+            "For tf-keras, set TF_USE_LEGACY_KERAS=1 before importing TensorFlow"
+        )
     if op not in (Average, Sum):
         raise ValueError("a Keras optimizer takes op=Average or op=Sum; for Adasum, use a tape")
     check_groups(num_groups, groups, is_variable)
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    if backward_passes_per_step > 1 and getattr(inner, "gradient_accumulation_steps", None):
+    by_keras = getattr(inner(optimizer), "gradient_accumulation_steps", None)
+    if backward_passes_per_step > 1 and by_keras:
         raise ValueError("give either backward_passes_per_step or gradient_accumulation_steps")
     reducer = backend.Reducer(
         compression,
@@ -292,16 +296,3 @@ def PartialDistributedOptimizer(
     )  # fmt: skip
     wrapped._distribution.reducer.add_local_layers(local_layers)
     return wrapped
-
-
-def _check_optimizer(optimizer: Any) -> None:
-    if distribution_of(optimizer) is not None:
-        raise ValueError("this optimizer is a DistributedOptimizer already")
-    kinds = [keras.optimizers.Optimizer]
-    if not KERAS_3:
-        kinds.append(keras.optimizers.legacy.Optimizer)
-    if not isinstance(optimizer, tuple(kinds)):
-        raise ValueError(
-            f"expected an optimizer of {keras.__name__} {keras.__version__}, not {optimizer!r}. "
-            "For tf-keras, set TF_USE_LEGACY_KERAS=1 before importing TensorFlow"
-        )

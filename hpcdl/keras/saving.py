@@ -30,7 +30,7 @@ def options_in(name: str) -> dict[str, Any]:
 
 
 def _registered_set(ranks: list[int]) -> ProcessSet:
-    for process_set in set_registry._registered.values():
+    for process_set in set_registry.registered().values():
         if process_set.ranks == ranks:
             return process_set
     raise ValueError(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from functools import partial
 
 from mxnet.base import MXNetError
 
 from hpcdl.common import errors
+from hpcdl.runtime.ops.framework_errors import translating
 
 
 class InvalidArgumentError(MXNetError, ValueError):
@@ -30,20 +30,11 @@ class StalledError(StoppedError, errors.StalledError):
     pass
 
 
-@contextlib.contextmanager
-def as_mxnet_errors() -> Iterator[None]:
-    try:
-        yield
-    except MXNetError:
-        raise
-    except errors.StoppedError as error:
-        kind = StalledError if isinstance(error, errors.StalledError) else StoppedError
-        stopped = kind(str(error))
-        stopped.rank = error.rank
-        raise stopped from None
-    except errors.MismatchError as error:
-        raise MismatchError(str(error)) from None
-    except errors.CollectiveError as error:
-        raise CollectiveError(str(error)) from None
-    except ValueError as error:
-        raise InvalidArgumentError(str(error)) from error
+_KINDS: dict[type[Exception], type] = {
+    ValueError: InvalidArgumentError,
+    errors.CollectiveError: CollectiveError,
+    errors.MismatchError: MismatchError,
+    errors.StoppedError: StoppedError,
+    errors.StalledError: StalledError,
+}
+as_mxnet_errors = partial(translating, MXNetError, _KINDS)

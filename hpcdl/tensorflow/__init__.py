@@ -2,15 +2,16 @@
 
 from hpcdl.runtime.api import exports
 from hpcdl.runtime.api.exports import *  # noqa: F403
-from hpcdl.tensorflow import elastic
+from hpcdl.tensorflow import elastic, objects
 from hpcdl.tensorflow.consistency import check_consistency
+from hpcdl.tensorflow.objects import *  # type: ignore[assignment]  # noqa: F403
 from hpcdl.tensorflow.optimizer import DistributedOptimizer
+from hpcdl.tensorflow.sync_batch_norm import SyncBatchNormalization
 from hpcdl.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
 from hpcdl.tensorflow_ops import mpi_ops, variables, xla
 from hpcdl.tensorflow_ops.compression import Compression
 from hpcdl.tensorflow_ops.mpi_ops import *  # type: ignore[assignment]  # noqa: F403
-from hpcdl.tensorflow_ops.sync_batch_norm import SyncBatchNormalization
-from hpcdl.tensorflow_ops.variables import *  # type: ignore[assignment]  # noqa: F403
+from hpcdl.tensorflow_ops.variables import *  # noqa: F403
 
 __all__ = [
     "Compression",
@@ -22,6 +23,7 @@ __all__ = [
     "elastic",
 ]
 __all__ += exports.__all__
+__all__ += objects.__all__
 __all__ += variables.__all__
 __all__ += mpi_ops.__all__
 

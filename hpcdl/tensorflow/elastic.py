@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import tensorflow as tf
 
 from hpcdl.elastic import HostsUpdatedInterrupt, ObjectState, State, StateLostError, retry
 from hpcdl.elastic.accumulations import AccumulationsHandler
 from hpcdl.elastic.handlers import StateHandler
-from hpcdl.elastic.retry import F
 from hpcdl.elastic.variables import VariablesHandler
 from hpcdl.runtime.training import gradients
 from hpcdl.tensorflow import optimizer
-from hpcdl.tensorflow_ops import errors
-from hpcdl.tensorflow_ops.reduction import history
+from hpcdl.tensorflow_ops.errors import run_elastic as run
 
 __all__ = [
     "HostsUpdatedInterrupt",
@@ -28,18 +25,7 @@ __all__ = [
     "run",
 ]
 
-retry.forget_unfinished_step += [gradients.forget_steps, history.forget_all, optimizer.forget_steps]
-
-
-def run(func: F) -> F:
-    """`hpcdl.elastic.run`, which also knows a lost rank by the error of a graph."""
-
-    @functools.wraps(func)
-    def with_own_errors(*args: Any, **kwargs: Any) -> Any:
-        with errors.unwrapping_stops():
-            return func(*args, **kwargs)
-
-    return cast(F, retry.run(with_own_errors))
+retry.forget_unfinished_step += [gradients.forget_steps, optimizer.forget_steps]
 
 
 class _ListHandler(AccumulationsHandler):
@@ -74,9 +60,7 @@ class TensorFlowState(ObjectState):
         if isinstance(value, tf.Variable):
             return VariablesHandler(value, lambda variable: [variable], self.session)
         if isinstance(value, (tf.keras.layers.Layer, tf.keras.optimizers.Optimizer)):
-            from hpcdl.keras.elastic import handlers  # which imports this module
-
-            return handlers.handler_of(value)
+            return _keras_handlers().handler_of(value)
         if isinstance(value, tf.Module):
             return VariablesHandler(value, lambda module: list(module.variables), self.session)
         return super()._make_handler(value)
@@ -88,10 +72,15 @@ class TensorFlowKerasState(ObjectState):
     def __init__(
         self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
     ) -> None:
-        from hpcdl.keras.elastic import handlers  # which imports this module
-
-        self._keras_handler_of = handlers.handler_of
-        super().__init__(model=model, optimizer=handlers.prepared(model, optimizer), **kwargs)
+        optimizer = _keras_handlers().built_optimizer(model, optimizer)
+        super().__init__(model=model, optimizer=optimizer, **kwargs)
 
     def _make_handler(self, value: Any) -> StateHandler | None:
-        return self._keras_handler_of(value) or super()._make_handler(value)
+        return _keras_handlers().handler_of(value) or super()._make_handler(value)
+
+
+def _keras_handlers() -> Any:
+    # On first use, since a program without Keras may have it set to a back end that hpcdl refuses.
+    from hpcdl.keras.elastic import handlers
+
+    return handlers

@@ -36,7 +36,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):
 
     @no_autograph
     def minimize(self, *args: Any, **kwargs: Any) -> Any:
-        self._minimizing = True  # nobody sees the gradients, so one crossing into Python will do
+        self._minimizing = True  # nobody sees the gradients, so one Python op will do
         try:
             return super().minimize(*args, **kwargs)
         finally:
@@ -144,7 +144,7 @@ def DistributedOptimizer(
 ) -> Any:
     """Wraps a `tf.compat.v1` optimizer, and hands a Keras optimizer to `hpcdl.keras`."""
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
-        from hpcdl.tensorflow import keras  # which imports this package
+        from hpcdl.tensorflow import keras  # only now, as it refuses the JAX back end
 
         wrap: Any = keras.DistributedOptimizer  # mypy sees the one that it replaces
         return wrap(

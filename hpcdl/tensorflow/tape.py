@@ -13,7 +13,7 @@ from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.gradients import is_variable
 from hpcdl.runtime.training.options import check_groups
 from hpcdl.tensorflow_ops import differentiable
-from hpcdl.tensorflow_ops.graphs import Label, no_autograph, of_world, with_gradient
+from hpcdl.tensorflow_ops.graphs import Label, no_autograph, with_gradient, world_scalar
 from hpcdl.tensorflow_ops.reduction.reducer import TensorReducer
 
 Pairs = list[tuple[Any, Any]]
@@ -84,7 +84,9 @@ class _DistributedGradientTape(tf.GradientTape):
             shared = [each for each, is_local in zip(gradients, local) if not is_local]
             reduced = iter(differentiable.allreduce(shared, label, reducer.op))
             return [
-                each / of_world(reducer.local_divisor, each.dtype) if is_local else next(reduced)
+                each / world_scalar(reducer.local_divisor, each.dtype)
+                if is_local
+                else next(reduced)
                 for each, is_local in zip(gradients, local)
             ]
 

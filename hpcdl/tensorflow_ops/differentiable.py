@@ -14,7 +14,7 @@ from hpcdl.runtime import session
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.ops.collectives import Collectives
 from hpcdl.runtime.ops.operations import BLOCKING, Average, Sum
-from hpcdl.tensorflow_ops.graphs import Label, any_rows, of_world, run, with_gradient
+from hpcdl.tensorflow_ops.graphs import Label, any_rows, run, with_gradient, world_scalar
 from hpcdl.tensorflow_ops.tensors import host_view, operations
 
 _eager = Collectives(operations)
@@ -53,7 +53,7 @@ def allgather(tensors: list[Any], label: Label, observe: Observer = lambda *_: N
     def backward(gradients: list[Any]) -> list[Any]:
         own = tf.stack([tf.shape(each, tf.int64)[0] for each in tensors])
         (rows,) = allgather([own[None]], label.for_gradient())
-        place = of_world(lambda: label.process_set.rank() or 0, tf.int32)
+        place = world_scalar(lambda: label.process_set.rank() or 0, tf.int32)
         starts = tf.reduce_sum(rows[:place], 0)
         whole = allreduce(gradients, label.for_gradient(), Average)
         return [each[starts[at] : starts[at] + own[at]] for at, each in enumerate(whole)]
@@ -70,7 +70,7 @@ def broadcast(tensor: Any, root_rank: int, label: Label) -> Any:
     def backward(gradients: list[Any]) -> list[Any]:
         (mean,) = allreduce(gradients, label.for_gradient(), Average)
         # Or the other ranks' graphs would be pruned of the allreduce.
-        is_root = of_world(lambda: int(session.current_place().rank == root_rank), tf.bool)
+        is_root = world_scalar(lambda: int(session.current_place().rank == root_rank), tf.bool)
         with tf.control_dependencies([mean]):
             return [tf.where(is_root, mean, tf.zeros_like(mean))]
 
@@ -105,7 +105,7 @@ def reducescatter(
     def backward(gradients: list[Any]) -> list[Any]:
         if op not in (Average, Sum):
             raise NotImplementedError("reducescatter has a gradient for Sum and Average only")
-        terms = of_world(lambda: len(label.process_set.ranks) if op == Sum else 1, tf.float64)
+        terms = world_scalar(lambda: len(label.process_set.ranks) if op == Sum else 1, tf.float64)
         exact = terms * tf.constant(prescale * postscale, tf.float64)
         scaled = [gradient * tf.cast(exact, gradient.dtype) for gradient in gradients]
         return allgather(scaled, label.for_gradient())

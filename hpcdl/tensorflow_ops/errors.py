@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from hpcdl.common import errors
+from hpcdl.elastic import retry
+from hpcdl.runtime.ops.framework_errors import translating
 
 _STOP = re.compile(r"\bhpcdl\.\w+\.errors\.(?P<kind>Stopped|Stalled)Error: (?P<message>.*)")
 
@@ -41,21 +44,14 @@ class StalledError(StoppedError, errors.StalledError):
     pass
 
 
-@contextlib.contextmanager
-def as_tensorflow_errors() -> Iterator[None]:
-    try:
-        yield
-    except tf.errors.OpError:
-        raise
-    except errors.StoppedError as error:
-        kind = StalledError if isinstance(error, errors.StalledError) else StoppedError
-        raise kind(str(error), error.rank) from None
-    except errors.MismatchError as error:
-        raise MismatchError(None, None, str(error)) from None
-    except errors.CollectiveError as error:
-        raise FailedPreconditionError(None, None, str(error)) from None
-    except ValueError as error:
-        raise InvalidArgumentError(None, None, str(error)) from error
+_KINDS: dict[type[Exception], Any] = {
+    ValueError: partial(InvalidArgumentError, None, None),
+    errors.CollectiveError: partial(FailedPreconditionError, None, None),
+    errors.MismatchError: partial(MismatchError, None, None),
+    errors.StoppedError: StoppedError,
+    errors.StalledError: StalledError,
+}
+as_tensorflow_errors = partial(translating, tf.errors.OpError, _KINDS)
 
 
 @contextlib.contextmanager
@@ -68,3 +64,8 @@ def unwrapping_stops() -> Iterator[None]:
             kind = StalledError if found["kind"] == "Stalled" else StoppedError
             raise kind(found["message"]) from error
         raise
+
+
+def run_elastic(func: retry.F) -> retry.F:
+    """`hpcdl.elastic.run`, which also knows a lost rank by the error of a graph."""
+    return retry.run(unwrapping_stops()(func))

@@ -68,7 +68,7 @@ def run(label: Label, body: Body, inputs: Sequence[Any], specs: Sequence[Any]) -
     return results
 
 
-def of_world(compute: Callable[[], float], dtype: Any) -> Any:
+def world_scalar(compute: Callable[[], float], dtype: Any) -> Any:
     """A number such as the size, which in an elastic job may change after a graph is traced."""
 
     def body(*_: Any) -> list[Any]:

@@ -19,8 +19,8 @@ from hpcdl.runtime.ops.operations import BLOCKING, Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.gradients import check_sparse_reduction
 from hpcdl.tensorflow_ops import differentiable
-from hpcdl.tensorflow_ops.graphs import Label, finished, no_autograph, of_world, run
-from hpcdl.tensorflow_ops.reduction import subsamples
+from hpcdl.tensorflow_ops.graphs import Label, finished, no_autograph, run, world_scalar
+from hpcdl.tensorflow_ops.reduction import history
 
 __all__ = [
     "allgather",
@@ -88,20 +88,20 @@ def grouped_allreduce(
     dense = [each for each in tensors if not isinstance(each, tf.IndexedSlices)]
     if sparse:
         check_sparse_reduction(op, prescale_factor, postscale_factor)
-    note = functools.partial(subsamples.note_allreduce, op=op, process_set=process_set)
+    record = functools.partial(history.add_allreduce, op=op, process_set=process_set)
     totals = iter(
         differentiable.allreduce(
-            _converted(dense), label, op, prescale_factor, postscale_factor, compression, note
+            _converted(dense), label, op, prescale_factor, postscale_factor, compression, record
         )
     )
     parts = _converted(part for each in sparse for part in (each.values, each.indices))
-    gathered = iter(differentiable.allgather(parts, label, note))
+    gathered = iter(differentiable.allgather(parts, label, record))
 
     def next_slices(like: Any) -> Any:
         values, indices = next(gathered), next(gathered)
         if op == Average:
             divide = tf.truncatediv if values.dtype.is_integer else tf.divide
-            values = divide(values, of_world(lambda: len(process_set.ranks), values.dtype))
+            values = divide(values, world_scalar(lambda: len(process_set.ranks), values.dtype))
         return tf.IndexedSlices(values, indices, like.dense_shape)
 
     return [next_slices(t) if isinstance(t, tf.IndexedSlices) else next(totals) for t in tensors]
@@ -217,9 +217,9 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
 
     def size() -> int:
         lifecycle.size()
-        if process_set_id not in set_registry._registered:
+        if process_set_id not in set_registry.registered():
             raise ValueError(f"there is no process set with the id {process_set_id}")
-        return len(set_registry._registered[process_set_id].ranks)
+        return len(set_registry.registered()[process_set_id].ranks)
 
     return _number("size", size)
 
@@ -249,7 +249,7 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
     def included() -> int:
         if not lifecycle.is_initialized():
             return _NOT_INITIALIZED
-        process_set = set_registry._registered.get(process_set_id)
+        process_set = set_registry.registered().get(process_set_id)
         return _UNKNOWN_SET if process_set is None else int(process_set.included())
 
     return _number("included", included)

@@ -18,6 +18,8 @@ _KERAS_3 = hasattr(tf.keras, "ops")
 class SyncBatchNormalization(tf.keras.layers.BatchNormalization):
     """Keras's `BatchNormalization` with global statistics. Batches may differ in size."""
 
+    __module__ = "hpcdl.tensorflow.sync_batch_norm"  # as saved models name it
+
     def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
         if fused in (True, None):
             raise ValueError("SyncBatchNormalization cannot be fused; pass fused=False")

@@ -1,13 +1,12 @@
-"""Gives all ranks one rank's variables or objects."""
+"""Gives all ranks one rank's variables."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Callable
+from typing import Any
 
 import tensorflow as tf
 
-from hpcdl.runtime.ops import objects
 from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.gradients import naming_tensors
@@ -16,11 +15,8 @@ from hpcdl.tensorflow_ops.tensors import operations
 
 __all__ = [
     "BroadcastGlobalVariablesHook",
-    "allgather_object",
     "broadcast_",
     "broadcast_global_variables",
-    "broadcast_object",
-    "broadcast_object_fn",
     "broadcast_variables",
 ]
 
@@ -87,34 +83,3 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         session.run(self._broadcast)
-
-
-def broadcast_object(
-    obj: Any = None,
-    root_rank: int = 0,
-    session: Any = None,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Returns the object of `root_rank`, at once. It needs no `session`."""
-    return objects.broadcast_object(obj, root_rank, name, process_set)
-
-
-def broadcast_object_fn(
-    root_rank: int = 0,
-    session: Any = None,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> Callable[[Any], Any]:
-    """`broadcast_object` as a function of the object alone."""
-    return lambda obj: objects.broadcast_object(obj, root_rank, name, process_set)
-
-
-def allgather_object(
-    obj: Any,
-    session: Any = None,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> list[Any]:
-    """Returns a list of all members' objects, at once. It needs no `session`."""
-    return objects.allgather_object(obj, name, process_set)

@@ -20,6 +20,7 @@ def refuse_xla() -> None:
         )
 
 
+@functools.cache
 def keep_xla_from_training_steps() -> None:
     """Keras decides on XLA without asking the optimizer, and turns it on when it sees a GPU."""
     model_class = tf.keras.Model

@@ -1,4 +1,4 @@
-"""What `hpcdl.keras` needs of the TensorFlow back end."""
+"""Keras 3 and tf-keras on TensorFlow."""
 
 from __future__ import annotations
 
@@ -7,27 +7,44 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from hpcdl.tensorflow_ops import variables as variable_ops
-from hpcdl.tensorflow_ops.graphs import no_autograph as never_compiled
-from hpcdl.tensorflow_ops.reduction.reducer import TensorReducer as Reducer
+from hpcdl.keras import library
+from hpcdl.tensorflow_ops import (
+    compression,
+    errors,
+    graphs,
+    mpi_ops,
+    sync_batch_norm,  # noqa: F401 (Keras loads only registered layers)
+    variables,
+    xla,
+)
+from hpcdl.tensorflow_ops.reduction.reducer import TensorReducer
 
-__all__ = [
-    "Reducer",
-    "broadcast_variables",
-    "is_running",
-    "never_compiled",
-    "once_built",
-    "to_tensor",
-]
+xla.keep_xla_from_training_steps()
 
-to_tensor = tf.convert_to_tensor
+collectives = mpi_ops
+Compression = compression.Compression
+Reducer = TensorReducer
 is_running = tf.executing_eagerly
+never_compiled = graphs.no_autograph
+run_elastic = errors.run_elastic
+to_tensor = tf.convert_to_tensor
 
 
-def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
-    broadcasting = variable_ops.broadcast_variables(variables, root_rank)
+def v1_session() -> Any:
+    """None outside a `tf.compat.v1` graph."""
+    is_eager = tf.compat.v1.executing_eagerly_outside_functions()
+    return None if is_eager else tf.compat.v1.keras.backend.get_session()
+
+
+def broadcast_variables(listed: Sequence[Any], root_rank: int) -> None:
+    broadcasting = variables.broadcast_variables(listed, root_rank)
     if not tf.compat.v1.executing_eagerly_outside_functions():
-        run_in_keras_session(broadcasting)
+        v1_session().run(broadcasting)
+
+
+def broadcast_global_variables(root_rank: int) -> Any:
+    broadcasting = variables.broadcast_global_variables(root_rank)
+    return v1_session().run(broadcasting)
 
 
 def once_built(model: Any, action: Callable[[], None]) -> None:
@@ -45,7 +62,8 @@ def once_built(model: Any, action: Callable[[], None]) -> None:
     def build_first(data: Any) -> Any:
         if pending:
             if is_eager:
-                _build_for_standard_step(model, data)
+                model(tf.keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
+                library.build(model.optimizer, model.trainable_weights)
             else:
                 specs = tf.nest.map_structure(tf.type_spec_from_value, data)
                 tf.function(lambda batch: train_step(batch)).get_concrete_function(specs)
@@ -56,23 +74,3 @@ def once_built(model: Any, action: Callable[[], None]) -> None:
 
     model.train_step = build_first
     model.make_train_function(force=True)
-
-
-def _build_for_standard_step(model: Any, data: Any) -> None:
-    model(tf.keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
-    optimizer = model.optimizer
-    if not hasattr(optimizer, "built"):  # tf-keras, whose loss scaler has no state to build
-        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if not getattr(optimizer, "built", False):
-        build = getattr(optimizer, "_create_all_weights", None) or optimizer.build
-        build(model.trainable_weights)
-
-
-def keras_session() -> Any:
-    """None outside a `tf.compat.v1` graph."""
-    is_eager = tf.compat.v1.executing_eagerly_outside_functions()
-    return None if is_eager else tf.compat.v1.keras.backend.get_session()
-
-
-def run_in_keras_session(op: Any) -> Any:
-    return tf.compat.v1.keras.backend.get_session().run(op)

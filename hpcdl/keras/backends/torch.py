@@ -1,4 +1,4 @@
-"""What `hpcdl.keras` needs of the torch back end."""
+"""Keras 3 on torch."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
+from hpcdl import torch as front_end
+from hpcdl.elastic import retry
 from hpcdl.runtime.ops import arrays
 from hpcdl.runtime.ops.arrays import Array
 from hpcdl.runtime.ops.operations import BLOCKING, Max, Sum
@@ -20,26 +22,20 @@ from hpcdl.runtime.training.gradients import (
     naming_tensors,
     second_sum_error,
 )
-from hpcdl.torch.compression import FP16Compressor, escapes_float16
-from hpcdl.torch.eager import never_compiled
+from hpcdl.torch import compression, dynamo
 from hpcdl.torch.reduction import by_hand
 from hpcdl.torch.tensors import operations
 
-__all__ = [
-    "Reducer",
-    "broadcast_variables",
-    "is_running",
-    "never_compiled",
-    "once_built",
-    "to_tensor",
-]
-
+collectives = front_end
+Compression = compression.Compression
+never_compiled = eager.never_compiled
+run_elastic = retry.run
 to_tensor = keras.ops.convert_to_tensor
 
 
 class Reducer(StepReducer):
     operations = operations
-    float16_compressor = FP16Compressor
+    float16_compressor = compression.FP16Compressor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -66,7 +62,15 @@ class Reducer(StepReducer):
         return np.asarray(keras.ops.convert_to_numpy(tensor))
 
     def escapes_float16(self, tensor: Any) -> bool:
-        return escapes_float16(tensor, *self.growth_and_shrinkage(tensor.is_cuda))
+        return compression.escapes_float16(tensor, *self.growth_and_shrinkage(tensor.is_cuda))
+
+
+def v1_session() -> None:
+    """Only TensorFlow has one."""
+
+
+def broadcast_global_variables(root_rank: int) -> Any:
+    raise RuntimeError("torch has no global variables; use BroadcastGlobalVariablesCallback")
 
 
 def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:

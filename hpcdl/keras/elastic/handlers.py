@@ -7,17 +7,14 @@ from typing import Any
 from hpcdl.elastic.accumulations import AccumulationsHandler
 from hpcdl.elastic.handlers import StateHandler
 from hpcdl.elastic.variables import VariablesHandler
-from hpcdl.keras.functions import _optimizers_of, build, is_built
-from hpcdl.keras.library import BACKEND, KERAS_3, backend, keras
+from hpcdl.keras.backends import backend
+from hpcdl.keras.library import KERAS_3, OPTIMIZERS, build, is_built, keras, variables_of
 from hpcdl.keras.optimizer import distribution_of
+from hpcdl.keras.variables import optimizers_of
 from hpcdl.runtime.training.gradients import StepReducer, is_variable
 
-_OPTIMIZERS = (keras.optimizers.Optimizer,)
-if not KERAS_3:
-    _OPTIMIZERS += (keras.optimizers.legacy.Optimizer, keras.mixed_precision.LossScaleOptimizer)  # type: ignore[assignment]
 
-
-def prepared(model: Any, optimizer: Any) -> Any:
+def built_optimizer(model: Any, optimizer: Any) -> Any:
     """The optimizer to keep, with the variables that it would create at its first step."""
     if not getattr(model, "built", False):
         raise ValueError("the model must be built; call it on a batch, or give it an Input")
@@ -29,26 +26,24 @@ def prepared(model: Any, optimizer: Any) -> Any:
 
 
 def handler_of(value: Any) -> StateHandler | None:
-    if isinstance(value, _OPTIMIZERS):
-        return _OptimizerHandler(value, _optimizer_variables, _session())
+    if isinstance(value, OPTIMIZERS):
+        return _OptimizerHandler(value, _optimizer_variables, backend.v1_session())
     if isinstance(value, keras.layers.Layer):
-        return _ModelHandler(value, _model_variables, _session())
-    return VariablesHandler(value, lambda v: [v], _session()) if is_variable(value) else None
+        return _ModelHandler(value, _model_variables, backend.v1_session())
+    return (
+        VariablesHandler(value, lambda v: [v], backend.v1_session()) if is_variable(value) else None
+    )
 
 
-def _session() -> Any:
-    return backend.keras_session() if BACKEND == "tensorflow" else None
-
-
-def _kept_optimizers(model: Any) -> list[Any]:
+def _extra_optimizers(model: Any) -> list[Any]:
     compiled = getattr(model, "optimizer", None)
-    return [each for each in _optimizers_of(model) if each is not compiled]
+    return [each for each in optimizers_of(model) if each is not compiled]
 
 
 def _model_variables(model: Any) -> list[Any]:
     """With the optimizers that a GAN keeps, and without the seeds by which ranks differ."""
-    kept = _kept_optimizers(model)
-    return [*model.weights, *(variable for each in kept for variable in _optimizer_variables(each))]
+    extra = _extra_optimizers(model)
+    return [*model.weights, *(v for optimizer in extra for v in _optimizer_variables(optimizer))]
 
 
 def _optimizer_variables(optimizer: Any) -> list[Any]:
@@ -57,8 +52,7 @@ def _optimizer_variables(optimizer: Any) -> list[Any]:
             f"{type(optimizer).__name__} has yet to create its variables, so they could not be "
             "restored; call its build(variables) before making the state"
         )
-    listed = optimizer.variables
-    variables = list(listed() if callable(listed) else listed)
+    variables = variables_of(optimizer)
     if not KERAS_3:  # which leaves these out
         scale = getattr(optimizer, "_loss_scale", None)
         variables += [getattr(scale, name, None) for name in ("current_loss_scale", "counter")]
@@ -83,4 +77,4 @@ class _OptimizerHandler(AccumulationsHandler):
 
 class _ModelHandler(_OptimizerHandler):
     def _optimizers(self) -> list[Any]:
-        return _kept_optimizers(self.value)
+        return _extra_optimizers(self.value)

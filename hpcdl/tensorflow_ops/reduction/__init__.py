@@ -1,1 +1,1 @@
-"""Reduces each gradient exactly once, through any mix of tapes and optimizers."""
+"""Reduces each gradient exactly once, through any mix of tapes and optimizers: see reducer.py."""

@@ -26,14 +26,14 @@ _DTYPES = (tf.float16, tf.float32, tf.float64)
 
 
 class _Slot(NamedTuple):
-    place: int  # among the gradients
+    at: int  # the index among the gradients
     start: int  # in elements
     size: int
     shape: tuple[int, ...]
 
 
-class Bound:
-    """A gradient, with the address that its total goes to."""
+class Member:
+    """A gradient, with the address in the buffer that its total goes to."""
 
     __slots__ = ("address", "code", "shape", "tensor")
 
@@ -44,17 +44,17 @@ class Bound:
         return self.tensor / divisor
 
 
-_IN_THE_PACK = object()
+_IN_THE_BUFFER = object()
 
 
-def unbound(gradient: Any) -> Any:
-    return gradient.tensor if type(gradient) is Bound else gradient
+def tensor_of(gradient: Any) -> Any:
+    return gradient.tensor if type(gradient) is Member else gradient
 
 
 def values_of(total: Any, gradient: Any) -> Array:
     """Of a gradient's dense total, wherever the core has written it."""
-    if total is not _IN_THE_PACK:
-        return tensors.host_view(unbound(total))
+    if total is not _IN_THE_BUFFER:
+        return tensors.host_view(tensor_of(total))
     dtype = gradient.tensor.dtype
     memory = (ctypes.c_char * (math.prod(gradient.shape) * dtype.size)).from_address(
         gradient.address
@@ -62,26 +62,26 @@ def values_of(total: Any, gradient: Any) -> Array:
     return np.frombuffer(memoryview(memory), dtype.as_numpy_dtype)
 
 
-class _BoundOperations(tensors.TensorOperations):
+class _BufferOperations(tensors.TensorOperations):
     def readable(self, tensor: Any) -> Any:
-        return tensor if type(tensor) is Bound else super().readable(tensor)
+        return tensor if type(tensor) is Member else super().readable(tensor)
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
-        return tensor.shape if type(tensor) is Bound else super().shape(tensor)
+        return tensor.shape if type(tensor) is Member else super().shape(tensor)
 
     def empty(self, like: Any, shape: tuple[int, ...]) -> Any:
-        return _IN_THE_PACK if type(like) is Bound else super().empty(like, shape)
+        return _IN_THE_BUFFER if type(like) is Member else super().empty(like, shape)
 
     def describe(self, source: Any, target: Any) -> Description:
-        if type(source) is not Bound:
+        if type(source) is not Member:
             return super().describe(source, target)
         return tensors.address_of(source.tensor), source.address, source.code, source.shape, 0, 0
 
 
-operations = _BoundOperations()
+operations = _BufferOperations()
 
 
-class Pack:
+class FlatBuffer:
     """Made while a graph is traced. It may be empty, and is then a tensor without elements."""
 
     def __init__(self, gradients: Sequence[Any]) -> None:
@@ -102,36 +102,36 @@ class Pack:
     def without_members(self, gradients: Sequence[Any]) -> list[Any]:
         rest = list(gradients)
         for slot in self._slots:
-            rest[slot.place] = None
+            rest[slot.at] = None
         return rest
 
-    def bind(self, gradients: list[Any]) -> Array:
-        """Puts a `Bound` in the place of each member, and returns the array behind them."""
+    def open(self, gradients: list[Any]) -> Array:
+        """Puts a `Member` in the place of each member, and returns the array behind them."""
         width, code = self._dtype.size, tensors.CODES[self._dtype]
         # The last step's memory, if TensorFlow has let go of it, saves faulting in new pages.
         memory = self._memory.pop() if self._memory else None
         if memory is None or sys.getrefcount(memory) > _UNSHARED:
             memory = np.empty(self._length * width + tensors.ALIGNMENT, np.uint8)
         offset = -_core.address_of(memory) % tensors.ALIGNMENT
-        packed = np.ndarray(self._length, self._dtype.as_numpy_dtype, memory, offset)
+        flat = np.ndarray(self._length, self._dtype.as_numpy_dtype, memory, offset)
         self._memory.append(memory)
         base = _core.address_of(memory) + offset
         for at, start, _, shape in self._slots:
-            gradients[at] = Bound(gradients[at], base + start * width, code, shape)
-        return packed
+            gradients[at] = Member(gradients[at], base + start * width, code, shape)
+        return flat
 
-    def close(self, packed: Array, totals: Sequence[Any]) -> Any:
+    def close(self, flat: Array, totals: Sequence[Any]) -> Any:
         """Copies in the members that the core has not written, and returns the tensor."""
         for at, start, size, _ in self._slots:
-            if totals[at] is not _IN_THE_PACK:
-                packed[start : start + size] = tensors.host_view(unbound(totals[at])).reshape(-1)
-        return tensors.adopt(packed, 0, self._dtype, packed.shape)
+            if totals[at] is not _IN_THE_BUFFER:
+                flat[start : start + size] = tensors.host_view(tensor_of(totals[at])).reshape(-1)
+        return tensors.adopt(flat, 0, self._dtype, flat.shape)
 
-    def split_into(self, results: list[Any], packed: Any) -> None:
+    def split_into(self, results: list[Any], flat: Any) -> None:
         if not self._slots:
             return
         lengths = np.diff([*(slot.start for slot in self._slots), self._length])
-        parts = tf.split(packed, lengths.tolist())
+        parts = tf.split(flat, lengths.tolist())
         for (at, _, size, shape), part, length in zip(self._slots, parts, lengths):
             results[at] = tf.reshape(part if size == length else tf.slice(part, [0], [size]), shape)
 

@@ -1,101 +1,70 @@
-"""Tells gradients that a tape has reduced from those that an optimizer still has to.
-
-Between the two, a program may clip or unscale them, in another function. So it is the variable
-that is marked, and a checksum of the gradient that confirms the mark.
-"""
+"""Remembers what has been reduced, so that an optimizer does not reduce it again."""
 
 from __future__ import annotations
 
 import weakref
+from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from hpcdl.runtime.ops import arrays
-from hpcdl.runtime.ops.operations import BLOCKING, Max, Sum
+from hpcdl.runtime import session
+from hpcdl.runtime.ops.operations import Sum
 from hpcdl.runtime.process_sets import ProcessSet
-from hpcdl.runtime.training import checksums
-from hpcdl.runtime.training.gradients import Gradients, Rows
+from hpcdl.runtime.training.gradients import Rows
+from hpcdl.tensorflow_ops.reduction import subsamples
 from hpcdl.tensorflow_ops.reduction.subsamples import Reduction
-from hpcdl.tensorflow_ops.tensors import host_view
 
-_DIRECTIONS = np.random.RandomState(0).standard_normal((1021, 4)).astype(np.float32)
-_OVERFLOW = 1e40
-_ROUNDING = 1e-5
+has_summing_optimizer = False
+"""A fact about the program, so it outlasts a session."""
 
 
-class Mark(NamedTuple):
+class Record(NamedTuple):
+    """Of a gradient that the program was given as final."""
+
     is_local: bool
     reduction: Reduction | None
 
 
-_marks: dict[tuple[ProcessSet, int], tuple[Mark, weakref.ref[Any]]] = {}
+class History:
+    """A program may clip or unscale a gradient before it applies it, also in another function.
+
+    So a record belongs to the variable, and the gradient's checksum has to confirm it.
+    """
+
+    def __init__(self) -> None:
+        self._records: dict[tuple[ProcessSet, int], tuple[Record, weakref.ref[Any]]] = {}
+        # The program's own allreduces since the latest step of a distributed optimizer.
+        self._sums: deque[tuple[ProcessSet, Reduction]] = deque(maxlen=2048)
+
+    def add_record(self, process_set: ProcessSet, variable: Any, record: Record) -> None:
+        identity = identity_of(variable)
+        key = process_set, id(identity)
+        # The record ends with the variable, whose id another may get.
+        self._records[key] = record, weakref.ref(identity, lambda _: self._records.pop(key, None))
+
+    def take_record(self, process_set: ProcessSet, variable: Any) -> Record | None:
+        return self._records.pop((process_set, id(identity_of(variable))), (None,))[0]
+
+    def take_sums(self, process_set: ProcessSet) -> list[Reduction]:
+        sums = [self._sums.popleft() for _ in range(len(self._sums))]
+        return [reduction for members, reduction in sums if members is process_set]
+
+
+def add_allreduce(
+    tensors: Sequence[Any], results: Sequence[Any], op: int, process_set: ProcessSet
+) -> None:
+    for own, result in zip(tensors, results):
+        if (own.dtype.is_floating or own.dtype.is_complex) and wants_subsample(op, own):
+            reduction = Reduction(*map(subsamples.of_gradient, (own, result)))
+            session.state[History]._sums.append((process_set, reduction))
+
+
+def wants_subsample(op: int, tensor: Any) -> bool:
+    """To subsample a GPU's tensor is to copy all of it."""
+    values = tensor.values if isinstance(tensor, Rows) else tensor
+    return op == Sum and (has_summing_optimizer or "device:CPU:" in values.backing_device)
 
 
 def identity_of(variable: Any) -> Any:
     """The same object however Keras and mixed precision have wrapped the variable."""
     return getattr(variable, "handle", variable)
-
-
-def mark(process_set: ProcessSet, variable: Any, note: Mark) -> None:
-    """Notes that the variable's gradient was handed out as final."""
-    identity = identity_of(variable)
-    key = process_set, id(identity)
-    # The mark ends with the variable, whose id another may get.
-    _marks[key] = note, weakref.ref(identity, lambda _: _marks.pop(key, None))
-
-
-def take_mark(process_set: ProcessSet, variable: Any) -> Mark | None:
-    return _marks.pop((process_set, id(identity_of(variable))), (None,))[0]
-
-
-def forget_all() -> None:
-    _marks.clear()
-
-
-def checksum(gradient: Any) -> int:
-    if gradient is None or isinstance(gradient, Rows):
-        return checksums.combined(map(checksum, gradient or ()))
-    return checksums.checksum(host_view(gradient).ravel().view(np.uint8).data)
-
-
-def equal_everywhere(gradients: Gradients, name: str | None, process_set: ProcessSet) -> list[bool]:
-    table = np.array([checksums.bounds(checksum(each)) for each in gradients], np.int64)
-    arrays.operations.allreduce(
-        [table], name and f"{name}.checksums", Max, 1, 1, process_set, BLOCKING, True, True
-    )
-    return [not checksums.ranks_differ(*row) for row in table.tolist()]
-
-
-def equal_but_for_rounding(
-    gradients: Gradients, name: str | None, process_set: ProcessSet
-) -> tuple[list[bool], int]:
-    """Judges each by the variance of its sketch. Also counts the ranks that have not joined."""
-    with np.errstate(all="ignore"):
-        sketches = np.array(list(map(_sketch, gradients)))
-    sketches[~np.isfinite(sketches).all(1)] = _OVERFLOW  # which a loss scaler expects now and then
-    sums = [np.ones(1), sketches, np.square(sketches)]
-    arrays.operations.allreduce(
-        sums, name and f"{name}.sketches", Sum, 1, 1, process_set, BLOCKING, True, False
-    )
-    squared_mean = np.square(sums[1] / sums[0]).sum(1)
-    variance = (sums[2] / sums[0]).sum(1) - squared_mean
-    return list(map(bool, variance <= _ROUNDING**2 * squared_mean)), int(sums[0][0])
-
-
-def _sketch(gradient: Any) -> arrays.Array:
-    """A few random projections of all the values, and an estimate of their norm."""
-    if gradient is None:
-        flat = np.zeros(0)
-    elif isinstance(gradient, Rows):
-        flat = (host_view(gradient.values).T * (2 + np.cos(host_view(gradient.indices)))).ravel()
-    else:
-        flat = host_view(gradient).ravel()
-    flat = flat.real + flat.imag / 2 if flat.dtype.kind == "c" else flat
-    width = len(_DIRECTIONS)
-    rest = flat.size % width
-    rows = np.vstack(
-        [flat[:rest] @ _DIRECTIONS[:rest], flat[rest:].reshape(-1, width) @ _DIRECTIONS]
-    )
-    projections = np.cos(np.arange(len(rows)) ** 2) @ rows
-    return np.append(projections, np.linalg.norm(rows.astype(np.float64)))

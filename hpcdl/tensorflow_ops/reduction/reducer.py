@@ -13,7 +13,7 @@ from typing import Any, Callable, Optional
 import numpy as np
 import tensorflow as tf
 
-from hpcdl.runtime import driver_link
+from hpcdl.runtime import driver_link, session
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.ops import arrays
 from hpcdl.runtime.ops.operations import BLOCKING, Max, Sum
@@ -29,7 +29,7 @@ from hpcdl.runtime.training.gradients import (
 from hpcdl.tensorflow_ops.compression import WIDE_FLOATS, FP16Compressor
 from hpcdl.tensorflow_ops.errors import as_tensorflow_errors
 from hpcdl.tensorflow_ops.graphs import Label, any_rows, run
-from hpcdl.tensorflow_ops.reduction import flat_buffer, history, subsamples
+from hpcdl.tensorflow_ops.reduction import equality, flat_buffer, history, subsamples
 from hpcdl.tensorflow_ops.tensors import host_view
 
 Stage = Callable[[Gradients, Sequence[Any], Optional[str], bool], Optional[Gradients]]
@@ -74,7 +74,7 @@ class TensorReducer(StepReducer):
 
     def compute(self, gradients: Gradients, variables: Sequence[Any]) -> Gradients:
         """Final gradients for the program to work on; zeros while passes are accumulated."""
-        return self._run(self._hand_out, gradients, variables)[1]
+        return self._run(self._for_the_program, gradients, variables)[1]
 
     def compute_pairs(self, pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         """`compute`, on (gradient, variable) pairs."""
@@ -85,33 +85,32 @@ class TensorReducer(StepReducer):
     def apply(
         self, gradients: Gradients, variables: Sequence[Any], step: Callable[[Gradients], Any]
     ) -> Any:
-        is_due, totals = self._run(self._take_in, gradients, variables)
+        is_due, totals = self._run(self._for_the_step, gradients, variables)
         if isinstance(is_due, bool):
             return step(totals) if is_due else None
         return tf.cond(is_due, lambda: _after(step(totals)), lambda: _after(None))
 
-    def _hand_out(
+    def _for_the_program(
         self, gradients: Gradients, variables: Sequence[Any], name: str | None, fixed_forms: bool
     ) -> Gradients | None:
         sums = self.accumulate(gradients, variables)
         totals = None if sums is None else self.totals(sums, variables, name, fixed_forms)
+        past = session.state[history.History]
         for at, (variable, is_local) in enumerate(zip(variables, self.are_local(variables))):
             self._is_due[self.key(variable)] = totals is not None
             if sums is not None and totals is not None:
-                note = history.Mark(is_local, self._sampled(sums[at], totals[at]))
-                history.mark(self.process_set, variable, note)
+                record = history.Record(is_local, self._subsampled(sums[at], totals[at]))
+                past.add_record(self.process_set, variable, record)
         return totals
 
-    def _sampled(self, gradient: Any, total: Any) -> subsamples.Reduction | None:
-        own = flat_buffer.unbound(gradient)
-        if own is None or not subsamples.are_wanted(self.op, own):
+    def _subsampled(self, gradient: Any, total: Any) -> subsamples.Reduction | None:
+        own = flat_buffer.tensor_of(gradient)
+        if own is None or not history.wants_subsample(self.op, own):
             return None
         values = flat_buffer.values_of(total.values if isinstance(total, Rows) else total, gradient)
-        return subsamples.Reduction(
-            subsamples.sample_of_gradient(own), subsamples.sample_of(values)
-        )
+        return subsamples.Reduction(subsamples.of_gradient(own), subsamples.of_array(values))
 
-    def _take_in(
+    def _for_the_step(
         self, gradients: Gradients, variables: Sequence[Any], name: str | None, fixed_forms: bool
     ) -> Gradients | None:
         keys = list(map(self.key, variables))
@@ -123,20 +122,23 @@ class TensorReducer(StepReducer):
         if sums is None:
             return None
 
-        notes = [history.take_mark(self.process_set, variable) for variable in variables]
-        by_hand = subsamples.take_allreduces(self.process_set)
-        final = {at for at, note in enumerate(notes) if note and note.is_local}
-        marked = [at for at, note in enumerate(notes) if note and not note.is_local]
+        past = session.state[history.History]
+        records = [past.take_record(self.process_set, variable) for variable in variables]
+        own_sums = past.take_sums(self.process_set)
+        final = {at for at, record in enumerate(records) if record and record.is_local}
+        recorded = [at for at, record in enumerate(records) if record and not record.is_local]
         results = list(sums)
-        if marked and self.has_peers():
+        if recorded and self.has_peers():
             # The program may since have changed what it was given, or put others in its place.
-            given = [flat_buffer.unbound(sums[at]) for at in marked]
-            final.update(compress(marked, history.equal_everywhere(given, name, self.process_set)))
+            given = [flat_buffer.tensor_of(sums[at]) for at in recorded]
+            final.update(
+                compress(recorded, equality.equal_everywhere(given, name, self.process_set))
+            )
         rest = [at for at in range(len(variables)) if at not in final]
         if self.op == Sum and rest and self.has_peers():
-            subsamples.has_summing_optimizer = True
+            history.has_summing_optimizer = True
             given, listed = [sums[at] for at in rest], [variables[at] for at in rest]
-            terms = self._terms(given, listed, [notes[at] for at in rest], by_hand, name)
+            terms = self._terms(given, listed, [records[at] for at in rest], own_sums, name)
             for at, term in zip(rest, terms):
                 results[at] = term
         if rest:
@@ -151,26 +153,26 @@ class TensorReducer(StepReducer):
         self,
         gradients: Gradients,
         variables: Sequence[Any],
-        notes: list[history.Mark | None],
-        by_hand: list[subsamples.Reduction],
+        records: list[history.Record | None],
+        own_sums: list[subsamples.Reduction],
         name: str | None,
     ) -> Gradients:
         """This rank's terms of the sums. Raises if a gradient holds a sum already."""
-        terms, given = list(gradients), list(map(flat_buffer.unbound, gradients))
-        if marked := [at for at, note in enumerate(notes) if note]:
+        terms, given = list(gradients), list(map(flat_buffer.tensor_of, gradients))
+        if recorded := [at for at, record in enumerate(records) if record]:
             # A norm, and so clipping, can depend on a rank's CPU and its number of threads.
-            alike, ranks = history.equal_but_for_rounding(
-                [given[at] for at in marked], name, self.process_set
+            alike, ranks = equality.equal_but_for_rounding(
+                [given[at] for at in recorded], name, self.process_set
             )
-            for at in compress(marked, alike):
+            for at in compress(recorded, alike):
                 terms[at], given[at] = divided(given[at], ranks), None
         summed = np.zeros(len(given), np.uint8)
         for at, (gradient, is_local) in enumerate(zip(given, self.are_local(variables))):
-            of_tape = note.reduction if (note := notes[at]) else None
-            if gradient is not None and not is_local and (of_tape or by_hand):
-                sample = subsamples.sample_of_gradient(gradient)
-                is_near = of_tape is not None and of_tape.nearly_gave(sample)
-                summed[at] = is_near or any(each.gave(sample) for each in by_hand)
+            of_tape = record.reduction if (record := records[at]) else None
+            if gradient is not None and not is_local and (of_tape or own_sums):
+                subsample = subsamples.of_gradient(gradient)
+                is_near = of_tape is not None and of_tape.nearly_gave(subsample)
+                summed[at] = is_near or any(each.gave(subsample) for each in own_sums)
         arrays.operations.allreduce(
             [summed], name and f"{name}.summed", Max, 1, 1, self.process_set, BLOCKING, True, True
         )
@@ -202,12 +204,12 @@ class TensorReducer(StepReducer):
     ) -> tuple[Any, Gradients]:
         # Compressors and accumulation compute on the gradients, and so need real tensors.
         is_plain = self.compression is NoneCompressor and self.passes_per_step == 1
-        small = flat_buffer.Pack(own if is_plain else [])
+        small = flat_buffer.FlatBuffer(own if is_plain else [])
         absent = [at for at, each in enumerate(own) if each is None]
 
         def body(tensors: list[Any], name: str | None) -> Sequence[Any]:
             given = _filled(own, tensors)
-            packed = small.bind(given)
+            flat = small.open(given)
             reduced = stage(given, variables, name, True)
             totals = _zeros_like(given) if reduced is None else reduced
             for at in absent:
@@ -217,14 +219,14 @@ class TensorReducer(StepReducer):
                         "in this graph; pass unconnected_gradients='zero' to tape.gradient()"
                     )
             is_due = tf.constant(reduced is not None)
-            return [is_due, small.close(packed, totals), *_parts(small.without_members(totals))]
+            return [is_due, small.close(flat, totals), *_parts(small.without_members(totals))]
 
         large = small.without_members(own)
         specs = [tf.TensorSpec([], tf.bool), small.spec, *_specs(large)]
         label = Label("allreduce", None, self.process_set)
-        is_due, packed, *outputs = run(label, body, _parts(own), specs)
+        is_due, flat, *outputs = run(label, body, _parts(own), specs)
         results = _filled(large, outputs)
-        small.split_into(results, packed)
+        small.split_into(results, flat)
         return is_due, results
 
     def _own_form(self, gradient: Any) -> Any:

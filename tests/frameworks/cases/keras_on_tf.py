@@ -24,6 +24,7 @@ from keras_setting import (
 import hpcdl.tensorflow as hvd
 from hpcdl.keras import callbacks
 from hpcdl.keras.library import KERAS_3, keras
+from hpcdl.runtime import session
 from hpcdl.tensorflow_ops.reduction import history
 
 
@@ -140,7 +141,7 @@ def case_a_gradient_that_holds_a_sum_is_not_summed_again():
     close(values(variables), [-sum(each) for each in zip(*terms)])
 
 
-def case_a_variable_does_not_inherit_the_mark_of_a_dead_one():
+def case_a_variable_does_not_inherit_the_record_of_a_dead_one():
     def handles_after(step):
         variables = [tf.Variable(0.0) for _ in range(50)]
         step(variables)
@@ -158,7 +159,7 @@ def case_a_variable_does_not_inherit_the_mark_of_a_dead_one():
 
     looked_at = handles_after(look)
     gc.collect()
-    assert not looked_at & {key for _, key in history._marks}
+    assert not looked_at & {key for _, key in session.state[history.History]._records}
     handles_after(descend)
 
 

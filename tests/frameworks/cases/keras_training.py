@@ -17,7 +17,8 @@ from keras_setting import (
 )
 
 import hpcdl.keras as hvd
-from hpcdl.keras.library import KERAS_3, backend, keras
+from hpcdl.keras.backends import backend
+from hpcdl.keras.library import KERAS_3, keras
 
 LossScaler = keras.mixed_precision.LossScaleOptimizer
 EAGER = {"run_eagerly": True}
