@@ -38,6 +38,18 @@ def paired_ratio(own: Sequence[float], base: Sequence[float]) -> Estimate:
     return _estimate(lambda trials: statistics.median(ratios[n] for n in trials), len(ratios))
 
 
+def format_estimate(estimate: Estimate | None, style: str = ".2f") -> str:
+    if estimate is None:
+        return "unclear"
+    low, high = estimate["interval"]
+    return f"{estimate['value']:{style}} ({low:{style}} to {high:{style}})"
+
+
+def format_change(ratio: Estimate) -> str:
+    interval = [end - 1 for end in ratio["interval"]]
+    return format_estimate({"value": ratio["value"] - 1, "interval": interval}, "+.1%")
+
+
 def _ratio_of_medians(own: Sequence[float], peer: Sequence[float]) -> Estimate | None:
     def below(trials: Sequence[int]) -> float:
         return statistics.median(peer[n] for n in trials)
@@ -51,7 +63,7 @@ def _ratio_of_medians(own: Sequence[float], peer: Sequence[float]) -> Estimate |
 
 def _estimate(statistic: Callable[[Sequence[int]], float], count: int) -> Estimate:
     """The statistic of all trials, and its 90% interval by resampling them."""
-    trials, dice = range(count), random.Random(0)
-    resampled = [statistic(dice.choices(trials, k=count)) for _ in range(_RESAMPLES)]
+    trials, generator = range(count), random.Random(0)
+    resampled = [statistic(generator.choices(trials, k=count)) for _ in range(_RESAMPLES)]
     low, *_, high = statistics.quantiles(resampled, n=20)
     return {"value": statistic(trials), "interval": [low, high]}

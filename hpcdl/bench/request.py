@@ -27,7 +27,7 @@ EXTRA_PARTS = (
 PARTS = (*DEFAULT_PARTS, *EXTRA_PARTS)
 
 _PACKAGES = {"pytorch": "torch", "tensorflow": "tensorflow"}
-_RACE_SECONDS = 20.0
+_CASE_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Request:
             device=self.device,
             nodes=len(self.hosts),
             quick=self.quick,
-            race_seconds=None if self.trials else _RACE_SECONDS,
+            case_seconds=None if self.trials else _CASE_SECONDS,
             parts=[part for part in parts if part in self.parts],
             part_sizes_bytes=list(self.part_sizes_bytes),
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from hpcdl.bench.estimates import paired_ratio, step_overheads
-from hpcdl.bench.projection import project
 from hpcdl.bench.request import GPU_PEERS, PEERS
 from hpcdl.bench.worker.plan import (
     BACKEND,
@@ -108,7 +107,7 @@ def _growth(record: Record) -> Results:
 
 def _scale(records: list[Record]) -> Results | None:
     worlds = [{"ranks": record["case"], **record["counts"]} for record in records]
-    return {"worlds": worlds, "projection": project(worlds[-1])} if worlds else None
+    return {"worlds": worlds} if worlds else None
 
 
 def _of_kind(kind: str, records: list[Record]) -> list[Record]:

@@ -65,8 +65,8 @@ def _measure_hpcdl(
     launcher = launchers.for_hpcdl(request, links)
     if not plan.cases:
         return launcher.name, []
-    has_rival = plan.sizes_bytes or {"collectives", "waiting"} & set(plan.parts)
-    if "mpi4py" in request.peers and has_rival:
+    has_mpi4py_case = plan.sizes_bytes or {"collectives", "waiting"} & set(plan.parts)
+    if "mpi4py" in request.peers and has_mpi4py_case:
         try:
             launcher = launchers.mpi4py_mpiexec(
                 request.ranks, request.mpi_home, links, request.hosts

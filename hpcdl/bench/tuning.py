@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from hpcdl.bench import launchers
-from hpcdl.bench.estimates import paired_ratio
+from hpcdl.bench.estimates import format_change, paired_ratio
 from hpcdl.bench.job import job_folder
 from hpcdl.bench.request import Request
 from hpcdl.bench.results import Results
 from hpcdl.bench.worker.plan import CHUNK_BYTES, FUSION_BYTES
 from hpcdl.cluster.sites.schema import FORMAT_VERSION
 from hpcdl.common import settings
-from hpcdl.common.units import format_change, format_size
+from hpcdl.common.units import format_size
 
 _CANDIDATES = {
     CHUNK_BYTES: [kib << 10 for kib in (64, 128, 256, 512, 1024)],

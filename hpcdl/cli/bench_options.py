@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
 from collections.abc import Callable, Collection
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import click
+import psutil
 
 from hpcdl.bench.request import (
     DEFAULT_PARTS,
@@ -24,7 +24,7 @@ from hpcdl.bench.request import (
     TUNING_SIZES,
     Request,
 )
-from hpcdl.bench.worker.plan import GPT, MODELS, RESNET
+from hpcdl.bench.worker.plan import FLOAT32_BYTES, GPT, MODELS, RESNET
 from hpcdl.common.units import format_size, parse_size
 
 Item = TypeVar("Item")
@@ -106,7 +106,7 @@ def request_from(
 
 def _check_memory(size_bytes: int, ranks: int) -> None:
     """Otherwise the kernel would end whatever it likes, on a host that others may share."""
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory_bytes = psutil.virtual_memory().total
     if size_bytes * ranks > memory_bytes:
         raise click.BadParameter(
             f"{ranks} ranks cannot each hold that in this host's {format_size(memory_bytes)}",
@@ -130,7 +130,14 @@ def _parse_list(option: str, text: str, parse: Callable[[str], Item]) -> list[It
 
 
 def _parse_sizes(text: str | None, default: str) -> list[int]:
-    return sorted(_parse_list("--sizes", default if text is None else text, parse_size))
+    return sorted(_parse_list("--sizes", default if text is None else text, _tensor_size))
+
+
+def _tensor_size(word: str) -> int:
+    size_bytes = parse_size(word)
+    if size_bytes == 0 or size_bytes % FLOAT32_BYTES:
+        raise ValueError(f"{word!r} is not a positive multiple of 4 B, the size of a float32")
+    return size_bytes
 
 
 def _parse_choices(option: str, text: str, choices: Collection[str]) -> list[str]:

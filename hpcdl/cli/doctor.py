@@ -51,7 +51,7 @@ class _Answer(NamedTuple):
     type=click.FloatRange(min=1),
     default=60,
     metavar="SECONDS",
-    help="How long each node's survey and each collective may take (default 60).",
+    help="How long the nodes' checks and each collective may take (default 60).",
 )
 @click.option("--no-collective", is_flag=True, help="Skip the closing collectives.")
 @click.option(
@@ -78,7 +78,7 @@ def command(
 
     With neither, check this environment, and inside an allocation every node.
 
-    The exit code is 1 for errors, 3 for only warnings, and 2 if nothing could be examined.
+    The exit code is 1 for errors, 3 for only warnings, and 2 if nothing could be checked.
     """
     reads_logs = bool(logs) or job is not None
     source_of = click.get_current_context().get_parameter_source
@@ -130,9 +130,9 @@ def _after_a_run(logs: list[Path], job_id: str | None, bundle: Bundle | None) ->
 
 def _before_a_run(timeout: float, collective: bool, accelerator: str | None) -> _Answer | None:
     """None on the ranks of a launcher for which another one speaks."""
-    from hpcdl.doctor.preflight.run import Options, examine
+    from hpcdl.doctor.preflight.run import Options, run_preflight
 
-    result = examine(Options(timeout, collective, accelerator))
+    result = run_preflight(Options(timeout, collective, accelerator))
     if not result.nodes:
         return None
     checked = [f"Checked on {counted(len(result.nodes), 'node')}:", *result.passed]

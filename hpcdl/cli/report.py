@@ -11,7 +11,7 @@ import click
 from hpcdl.doctor.report import page
 from hpcdl.doctor.report.analysis import summarise
 from hpcdl.doctor.report.events import TimelineError
-from hpcdl.doctor.report.finding import judge
+from hpcdl.doctor.report.finding import main_finding
 from hpcdl.doctor.report.summary import FORMAT
 
 
@@ -43,14 +43,14 @@ def command(timeline: Path, output: Path | None, as_json: bool) -> None:
         summary = summarise(timeline)
     except TimelineError as error:
         raise click.ClickException(str(error)) from None
-    verdict = judge(summary)
+    finding = main_finding(summary)
     if as_json:
-        report = {"format": FORMAT, "finding": verdict, **vars(summary)}
+        report = {"format": FORMAT, "finding": finding, **vars(summary)}
         click.echo(json.dumps(report, default=dataclasses.asdict, indent=2))
     else:
-        click.echo("\n".join(filter(None, [verdict.sentence, verdict.advice, *summary.remarks])))
+        click.echo("\n".join(filter(None, [finding.sentence, finding.advice, *summary.remarks])))
     if output:
-        text = page.render(summary, verdict, timeline.name)
+        text = page.render(summary, finding, timeline.name)
         try:
             output.write_text(text, encoding="utf-8", errors="replace")
         except OSError as error:

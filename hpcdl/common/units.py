@@ -1,12 +1,8 @@
-"""Sizes and durations as people write them."""
+"""Sizes, durations and rates as people write them."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import Any
-
-from hpcdl.bench.worker.plan import FLOAT32_BYTES
 
 _SIZE = re.compile(r"(\d+) ?(?:([KMG])(?:iB)?|B)?", re.IGNORECASE)
 _UNIT_BYTES = {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10}
@@ -16,10 +12,7 @@ def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text)
     if not match:
         raise ValueError(f"{text!r} is not a size; write it like 4, 64KiB or 16MiB")
-    size_bytes = int(match[1]) * (_UNIT_BYTES[match[2].upper()] if match[2] else 1)
-    if size_bytes == 0 or size_bytes % FLOAT32_BYTES:
-        raise ValueError(f"{text!r} is not a positive multiple of 4 B, the size of a float32")
-    return size_bytes
+    return int(match[1]) * (_UNIT_BYTES[match[2].upper()] if match[2] else 1)
 
 
 def format_size(size_bytes: int) -> str:
@@ -36,16 +29,17 @@ def format_seconds(seconds: float) -> str:
     return f"{format_number(seconds * 1e6)} µs"
 
 
-def format_estimate(estimate: Mapping[str, Any] | None, style: str = ".2f") -> str:
-    if estimate is None:
-        return "unclear"
-    low, high = estimate["interval"]
-    return f"{estimate['value']:{style}} ({low:{style}} to {high:{style}})"
+def format_round_seconds(seconds: float) -> str:
+    """Without trailing zeros, for an axis."""
+    number, unit = format_seconds(seconds).split()
+    return f"{float(number):g} {unit}" if seconds else "0"
 
 
-def format_change(ratio: Mapping[str, Any]) -> str:
-    interval = [end - 1 for end in ratio["interval"]]
-    return format_estimate({"value": ratio["value"] - 1, "interval": interval}, "+.1%")
+def format_rate(bytes_per_second: float) -> str:
+    for name, unit in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if bytes_per_second >= unit:
+            return f"{format_number(bytes_per_second / unit)} {name}/s"
+    return f"{format_number(bytes_per_second)} B/s"
 
 
 def format_number(value: float) -> str:

@@ -1,4 +1,4 @@
-"""Runs the parts of an examination that may crash or hang, and reads what they report."""
+"""Runs the checks that may crash or hang, and reads what they report."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Outcome:
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """Calls `main()` in a module of doctor. Unlike `python -m`, imports nothing from the current directory."""
+    """Calls `main()` in a module of doctor, and imports nothing from the current directory."""
     start = f"import sys; sys.path = list(filter(None, sys.path)); import {__package__}.{module}"
     return [sys.executable, "-c", f"{start} as m; m.main(*sys.argv[1:])", *arguments]
 

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -13,7 +14,7 @@ from click.testing import CliRunner
 from rich.console import Console
 
 from hpcdl.bench import suite
-from hpcdl.bench.job import BenchError
+from hpcdl.bench.job import BenchError, Launcher
 from hpcdl.bench.output.tables import render
 from hpcdl.bench.request import Request
 from hpcdl.cli.bench import command
@@ -47,7 +48,9 @@ def test_every_peer_is_measured_in_one_run(tmp_path):
         *("--json", "--sizes", "4,1MiB", "--steps", "deep", "--plot", tmp_path / "plot.svg"),
         *("--mpi-home", conda_prefix("mpich")),
         *("--horovod-python", conda_prefix("horovod") / "bin/python"),
+        env={**os.environ, "HOROVOD_TIMELINE": str(tmp_path / "of_a_real_job.json")},
     )
+    assert not (tmp_path / "of_a_real_job.json").exists()
     results = json.loads(output)
     assert results["absent"] == {}
     assert set(results["versions"]) == {"hpcdl", "horovod", "gloo", "mpi4py"}
@@ -64,7 +67,8 @@ def test_every_peer_is_measured_in_one_run(tmp_path):
     assert set(step["overhead"]["seconds"]) == {"hpcdl", "hpcdl_backend", "gloo"}
     assert {len(timing["trials"]) for timing in step["timings"].values()} == {3}
     assert step["backend_speedup"]["gloo"] > 0
-    assert "Barrier step" in shown(results)
+    for text in ("Barrier step", "Gloo", "One copy", "1 MiB", "extra peak memory"):
+        assert text in shown(results)
     words = set(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
     assert {"Horovod", "mpi4py", "1 MiB", "DDP on Gloo", "DDP on hpcdl"} < words
     assert results["memory"]["tensor_bytes"] == 1 << 20
@@ -113,13 +117,13 @@ def test_the_other_parts_are_measured_and_shown():
     assert set(results["startup"]) == {"hpcdl", "gloo"}
     assert [row["work"] for row in results["growth"]] == ["optimizer", "async", "bytes"]
     assert all(row["amounts"][1] == 10 * row["amounts"][0] for row in results["growth"])
-    assert results["scale"]["projection"]["steps"][-1]["gpus"] == 4096
+    assert [world["ranks"] for world in results["scale"]["worlds"]] == [2, 4, 8]
     text = " ".join(shown(results).split())
     for words in (
         "Adasum",
         "The timeline changes",
         "a new name",
-        "A projection, not a measurement",
+        "What the busiest rank sends",
     ):
         assert words in text
 
@@ -136,7 +140,8 @@ def test_a_failed_recovery_keeps_the_other_results(monkeypatch):
         raise BenchError("no progress")
 
     monkeypatch.setattr(suite, "measure_recovery", fail)
-    monkeypatch.setattr(suite, "_QUICK_WORLDS", [2])
+    counted = [{"kind": "scale", "case": 2, "counts": {}}]
+    monkeypatch.setattr(suite, "_count_at_scale", lambda *_: counted)
     request = Request(2, [], [], [], quick=True, parts=["scale", "recovery"])
     results = suite.run_suite(request, print)
     assert results["scale"] and results["absent"] == {"recovery": "no progress"}
@@ -154,17 +159,19 @@ def test_tuning_prints_a_profile_that_loads(tmp_path):
     assert profile.read_text().count("too few to prove a gain") == 2
 
 
-def test_the_table_says_why_peers_are_absent(tmp_path):
+def test_the_table_says_why_peers_are_absent(tmp_path, monkeypatch):
     broken_mpiexec = tmp_path / "mpiexec"
     broken_mpiexec.write_text("#!/bin/sh\necho out of order >&2; exit 1\n")
     broken_mpiexec.chmod(0o755)
-    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
-    timeline = tmp_path / "of_a_real_job.json"
-    shell = {**os.environ, "PATH": path, "HOROVOD_TIMELINE": str(timeline)}
-    output = bench("--sizes", "4,1K", "--steps", "none", env=shell)
-    assert not timeline.exists()
-    for text in ("Gloo", "One copy", "1 KiB", "extra peak memory", "horovod was not measured"):
-        assert text in output
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    jobs = []
+    # The peers are really probed. Other tests run the jobs.
+    monkeypatch.setattr(Launcher, "measure", lambda job, plan, _: jobs.append((job, plan)) or [])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    output = CliRunner().invoke(command, ["--steps", "none"], catch_exceptions=False).output
+    [(job, plan)] = jobs
+    assert (job.name, plan.libraries) == ("hpcdl run", ["hpcdl", "gloo", "hpcdl_backend"])
+    assert "horovod was not measured" in output
     assert "out of order" in output or "mpi4py is not installed" in output
 
 

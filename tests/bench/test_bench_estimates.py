@@ -2,10 +2,7 @@
 
 import random
 
-import pytest
-
 from hpcdl.bench.estimates import step_overheads
-from hpcdl.bench.projection import project
 from hpcdl.bench.tuning import choose
 
 
@@ -28,9 +25,9 @@ def test_there_is_no_ratio_to_an_overhead_within_the_noise():
 
 
 def tuned(speed_of_value, noise, seed=0):
-    dice = random.Random(seed)
+    generator = random.Random(seed)
     case = {
-        str(value): [dice.uniform(1, 1 + noise) / speed for _ in range(25)]
+        str(value): [generator.uniform(1, 1 + noise) / speed for _ in range(25)]
         for value, speed in speed_of_value.items()
     }
     return choose(list(speed_of_value), [case])["chosen"]
@@ -44,16 +41,3 @@ def test_tuning_keeps_the_default_against_noise_and_trifles():
     equals = dict.fromkeys([256, 64, 128, 512, 1024], 1)
     assert [tuned(equals, noise=0.5, seed=seed) for seed in range(10)] == [256] * 10
     assert tuned({256: 1, 512: 1.01}, noise=0) == 256
-
-
-def test_the_projection_follows_its_stated_model():
-    world = {
-        "ranks": 32,
-        "stragglers": {"messages": 40, "bytes": 50_000},
-        "data": {"messages": 10, "bytes": 2 * 31 / 32 * 2**20},
-    }
-    step = project(world)["steps"][-1]  # 1,024 nodes: twice the doublings of 32
-    batches = 102_228_128 / 2**22
-    assert step["coordination_seconds"] == pytest.approx(batches / 4 * (80 * 2e-6 + 1e5 / 25e9))
-    ring = 2 * 1023 / 1024 * 102_228_128 / 25e9
-    assert step["data_seconds"] == pytest.approx(batches * 20 * 2e-6 + ring)

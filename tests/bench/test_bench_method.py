@@ -10,7 +10,7 @@ import torch
 
 from hpcdl.bench import job, launchers
 from hpcdl.bench.worker import timing
-from hpcdl.bench.worker.plan import COLLECTIVES, Pace, Plan
+from hpcdl.bench.worker.plan import COLLECTIVES, Budget, Plan
 from hpcdl.bench.worker.pytorch.allreduce import time_allreduce
 from hpcdl.bench.worker.pytorch.gpt import DistilGpt2
 from hpcdl.bench.worker.pytorch.libraries import Collective, Library, local_trainer
@@ -18,8 +18,7 @@ from hpcdl.bench.worker.pytorch.memory import init_and_measure_memory
 from hpcdl.bench.worker.pytorch.training import time_training
 from hpcdl.bench.worker.studies.collectives import time_collective
 from hpcdl.bench.worker.studies.reductions import time_reductions
-from hpcdl.bench.worker.timing import Contender, WrongResultError, fastest_forms, race
-from hpcdl.common.units import format_seconds, format_size, parse_size
+from hpcdl.bench.worker.timing import Variant, WrongResultError, fastest_forms, time_interleaved
 
 from support import conda_prefix, require
 
@@ -59,10 +58,10 @@ def test_a_wrong_collective_is_not_timed(kind):
 
 
 def test_a_wrong_reduction_is_not_timed():
-    team = Idler()
-    team.hvd = SimpleNamespace(allreduce_=lambda tensor, op: None, Sum=1, Adasum=2)
+    world = Idler()
+    world.hvd = SimpleNamespace(allreduce_=lambda tensor, op: None, Sum=1, Adasum=2)
     with pytest.raises(WrongResultError, match="float32 wrongly"):
-        time_reductions(64, team, PLAN)
+        time_reductions(64, world, PLAN)
 
 
 def test_distilgpt2_has_the_published_number_of_parameters():
@@ -71,15 +70,15 @@ def test_distilgpt2_has_the_published_number_of_parameters():
 
 
 def test_slow_cases_end_early_and_drop_only_a_librarys_own_slower_forms(monkeypatch):
-    monkeypatch.setattr(timing, "_trial", lambda call, count, team: call() * count)
+    monkeypatch.setattr(timing, "_trial", lambda call, count, world: call() * count)
     calls = {
-        Contender("a", "fast"): lambda: 1.0,
-        Contender("a", "slow"): lambda: 2.0,
-        Contender("b", "slowest"): lambda: 3.0,
+        Variant("a", "fast"): lambda: 1.0,
+        Variant("a", "slow"): lambda: 2.0,
+        Variant("b", "slowest"): lambda: 3.0,
     }
-    assert race(calls, Idler(), Pace(25, 0.025, race_seconds=20)) == {
-        Contender("a", "fast"): [1.0] * 7,
-        Contender("b", "slowest"): [3.0] * 7,
+    assert time_interleaved(calls, Idler(), Budget(25, 0.025, case_seconds=20)) == {
+        Variant("a", "fast"): [1.0] * 7,
+        Variant("b", "slowest"): [3.0] * 7,
     }
 
 
@@ -90,14 +89,14 @@ def test_unaveraged_gradients_are_not_timed():
 
 def test_trials_interleave():
     calls = []
-    contenders = {Contender(name, ""): lambda name=name: calls.append(name) for name in "ab"}
-    seconds = race(contenders, Idler(), Pace(10, 1e-4, None))
+    variants = {Variant(name, ""): lambda name=name: calls.append(name) for name in "ab"}
+    seconds = time_interleaved(variants, Idler(), Budget(10, 1e-4, None))
     assert [len(trials) for trials in seconds.values()] == [10, 10]
     assert sum(one != following for one, following in zip(calls, calls[1:])) >= 10
 
 
 def test_a_library_is_credited_with_its_best_median():
-    seconds = {Contender("a", "lucky once"): [1, 5, 6], Contender("a", "steady"): [2, 3, 9]}
+    seconds = {Variant("a", "lucky once"): [1, 5, 6], Variant("a", "steady"): [2, 3, 9]}
     best = fastest_forms(seconds)["a"]
     assert (best["form"], best["seconds"]) == ("steady", 3)
 
@@ -129,9 +128,3 @@ def test_a_failed_or_stalled_job_gives_its_cause(monkeypatch):
     monkeypatch.setattr(job, "_PROBE_SECONDS", 0.1)
     with pytest.raises(job.BenchError, match="no progress"):
         launcher.probe("import time; time.sleep(600)")
-
-
-def test_units():
-    sizes = [parse_size(text) for text in ("4", "8B", "64k", "16 MiB", "1GiB")]
-    assert list(map(format_size, sizes)) == ["4 B", "8 B", "64 KiB", "16 MiB", "1 GiB"]
-    assert list(map(format_seconds, (3.5e-6, 0.0123, 2))) == ["3.50 µs", "12.3 ms", "2.00 s"]

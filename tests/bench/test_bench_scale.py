@@ -35,9 +35,9 @@ def test_coordination_is_logarithmic(counts, kind):
     # How many rounds there are depends on timing. One for each rank would be linear growth.
     assert 0 < step["rounds"] < LARGE / 2
     assert doublings <= step["messages"] <= 2 * doublings * step["rounds"]
-    # No ballot is longer than the whole step's in the small world.
-    small_ballot = counts[SMALL][kind]["bytes"] / math.log2(SMALL)
-    assert 0 < step["bytes"] <= small_ballot * doublings * step["rounds"] * 1.1
+    # No request list is longer than the whole step's in the small world.
+    small_request_list = counts[SMALL][kind]["bytes"] / math.log2(SMALL)
+    assert 0 < step["bytes"] <= small_request_list * doublings * step["rounds"] * 1.1
 
 
 @pytest.mark.slow

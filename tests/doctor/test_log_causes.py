@@ -9,7 +9,7 @@ import pytest
 from hpcdl.doctor.findings import Severity, as_text, exit_code
 
 from support import HPCDL
-from support.logs import TIME_LIMIT, diagnose, interleaved, steps, traceback
+from support.logs import TIME_LIMIT, diagnose, interleaved, shipped_rules, steps, traceback
 
 SHUT_DOWN = "horovod.common.exceptions.HorovodInternalError: Horovod has been shut down."
 STOPPED = "hpcdl.common.errors.StoppedError: allreduce 'g' failed because rank 2 on n2 "
@@ -63,9 +63,9 @@ def exited(task, how="Exited with exit code 1"):
     ],
 )
 def test_one_rank_s_exception_leads_and_the_generic_errors_are_folded(label):
-    victims = [traceback(SHUT_DOWN, label.format(rank), line=40) for rank in (0, 1, 3)]
+    others = [traceback(SHUT_DOWN, label.format(rank), line=40) for rank in (0, 1, 3)]
     [finding] = diagnose(
-        interleaved(*victims, traceback("ValueError: empty batch", label.format(2)))
+        interleaved(*others, traceback("ValueError: empty batch", label.format(2)))
     )
     assert (finding.title, finding.ranks) == (RAISED, [2])
     [effect] = finding.after_effects
@@ -82,13 +82,24 @@ def test_mixed_tracebacks_without_labels_give_no_wrong_line():
     assert diagnose(mixed + own_word)[0].title == RAISED.replace("rank 2", "rank 2 on n2")
 
 
-def test_an_error_that_victims_quote_is_not_theirs():
+def test_an_error_that_other_ranks_quote_is_not_theirs():
     error = "OutOfMemoryError: CUDA out of memory."
     log = traceback(f"{STOPPED}raised {error}", "[0] ", line=40) + traceback(
         f"torch.{error}", "[2] "
     )
     [finding] = diagnose(log)
     assert finding.title == "a GPU ran out of memory (rank 2 on n2, at train.py:31)"
+
+
+@pytest.mark.parametrize("module", ["runtime", "common"])
+def test_errors_are_known_wherever_a_release_defines_them(module):
+    stopped = (STOPPED + "raised ValueError: empty batch").replace("common", module)
+    log = traceback(stopped, "[0] ", line=40) + traceback("ValueError: empty batch", "[2] ")
+    log = log.replace("/env/lib/python3.11/site-packages/torch/nn/", f"/src/hpcdl/{module}/")
+    assert diagnose(log)[0].title == RAISED.replace("rank 2", "rank 2 on n2")
+    for name in ("mismatch", "drift", "no-mpi"):
+        example = shipped_rules()[name].rule.example.replace("hpcdl.common", f"hpcdl.{module}")
+        assert diagnose(example)[0].id == name
 
 
 def test_files_of_single_ranks_in_any_order():
@@ -126,15 +137,15 @@ FIRST_LINES = {
         (TIME_LIMIT, traceback("ValueError: empty batch", "2: ")),
         RAISED,
     ),
-    "victims of the time limit write first": (
+    "secondary failures come before the time limit's line": (
         traceback(DIED) + exited(0) + TIME_LIMIT + exited(2, "Killed"),
         "the job reached its time limit",
     ),
-    "a victim exits before the crash is reported": (
+    "another rank exits before the crash is reported": (
         traceback(DIED) + exited(0) + exited(2, "Exited with exit code 139"),
         "rank 2 on n2 crashed with SIGSEGV",
     ),
-    "a crash is reported again, and a victim's frames follow the shell's word": (
+    "a crash is reported again, and another rank's frames follow the shell's word": (
         "hpcdl: rank 2 on n2 crashed with SIGSEGV. Python stack, most recent call last:\n"
         'hpcdl: rank 2:   File "ops.py", line 5, in fused\n'
         "rank.sh: line 37: 21014 Segmentation fault      run_rank\n"

@@ -8,11 +8,14 @@ import os
 import random
 import string
 import subprocess
+import sys
 import tarfile
 import tracemalloc
 
 import pytest
+from click.testing import CliRunner
 
+from hpcdl.cli.doctor import command
 from hpcdl.doctor.logs import reading
 from hpcdl.doctor.redaction import Redactor
 
@@ -73,15 +76,16 @@ def test_a_message_inside_an_endless_line_is_found(offset):
 @pytest.mark.parametrize(
     "filler", ["step 1 loss 0.25 " * 60 + "\n", "x"], ids=["lines", "one line"]
 )
-def test_memory_does_not_grow_with_the_log(filler):
+def test_memory_does_not_grow_with_the_log(filler, monkeypatch):
+    monkeypatch.setattr(reading, "BLOCK_BYTES", reading.BLOCK_BYTES // 8)
     megabyte = gzip.compress(filler.encode() * ((1 << 20) // len(filler)))
-    log = megabyte * 64 + gzip.compress(b"\n" + FAILURE.encode())
+    log = megabyte * 8 + gzip.compress(b"\n" + FAILURE.encode())
     shipped_rules()
     tracemalloc.start()
     [finding] = diagnose(log)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert finding.ranks == [2] and peak < 32 << 20
+    assert finding.ranks == [2] and peak < 4 << 20
 
 
 def test_endless_different_errors_are_not_all_kept():
@@ -95,9 +99,9 @@ def test_a_cut_off_archive_gives_what_it_has():
     assert [each.id for each in diagnose(whole[:-900])] == ["exception", "log-damaged"]
 
 
-def doctor(*arguments, folder, stdin=b"", **variables):
+def doctor(*arguments, folder, stdin=b"", program=HPCDL, **variables):
     result = subprocess.run(
-        [*HPCDL, "doctor", *arguments],
+        [*program, "doctor", *arguments],
         cwd=folder,
         env={**os.environ, "XDG_CONFIG_HOME": str(folder), **variables},
         input=stdin,
@@ -124,17 +128,19 @@ def test_the_command_s_output_and_exit_codes(tmp_path):
     ("arguments", "complaint"),
     [
         (["missing.log"], "does not exist"),
-        (["-"], "nothing to read"),
+        (["empty.log"], "nothing to read"),
         (["a.zst"], "a.zst is a zstd file"),
         (["--bundle", "a.zst"], "a.zst exists"),
         (["--job", "last"], "is not a job id"),
         (["--no-collective", "a.zst"], "--no-collective is for checking the environment"),
     ],
 )
-def test_a_request_that_cannot_be_met(tmp_path, arguments, complaint):
+def test_a_request_that_cannot_be_met(tmp_path, arguments, complaint, monkeypatch):
+    (tmp_path / "empty.log").touch()
     (tmp_path / "a.zst").write_bytes(b"\x28\xb5\x2f\xfd...")
-    code, text = doctor(*arguments, folder=tmp_path)
-    assert code == 2 and complaint in text
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(command, arguments, env={"XDG_CONFIG_HOME": str(tmp_path)})
+    assert result.exit_code == 2 and complaint in result.output
     assert (tmp_path / "a.zst").stat().st_size == 7
 
 
@@ -228,11 +234,18 @@ def test_ordinary_output_is_not_taken_for_a_secret():
 def test_a_bundle_has_what_a_maintainer_needs_and_no_secret(tmp_path):
     log = (
         "first line\n+ export JOB_TOKEN=only1nTheJob99\n+ echo only1nTheJob99\n"
-        + ("." * 999 + "\n") * 5000
+        + ("." * 99 + "\n") * 800
         + traceback(f"OSError: {SECRET} was refused", "[2] ")
     )
     variables = {"MY_TOKEN": SECRET, "INNOCENT": "hidden too", "NCCL_DEBUG": "INFO"}
-    code, text = doctor("-", "--bundle", folder=tmp_path, stdin=log.encode(), **variables)
+    scaled_down = """if True:
+        from hpcdl.cli import main
+        from hpcdl.doctor import bundle, logs
+        logs.reading.BLOCK_BYTES, bundle._HEAD_BYTES, bundle._TAIL_BYTES = 8192, 8192, 16384
+        main()
+    """
+    options = {"program": [sys.executable, "-c", scaled_down], "stdin": log.encode()}
+    code, text = doctor("-", "--bundle", folder=tmp_path, **options, **variables)
     [path] = tmp_path.glob("hpcdl-bundle-*.tar.gz")
     assert code == 1 and path.name in text and path.stat().st_mode & 0o077 == 0
     with tarfile.open(path) as archive:

@@ -40,7 +40,7 @@ def test_packing_on_the_simulated_gpu():
     program = """
         from types import SimpleNamespace
         import torch, torch_on_simulated_gpu
-        from hpcdl.bench.worker import packing, resnet
+        from hpcdl.bench.worker.pytorch import packing, resnet
 
         assert sum(each.numel() for each in resnet.resnet50().parameters()) == 25_557_032
         packing.PACKED_BYTES = 80_000

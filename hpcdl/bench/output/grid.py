@@ -1,4 +1,4 @@
-"""The look that all of the benchmark's tables share."""
+"""The look and the titles that the benchmark's tables share."""
 
 from __future__ import annotations
 
@@ -7,6 +7,17 @@ from collections.abc import Iterable, Sequence
 from rich import box
 from rich.table import Table
 from rich.text import Text
+
+from hpcdl.bench.worker.plan import COPY
+
+LIBRARY_TITLES = {
+    "hpcdl": "hpcdl",
+    "horovod": "Horovod",
+    "gloo": "Gloo",
+    "nccl": "NCCL",
+    "mpi4py": "mpi4py",
+    COPY: "One copy",
+}
 
 
 def grid(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> Table:

@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from html import escape
 
+from hpcdl.bench.output.grid import LIBRARY_TITLES
 from hpcdl.bench.results import Results
 from hpcdl.bench.worker.plan import BACKEND, BARRIER, COPY
-from hpcdl.common.units import format_seconds, format_size
+from hpcdl.common.units import format_round_seconds, format_seconds, format_size
 
 _PANEL_WIDTH, _HEIGHT = 470, 400
 _TOP, _BOTTOM = 50, 325
@@ -22,14 +23,6 @@ _COLOURS = {
     "nccl": "#e69f00",
     "horovod": "#cc79a7",
     COPY: "#888",
-}
-_CURVES = {
-    "hpcdl": "hpcdl",
-    "mpi4py": "mpi4py",
-    "gloo": "Gloo",
-    "nccl": "NCCL",
-    "horovod": "Horovod",
-    COPY: "one copy",
 }
 _BARS = {"hpcdl": "hpcdl", BACKEND: "DDP on hpcdl", "gloo": "DDP on Gloo", "nccl": "DDP on NCCL"}
 
@@ -61,7 +54,7 @@ def _allreduce(rows: Sequence[Results]) -> Iterator[str]:
     left, right = 66, _PANEL_WIDTH - 80
     curves = {
         name: [math.log10(row["timings"][name]["seconds"]) for row in rows]
-        for name in _CURVES
+        for name in LIBRARY_TITLES
         if name in rows[0]["timings"]
     }
     every = [power for curve in curves.values() for power in curve]
@@ -76,8 +69,7 @@ def _allreduce(rows: Sequence[Results]) -> Iterator[str]:
     yield _title("Allreduce time, float32 (lower is better)")
     for power in range(low, high + 1):
         yield _line(left, y_of(power), right, y_of(power))
-        number, unit = format_seconds(10.0**power).split()
-        yield _text(left - 8, y_of(power) + 4, f"{float(number):g} {unit}", "end")
+        yield _text(left - 8, y_of(power) + 4, format_round_seconds(10.0**power), "end")
     labelled = -math.inf
     for x, row in zip(xs, rows):
         if x - labelled >= 46:
@@ -94,7 +86,7 @@ def _allreduce(rows: Sequence[Results]) -> Iterator[str]:
         for x, y in zip(xs, ys):
             yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{colour}"/>'
         label_y = max(ys[-1] + 4, label_y + 14)
-        yield _text(xs[-1] + 8, label_y, _CURVES[name], colour=colour)
+        yield _text(xs[-1] + 8, label_y, LIBRARY_TITLES[name], colour=colour)
 
 
 def _overheads(rows: Sequence[Results]) -> Iterator[str]:

@@ -8,33 +8,21 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from hpcdl.bench.output.grid import grid
+from hpcdl.bench.estimates import format_change, format_estimate
+from hpcdl.bench.output.grid import LIBRARY_TITLES, grid
 from hpcdl.bench.results import Results
 from hpcdl.bench.worker.plan import (
     BACKEND,
-    COPY,
     GRADIENTS,
     NO_COMMUNICATION,
     SHARD_BYTES,
     TIMELINE,
 )
-from hpcdl.common.units import (
-    format_change,
-    format_estimate,
-    format_number,
-    format_seconds,
-    format_size,
-)
+from hpcdl.common.units import format_number, format_seconds, format_size
 
-Parts = Iterator[RenderableType]
+Output = Iterator[RenderableType]
 
-_NAMES = {
-    "horovod": "Horovod",
-    "gloo": "Gloo",
-    BACKEND: "hpcdl's torch backend",
-    COPY: "One copy",
-    NO_COMMUNICATION: "Alone",
-}
+_NAMES = {**LIBRARY_TITLES, BACKEND: "hpcdl's torch backend", NO_COMMUNICATION: "Alone"}
 _STEP_KINDS = {
     "together": f"{GRADIENTS} empty gradients, submitted together",
     "stragglers": f"{GRADIENTS} empty gradients, in bursts that differ from rank to rank",
@@ -44,14 +32,14 @@ _STEP_KINDS = {
 }
 
 
-def render_parts(results: Results) -> Parts:
+def render_studies(results: Results) -> Output:
     for key, show in _VIEWS.items():
         if results[key]:
             yield ""
             yield from show(results[key])
 
 
-def _link(rows: Sequence[Results]) -> Parts:
+def _link(rows: Sequence[Results]) -> Output:
     yield "Bytes that a node sends to the others in one allreduce"
     counts = ((row["bytes"], *row["sent_by_a_node"].values()) for row in rows)
     yield grid(
@@ -63,7 +51,7 @@ def _link(rows: Sequence[Results]) -> Parts:
     )
 
 
-def _timeline(found: Results) -> Parts:
+def _timeline(found: Results) -> Output:
     without, recorded = (found["timings"][name]["seconds"] for name in ("hpcdl", TIMELINE))
     yield (
         f"The timeline changes the {found['model']} step by {format_change(found['cost'])}: "
@@ -71,17 +59,17 @@ def _timeline(found: Results) -> Parts:
     )
 
 
-def _waiting(found: Results) -> Parts:
+def _waiting(found: Results) -> Output:
     shares = (f"{_name(name)} {share:.1%}" for name, share in found["core_share"].items())
     yield f"Share of a core used in a wait of {found['seconds']:g} s: {', '.join(shares)}."
 
 
-def _startup(seconds: Results) -> Parts:
+def _startup(seconds: Results) -> Output:
     times = (f"{_name(name)} {format_seconds(each)}" for name, each in seconds.items())
     yield f"Time to initialise on one host: {', '.join(times)}."
 
 
-def _growth(rows: Sequence[Results]) -> Parts:
+def _growth(rows: Sequence[Results]) -> Output:
     def label(row: Results) -> str:
         amount = row["amounts"][0]
         return format_size(amount) if row["work"] == "bytes" else f"{amount} tensors, {row['work']}"
@@ -97,7 +85,7 @@ def _growth(rows: Sequence[Results]) -> Parts:
     )
 
 
-def _memory_over_names(found: Results) -> Parts:
+def _memory_over_names(found: Results) -> Output:
     operations, resident = found["operations"], found["resident_bytes"]
     yield (
         f"From operation {operations[0]:,} to {operations[-1]:,}, each under a new name, resident "
@@ -105,7 +93,7 @@ def _memory_over_names(found: Results) -> Parts:
     )
 
 
-def _scale(found: Results) -> Parts:
+def _scale(found: Results) -> Output:
     def cells(ranks: int, counts: Results) -> list[str]:
         figures = [counts["messages"], counts["bytes"]]
         shares = (each / math.log2(ranks) for each in figures)
@@ -116,34 +104,9 @@ def _scale(found: Results) -> Parts:
     for kind, title in _STEP_KINDS.items():
         yield f"\n{title}"
         yield grid(headings, (cells(world["ranks"], world[kind]) for world in found["worlds"]))
-    yield from _projection(found["projection"])
 
 
-def _projection(found: Results) -> Parts:
-    model = found["model"]
-    yield (
-        f"\nA projection, not a measurement, from the counts of {found['from_ranks']} ranks. "
-        f"It assumes {model['gpus_per_node']} GPUs and {model['node_bytes_per_second'] / 1e9:g} "
-        f"GB/s a node, {format_seconds(model['latency_seconds'])} a message, "
-        f"{model['gradient_bytes'] / 1e6:.0f} MB of gradients, "
-        f"{format_seconds(model['compute_seconds'])} of computing, no overlap, no congestion "
-        "and no cost within a node."
-    )
-    yield grid(
-        ["GPUs", "Coordination", "Data", "Projected efficiency"],
-        (
-            [
-                f"{step['gpus']:,}",
-                format_seconds(step["coordination_seconds"]),
-                format_seconds(step["data_seconds"]),
-                f"{step['efficiency']:.0%}",
-            ]
-            for step in found["steps"]
-        ),
-    )
-
-
-def _recovery(found: Results) -> Parts:
+def _recovery(found: Results) -> Output:
     yield (
         f"From the SIGKILL of one of {found['ranks']} ranks to the next step: hpcdl "
         f"{format_seconds(found['hpcdl_seconds'])}, a restart by torchrun "

@@ -7,30 +7,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.console import RenderableType
 from rich.table import Table
 
-from hpcdl.bench.output.grid import grid
-from hpcdl.bench.output.study_tables import render_parts
+from hpcdl.bench.estimates import format_estimate
+from hpcdl.bench.output.grid import LIBRARY_TITLES, grid
+from hpcdl.bench.output.study_tables import render_studies
 from hpcdl.bench.results import Results
 from hpcdl.bench.worker.plan import (
     ADASUM,
     BACKEND,
     BARRIER,
-    COPY,
     MULTI_WORKER,
     NO_COMMUNICATION,
     PACKED_BYTES,
     PACKED_TENSORS,
     SUMS,
 )
-from hpcdl.common.units import format_estimate, format_number, format_seconds, format_size
+from hpcdl.common.units import format_number, format_seconds, format_size
 
-_ALLREDUCE_COLUMNS = {
-    "hpcdl": "hpcdl",
-    "horovod": "Horovod",
-    "gloo": "Gloo",
-    "nccl": "NCCL",
-    "mpi4py": "mpi4py",
-    COPY: "One copy",
-}
 _STEP_COLUMNS = {
     "hpcdl": "hpcdl",
     "horovod": "Horovod",
@@ -47,7 +39,7 @@ def render(results: Results) -> Iterator[RenderableType]:
         yield from _setting(results)
     if rows := results["allreduce"]:
         yield "\nAllreduce: float32 sum in place"
-        yield _table("Size", [format_size(row["bytes"]) for row in rows], rows, _ALLREDUCE_COLUMNS)
+        yield _table("Size", [format_size(row["bytes"]) for row in rows], rows, LIBRARY_TITLES)
     if rows := results["steps"]:
         yield "\nTraining step; alone means without communication"
         yield _table("Model", [row["model"] for row in rows], rows, _STEP_COLUMNS)
@@ -56,12 +48,12 @@ def render(results: Results) -> Iterator[RenderableType]:
     if rows := results["collectives"]:
         yield "\nOther collectives: float32, by the size of a rank's input"
         labels = [f"{row['collective']} {format_size(row['bytes'])}" for row in rows]
-        yield _table("Collective", labels, rows, _ALLREDUCE_COLUMNS)
+        yield _table("Collective", labels, rows, LIBRARY_TITLES)
     if rows := results["reductions"]:
         yield "\nOther reductions; a ratio is the time over a float32 sum's of as many bytes"
         columns = {**{name: name for name in SUMS}, ADASUM: "Adasum"}
         yield _table("Size", [format_size(row["bytes"]) for row in rows], rows, columns, "cost")
-    yield from render_parts(results)
+    yield from render_studies(results)
     yield ""
     if gpu := results["gpu"]:
         yield f"On {gpu['name']}, by the route {gpu['route']}."

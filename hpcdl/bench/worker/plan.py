@@ -12,7 +12,7 @@ LEARNING_RATE = 1e-5
 MULTI_WORKER = "multiworker"  # TensorFlow's MultiWorkerMirroredStrategy
 BACKEND = "hpcdl_backend"  # torch.distributed on hpcdl
 
-# The contenders that do not communicate.
+# The baselines that do not communicate.
 COPY = "copy"
 NO_COMMUNICATION = "no_communication"
 BARRIER = "barrier"  # It only waits for the other ranks, once a step.
@@ -42,15 +42,15 @@ MODELS = {
 }
 
 
-class Pace(NamedTuple):
+class Budget(NamedTuple):
     trials: int
     trial_seconds: float
-    race_seconds: float | None  # A case of slow calls has fewer trials, to end in about this time.
+    case_seconds: float | None  # A case of slow calls has fewer trials, to end in about this time.
 
-    def shortened(self, factor: int) -> Pace:
+    def shortened(self, factor: int) -> Budget:
         """For a part with many cases."""
-        race_seconds = self.race_seconds and self.race_seconds / factor
-        return Pace(self.trials, self.trial_seconds / factor, race_seconds)
+        case_seconds = self.case_seconds and self.case_seconds / factor
+        return Budget(self.trials, self.trial_seconds / factor, case_seconds)
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,15 @@ class Plan:
     device: str = "cpu"
     nodes: int = 0  # 0 unless hosts were named
     quick: bool = False
-    race_seconds: float | None = None
+    case_seconds: float | None = None
     parts: list[str] = field(default_factory=list)
     part_sizes_bytes: list[int] = field(default_factory=list)
     worlds: list[int] = field(default_factory=list)
     candidates: dict[str, list[int]] = field(default_factory=dict)  # Each begins with its default.
 
     @property
-    def pace(self) -> Pace:
-        return Pace(self.trials, self.trial_seconds, self.race_seconds)
+    def budget(self) -> Budget:
+        return Budget(self.trials, self.trial_seconds, self.case_seconds)
 
     @property
     def cases(self) -> int:

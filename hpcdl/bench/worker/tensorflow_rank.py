@@ -13,7 +13,14 @@ import tensorflow as tf
 from .plan import MODELS, NO_COMMUNICATION, Model, Plan
 from .records import append_record
 from .tensorflow_libraries import Hpcdl, MultiWorker, Trainer, local_trainer
-from .timing import Contender, Team, WrongResultError, check_replicas, fastest_forms, race
+from .timing import (
+    Variant,
+    World,
+    WrongResultError,
+    check_replicas,
+    fastest_forms,
+    time_interleaved,
+)
 
 _RELATIVE_TOLERANCE = 1e-3
 
@@ -22,38 +29,38 @@ def run_plan(plan: Plan, folder: Path) -> None:
     tf.config.set_visible_devices([], "GPU")
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    team = Hpcdl()
-    plan.check_world(team.size)
-    libraries: list[Hpcdl | MultiWorker] = [team]
+    world = Hpcdl()
+    plan.check_world(world.size)
+    libraries: list[Hpcdl | MultiWorker] = [world]
     if MultiWorker.name in plan.libraries:
-        libraries.append(MultiWorker(team.rank))
+        libraries.append(MultiWorker(world.rank))
 
     def record(kind: str, **fields: object) -> None:
-        if team.rank == 0:
+        if world.rank == 0:
             append_record(folder, kind, **fields)
 
     for library in libraries:
         record("version", library=library.name, version=library.version)
     for name in plan.models:
         gc.collect()  # Graphs keep the previous models alive in cycles.
-        seconds = time_training(MODELS[name], libraries, team, plan)
+        seconds = time_training(MODELS[name], libraries, world, plan)
         record("step", case=name, timings=fastest_forms(seconds))
-    team.barrier()
+    world.barrier()
 
 
 def time_training(
-    shape: Model, libraries: Sequence[Hpcdl | MultiWorker], team: Team, plan: Plan
-) -> dict[Contender, list[float]]:
+    shape: Model, libraries: Sequence[Hpcdl | MultiWorker], world: World, plan: Plan
+) -> dict[Variant, list[float]]:
     random = np.random.default_rng(0)  # Every rank makes the same weights, and knows every batch.
     weights = []
     for _ in range(shape.layers):
         kernel = random.standard_normal((shape.width, shape.width), np.float32)
         weights += [kernel * np.float32(shape.width**-0.5), np.zeros(shape.width, np.float32)]
-    batches = random.standard_normal((team.size, shape.batch, shape.width), np.float32)
+    batches = random.standard_normal((world.size, shape.batch, shape.width), np.float32)
     trainers = {
-        Contender(library.name, form): trainer
+        Variant(library.name, form): trainer
         for library in libraries
-        for form, trainer in library.training_forms(weights, batches[team.rank]).items()
+        for form, trainer in library.training_forms(weights, batches[world.rank]).items()
     }
 
     reference = local_trainer(weights, np.concatenate(batches))
@@ -63,16 +70,16 @@ def time_training(
         _verify_update(who, trainer, reference, weights)
     del reference
 
-    alone = {Contender(NO_COMMUNICATION, "SGD"): local_trainer(weights, batches[team.rank])}
+    alone = {Variant(NO_COMMUNICATION, "SGD"): local_trainer(weights, batches[world.rank])}
     steps = {who: trainer.step for who, trainer in {**trainers, **alone}.items()}
-    seconds = race(steps, team, plan.pace)
+    seconds = time_interleaved(steps, world, plan.budget)
     for who, trainer in trainers.items():
         sums = [float(each.numpy().sum(dtype=np.float64)) for each in trainer.variables]
-        check_replicas(who, sums, team)
+        check_replicas(who, sums, world)
     return seconds
 
 
-def _verify_update(who: Contender, trainer: Trainer, reference: Trainer, start: list[Any]) -> None:
+def _verify_update(who: Variant, trainer: Trainer, reference: Trainer, start: list[Any]) -> None:
     for own, expected, before in zip(trainer.variables, reference.variables, start):
         after = expected.numpy()
         # An update may be as small as a weight's last bit. The biases start at 0, and show it all.

@@ -1,4 +1,4 @@
-"""Times contenders in interleaved trials, so that a noisy machine treats them alike."""
+"""Times variants in interleaved trials, so that a noisy machine treats them alike."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from .plan import Pace
+from .plan import Budget
 
 Call = Callable[[], object]
 
 # DDP rebuilds its buckets in its second step.
 _WARM_UP_CALLS = 2
-_HEAT_TRIALS = 4
+_SCREENING_TRIALS = 4
 _FEWEST_TRIALS = 7
 
 
@@ -25,12 +25,14 @@ class WrongResultError(Exception):
     """A time means nothing if the answer is wrong."""
 
 
-class Contender(NamedTuple):
+class Variant(NamedTuple):
+    """A library, and one way to call it."""
+
     library: str
     form: str
 
 
-class Team(Protocol):
+class World(Protocol):
     """The ranks that are timed together."""
 
     rank: int
@@ -45,35 +47,37 @@ wait_for_device: Callable[[], None] | None = None
 """Set where calls return before their work is done."""
 
 
-def race(
-    calls: Mapping[Contender, Call], team: Team, pace: Pace, prepare: Mapping[str, Call] = {}
-) -> dict[Contender, list[float]]:
-    """Each contender's seconds per call in every trial, on that trial's slowest rank.
+def time_interleaved(
+    calls: Mapping[Variant, Call], world: World, budget: Budget, prepare: Mapping[str, Call] = {}
+) -> dict[Variant, list[float]]:
+    """Each variant's seconds per call in every trial, on that trial's slowest rank.
 
     A library's entry in `prepare` is called, untimed, before each of its trials.
     """
 
-    def trial(who: Contender, count: int) -> float:
+    def trial(who: Variant, count: int) -> float:
         prepare.get(who.library, lambda: None)()
-        return _trial(calls[who], count, team)
+        return _trial(calls[who], count, world)
 
-    counts = {who: _calls_per_trial(partial(trial, who), team, pace) for who in calls}
-    seconds: dict[Contender, list[float]] = {who: [] for who in calls}
+    counts = {who: _calls_per_trial(partial(trial, who), world, budget) for who in calls}
+    seconds: dict[Variant, list[float]] = {who: [] for who in calls}
     same_on_every_rank, spent = random.Random(0), 0.0
-    for number in range(1, pace.trials + 1):
+    for number in range(1, budget.trials + 1):
         order = same_on_every_rank.sample(list(seconds), len(seconds))
-        for who, elapsed in zip(order, team.maximum([trial(who, counts[who]) for who in order])):
+        for who, elapsed in zip(order, world.maximum([trial(who, counts[who]) for who in order])):
             seconds[who].append(elapsed / counts[who])
             spent += elapsed
-        is_slow = pace.race_seconds is not None and spent > pace.race_seconds
-        if number == _HEAT_TRIALS or (is_slow and _HEAT_TRIALS // 2 <= number < _HEAT_TRIALS):
+        is_slow = budget.case_seconds is not None and spent > budget.case_seconds
+        if number == _SCREENING_TRIALS or (
+            is_slow and _SCREENING_TRIALS // 2 <= number < _SCREENING_TRIALS
+        ):
             seconds = {who: own for who, own in seconds.items() if not _is_beaten(who, seconds)}
         if is_slow and number >= _FEWEST_TRIALS:
             break
     return seconds
 
 
-def fastest_forms(seconds: Mapping[Contender, list[float]]) -> dict[str, dict[str, Any]]:
+def fastest_forms(seconds: Mapping[Variant, list[float]]) -> dict[str, dict[str, Any]]:
     """For each library, the form with the lowest median. Equal places in `trials` are pairs."""
     fastest: dict[str, dict[str, Any]] = {}
     for who in sorted(seconds, key=lambda who: statistics.median(seconds[who])):
@@ -83,32 +87,32 @@ def fastest_forms(seconds: Mapping[Contender, list[float]]) -> dict[str, dict[st
     return fastest
 
 
-def check_replicas(who: Contender, sums: list[float], team: Team) -> None:
+def check_replicas(who: Variant, sums: list[float], world: World) -> None:
     """`sums` has the sum of each of this rank's weights."""
-    if team.maximum(sums) != sums or not all(map(math.isfinite, sums)):
+    if world.maximum(sums) != sums or not all(map(math.isfinite, sums)):
         raise WrongResultError(f"{who.library} ({who.form}) let the ranks' weights diverge")
 
 
-def _is_beaten(who: Contender, seconds: Mapping[Contender, list[float]]) -> bool:
+def _is_beaten(who: Variant, seconds: Mapping[Variant, list[float]]) -> bool:
     """Whether it has lost every trial to another form of its own library."""
-    rivals = (times for rival, times in seconds.items() if rival.library == who.library)
-    return any(all(map(operator.lt, times, seconds[who])) for times in rivals)
+    own_forms = (times for other, times in seconds.items() if other.library == who.library)
+    return any(all(map(operator.lt, times, seconds[who])) for times in own_forms)
 
 
-def _calls_per_trial(trial: Callable[[int], float], team: Team, pace: Pace) -> int:
-    if min(team.maximum([trial(1) for _ in range(_WARM_UP_CALLS)])) > 8 * pace.trial_seconds:
+def _calls_per_trial(trial: Callable[[int], float], world: World, budget: Budget) -> int:
+    if min(world.maximum([trial(1) for _ in range(_WARM_UP_CALLS)])) > 8 * budget.trial_seconds:
         return 1
     count = 1
     while True:
         # The better of two, or one hiccup would leave every trial too short.
-        elapsed = min(team.maximum([trial(count) for _ in range(2)]))
-        if elapsed > pace.trial_seconds / 4:
-            return max(1, round(count * pace.trial_seconds / elapsed))
+        elapsed = min(world.maximum([trial(count) for _ in range(2)]))
+        if elapsed > budget.trial_seconds / 4:
+            return max(1, round(count * budget.trial_seconds / elapsed))
         count *= 4
 
 
-def _trial(call: Call, count: int, team: Team) -> float:
-    team.barrier()
+def _trial(call: Call, count: int, world: World) -> float:
+    world.barrier()
     if count > 1:
         call()  # Wakes the library's threads, and absorbs the skew that the barrier leaves.
     if wait_for_device:

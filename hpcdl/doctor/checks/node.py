@@ -1,4 +1,4 @@
-"""The machine that a survey runs on, as its checks see it."""
+"""The machine that the checks run on, as they see it."""
 
 from __future__ import annotations
 

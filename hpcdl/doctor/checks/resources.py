@@ -10,9 +10,9 @@ import shutil
 from collections.abc import Iterator
 
 from hpcdl import _core
+from hpcdl.common.units import format_size
 from hpcdl.doctor.checks.node import Node
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.doctor.units import format_size
 
 _LEAST_SHM_BYTES = 256 << 20
 _LEAST_LOCKED_BYTES = 1 << 30

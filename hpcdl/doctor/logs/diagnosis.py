@@ -9,9 +9,9 @@ from pathlib import Path
 
 from hpcdl.common.wording import counted
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.doctor.logs import root_cause
 from hpcdl.doctor.logs.events import FACTS, Event
 from hpcdl.doctor.logs.reading import Blocks
+from hpcdl.doctor.logs.root_cause import Analysis, analyse, split_at_recovery
 from hpcdl.doctor.logs.rule_files import FIELD, Kind, Matcher
 from hpcdl.doctor.logs.scanner import Scanner
 from hpcdl.launch.driver.failure_report import name_ranks
@@ -20,7 +20,7 @@ Tap = Callable[[str, Iterable[bytes]], Iterable[bytes]]
 """Sees a log's name and blocks on their way, and passes the blocks on."""
 
 _MOST_OTHERS = 3
-_MOST_WITNESSES = 2
+_MOST_RELATED = 2
 _MOST_EFFECTS = 8
 
 
@@ -55,14 +55,14 @@ class Diagnosis:
         events = self._scanner.store.all()
         facts = [event for event in events if event.kind in FACTS]
         events = [e for e in events if e.kind not in FACTS and e.log.name not in self._scripts]
-        earlier, recovery, events = root_cause.split_at_recovery(events)
-        verdict = root_cause.judge(events)
+        earlier, recovery, events = split_at_recovery(events)
+        analysis = analyse(events)
         findings = []
-        if verdict.lead:
-            findings.append(_failure(verdict, verdict.lead, facts))
-        findings += [_finding(event, Severity.ERROR) for event in verdict.others[:_MOST_OTHERS]]
-        findings += _survived(verdict.survived)
-        findings += _facts(facts, has_failed=verdict.lead is not None)
+        if analysis.root:
+            findings.append(_failure(analysis, analysis.root, facts))
+        findings += [_finding(event, Severity.ERROR) for event in analysis.others[:_MOST_OTHERS]]
+        findings += _survived(analysis.survived)
+        findings += _facts(facts, has_failed=analysis.root is not None)
         if recovery and (note := _recovered(recovery, earlier)):
             findings.append(note)
         for log in self._scanner.logs:
@@ -74,10 +74,10 @@ class Diagnosis:
         return findings
 
 
-def _failure(verdict: root_cause.Verdict, lead: Event, facts: list[Event]) -> Finding:
-    lead, told = _completed(lead, verdict)
-    finding = _finding(lead, Severity.ERROR)
-    involved = {event.matcher.name for event in (lead, *verdict.witnesses)}
+def _failure(analysis: Analysis, root: Event, facts: list[Event]) -> Finding:
+    root, told = _completed(root, analysis)
+    finding = _finding(root, Severity.ERROR)
+    involved = {event.matcher.name for event in (root, *analysis.related)}
     hints = [
         fact
         for fact in facts
@@ -85,8 +85,8 @@ def _failure(verdict: root_cause.Verdict, lead: Event, facts: list[Event]) -> Fi
     ]
     effects = [
         event
-        for event in verdict.effects
-        if event not in told and not (event.matcher is lead.matcher and event in verdict.witnesses)
+        for event in analysis.effects
+        if event not in told and not (event.matcher is root.matcher and event in analysis.related)
     ]
     evidence = [*finding.evidence, *map(_quote, told)]
     for hint in hints:
@@ -96,37 +96,37 @@ def _failure(verdict: root_cause.Verdict, lead: Event, facts: list[Event]) -> Fi
         finding,
         evidence=evidence,
         worth_trying=list(dict.fromkeys([*guesses, *finding.worth_trying])),
-        source="; ".join(dict.fromkeys(each.matcher.rule.source for each in (lead, *hints))),
+        source="; ".join(dict.fromkeys(each.matcher.rule.source for each in (root, *hints))),
         after_effects=list(_folded(effects)),
     )
 
 
-def _completed(lead: Event, verdict: root_cause.Verdict) -> tuple[Event, list[Event]]:
+def _completed(root: Event, analysis: Analysis) -> tuple[Event, list[Event]]:
     """Adds the rank, host and line that other messages know. Also returns those messages."""
-    lead = dataclasses.replace(lead, fields=dict(lead.fields))
-    has_victims = any(
-        event.kind is Kind.EFFECT and event.ends_traceback for event in verdict.effects
+    root = dataclasses.replace(root, fields=dict(root.fields))
+    has_secondary_failures = any(
+        event.kind is Kind.EFFECT and event.ends_traceback for event in analysis.effects
     )
-    trust = {Kind.BLAME: 0, Kind.EXIT: 2}
+    trust = {Kind.ATTRIBUTION: 0, Kind.EXIT: 2}
     told = []
-    for witness in sorted(verdict.witnesses, key=lambda event: trust.get(event.kind, 1)):
-        before = len(lead.fields), len(lead.ranks)
-        # A launcher names whoever ended first, which may be a victim, or all who ended.
-        is_one_of_many = len(witness.ranks) > 1 or (lead.kind is Kind.CAUSE and lead.count > 1)
-        is_unsure = witness.kind is Kind.EXIT and (has_victims or is_one_of_many)
-        if not lead.ranks and not is_unsure:
-            lead.ranks = witness.ranks
-        if witness.ranks == lead.ranks or not witness.ranks:
-            knows_better = witness.kind is Kind.BLAME and "follows" not in lead.fields
-            if "place" in witness.fields and (knows_better or not lead.context):
-                if witness.fields["place"] != lead.fields.get("place"):
-                    lead.context = witness.context
-                lead.fields["place"] = witness.fields["place"]
-            if "host" in witness.fields:
-                lead.fields.setdefault("host", witness.fields["host"])
-        if before != (len(lead.fields), len(lead.ranks)):
-            told.append(witness)
-    return lead, told[:_MOST_WITNESSES]
+    for other in sorted(analysis.related, key=lambda event: trust.get(event.kind, 1)):
+        before = len(root.fields), len(root.ranks)
+        # A launcher names whoever ended first, which may be a secondary failure, or all who ended.
+        is_one_of_many = len(other.ranks) > 1 or (root.kind is Kind.CAUSE and root.count > 1)
+        is_unsure = other.kind is Kind.EXIT and (has_secondary_failures or is_one_of_many)
+        if not root.ranks and not is_unsure:
+            root.ranks = other.ranks
+        if other.ranks == root.ranks or not other.ranks:
+            knows_better = other.kind is Kind.ATTRIBUTION and "follows" not in root.fields
+            if "place" in other.fields and (knows_better or not root.context):
+                if other.fields["place"] != root.fields.get("place"):
+                    root.context = other.context
+                root.fields["place"] = other.fields["place"]
+            if "host" in other.fields:
+                root.fields.setdefault("host", other.fields["host"])
+        if before != (len(root.fields), len(root.ranks)):
+            told.append(other)
+    return root, told[:_MOST_RELATED]
 
 
 def _finding(event: Event, severity: Severity) -> Finding:
@@ -174,10 +174,10 @@ def _recovered(recovery: Event, earlier: list[Event]) -> Finding | None:
     if recovery.kind is not Kind.RECOVERY:
         title = f"{finding.title}, and then started again"
         return dataclasses.replace(finding, title=title, fix="", worth_trying=())
-    verdict = root_cause.judge(earlier)
-    if verdict.lead is None or verdict.lead.kind is Kind.EFFECT:
+    analysis = analyse(earlier)
+    if analysis.root is None or analysis.root.kind is Kind.EFFECT:
         return None  # a planned change of size, or a requeue
-    cause = _failure(verdict, verdict.lead, [])
+    cause = _failure(analysis, analysis.root, [])
     title = f"{finding.title}; before that, {cause.title}"
     evidence = [*cause.evidence, *finding.evidence]
     return dataclasses.replace(

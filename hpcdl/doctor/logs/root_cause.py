@@ -1,7 +1,7 @@
 """Decides which of a job's events came first, which followed, and which it survived.
 
-Line order alone misleads: a victim often writes before the rank at fault, a launcher reports
-late, and a program may print an error and go on.
+Line order alone misleads: a secondary failure often comes before its root cause, a launcher
+reports late, and a program may print an error and go on.
 """
 
 from __future__ import annotations
@@ -17,14 +17,15 @@ _NEAR_LINES = 200  # what healthy ranks may write until they notice
 _QUOTED_CHARACTERS = 80
 
 _ERRORS = (Kind.CAUSE, Kind.EXCEPTION)
-_AFTERMATH = (Kind.EXIT, Kind.BLAME, Kind.EFFECT)
-_PROOF_OF_FAILURE = (*_AFTERMATH, Kind.CRASH, Kind.ENDING)
+_SECONDARY = (Kind.EXIT, Kind.ATTRIBUTION, Kind.EFFECT)
+_PROOF_OF_FAILURE = (*_SECONDARY, Kind.CRASH, Kind.ENDING)
 
 
 @dataclass
-class Verdict:
-    lead: Event | None = None
-    witnesses: list[Event] = field(default_factory=list)
+class Analysis:
+    root: Event | None = None
+    """The root cause."""
+    related: list[Event] = field(default_factory=list)
     """Other messages about the same thing, which may know its rank, host or line."""
     others: list[Event] = field(default_factory=list)
     """Errors of other ranks that need not have followed from it."""
@@ -71,27 +72,27 @@ def _is_recovery(event: Event, succeeded: bool) -> bool:
     return event.kind is Kind.RECOVERY or (event.matcher.rule.restarts and went_on)
 
 
-def judge(events: list[Event]) -> Verdict:
+def analyse(events: list[Event]) -> Analysis:
     """`events` are in the order of the logs."""
     proofs = [e for e in events if e.kind in _PROOF_OF_FAILURE or e.is_fatal_stall]
     errors = [e for e in events if e.kind in _ERRORS and not _was_handled(e)]
     succeeded = any(event.kind is Kind.SUCCESS for event in events)
     current = [] if succeeded and not proofs else _not_survived(errors, proofs)
     stalls = [event for event in events if event.kind is Kind.STALL]
-    lead = _first_cause(current, proofs, stalls, errors) or _best_guide(events, proofs, succeeded)
-    verdict = Verdict(lead)
-    involved = {*current, *proofs} if lead else set()
+    root = _root_cause(current, proofs, stalls, errors) or _best_guess(events, proofs, succeeded)
+    analysis = Analysis(root)
+    involved = {*current, *proofs} if root else set()
     for event in events:
-        if event is lead:
+        if event is root:
             continue
-        if lead and _is_witness(event, lead):
-            verdict.witnesses.append(event)
-        if event in involved and lead:
-            is_separate = event.kind in _ERRORS and _is_independent(event, lead)
-            (verdict.others if is_separate else verdict.effects).append(event)
-        elif event in errors or (event in stalls and not (lead and lead.kind is Kind.STALL)):
-            verdict.survived.append(event)
-    return verdict
+        if root and _is_related(event, root):
+            analysis.related.append(event)
+        if event in involved and root:
+            is_separate = event.kind in _ERRORS and _is_independent(event, root)
+            (analysis.others if is_separate else analysis.effects).append(event)
+        elif event in errors or (event in stalls and not (root and root.kind is Kind.STALL)):
+            analysis.survived.append(event)
+    return analysis
 
 
 def _was_handled(event: Event) -> bool:
@@ -121,53 +122,53 @@ def _leads_to(error: Event, later: Event | None) -> bool:
         may_be_fatal = is_known and (error.ends_traceback or error.ranks)
         return error.lines_after <= (_NEAR_LINES if may_be_fatal else _MESSAGE_LINES)
     on_another_rank = error.ranks and later.ranks and error.ranks.isdisjoint(later.ranks)
-    if later.kind in _AFTERMATH or (on_another_rank and later.kind is not Kind.CRASH):
+    if later.kind in _SECONDARY or (on_another_rank and later.kind is not Kind.CRASH):
         return error.lines_until(later) <= _NEAR_LINES
     return error.lines_until(later) <= (_MESSAGE_LINES if is_known else CLOSE_LINES)
 
 
-def _first_cause(
+def _root_cause(
     current: list[Event], proofs: list[Event], stalls: list[Event], errors: list[Event]
 ) -> Event | None:
-    suspects = current + [
+    candidates = current + [
         proof
         for proof in proofs
         if proof.kind in (Kind.CRASH, Kind.STALL)
         or (proof.kind is Kind.ENDING and not _follows_an_exit(proof, proofs))
     ]
-    blame = next((proof for proof in proofs if proof.kind is Kind.BLAME), None)
-    if blame and "error" in blame.fields:
+    attribution = next((proof for proof in proofs if proof.kind is Kind.ATTRIBUTION), None)
+    if attribution and "error" in attribution.fields:
         # The ranks have said which exception it was, so no other one was.
-        quoted = [error for error in errors if _quotes(blame, error)]
-        suspects = [each for each in suspects if each.kind is not Kind.EXCEPTION]
-        suspects += quoted[-1:] or [blame]
-    if blame:
-        suspects = [
+        quoted = [error for error in errors if _quotes(attribution, error)]
+        candidates = [each for each in candidates if each.kind is not Kind.EXCEPTION]
+        candidates += quoted[-1:] or [attribution]
+    if attribution:
+        candidates = [
             each
-            for each in suspects
-            if each.kind is Kind.STALL or not each.ranks or each.ranks & blame.ranks
+            for each in candidates
+            if each.kind is Kind.STALL or not each.ranks or each.ranks & attribution.ranks
         ]
-    if not suspects:
+    if not candidates:
         return None
-    has_own_error = any(each.kind in (*_ERRORS, Kind.CRASH) for each in suspects)
-    lead = min(
-        suspects,
-        key=lambda each: (has_own_error and _is_late_news(each, suspects), each.position),
+    has_own_error = any(each.kind in (*_ERRORS, Kind.CRASH) for each in candidates)
+    root = min(
+        candidates,
+        key=lambda each: (has_own_error and _is_late_news(each, candidates), each.position),
     )
-    if lead.kind is Kind.ENDING:
-        lead = next((stall for stall in reversed(stalls) if _lasted_until(stall, lead)), lead)
-    if lead.kind is Kind.STALL:
+    if root.kind is Kind.ENDING:
+        root = next((stall for stall in reversed(stalls) if _lasted_until(stall, root)), root)
+    if root.kind is Kind.STALL:
         # Both sides of a split report the other, and the smaller one has gone astray.
-        sides = (s for s in stalls if s.matcher is lead.matcher and "over" not in s.fields)
-        lead = min((lead, *sides), key=lambda side: len(side.ranks))
-    explanations = (e for e in (*errors, *proofs) if lead.matcher.name in e.matcher.rule.explains)
-    return next(explanations, lead)
+        sides = (s for s in stalls if s.matcher is root.matcher and "over" not in s.fields)
+        root = min((root, *sides), key=lambda side: len(side.ranks))
+    explanations = (e for e in (*errors, *proofs) if root.matcher.name in e.matcher.rule.explains)
+    return next(explanations, root)
 
 
-def _is_late_news(event: Event, suspects: list[Event]) -> bool:
+def _is_late_news(event: Event, candidates: list[Event]) -> bool:
     """Between files there is no order, but a job that is failing is then ended from outside."""
     return event.kind is Kind.ENDING and all(
-        each.log is not event.log for each in suspects if each.kind is not Kind.ENDING
+        each.log is not event.log for each in candidates if each.kind is not Kind.ENDING
     )
 
 
@@ -184,17 +185,17 @@ def _lasted_until(stall: Event, ending: Event) -> bool:
     return is_earlier and "over" not in stall.fields and stall.lines_until(ending) <= CLOSE_LINES
 
 
-def _best_guide(events: list[Event], proofs: list[Event], succeeded: bool) -> Event | None:
+def _best_guess(events: list[Event], proofs: list[Event], succeeded: bool) -> Event | None:
     """No rule knows the cause, so the nearest error or the most telling sign has to do."""
     unknown = [event for event in events if event.kind is Kind.ERROR]
     if not proofs:
         last = [] if succeeded else [e for e in unknown if e.lines_after <= CLOSE_LINES]
         return _start_of_run(last[0], unknown) if last else None
-    blames = [proof for proof in proofs if proof.kind is Kind.BLAME]
+    attributions = [proof for proof in proofs if proof.kind is Kind.ATTRIBUTION]
     exits = [proof for proof in proofs if proof.kind is Kind.EXIT]
-    if blames:
-        exits = [each for each in exits if each.ranks == blames[0].ranks]
-    sign = (exits or blames or proofs)[0]
+    if attributions:
+        exits = [each for each in exits if each.ranks == attributions[0].ranks]
+    sign = (exits or attributions or proofs)[0]
 
     def may_explain(event: Event) -> bool:
         is_elsewhere = event.ranks and sign.ranks and event.ranks.isdisjoint(sign.ranks)
@@ -202,10 +203,10 @@ def _best_guide(events: list[Event], proofs: list[Event], succeeded: bool) -> Ev
         return is_before and not (is_elsewhere and sign.kind is not Kind.EFFECT)
 
     near = [e for e in unknown if may_explain(e) and e.lines_until(sign) <= _NEAR_LINES]
-    if near and not (blames and not exits):
+    if near and not (attributions and not exits):
         return _start_of_run(near[-1], near)
     earlier = [e for e in events if e.kind in _ERRORS and not _was_handled(e) and may_explain(e)]
-    return earlier[-1] if earlier and not blames else sign
+    return earlier[-1] if earlier and not attributions else sign
 
 
 def _start_of_run(last: Event, errors: list[Event]) -> Event:
@@ -215,30 +216,30 @@ def _start_of_run(last: Event, errors: list[Event]) -> Event:
     return last
 
 
-def _quotes(blame: Event, error: Event) -> bool:
+def _quotes(attribution: Event, error: Event) -> bool:
     """A loader's worker's error comes wrapped in another, and ranks quote the wrapper."""
-    quote = blame.fields["error"][:_QUOTED_CHARACTERS]
+    quote = attribution.fields["error"][:_QUOTED_CHARACTERS]
     return quote in error.text or quote in error.fields.get("follows", "")
 
 
-def _is_witness(event: Event, lead: Event) -> bool:
-    if lead.ranks and event.ranks and lead.ranks.isdisjoint(event.ranks):
+def _is_related(event: Event, root: Event) -> bool:
+    if root.ranks and event.ranks and root.ranks.isdisjoint(event.ranks):
         return False
-    if event.matcher is lead.matcher:
+    if event.matcher is root.matcher:
         return event.kind not in (Kind.EXCEPTION, Kind.ERROR) and (
-            event.fields.get("signal") == lead.fields.get("signal")
+            event.fields.get("signal") == root.fields.get("signal")
         )
-    if event.kind is Kind.BLAME and "error" in event.fields:
-        return _quotes(event, lead)
-    is_about_a_rank = lead.ends_traceback or "{who}" in lead.matcher.rule.title
-    is_explained = event.matcher.name in lead.matcher.rule.explains
-    return is_explained or (event.kind in (Kind.BLAME, Kind.EXIT) and is_about_a_rank)
+    if event.kind is Kind.ATTRIBUTION and "error" in event.fields:
+        return _quotes(event, root)
+    is_about_a_rank = root.ends_traceback or "{who}" in root.matcher.rule.title
+    is_explained = event.matcher.name in root.matcher.rule.explains
+    return is_explained or (event.kind in (Kind.ATTRIBUTION, Kind.EXIT) and is_about_a_rank)
 
 
-def _is_independent(event: Event, lead: Event) -> bool:
+def _is_independent(event: Event, root: Event) -> bool:
     return (
-        lead.kind in _ERRORS
-        and bool(event.ranks and lead.ranks and event.ranks.isdisjoint(lead.ranks))
-        and (event.matcher is not lead.matcher or event.kind is Kind.EXCEPTION)
-        and event.matcher.name not in lead.matcher.rule.explains
+        root.kind in _ERRORS
+        and bool(event.ranks and root.ranks and event.ranks.isdisjoint(root.ranks))
+        and (event.matcher is not root.matcher or event.kind is Kind.EXCEPTION)
+        and event.matcher.name not in root.matcher.rule.explains
     )

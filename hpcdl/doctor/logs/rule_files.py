@@ -27,7 +27,8 @@ _Filled = Annotated[str, msgspec.Meta(min_length=1)]
 class Kind(str, enum.Enum):
     """The part that a message plays. Of two rules that match a line, the earlier kind wins."""
 
-    BLAME = "blame"
+    ATTRIBUTION = "blame"
+    """One rank names another as the root cause."""
     STALL = "stall"
     RECOVERY = "recovery"
     SUCCESS = "success"
@@ -117,9 +118,9 @@ def load_rules(files: list[Path]) -> dict[str, Matcher]:
             matchers.append(matcher)
 
     def precedence(matcher: Matcher) -> tuple[bool, bool, int]:
-        # A blame quotes another rank's error, which must not pass for the writer's own.
+        # An attribution quotes another rank's error, which must not pass for the writer's own.
         is_shipped = origins[matcher.name].parent == SHIPPED_FOLDER
-        return matcher.kind is not Kind.BLAME, is_shipped, list(Kind).index(matcher.kind)
+        return matcher.kind is not Kind.ATTRIBUTION, is_shipped, list(Kind).index(matcher.kind)
 
     return {matcher.name: matcher for matcher in sorted(matchers, key=precedence)}
 

@@ -177,7 +177,7 @@ class _LogReader:
                 return event
             event = self._event(matcher, line, {})
         event.ends_traceback = True
-        if "rank" not in event.fields:  # else the frames are those of a witness
+        if "rank" not in event.fields:  # else the frames are those of the rank that reports it
             event.context = traceback.frames
             if traceback.place:
                 event.fields.setdefault("place", traceback.place)

@@ -1,4 +1,4 @@
-"""Ends an examination with real jobs: one through hpcdl, and one through torch's own library."""
+"""Ends the checks with real jobs: one through hpcdl, and one through torch's own library."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from hpcdl.common.units import format_rate, format_seconds
 from hpcdl.common.wording import counted
 from hpcdl.doctor import children
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.doctor.preflight.allocation import Allocation
-from hpcdl.doctor.preflight.comparison import Survey, host_list
+from hpcdl.doctor.preflight.comparison import NodeReport, host_list
 from hpcdl.doctor.preflight.slow_nodes import slow_nodes
-from hpcdl.doctor.units import format_rate, format_seconds
 from hpcdl.system.launcher_variables import OF_ALLOCATION, OF_RANK, OPEN_MPI_UNRESTRICTED, without
 
 _STAGES = {
@@ -34,7 +34,7 @@ _NEXT_STEPS = {
 
 
 @dataclass(frozen=True)
-class Trial:
+class CollectiveJob:
     library: str
     accelerator: str
     ranks: int
@@ -45,10 +45,12 @@ class Trial:
     severity: Severity = Severity.ERROR
 
 
-def trials(surveys: Sequence[Survey], allocation: Allocation | None) -> Iterator[Trial]:
-    first, hosts = surveys[0], [survey.host for survey in surveys]
+def jobs_to_try(
+    reports: Sequence[NodeReport], allocation: Allocation | None
+) -> Iterator[CollectiveJob]:
+    first, hosts = reports[0], [report.host for report in reports]
     traits = first.traits
-    gpus = min(map(_usable_gpus, surveys))
+    gpus = min(map(_usable_gpus, reports))
     accelerator = first.accelerator if gpus else "cpu"
     ranks = len(hosts) * gpus or max(2, len(hosts))
     shell = allocation.environment if allocation else without(os.environ, OF_RANK, OF_ALLOCATION)
@@ -60,32 +62,32 @@ def trials(surveys: Sequence[Survey], allocation: Allocation | None) -> Iterator
         run += [f"--accelerator={accelerator}", "--framework=pytorch"]
     else:
         shell |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HYDRA_IFACE"), "lo")
-    has_mpi = all(each.traits.get("MPI") not in (None, "none", "does not load") for each in surveys)
+    has_mpi = all(each.traits.get("MPI") not in (None, "none", "does not load") for each in reports)
     # On one host, a setting that asks for MPI would be refused by `hpcdl run`.
     by_itself = shell if allocation else {**shell, "HPCDL_TRANSPORT": "auto"}
     if has_mpi or len(hosts) == 1 or (traits.get("MPI") == "none" and "torch" in traits):
-        yield Trial("hpcdl", accelerator, ranks, hosts, "hpcdl run", run, by_itself)
+        yield CollectiveJob("hpcdl", accelerator, ranks, hosts, "hpcdl run", run, by_itself)
     if has_mpi and first.mpiexec and not allocation:
         severity = Severity.NOTE if first.is_login else Severity.ERROR
         over_mpi = {**OPEN_MPI_UNRESTRICTED, **shell, "HPCDL_TRANSPORT": "mpi"}
         mpiexec = [first.mpiexec, "-n", "2"]
-        yield Trial("hpcdl", "cpu", 2, hosts, first.mpiexec, mpiexec, over_mpi, severity)
+        yield CollectiveJob("hpcdl", "cpu", 2, hosts, first.mpiexec, mpiexec, over_mpi, severity)
     if "torch" in traits:
-        yield Trial("torch", accelerator, ranks, hosts, "hpcdl run", run, shell)
+        yield CollectiveJob("torch", accelerator, ranks, hosts, "hpcdl run", run, shell)
 
 
-def attempt(trial: Trial, seconds: float) -> tuple[list[Finding], list[str]]:
+def run_job(job: CollectiveJob, seconds: float) -> tuple[list[Finding], list[str]]:
     """What it found wrong, and what it found in order."""
     rank = children.python_command(
-        "preflight.collective_rank", trial.library, trial.accelerator, str(trial.ranks)
+        "preflight.collective_rank", job.library, job.accelerator, str(job.ranks)
     )
-    outcome = children.run([*trial.launcher, *rank], trial.environment, seconds)
-    where = f"{counted(trial.ranks, 'rank')} on {counted(len(trial.hosts), 'node')}"
+    outcome = children.run([*job.launcher, *rank], job.environment, seconds)
+    where = f"{counted(job.ranks, 'rank')} on {counted(len(job.hosts), 'node')}"
     result = outcome.messages.get("result")
     if outcome.status != 0 or result is None:
-        return [_failure(trial, outcome, where)], []
+        return [_failure(job, outcome, where)], []
     passed = [
-        f"allreduce by {trial.library} through {result['through']}: 4 MiB, {where}, "
+        f"allreduce by {job.library} through {result['through']}: 4 MiB, {where}, "
         + format_seconds(result["seconds"])
     ]
     speeds = result.get("speeds", [])
@@ -99,21 +101,21 @@ def attempt(trial: Trial, seconds: float) -> tuple[list[Finding], list[str]]:
     return findings, passed
 
 
-def _usable_gpus(survey: Survey) -> int:
+def _usable_gpus(report: NodeReport) -> int:
     """The collectives make their GPU tensors with torch."""
-    title = {"cuda": "CUDA", "rocm": "ROCm"}.get(survey.accelerator)
-    if survey.is_login or not title or title not in survey.traits.get("torch", ""):
+    title = {"cuda": "CUDA", "rocm": "ROCm"}.get(report.accelerator)
+    if report.is_login or not title or title not in report.traits.get("torch", ""):
         return 0
-    return survey.visible_gpus
+    return report.visible_gpus
 
 
-def _failure(trial: Trial, outcome: children.Outcome, where: str) -> Finding:
+def _failure(job: CollectiveJob, outcome: children.Outcome, where: str) -> Finding:
     stages: dict[str, list[str]] = {}
     for topic, stage in outcome.messages.items():
         if topic.startswith("rank "):
             stages.setdefault(stage, []).append(topic.split()[1])
     started = {host for hosts in stages.values() for host in hosts}
-    silent = [host for host in trial.hosts if host not in started]
+    silent = [host for host in job.hosts if host not in started]
     progress = [f"no rank started on {host_list(silent)}"] if silent else []
     progress += [
         f"{counted(len(stages[stage]), 'rank')} {doing}, on {host_list(sorted(set(stages[stage])))}"
@@ -124,19 +126,19 @@ def _failure(trial: Trial, outcome: children.Outcome, where: str) -> Finding:
     lines = list({re.sub(r"\d+", "", line): line for line in outcome.lines}.values())
     errors = [line for line in lines if _ERROR_LINE.search(line) and not _INDENTED.match(line)]
     is_unimportable = outcome.status is not None and set(stages) == {"started"}
-    fix = _NEXT_STEPS[trial.library]
+    fix = _NEXT_STEPS[job.library]
     if is_unimportable:
-        fix = f"Importing {trial.library} fails. Install it again, for this Python and system."
+        fix = f"Importing {job.library} fails. Install it again, for this Python and system."
     elif outcome.status is None:
         fix += " If the machine is only slow, raise --timeout."
     elif known := _known_fix(outcome):
         fix = known
-    owner = "hpcdl" if trial.library == "hpcdl" else "torch's own library"
+    owner = "hpcdl" if job.library == "hpcdl" else "torch's own library"
     return Finding(
-        f"{trial.library}-collective",
-        trial.severity,
+        f"{job.library}-collective",
+        job.severity,
         f"an allreduce through {owner}, with {where}, {outcome.ending}",
-        [f"the launcher was {trial.launcher_name}", *progress, *(errors[:3] or lines[-5:])],
+        [f"the launcher was {job.launcher_name}", *progress, *(errors[:3] or lines[-5:])],
         fix,
         hosts=silent,
     )

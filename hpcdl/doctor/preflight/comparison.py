@@ -1,4 +1,4 @@
-"""Joins the nodes' surveys, and says where the nodes differ."""
+"""Joins the nodes' reports, and says where the nodes differ."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _DIFFERENCES = {
 
 
 @dataclass(frozen=True)
-class Survey:
+class NodeReport:
     host: str
     findings: Sequence[Finding]
     traits: Mapping[str, str]
@@ -49,25 +49,25 @@ def host_list(hosts: Sequence[str]) -> str:
     return ", ".join(hosts[:_MOST_HOSTS_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def merged_findings(surveys: Sequence[Survey]) -> Iterator[Finding]:
+def merged_findings(reports: Sequence[NodeReport]) -> Iterator[Finding]:
     """Each once, with the evidence of the first node that has it."""
     groups: dict[tuple[str, str], list[tuple[str, Finding]]] = defaultdict(list)
-    for survey in surveys:
-        for finding in survey.findings:
-            groups[finding.id, finding.title].append((survey.host, finding))
+    for report in reports:
+        for finding in report.findings:
+            groups[finding.id, finding.title].append((report.host, finding))
     for group in groups.values():
         hosts, finding = [host for host, _ in group], group[0][1]
         title = finding.title
-        if len(surveys) > 1:
-            title += f" (on {'all nodes' if len(hosts) == len(surveys) else host_list(hosts)})"
+        if len(reports) > 1:
+            title += f" (on {'all nodes' if len(hosts) == len(reports) else host_list(hosts)})"
         yield dataclasses.replace(finding, title=title, hosts=hosts)
 
 
-def differences(surveys: Sequence[Survey]) -> Iterator[Finding]:
-    for trait in dict.fromkeys(name for survey in surveys for name in survey.traits):
+def differences(reports: Sequence[NodeReport]) -> Iterator[Finding]:
+    for trait in dict.fromkeys(name for report in reports for name in report.traits):
         hosts_with: dict[str, list[str]] = defaultdict(list)
-        for survey in surveys:
-            hosts_with[survey.traits.get(trait, "none")].append(survey.host)
+        for report in reports:
+            hosts_with[report.traits.get(trait, "none")].append(report.host)
         # What is asked of a running MPI is unknown, not different, where it did not start.
         if trait in ("MPI thread level", "GPU-aware MPI"):
             hosts_with.pop("none", None)
@@ -86,7 +86,7 @@ def differences(surveys: Sequence[Survey]) -> Iterator[Finding]:
         )
 
 
-def common_traits(surveys: Sequence[Survey]) -> Iterator[str]:
-    for trait, value in surveys[0].traits.items():
-        if not trait.startswith("$") and all(each.traits.get(trait) == value for each in surveys):
+def common_traits(reports: Sequence[NodeReport]) -> Iterator[str]:
+    for trait, value in reports[0].traits.items():
+        if not trait.startswith("$") and all(each.traits.get(trait) == value for each in reports):
             yield f"{trait}: {value}"

@@ -21,6 +21,7 @@ from hpcdl.doctor.checks import (
 )
 from hpcdl.doctor.checks.node import Node
 from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.doctor.preflight.comparison import NodeReport
 from hpcdl.system.mpi import find_mpiexec
 
 _AREAS = (mpi_paths, mpi_probe, mvapich, packages, frameworks, resources, interfaces, variables)
@@ -39,25 +40,20 @@ def findings_on(node: Node) -> Iterator[Finding]:
 def main(accelerator: str, node_count: str, probe_seconds: str) -> None:
     node = Node(node_count=int(node_count), probe_seconds=float(probe_seconds))
     node.accelerator = accelerator or _likely_accelerator(node)
-    findings = [dataclasses.asdict(finding) for finding in findings_on(node)]
+    findings = list(findings_on(node))
+    mpiexec = find_mpiexec(node.mpi) if node.mpi else None  # the one that horovodrun would take
+    report = NodeReport(
+        host=socket.gethostname(),
+        findings=findings,
+        traits=node.traits,
+        accelerator=node.accelerator,
+        is_login=node.is_login,
+        mpiexec=str(mpiexec.program) if mpiexec else "",
+        srun_plugin=node.mpi.stack.srun_mpi if node.mpi else "",
+        visible_gpus=_visible_gpus(node),
+    )
     place = os.environ["SLURM_NODEID"] if "SLURM_STEP_ID" in os.environ else "0"
-    survey = {
-        "host": socket.gethostname(),
-        "findings": findings,
-        "traits": node.traits,
-        "accelerator": node.accelerator,
-        "is_login": node.is_login,
-        "mpiexec": _mpiexec(node),
-        "srun_plugin": node.mpi.stack.srun_mpi if node.mpi else "",
-        "visible_gpus": _visible_gpus(node),
-    }
-    children.tell(place, survey)
-
-
-def _mpiexec(node: Node) -> str:
-    """The one that horovodrun would take."""
-    found = find_mpiexec(node.mpi) if node.mpi else None
-    return str(found.program) if found else ""
+    children.tell(place, dataclasses.asdict(report))
 
 
 def _likely_accelerator(node: Node) -> str:

@@ -1,4 +1,4 @@
-"""Surveys the nodes, compares them and tries collectives, all in other processes."""
+"""Checks the nodes, compares them and tries collectives, all in other processes."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+
+import msgspec
 
 from hpcdl.doctor import children
 from hpcdl.doctor.findings import Finding, Severity, most_severe_first
 from hpcdl.doctor.preflight import allocation as slurm
 from hpcdl.doctor.preflight import collective, comparison
-from hpcdl.doctor.preflight.comparison import Survey, host_list
+from hpcdl.doctor.preflight.comparison import NodeReport, host_list
 from hpcdl.system import ancestry
 from hpcdl.system.launcher_variables import OF_RANK, without
 
@@ -31,13 +32,13 @@ _RANK_VARIABLES = (
 @dataclass(frozen=True)
 class Options:
     timeout_seconds: float = 60
-    """For the survey of the nodes, and again for each collective."""
+    """For the nodes' checks, and again for each collective."""
     collective: bool = True
     accelerator: str | None = None
 
 
 @dataclass
-class Examination:
+class Result:
     findings: list[Finding] = field(default_factory=list)
     passed: list[str] = field(default_factory=list)
     """A line for each thing that was found to be in order."""
@@ -45,29 +46,29 @@ class Examination:
     """Empty where a launcher has started doctor several times, and another rank does the work."""
 
 
-def examine(options: Options) -> Examination:
+def run_preflight(options: Options) -> Result:
     rank = _own_rank()
     if rank not in (None, "0"):
-        return Examination()
-    result = Examination()
+        return Result()
+    result = Result()
     allocation = slurm.find_allocation(options.timeout_seconds)
     if isinstance(allocation, Finding):
         result.findings.append(allocation)
         allocation = None
     result.nodes = list(allocation.nodes) if allocation else [socket.gethostname()]
-    surveys, failures = _survey(result.nodes, allocation, options)
-    result.findings += [*failures, *comparison.merged_findings(surveys)]
-    if surveys:
-        result.findings += comparison.differences(surveys)
-        result.passed += comparison.common_traits(surveys)
+    reports, failures = _check_nodes(result.nodes, allocation, options)
+    result.findings += [*failures, *comparison.merged_findings(reports)]
+    if reports:
+        result.findings += comparison.differences(reports)
+        result.passed += comparison.common_traits(reports)
     if rank is not None:
         result.findings += slurm.own_cpu_mask()
     elif allocation and not failures:
         result.findings += slurm.plain_srun_cpu_masks(allocation, sys.executable)
-        result.findings += slurm.srun_plugin(allocation, surveys[0].srun_plugin)
+        result.findings += slurm.srun_plugin(allocation, reports[0].srun_plugin)
     if options.collective and not failures:
-        for trial in collective.trials(surveys, allocation):
-            findings, passed = collective.attempt(trial, options.timeout_seconds)
+        for job in collective.jobs_to_try(reports, allocation):
+            findings, passed = collective.run_job(job, options.timeout_seconds)
             known = {finding.id for finding in result.findings}
             result.findings += [finding for finding in findings if finding.id not in known]
             result.passed += passed
@@ -84,9 +85,9 @@ def _own_rank() -> str | None:
     return next((os.environ[name] for name in names if name in os.environ), None)
 
 
-def _survey(
+def _check_nodes(
     nodes: Sequence[str], allocation: slurm.Allocation | None, options: Options
-) -> tuple[list[Survey], list[Finding]]:
+) -> tuple[list[NodeReport], list[Finding]]:
     seconds = options.timeout_seconds
     arguments = (options.accelerator or "", str(len(nodes)), str(seconds / 2))
     command = children.python_command("preflight.on_node", *arguments)
@@ -95,14 +96,14 @@ def _survey(
     else:
         outcome = children.run(command, without(os.environ, OF_RANK), seconds)
     answers = [outcome.messages.get(str(place)) for place in range(len(nodes))]
-    surveys = [_as_survey(answer) for answer in answers if answer]
+    reports = [msgspec.convert(answer, NodeReport) for answer in answers if answer]
     silent = [place for place, answer in enumerate(answers) if not answer]
     if not silent:
-        return surveys, []
+        return reports, []
     # srun labels a task's lines with its number.
     own = [line for line in outcome.lines if re.match(rf"\s*0*{silent[0]}: ", line)]
     hosts = [nodes[place] for place in silent]
-    if allocation and outcome.status is not None and not surveys and not own:
+    if allocation and outcome.status is not None and not reports and not own:
         title = f"srun cannot start a step in job {os.environ['SLURM_JOB_ID']}"
         fix = "If the job has ended, leave this shell. Otherwise, mend what srun names."
         return [], [Finding("srun-failed", Severity.ERROR, title, outcome.lines[-4:], fix)]
@@ -116,12 +117,4 @@ def _survey(
         else "Install hpcdl again for this Python, on a file system that the nodes share.",
         hosts=hosts,
     )
-    return surveys, [failure]
-
-
-def _as_survey(answer: dict[str, Any]) -> Survey:
-    findings = [
-        Finding(**{**fields, "severity": Severity(fields["severity"])})
-        for fields in answer["findings"]
-    ]
-    return Survey(**{**answer, "findings": findings})
+    return reports, [failure]

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from hpcdl.common.units import format_rate
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.doctor.units import format_rate
 
 # The most that a healthy node may lag, as a factor. Two threads of one core halve a CPU's speed,
 # and a link through more switches is slower than one inside a rack.
@@ -46,7 +46,7 @@ def slow_nodes(ranks: Sequence[Mapping[str, Any]]) -> Iterator[Finding]:
 
 
 def _slow_links(ring: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
-    """A node is to blame if both its links are slow. That takes a third node to compare with."""
+    """A node is slow if both its links are slow. That takes a third node to compare with."""
     rates = [node["link"] for node in ring]
     for place, node in enumerate(ring if len(ring) > 2 else []):
         own = max(rates[place - 1], rates[place])

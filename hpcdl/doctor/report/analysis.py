@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hpcdl.common.wording import counted
 from hpcdl.doctor.report.events import EventStream, TimelineError
-from hpcdl.doctor.report.intervals import OVERLAPPED, TRANSFERRING, WAITING, Ledger
+from hpcdl.doctor.report.intervals import OVERLAPPED, TRANSFERRING, WAITING, IntervalTotals
 from hpcdl.doctor.report.operations import Operation, Timeline, with_estimates
 from hpcdl.doctor.report.summary import MessageSize, Rank, Summary, Tensor, TimeSpent
 
@@ -34,7 +34,7 @@ def summarise(path: Path) -> Summary:
 class _Tally:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._ledger = Ledger()
+        self._totals = IntervalTotals()
         self._operations = self._with_arrivals = 0
         self._ranks: dict[int, Rank] = {}
         self._late_until: dict[int, float] = {}
@@ -49,13 +49,13 @@ class _Tally:
         start, end, blocked = operation.start, operation.end, operation.blocked_since
         if start is None or operation.kind in _WITHOUT_DATA:
             start = end
-        self._ledger.note_moment(operation.first_ready)
-        self._ledger.note_moment(end)
+        self._totals.note_moment(operation.first_ready)
+        self._totals.note_moment(end)
         if 0 in operation.arrivals or not operation.arrivals:
-            self._ledger.add_transfer(start, end)
+            self._totals.add_transfer(start, end)
             if blocked is not None:
-                self._ledger.add_blocked(blocked, end)
-        self._ledger.settle_if_full()
+                self._totals.add_blocked(blocked, end)
+        self._totals.flush_if_full()
         if len(operation.arrivals) > 1:
             self._add_arrivals(operation)
         if operation.batch_bytes and start < end:
@@ -103,20 +103,20 @@ class _Tally:
         size.seconds += seconds
 
     def summary(self) -> Summary:
-        ledger, hosts = self._ledger, self._timeline.hosts
-        length = ledger.close()
+        totals, hosts = self._totals, self._timeline.hosts
+        length = totals.close()
         for number, host in enumerate(hosts):
             self._ranks.setdefault(number, Rank(number)).host = host
-        step = ledger.slice_length
+        step = totals.slice_length
         return Summary(
             writer="Horovod" if self._timeline.is_horovods else "hpcdl",
             operations=self._operations,
             operations_with_arrivals=self._with_arrivals,
-            seconds=_spent(length, ledger.total(WAITING), ledger.total(TRANSFERRING)),
-            overlapped_seconds=ledger.total(OVERLAPPED) * _SECONDS,
+            seconds=_spent(length, totals.total(WAITING), totals.total(TRANSFERRING)),
+            overlapped_seconds=totals.total(OVERLAPPED) * _SECONDS,
             slices=[
                 _spent(min(step, length - index * step), each[WAITING], each[TRANSFERRING])
-                for index, each in enumerate(ledger.slices)
+                for index, each in enumerate(totals.slices)
             ],
             ranks=[self._ranks[number] for number in sorted(self._ranks)],
             message_sizes=[self._sizes[key] for key in sorted(self._sizes)],

@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 from dataclasses import dataclass
 
+from hpcdl.common.units import format_rate, format_seconds, format_size
 from hpcdl.doctor.report.summary import Rank, Summary
-from hpcdl.doctor.units import format_rate, format_seconds, format_size
 
 # Shares of the whole time.
 _COSTLY_DELAY = 0.1
@@ -21,14 +21,14 @@ CACHE_ADVICE = (
 
 
 @dataclass(frozen=True)
-class Verdict:
+class MainFinding:
     id: str
     sentence: str
     advice: str = ""
     ranks: tuple[int, ...] = ()
 
 
-def judge(summary: Summary) -> Verdict:
+def main_finding(summary: Summary) -> MainFinding:
     spent, total = summary.seconds, summary.seconds.total or 1
     late = _late_ranks(summary)
     if late and 2 * late[0].delay_seconds > spent.transferring:
@@ -38,7 +38,7 @@ def judge(summary: Summary) -> Verdict:
             return _transfers(summary, spent.transferring / total)
         return _waiting(summary, spent.waiting / total)
     ranks = ", and no rank holds the others up" if summary.has_arrivals else ""
-    return Verdict(
+    return MainFinding(
         "healthy",
         f"Rank 0 computes for {spent.computing / total:.0%} of the time{ranks}.",
         "Communication is not what limits this job. Computing includes loading data."
@@ -60,7 +60,7 @@ def _late_ranks(summary: Summary) -> list[Rank]:
     return late if worst > 3 * statistics.median(others) else []
 
 
-def _straggler(summary: Summary, late: list[Rank]) -> Verdict:
+def _straggler(summary: Summary, late: list[Rank]) -> MainFinding:
     worst, numbers = late[0], tuple(sorted(rank.rank for rank in late))
     hosts = {rank.host for rank in late}
     who = f"Rank {worst.rank}"
@@ -70,7 +70,7 @@ def _straggler(summary: Summary, late: list[Rank]) -> Verdict:
     who += f" on {worst.host}" if worst.host and len(hosts) == 1 else ""
     total, longest = summary.seconds.total, worst.longest_delay_seconds
     if 2 * longest > worst.delay_seconds:
-        return Verdict(
+        return MainFinding(
             "late-once",
             f"{who} once kept the others waiting for {format_seconds(longest)}, "
             f"{longest / total:.0%} of the time, at {worst.longest_delay_at}.",
@@ -79,7 +79,7 @@ def _straggler(summary: Summary, late: list[Rank]) -> Verdict:
             numbers,
         )
     verb = "is slow: it keeps" if len(late) == 1 else "are slow: they keep"
-    return Verdict(
+    return MainFinding(
         "slow-rank",
         f"{who} {verb} the others waiting for {worst.delay_seconds / total:.0%} of the time.",
         "Compare its data, logging and CPU mask with the others'. "
@@ -88,12 +88,12 @@ def _straggler(summary: Summary, late: list[Rank]) -> Verdict:
     )
 
 
-def _transfers(summary: Summary, share: float) -> Verdict:
+def _transfers(summary: Summary, share: float) -> MainFinding:
     sizes = summary.message_sizes
     seconds = sum(size.seconds for size in sizes)
     small = sum(size.seconds for size in sizes if size.least_bytes < _SMALL_MESSAGE_BYTES)
     if 2 * small > seconds:
-        return Verdict(
+        return MainFinding(
             "small-messages",
             f"Transfers take {share:.0%} of the time, mostly for messages under "
             f"{format_size(_SMALL_MESSAGE_BYTES)}.",
@@ -104,22 +104,22 @@ def _transfers(summary: Summary, share: float) -> Verdict:
         "less, with Compression.fp16. If the network should be faster, run `hpcdl doctor`."
     )
     rate = f", at {format_rate(sum(size.bytes for size in sizes) / seconds)}" if seconds else ""
-    return Verdict("transfer-bound", f"Transfers take {share:.0%} of the time{rate}.", advice)
+    return MainFinding("transfer-bound", f"Transfers take {share:.0%} of the time{rate}.", advice)
 
 
-def _waiting(summary: Summary, share: float) -> Verdict:
+def _waiting(summary: Summary, share: float) -> MainFinding:
     waits = f"Rank 0 waits for {share:.0%} of the time"
     if not summary.has_arrivals:
         advice = CACHE_ADVICE if summary.writer == "Horovod" else ""
-        return Verdict("waiting", f"{waits}, and the timeline does not say for whom.", advice)
+        return MainFinding("waiting", f"{waits}, and the timeline does not say for whom.", advice)
     if 2 * sum(rank.delay_seconds for rank in summary.ranks) > summary.seconds.waiting:
-        return Verdict(
+        return MainFinding(
             "uneven",
             f"{waits}, for different ranks in turn.",
             "The ranks' steps vary in length. Even out the batches, and let the data loaders "
             "work further ahead.",
         )
-    return Verdict(
+    return MainFinding(
         "waiting",
         f"{waits}, though no rank comes much later than most.",
         "Rank 0 may have less work than the others. If not, group small blocking calls, and check "

@@ -7,7 +7,7 @@ _MOST_EDGES = 100_000
 _MOST_SLICES = 96
 
 
-class Ledger:
+class IntervalTotals:
     """Time is waiting if the program is blocked, and transferring if data moves as well."""
 
     def __init__(self) -> None:
@@ -16,7 +16,7 @@ class Ledger:
         self.slices: list[list[float]] = []
         """The three kinds of time in each equal slice from the origin on."""
         self._edges: list[tuple[float, int, int]] = []
-        self._settled_until = float("-inf")
+        self._flushed_until = float("-inf")
         self._blocked = self._moving = 0
 
     def note_moment(self, time: float) -> None:
@@ -30,8 +30,8 @@ class Ledger:
 
     def close(self) -> float:
         """Returns the time from the first moment to the last."""
-        self._settle(len(self._edges))
-        return self._settled_until - self.origin if self.origin is not None else 0
+        self._flush(len(self._edges))
+        return self._flushed_until - self.origin if self.origin is not None else 0
 
     def total(self, kind: int) -> float:
         return sum(each[kind] for each in self.slices)
@@ -40,26 +40,26 @@ class Ledger:
         if start < end:
             self._edges += ((start, blocked, moving), (end, -blocked, -moving))
 
-    def settle_if_full(self) -> None:
+    def flush_if_full(self) -> None:
         """Intervals come out of order, so the newer half stays open. One that reaches back past
         even that loses its beginning.
         """
         if len(self._edges) > _MOST_EDGES:
-            self._settle(_MOST_EDGES // 2)
+            self._flush(_MOST_EDGES // 2)
 
-    def _settle(self, count: int) -> None:
+    def _flush(self, count: int) -> None:
         self._edges.sort()
         for time, blocked, moving in self._edges[:count]:
             if self.origin is None:
-                self.origin = self._settled_until = time
-            if time > self._settled_until:
-                self._book(self._settled_until - self.origin, time - self.origin)
-                self._settled_until = time
+                self.origin = self._flushed_until = time
+            if time > self._flushed_until:
+                self._count(self._flushed_until - self.origin, time - self.origin)
+                self._flushed_until = time
             self._blocked += blocked
             self._moving += moving
         del self._edges[:count]
 
-    def _book(self, start: float, end: float) -> None:
+    def _count(self, start: float, end: float) -> None:
         while end > self.slice_length * _MOST_SLICES:
             self.slice_length *= 2
             pairs = zip(self.slices[::2], [*self.slices[1::2], [0.0] * 3])

@@ -8,16 +8,16 @@ from pathlib import Path
 import jinja2
 
 from hpcdl import __version__
+from hpcdl.common.units import format_rate, format_seconds, format_size
 from hpcdl.common.wording import counted
 from hpcdl.doctor.report import plots
-from hpcdl.doctor.report.finding import CACHE_ADVICE, Verdict
+from hpcdl.doctor.report.finding import CACHE_ADVICE, MainFinding
 from hpcdl.doctor.report.summary import Summary
-from hpcdl.doctor.units import format_rate, format_seconds, format_size
 
 _MOST_RANKS = 16
 
 
-def render(summary: Summary, verdict: Verdict, timeline_name: str) -> str:
+def render(summary: Summary, finding: MainFinding, timeline_name: str) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -37,7 +37,7 @@ def render(summary: Summary, verdict: Verdict, timeline_name: str) -> str:
     latest = heapq.nlargest(_MOST_RANKS, summary.ranks, key=lambda rank: rank.delay_seconds)
     return environment.get_template("page.html.j2").render(
         summary=summary,
-        verdict=verdict,
+        finding=finding,
         name=timeline_name,
         version=__version__,
         host_count=len({rank.host for rank in summary.ranks if rank.host}),

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hpcdl.common.units import format_round_seconds, format_size
 from hpcdl.doctor.report.summary import MessageSize, TimeSpent
-from hpcdl.doctor.units import format_seconds, format_size
 
 _MOST_TICKS = 5
 
@@ -54,7 +54,7 @@ def time_ticks(seconds: float) -> list[Tick]:
     power = 10 ** math.floor(math.log10(seconds / _MOST_TICKS))
     step = next(power * each for each in (1, 2, 5, 10) if power * each * _MOST_TICKS >= seconds)
     times = [step * index for index in range(int(seconds / step) + 1)]
-    return [Tick(100 * time / seconds, _round_seconds(time)) for time in times]
+    return [Tick(100 * time / seconds, format_round_seconds(time)) for time in times]
 
 
 def bandwidth(sizes: Sequence[MessageSize]) -> Bandwidth:
@@ -85,11 +85,6 @@ def _axis(values: Sequence[float]) -> range:
 
 def _at(value: float, axis: range) -> float:
     return 100 * (value - axis[0]) / (axis[-1] - axis[0])
-
-
-def _round_seconds(seconds: float) -> str:
-    number, unit = format_seconds(seconds).split()
-    return f"{float(number):g} {unit}" if seconds else "0"
 
 
 def _round_rate(power: int) -> str:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from ..plan import COPY, FLOAT32_BYTES, Plan
-from ..timing import Call, Contender, Team, WrongResultError, race
+from ..timing import Call, Variant, World, WrongResultError, time_interleaved
 from .libraries import Library
 
 # A prime, so that a chunk in the wrong place shows; small, so that every sum is exact.
@@ -16,20 +16,20 @@ _PATTERN_PERIOD = 1021
 
 
 def time_allreduce(
-    size_bytes: int, libraries: Sequence[Library], team: Team, plan: Plan
-) -> dict[Contender, list[float]]:
+    size_bytes: int, libraries: Sequence[Library], world: World, plan: Plan
+) -> dict[Variant, list[float]]:
     tensor = torch.empty(size_bytes // FLOAT32_BYTES, dtype=torch.float32, device=plan.device)
     sums = {
-        Contender(library.name, form): call
+        Variant(library.name, form): call
         for library in libraries
         for form, call in library.allreduce_forms(tensor).items()
     }
-    copy = {Contender(COPY, "Tensor.copy_"): partial(torch.empty_like(tensor).copy_, tensor)}
+    copy = {Variant(COPY, "Tensor.copy_"): partial(torch.empty_like(tensor).copy_, tensor)}
 
-    verify_sums(sums, tensor, team)
+    verify_sums(sums, tensor, world)
     tensor.zero_()  # Any other value would overflow under repeated sums.
-    seconds = race({**sums, **copy}, team, plan.pace)
-    verify_sums(sums, tensor, team)  # Again, now that the libraries' caches are warm.
+    seconds = time_interleaved({**sums, **copy}, world, plan.budget)
+    verify_sums(sums, tensor, world)  # Again, now that the libraries' caches are warm.
     return seconds
 
 
@@ -37,11 +37,11 @@ def pattern(elements: int, period: int = _PATTERN_PERIOD) -> torch.Tensor:
     return torch.arange(1.0, period + 1).repeat(elements // period + 1)[:elements]
 
 
-def verify_sums(sums: Mapping[Contender, Call], tensor: torch.Tensor, team: Team) -> None:
+def verify_sums(sums: Mapping[Variant, Call], tensor: torch.Tensor, world: World) -> None:
     first = pattern(tensor.numel()).to(tensor.device)
-    expected = (first * team.size).add_(sum(range(team.size)))
+    expected = (first * world.size).add_(sum(range(world.size)))
     for who, call in sums.items():
-        torch.add(first, team.rank, out=tensor)
+        torch.add(first, world.rank, out=tensor)
         call()
         if not torch.equal(tensor, expected):
             size_bytes = tensor.numel() * FLOAT32_BYTES

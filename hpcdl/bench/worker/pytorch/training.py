@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from ..plan import BARRIER, NO_COMMUNICATION, Plan
-from ..timing import Call, Contender, Team, WrongResultError, check_replicas, race
+from ..timing import Call, Variant, World, WrongResultError, check_replicas, time_interleaved
 from .libraries import Library, Trainer, local_trainer
 from .models import model_and_batches
 
@@ -19,26 +19,26 @@ _RELATIVE_TOLERANCE = 1e-3
 
 
 def time_training(
-    name: str, libraries: Sequence[Library], team: Team, plan: Plan
-) -> dict[Contender, list[float]]:
-    model, batches = model_and_batches(name, team.size, plan.device)
-    trainers = checked_trainers(model, batches, libraries, team)
+    name: str, libraries: Sequence[Library], world: World, plan: Plan
+) -> dict[Variant, list[float]]:
+    model, batches = model_and_batches(name, world.size, plan.device)
+    trainers = checked_trainers(model, batches, libraries, world)
     alone = local_trainer(model)
-    everyone = {**trainers, Contender(NO_COMMUNICATION, "SGD"): alone}
+    everyone = {**trainers, Variant(NO_COMMUNICATION, "SGD"): alone}
     if "horovod" not in plan.libraries:  # Its barrier takes a whole cycle.
-        everyone[Contender(BARRIER, "SGD")] = replace(alone, after_backward=team.barrier)
-    seconds = race(step_calls(everyone, batches[team.rank]), team, plan.pace)
-    verify_replicas(trainers, team)
+        everyone[Variant(BARRIER, "SGD")] = replace(alone, after_backward=world.barrier)
+    seconds = time_interleaved(step_calls(everyone, batches[world.rank]), world, plan.budget)
+    verify_replicas(trainers, world)
     return seconds
 
 
 def checked_trainers(
-    model: torch.nn.Module, batches: torch.Tensor, libraries: Sequence[Library], team: Team
-) -> dict[Contender, Trainer]:
+    model: torch.nn.Module, batches: torch.Tensor, libraries: Sequence[Library], world: World
+) -> dict[Variant, Trainer]:
     """Each has a copy of `model`, and has shown in one step that it averages the gradients."""
     model.zero_grad()
     trainers = {
-        Contender(library.name, form): trainer
+        Variant(library.name, form): trainer
         for library in libraries
         for form, trainer in library.training_forms(partial(copy.deepcopy, model)).items()
     }
@@ -47,19 +47,17 @@ def checked_trainers(
             model(each).square().mean().backward()
         for parameter in model.parameters():  # A scaled loss would round differently in TF32.
             assert parameter.grad is not None
-            parameter.grad.div_(team.size)
+            parameter.grad.div_(world.size)
         for who, trainer in trainers.items():
-            step(trainer, batches[team.rank])
+            step(trainer, batches[world.rank])
             _verify_gradients(who, trainer.model, reference=model)
     return trainers
 
 
-def step_calls(trainers: Mapping[Contender, Trainer], batch: torch.Tensor) -> dict[Contender, Call]:
+def step_calls(trainers: Mapping[Variant, Trainer], batch: torch.Tensor) -> dict[Variant, Call]:
     # Whether it is faster to free the gradients or to zero them depends on library and allocator.
     return {
-        Contender(who.library, f"{who.form}, set_to_none={free}"): partial(
-            step, trainer, batch, free
-        )
+        Variant(who.library, f"{who.form}, set_to_none={free}"): partial(step, trainer, batch, free)
         for who, trainer in trainers.items()
         for free in (True, False)
     }
@@ -72,15 +70,15 @@ def step(trainer: Trainer, batch: torch.Tensor, set_to_none: bool = True) -> Non
     trainer.optimizer.step()
 
 
-def verify_replicas(trainers: Mapping[Contender, Trainer], team: Team) -> None:
+def verify_replicas(trainers: Mapping[Variant, Trainer], world: World) -> None:
     for who, trainer in trainers.items():
         weights = trainer.model.parameters()
         check_replicas(
-            who, [float(each.detach().sum(dtype=torch.float64)) for each in weights], team
+            who, [float(each.detach().sum(dtype=torch.float64)) for each in weights], world
         )
 
 
-def _verify_gradients(who: Contender, model: torch.nn.Module, reference: torch.nn.Module) -> None:
+def _verify_gradients(who: Variant, model: torch.nn.Module, reference: torch.nn.Module) -> None:
     for own, expected in zip(model.parameters(), reference.parameters()):
         assert expected.grad is not None
         error = math.inf if own.grad is None else (own.grad - expected.grad).abs().max()

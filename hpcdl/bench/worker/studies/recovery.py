@@ -1,4 +1,4 @@
-"""One rank of the job that `recovery` times. Its files hold readings of the host's clock."""
+"""One rank of the job that bench/recovery.py times. Its files hold readings of the clock."""
 
 from __future__ import annotations
 

@@ -9,46 +9,46 @@ import torch
 from ..plan import ADASUM, FLOAT32_BYTES, SUMS, Plan
 from ..pytorch.allreduce import pattern
 from ..pytorch.libraries import Hpcdl
-from ..timing import Call, Contender, Team, WrongResultError, race
+from ..timing import Call, Variant, World, WrongResultError, time_interleaved
 
 _EXACT_IN_BFLOAT16 = 251
 
 
-def time_reductions(size_bytes: int, team: Hpcdl, plan: Plan) -> dict[Contender, list[float]]:
+def time_reductions(size_bytes: int, world: Hpcdl, plan: Plan) -> dict[Variant, list[float]]:
     # They share the memory, so that none is luckier with the cache.
     memory = torch.empty(size_bytes // FLOAT32_BYTES)
     tensors = {name: memory.view(getattr(torch, name)) for name in SUMS}
-    allreduce_, hvd = team.hvd.allreduce_, team.hvd
+    allreduce_, hvd = world.hvd.allreduce_, world.hvd
     sums = {name: partial(allreduce_, tensor, op=hvd.Sum) for name, tensor in tensors.items()}
     adasum = partial(allreduce_, memory, op=hvd.Adasum)
 
     def verify() -> None:
         for name, call in sums.items():
-            _verify_sum(call, tensors[name], team)
-        _verify_adasum(adasum, memory, team)
+            _verify_sum(call, tensors[name], world)
+        _verify_adasum(adasum, memory, world)
 
     verify()
-    calls = {Contender(name, "allreduce_"): call for name, call in {**sums, ADASUM: adasum}.items()}
+    calls = {Variant(name, "allreduce_"): call for name, call in {**sums, ADASUM: adasum}.items()}
     # Zeros never overflow in a sum. Adasum, which could skip them, leaves equal inputs as they are.
     prepare = {name: partial(memory.fill_, float(name == ADASUM)) for name in (*SUMS, ADASUM)}
-    seconds = race(calls, team, plan.pace.shortened(2), prepare)
+    seconds = time_interleaved(calls, world, plan.budget.shortened(2), prepare)
     verify()
     return seconds
 
 
-def _verify_sum(call: Call, tensor: torch.Tensor, team: Team) -> None:
+def _verify_sum(call: Call, tensor: torch.Tensor, world: World) -> None:
     values = pattern(tensor.numel(), _EXACT_IN_BFLOAT16)
-    tensor.copy_(values + team.rank % 2)
+    tensor.copy_(values + world.rank % 2)
     call()
-    if not torch.equal(tensor, (values * team.size + team.size // 2).to(tensor.dtype)):
+    if not torch.equal(tensor, (values * world.size + world.size // 2).to(tensor.dtype)):
         raise WrongResultError(f"hpcdl summed {tensor.dtype} wrongly")
 
 
-def _verify_adasum(call: Call, tensor: torch.Tensor, team: Team) -> None:
+def _verify_adasum(call: Call, tensor: torch.Tensor, world: World) -> None:
     """Adasum adds orthogonal inputs and averages equal ones."""
     whole = pattern(tensor.numel())
     own_part = torch.zeros_like(whole)
-    own_part[team.rank :: team.size] = whole[team.rank :: team.size]
+    own_part[world.rank :: world.size] = whole[world.rank :: world.size]
     for given in (own_part, whole):
         tensor.copy_(given)
         call()

@@ -80,13 +80,13 @@ def _together(me: ThreadRank) -> None:
 
 def _stragglers(me: ThreadRank) -> None:
     """Gradients come in bursts, whose times and lengths differ from rank to rank."""
-    dice, handles = random.Random(me.rank), []
-    cuts = [0, *sorted(dice.sample(range(1, GRADIENTS), BURSTS - 1)), GRADIENTS]
+    generator, handles = random.Random(me.rank), []
+    cuts = [0, *sorted(generator.sample(range(1, GRADIENTS), BURSTS - 1)), GRADIENTS]
     for start, end in zip(cuts, cuts[1:]):
         if me.rank == 0 and start:
-            me.await_quiet()
+            me.wait_until_idle()
         me.meet()
-        time.sleep(dice.uniform(0, _BURST_SPREAD_SECONDS))
+        time.sleep(generator.uniform(0, _BURST_SPREAD_SECONDS))
         handles += [me.allreduce(name, _EMPTY, BATCHED) for name in _NAMES[start:end]]
     for handle in handles:
         me.wait_as_backward_does(handle)
@@ -96,7 +96,7 @@ def _blocked(me: ThreadRank) -> None:
     """All ranks but one are blocked in a call, through rounds that the late one takes part in."""
     if me.rank == 0:
         pending = me.allreduce("accuracy", _EMPTY, PROMPT)
-        me.await_quiet()
+        me.wait_until_idle()
     me.allreduce("loss", _EMPTY, BLOCKING)
     if me.rank != 0:
         pending = me.allreduce("accuracy", _EMPTY, PROMPT)

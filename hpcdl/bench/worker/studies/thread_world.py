@@ -19,7 +19,7 @@ from .counting_network import Endpoint
 Result = TypeVar("Result")
 
 _ALLREDUCE, _FLOAT32 = _core.KINDS.index("allreduce"), _core.DTYPES.index("float32")
-_QUIET_SECONDS = 0.04  # Several times what the engine waits to fuse, or to call itself stuck
+_IDLE_SECONDS = 0.04  # Several times what the engine waits to fuse, or to call itself stuck
 
 
 class ThreadRank:
@@ -56,11 +56,11 @@ class ThreadRank:
         self.engine.wait_or_give_way(self._queue, handle)
         handle.wait()
 
-    def await_quiet(self) -> None:
+    def wait_until_idle(self) -> None:
         """Rounds are slow among hundreds of threads, so a pause must last until they are over."""
         before = -1
         while before != (before := self._endpoint.messages_of_all()):
-            time.sleep(_QUIET_SECONDS)
+            time.sleep(_IDLE_SECONDS)
 
     def counts(self) -> dict[str, int]:
         return {

@@ -16,41 +16,41 @@ from ..pytorch.libraries import Hpcdl
 from ..pytorch.models import model_and_batches
 from ..pytorch.training import checked_trainers, step, verify_replicas
 from ..records import append_record
-from ..timing import Call, Contender, race
+from ..timing import Call, Variant, time_interleaved
 
 Workload = tuple[Call, Call]  # What is timed, and a check for afterwards
 
 
 def run_plan(plan: Plan, folder: Path) -> None:
     torch.set_num_threads(1)
-    team = Hpcdl()
-    team.init()
-    plan.check_world(team.size, team.nodes)
+    world = Hpcdl()
+    world.init()
+    plan.check_world(world.size, world.nodes)
     cases: list[tuple[str, int | str, Callable[[], Workload]]] = [
-        *((CHUNK_BYTES, size, partial(_allreduce, size, team)) for size in plan.sizes_bytes),
-        *((FUSION_BYTES, name, partial(_training, name, team)) for name in plan.models),
+        *((CHUNK_BYTES, size, partial(_allreduce, size, world)) for size in plan.sizes_bytes),
+        *((FUSION_BYTES, name, partial(_training, name, world)) for name in plan.models),
     ]
     for variable, case, make in cases:
         gc.collect()  # Hooks keep the previous models alive in cycles.
-        seconds = _time_candidates(plan.candidates, variable, make, team, plan)
-        if team.rank == 0:
+        seconds = _time_candidates(plan.candidates, variable, make, world, plan)
+        if world.rank == 0:
             append_record(folder, "tuning", case=case, variable=variable, trials=seconds)
-    team.barrier()
+    world.barrier()
 
 
 def _time_candidates(
     candidates: Mapping[str, list[int]],
     variable: str,
     make: Callable[[], Workload],
-    team: Hpcdl,
+    world: Hpcdl,
     plan: Plan,
 ) -> dict[str, list[float]]:
     def restart(value: int) -> None:
         defaults = {name: str(values[0]) for name, values in candidates.items()}
         os.environ.update({**defaults, variable: str(value)})
-        team.barrier()
-        team.close()
-        team.init()
+        world.barrier()
+        world.close()
+        world.init()
 
     def prepare(value: int) -> None:
         restart(value)
@@ -59,24 +59,24 @@ def _time_candidates(
     for value in candidates[variable]:
         restart(value)
         call, verify = make()
-    calls = {Contender(str(value), ""): call for value in candidates[variable]}
+    calls = {Variant(str(value), ""): call for value in candidates[variable]}
     before = {str(value): partial(prepare, value) for value in candidates[variable]}
-    seconds = race(calls, team, plan.pace, before)
+    seconds = time_interleaved(calls, world, plan.budget, before)
     verify()
     return {who.library: trials for who, trials in seconds.items()}
 
 
-def _allreduce(size_bytes: int, team: Hpcdl) -> Workload:
+def _allreduce(size_bytes: int, world: Hpcdl) -> Workload:
     tensor = torch.empty(size_bytes // FLOAT32_BYTES)
-    ((form, call),) = team.allreduce_forms(tensor).items()
-    verify = partial(verify_sums, {Contender(team.name, form): call}, tensor, team)
+    ((form, call),) = world.allreduce_forms(tensor).items()
+    verify = partial(verify_sums, {Variant(world.name, form): call}, tensor, world)
     verify()
     tensor.zero_()
     return call, verify
 
 
-def _training(name: str, team: Hpcdl) -> Workload:
-    model, batches = model_and_batches(name, team.size, "cpu")
-    trainers = checked_trainers(model, batches, [team], team)
+def _training(name: str, world: Hpcdl) -> Workload:
+    model, batches = model_and_batches(name, world.size, "cpu")
+    trainers = checked_trainers(model, batches, [world], world)
     (trainer,) = trainers.values()
-    return partial(step, trainer, batches[team.rank]), partial(verify_replicas, trainers, team)
+    return partial(step, trainer, batches[world.rank]), partial(verify_replicas, trainers, world)

@@ -13,7 +13,8 @@ import pytest
 from support import HPCDL, ROOT, conda_prefix, require
 
 DOCTOR = [*HPCDL, "doctor", "--json", "--timeout=120"]
-# Importing torch is most of what an examination costs.
+SHARED_STARTUP = (ROOT / "tests/support/site/sitecustomize.py").read_text()
+# Importing torch is most of what these checks cost.
 NO_TORCH = "import sys; sys.modules['torch'] = None\n"
 
 
@@ -21,7 +22,7 @@ NO_TORCH = "import sys; sys.modules['torch'] = None\n"
 def doctor(tmp_path):
     def run(*command, startup=NO_TORCH, **variables):
         """`startup` runs in every Python. Returns the exit code and the JSON."""
-        (tmp_path / "sitecustomize.py").write_text(startup)
+        (tmp_path / "sitecustomize.py").write_text(SHARED_STARTUP + startup)
         base = {"PATH": "/usr/bin:/bin", "HOME": tmp_path, "PYTHONPATH": tmp_path}
         environment = {name: str(value) for name, value in (base | variables).items()}
         done = subprocess.run(
