@@ -28,7 +28,7 @@ from hpcdl.torch.tensors import operations
 
 collectives = front_end
 Compression = compression.Compression
-never_compiled = eager.never_compiled
+never_compiled = dynamo.never_compiled
 run_elastic = retry.run
 to_tensor = keras.ops.convert_to_tensor
 
