@@ -1,1 +1,1 @@
-"""What every front end shares: settings, start-up, process sets and collectives."""
+"""What every front end shares. Begin with session.py; api/ has `init()`, ops/ the collectives."""

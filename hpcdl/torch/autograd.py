@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hpcdl.runtime import session
-from hpcdl.runtime.ops.collectives import Collectives
+from hpcdl.runtime.ops.collectives import Collectives, Reduction
 from hpcdl.runtime.ops.operations import Average, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 
@@ -43,31 +43,17 @@ class DifferentiableCollectives(Collectives[Tensor]):
     def _has_gradient(self, tensor: Tensor) -> bool:
         return getattr(tensor, "requires_grad", False)
 
-    def _allreduce(
-        self,
-        tensors: list[Tensor],
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        process_set: ProcessSet,
-    ) -> tuple[Tensor, ...]:
-        plain, how = super()._allreduce, (op, prescale, postscale, process_set)
+    def _allreduce(self, tensors: list[Tensor], how: Reduction) -> tuple[Tensor, ...]:
+        plain, of_gradients = super()._allreduce, (_for_gradient(how[0], "allreduce"), *how[1:])
         return _apply(
-            lambda inputs: plain(inputs, name, *how),
-            lambda gradients: self._allreduce(gradients, _for_gradient(name, "allreduce"), *how),
+            lambda inputs: plain(inputs, how),
+            lambda gradients: self._allreduce(gradients, of_gradients),
             tensors,
         )
 
-    def _reducescatter(
-        self,
-        tensors: list[Tensor],
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        process_set: ProcessSet,
-    ) -> tuple[Tensor, ...]:
+    def _reducescatter(self, tensors: list[Tensor], how: Reduction) -> tuple[Tensor, ...]:
+        name, op, prescale, postscale, process_set = how
+
         def backward(gradients: list[Tensor]) -> Sequence[Tensor]:
             if op not in (Average, Sum):
                 raise NotImplementedError("reducescatter has a gradient for Sum and Average only")
@@ -75,8 +61,8 @@ class DifferentiableCollectives(Collectives[Tensor]):
             scaled = [gradient * factor for gradient in gradients]
             return self._allgather(scaled, _for_gradient(name, "reducescatter"), process_set)
 
-        plain, how = super()._reducescatter, (op, prescale, postscale, process_set)
-        return _apply(lambda inputs: plain(inputs, name, *how), backward, tensors)
+        plain = super()._reducescatter
+        return _apply(lambda inputs: plain(inputs, how), backward, tensors)
 
     def _allgather(
         self, tensors: list[Tensor], name: str | None, process_set: ProcessSet
@@ -88,7 +74,7 @@ class DifferentiableCollectives(Collectives[Tensor]):
             gradient_name = _for_gradient(name, "allgather")
             (rows,) = plain([torch.tensor(my_rows).T], gradient_name, process_set)
             starts = rows[: process_set.rank()].sum(0).tolist()
-            whole = self._allreduce(gradients, gradient_name, Average, 1, 1, process_set)
+            whole = self._allreduce(gradients, (gradient_name, Average, 1, 1, process_set))
             return [each.narrow(0, at, own[0]) for each, at, own in zip(whole, starts, my_rows)]
 
         return _apply(lambda inputs: plain(inputs, name, process_set), backward, tensors)
@@ -98,7 +84,7 @@ class DifferentiableCollectives(Collectives[Tensor]):
     ) -> Tensor:
         def backward(gradients: list[Tensor]) -> Sequence[Tensor]:
             gradient_name = _for_gradient(name, "broadcast")
-            (mean,) = self._allreduce(gradients, gradient_name, Average, 1, 1, process_set)
+            (mean,) = self._allreduce(gradients, (gradient_name, Average, 1, 1, process_set))
             return [mean if session.current_place().rank == root_rank else torch.zeros_like(mean)]
 
         plain = super()._broadcast

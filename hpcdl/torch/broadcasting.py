@@ -1,4 +1,4 @@
-"""Gives all ranks one rank's model and optimizer."""
+"""`broadcast_parameters` and `broadcast_optimizer_state`: all ranks start from one rank's."""
 
 from __future__ import annotations
 

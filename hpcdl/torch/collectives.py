@@ -1,4 +1,4 @@
-"""The collectives on PyTorch's tensors. The module has its name from Horovod."""
+"""The collectives on PyTorch's tensors, as programs call them."""
 
 from __future__ import annotations
 

@@ -1,10 +1,13 @@
-"""The collectives as programs call them, with Horovod's names and argument order."""
+"""The collectives as programs call them, with Horovod's names and argument order.
+
+Each hands its tensors to the front end's `Operations`, in operations.py.
+"""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, Callable, Generic
+from typing import Any, Callable, Generic, Optional
 
 from hpcdl.runtime import gpu
 from hpcdl.runtime.compression import NoneCompressor
@@ -12,6 +15,9 @@ from hpcdl.runtime.ops import operations
 from hpcdl.runtime.ops.handles import hand_out
 from hpcdl.runtime.ops.operations import BLOCKING, PROMPT, Average, Operations, Sum, T
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+
+Reduction = tuple[Optional[str], int, float, float, ProcessSet]
+"""The name, op, prescale factor, postscale factor and process set."""
 
 
 def reduce_op(average: bool | None, op: int | None) -> int:
@@ -66,7 +72,7 @@ class Collectives(Generic[T]):
         """
         how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
         if compression is not NoneCompressor or self._has_gradient(tensor):
-            return self._reduce_copies(self._allreduce, [tensor], compression, *how)[0]
+            return self._reduce_compressed(self._allreduce, [tensor], compression, how)[0]
         result: T = self.operations.allreduce([tensor], *how, BLOCKING, False, True)
         return result
 
@@ -99,19 +105,8 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """`allreduce`, returning a handle."""
-        return hand_out(
-            self.operations.allreduce(
-                [tensor],
-                name,
-                reduce_op(average, op),
-                prescale_factor,
-                postscale_factor,
-                process_set,
-                PROMPT,
-                in_place=False,
-                single=True,
-            )
-        )
+        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
+        return hand_out(self.operations.allreduce([tensor], *how, PROMPT, False, True))
 
     def allreduce_async_(
         self,
@@ -139,17 +134,8 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
         """Reduces several tensors as one operation, and returns a list."""
-        op = reduce_op(average, op)
-        return self._reduce_copies(
-            self._allreduce,
-            tensors,
-            compression,
-            name,
-            op,
-            prescale_factor,
-            postscale_factor,
-            process_set,
-        )
+        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
+        return self._reduce_compressed(self._allreduce, tensors, compression, how)
 
     def grouped_allreduce_(
         self,
@@ -162,18 +148,8 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
         """`grouped_allreduce` in place."""
-        result: tuple[T, ...] = self.operations.allreduce(
-            list(tensors),
-            name,
-            reduce_op(average, op),
-            prescale_factor,
-            postscale_factor,
-            process_set,
-            BLOCKING,
-            in_place=True,
-            single=False,
-        )
-        return result
+        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
+        return tuple(self.operations.allreduce([*tensors], *how, BLOCKING, True, False))
 
     def grouped_allreduce_async(
         self,
@@ -186,19 +162,8 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """`grouped_allreduce`, returning a handle."""
-        return hand_out(
-            self.operations.allreduce(
-                list(tensors),
-                name,
-                reduce_op(average, op),
-                prescale_factor,
-                postscale_factor,
-                process_set,
-                PROMPT,
-                in_place=False,
-                single=False,
-            )
-        )
+        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
+        return hand_out(self.operations.allreduce([*tensors], *how, PROMPT, False, False))
 
     def grouped_allreduce_async_(
         self,
@@ -211,19 +176,8 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """`grouped_allreduce` in place, returning a handle."""
-        return hand_out(
-            self.operations.allreduce(
-                list(tensors),
-                name,
-                reduce_op(average, op),
-                prescale_factor,
-                postscale_factor,
-                process_set,
-                PROMPT,
-                in_place=True,
-                single=False,
-            )
-        )
+        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
+        return hand_out(self.operations.allreduce([*tensors], *how, PROMPT, True, False))
 
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -349,7 +303,7 @@ class Collectives(Generic[T]):
         """Reduces, and returns this rank's share of the rows. The first ranks get any spare."""
         how = name, op, prescale_factor, postscale_factor, process_set
         if compression is not NoneCompressor or self._has_gradient(tensor):
-            return self._reduce_copies(self._reducescatter, [tensor], compression, *how)[0]
+            return self._reduce_compressed(self._reducescatter, [tensor], compression, how)[0]
         result: T = self.operations.reducescatter([tensor], *how, BLOCKING, True)
         return result
 
@@ -364,16 +318,8 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> list[T]:
         """`reducescatter` of several tensors as one operation."""
-        return self._reduce_copies(
-            self._reducescatter,
-            tensors,
-            compression,
-            name,
-            op,
-            prescale_factor,
-            postscale_factor,
-            process_set,
-        )
+        how = name, op, prescale_factor, postscale_factor, process_set
+        return self._reduce_compressed(self._reducescatter, tensors, compression, how)
 
     def reducescatter_async(
         self,
@@ -385,18 +331,8 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         """`reducescatter`, returning a handle."""
-        return hand_out(
-            self.operations.reducescatter(
-                [tensor],
-                name,
-                op,
-                prescale_factor,
-                postscale_factor,
-                process_set,
-                PROMPT,
-                single=True,
-            )
-        )
+        how = name, op, prescale_factor, postscale_factor, process_set
+        return hand_out(self.operations.reducescatter([tensor], *how, PROMPT, True))
 
     def grouped_reducescatter_async(
         self,
@@ -408,18 +344,8 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         """`grouped_reducescatter`, returning a handle."""
-        return hand_out(
-            self.operations.reducescatter(
-                list(tensors),
-                name,
-                op,
-                prescale_factor,
-                postscale_factor,
-                process_set,
-                PROMPT,
-                single=False,
-            )
-        )
+        how = name, op, prescale_factor, postscale_factor, process_set
+        return hand_out(self.operations.reducescatter([*tensors], *how, PROMPT, False))
 
     def send(
         self, tensor: T, dst: int, tag: int = 0, process_set: ProcessSet = global_process_set
@@ -446,17 +372,17 @@ class Collectives(Generic[T]):
         """`recv`, returning a handle."""
         return hand_out(self.operations.recv(tensor, src, tag, process_set, PROMPT))
 
-    def _reduce_copies(
+    def _reduce_compressed(
         self,
-        reduce: Callable[..., Sequence[T]],
+        reduce: Callable[[list[T], Reduction], Sequence[T]],
         tensors: Iterable[T],
         compression: Any,
-        *arguments: Any,
+        how: Reduction,
     ) -> list[T]:
         if compression is NoneCompressor:
-            return list(reduce(list(tensors), *arguments))
+            return list(reduce(list(tensors), how))
         packed = [compression.compress(tensor) for tensor in tensors]
-        reduced = reduce([tensor for tensor, _ in packed], *arguments)
+        reduced = reduce([tensor for tensor, _ in packed], how)
         return [compression.decompress(tensor, ctx) for tensor, (_, ctx) in zip(reduced, packed)]
 
     # The blocking forms that return new tensors. A front end overrides them to add gradients.
@@ -464,43 +390,11 @@ class Collectives(Generic[T]):
     def _has_gradient(self, tensor: T) -> bool:
         return False
 
-    def _allreduce(
-        self,
-        tensors: list[T],
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        process_set: ProcessSet,
-    ) -> tuple[T, ...]:
-        return tuple(
-            self.operations.allreduce(
-                tensors,
-                name,
-                op,
-                prescale,
-                postscale,
-                process_set,
-                BLOCKING,
-                in_place=False,
-                single=False,
-            )
-        )
+    def _allreduce(self, tensors: list[T], how: Reduction) -> tuple[T, ...]:
+        return tuple(self.operations.allreduce(tensors, *how, BLOCKING, False, False))
 
-    def _reducescatter(
-        self,
-        tensors: list[T],
-        name: str | None,
-        op: int,
-        prescale: float,
-        postscale: float,
-        process_set: ProcessSet,
-    ) -> tuple[T, ...]:
-        return tuple(
-            self.operations.reducescatter(
-                tensors, name, op, prescale, postscale, process_set, BLOCKING, single=False
-            )
-        )
+    def _reducescatter(self, tensors: list[T], how: Reduction) -> tuple[T, ...]:
+        return tuple(self.operations.reducescatter(tensors, *how, BLOCKING, False))
 
     def _allgather(
         self, tensors: list[T], name: str | None, process_set: ProcessSet

@@ -42,9 +42,9 @@ def check(named: Named, array_of: Callable[[Any], Any], process_set: ProcessSet)
         ranks_with.setdefault(each, []).append(rank)
     if len(ranks_with) == 1:
         return
-    # One rank speaks for all that are alike.
-    speaks = ranks_with[whole][0] == process_set.ranks[process_set.rank() or 0]
-    gathered = allgather_object(own if speaks else None, "consistency", process_set)
+    # One rank sends the digests for all that are alike.
+    sends = ranks_with[whole][0] == process_set.ranks[process_set.rank() or 0]
+    gathered = allgather_object(own if sends else None, "consistency", process_set)
     digests = [each for each in gathered if each is not None]
     # Keras numbers its layers as it makes them, so each rank uses its own names.
     _explain([name for name, _ in named], list(ranks_with.values()), digests)
@@ -60,17 +60,17 @@ def digest(value: Any) -> bytes:
     return hasher.digest()[:16]
 
 
-def _explain(names: list[str], camps: list[list[int]], digests: list[list[bytes]]) -> None:
-    for ranks, theirs in zip(camps, digests):
+def _explain(names: list[str], groups: list[list[int]], digests: list[list[bytes]]) -> None:
+    for ranks, theirs in zip(groups, digests):
         if len(theirs) != len(digests[0]):
             raise MismatchError(
                 f"rank {ranks[0]} has {len(theirs)} variables, "
-                f"and rank {camps[0][0]} has {len(digests[0])}"
+                f"and rank {groups[0][0]} has {len(digests[0])}"
             )
     drifted: dict[str, list[int]] = {}
     findings = []
     for index, versions in enumerate(zip(*digests)):
-        holders = {rank: bits for ranks, bits in zip(camps, versions) for rank in ranks}
+        holders = {rank: bits for ranks, bits in zip(groups, versions) for rank in ranks}
         usual = Counter(holders.values()).most_common(1)[0][0]  # in a tie, the lowest rank's
         if odd := sorted(rank for rank, bits in holders.items() if bits != usual):
             name = names[index]
