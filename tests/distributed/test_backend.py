@@ -2,15 +2,18 @@
 
 import ast
 import functools
+import importlib.metadata
 from pathlib import Path
 
 import pytest
-import torch
+from packaging.version import Version
 
+from support.forked import TORCH, run_forked
 from support.gpu import torch_gpus
 from support.ranks import run_ranks
 
 CASES = Path(__file__).parent / "cases"
+AUTOLOADS = Version(importlib.metadata.version("torch")) >= Version("2.5")
 MODULES = ("collectives", "overlap", "mismatches", "training")
 NAMES = [
     node.name
@@ -19,7 +22,7 @@ NAMES = [
     if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
 ]
 JOBS = [
-    pytest.param(3, "hpcdl", "", id="one-node"),
+    pytest.param(3, "by hand", "", id="one-node"),
     pytest.param(4, "mvapich", "abab", id="two-nodes", marks=pytest.mark.slow),
     pytest.param(3, "cuda", "", id="cuda"),
 ]
@@ -29,12 +32,14 @@ JOBS = [
 def run_job(size, launcher, nodes):
     variables = {
         "TEST_MODULES": " ".join(MODULES),
-        "TEST_IMPORT_HPCDL": "1" if torch.__version__ < "2.5" else "",
+        "TEST_IMPORT_HPCDL": "" if AUTOLOADS else "1",
     }
     if launcher == "cuda":
         launcher, on_gpus = torch_gpus("nccl")
         variables.update(on_gpus, TEST_DEVICE="cuda")
     script = CASES / "run_cases.py"
+    if launcher == "by hand":
+        return run_forked(size, script, TORCH, env=variables, check=False, timeout=240)
     return run_ranks(
         size, script, launcher=launcher, nodes=nodes, env=variables, check=False, timeout=240
     )
@@ -53,4 +58,4 @@ def test_case(size, launcher, nodes, name):
 @pytest.mark.parametrize(("size", "launcher", "nodes"), JOBS)
 def test_the_job_ends_cleanly(size, launcher, nodes):
     job = run_job(size, launcher, nodes)
-    assert job.returncodes == [0] and "Traceback" not in job.output, job.output
+    assert not any(job.returncodes) and "Traceback" not in job.output, job.output

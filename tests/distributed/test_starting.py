@@ -1,15 +1,17 @@
 """init_process_group("hpcdl") under each launcher and without one, and leaving again."""
 
+import importlib.metadata
 import subprocess
 import sys
 import textwrap
 
 import pytest
-import torch
+from packaging.version import Version
 
+from support.forked import TORCH, run_forked
 from support.ranks import run_ranks
 
-AUTOLOADS = torch.__version__ >= "2.5"
+AUTOLOADS = Version(importlib.metadata.version("torch")) >= Version("2.5")
 PRELUDE = f"""\
 import os, socket, sys
 import torch
@@ -30,6 +32,8 @@ def count(group=None):
     dist.all_reduce(totals[-1], group=group)
     return int(totals[-1])
 """
+# Nothing is compiled under a launcher here, and to import Dynamo would double each rank's cost.
+WITHOUT_DYNAMO = "torch._disable_dynamo = lambda function: function\n"
 THREE_WORLDS = """
         from harness import RANK, SIZE, report
         for place in ({}, {}, {"rank": SIZE - 1 - RANK, "world_size": SIZE}):
@@ -46,10 +50,13 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def run(tmp_path):
-    def run_script(size, program, **options):
-        script = tmp_path / "script.py"
-        script.write_text(PRELUDE + textwrap.dedent(program))
-        return run_ranks(size, script, **options)
+    def run_script(size, program, launcher="by hand", imports=TORCH, **options):
+        script, body = tmp_path / "script.py", textwrap.dedent(program)
+        if launcher in ("by hand", "plain"):
+            script.write_text(PRELUDE + body)
+            return run_forked(size, script, imports, launcher=launcher, **options)
+        script.write_text(PRELUDE + WITHOUT_DYNAMO + body)
+        return run_ranks(size, script, launcher=launcher, **options)
 
     return run_script
 
@@ -67,7 +74,8 @@ def test_plain_python_has_gloo_untouched_and_loads_hpcdl_only_when_asked(run):
             dist.destroy_process_group()
         report(sorted(name for name in sys.modules if name.startswith("hpcdl")))
     """
-    (reports,) = run(1, program + THREE_WORLDS, launcher="plain").reports
+    # Not forked from Dynamo, which adds a backend of its own.
+    (reports,) = run(1, program + THREE_WORLDS, launcher="plain", imports=()).reports
     assert reports == [["hpcdl", "hpcdl.torch_backend"], *[[1, 1]] * 3]
 
 
@@ -92,7 +100,6 @@ def test_a_launcher_is_enough_and_a_world_can_be_made_again(run, launcher):
     assert run(2, THREE_WORLDS, launcher=launcher).reports == [[[2, 2]] * 3] * 2
 
 
-@slow
 def test_the_variables_of_srun_are_enough_on_one_node(run):
     program = """
         from harness import FOLDER, RANK, report
@@ -144,14 +151,15 @@ def test_processes_that_the_program_starts_itself(run, start_method):
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(ports[1]))
             check()
 
-        if __name__ == "__main__":
+        if __name__ != "__main__":  # spawned
+            {WITHOUT_DYNAMO}
+        else:
             ports = free_port(), free_port()
             torch.multiprocessing.start_processes(work, (ports,), 2, start_method="{start_method}")
     """
     run(1, program, launcher="plain")
 
 
-@slow
 def test_an_hpcdl_group_in_a_gloo_world(run):
     program = """
         from harness import RANK, raises, report
@@ -178,7 +186,7 @@ def test_a_rank_that_cleans_up_after_an_exception_holds_nobody_up(run):
         finally:
             dist.destroy_process_group()
     """
-    job = run(2, program, launcher="by hand", check=False)
+    job = run(2, program, check=False)
     assert job.returncodes == [0, 1], job.output
     assert "rank 1" in job.results[0] and "bad sample" in job.results[0]
 

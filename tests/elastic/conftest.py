@@ -21,7 +21,7 @@ class Jobs:
 
     def start(self, *command, **variables):
         paths = [PROGRAMS, ROOT / "tests" / "collectives" / "suite"]
-        paths += [variables.pop("PYTHONPATH")] if "PYTHONPATH" in variables else []
+        paths.append(variables.pop("PYTHONPATH", os.environ["PYTHONPATH"]))
         environment = {
             **{name: text for name, text in os.environ.items() if not name.startswith(_STALE)},
             "OMP_NUM_THREADS": "1",

@@ -1,5 +1,7 @@
 """The retry loop, the commits and the file, with real processes and no framework."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,20 @@ import hpcdl
 from support import HPCDL
 
 SAMPLES = 50
+STALL = """
+import time
+import hpcdl
+
+@hpcdl.elastic.run
+def train(state):
+    print("attempt", flush=True)
+    if hpcdl.rank() == 1:
+        time.sleep(600)
+    hpcdl.barrier()
+
+hpcdl.init()
+train(hpcdl.elastic.ObjectState(step=0))
+"""
 
 
 def counted(jobs, processes):
@@ -21,11 +37,22 @@ def counted(jobs, processes):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-def test_committed_steps_cover_each_sample_once(jobs, rank):
-    jobs.run("-np 3 --min-np 2", "counting.py", "lose", rank)
+def test_committed_steps_cover_each_sample_once_and_each_world_has_a_timeline(jobs, rank):
+    jobs.run("-np 3 --min-np 2", "counting.py", "lose", rank, HPCDL_TIMELINE="t.json")
     sizes = counted(jobs, 2)
     assert sizes[:3] == [3, 3, 3] and set(sizes[3:]) == {2}
     assert [each["resets"] for each in jobs.results("count")] == [[2], [2]]
+    first, second = (json.loads((jobs.folder / n).read_text()) for n in ("t.json", "t.2.json"))
+    assert [len(events[0]["args"]["hosts"]) for events in (first, second)] == [3, 2]
+    assert {event["name"] for event in second if event["ph"] == "X"} == {"0", "1"}
+
+
+def test_a_stall_ends_the_job_and_is_not_retried(jobs):
+    (program := jobs.folder / "stall.py").write_text(STALL)
+    output = jobs.run("-np 2 --min-np 1", program, status=1, HPCDL_STALL_SHUTDOWN_SECONDS="4")
+    assert output.count("attempt") == 2 and output.count("The job ends now") == 1, output
+    assert "did not call it (slow)" in output and "line 9, in train" in output
+    assert "giving up on the job: an operation has stalled" in output
 
 
 def test_the_newest_commit_wins_though_rank_0_lacks_it(jobs):

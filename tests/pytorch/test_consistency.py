@@ -1,6 +1,6 @@
 """`check_consistency` names what has drifted apart, and on which ranks."""
 
-from support.ranks import run_ranks
+from support.forked import TORCH, run_forked
 
 
 def test_r12_a_parameter_altered_on_purpose_is_named():
@@ -48,4 +48,4 @@ def test_r12_a_parameter_altered_on_purpose_is_named():
         "exp_avg of 1.bias on ranks [2] differs from rank 0's",
         {"0.weight": [0], "exp_avg of 1.bias": [2]},
     ]
-    assert run_ranks(3, program).results == [expected] * 3
+    assert run_forked(3, program, TORCH).results == [expected] * 3

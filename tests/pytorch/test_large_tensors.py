@@ -35,5 +35,6 @@ PROGRAM = """
 @pytest.mark.slow
 @pytest.mark.parametrize(("launcher", "nodes"), [("hpcdl", "aa"), ("mpich", "ab")])
 def test_past_two_billion_elements(launcher, nodes):
-    job = run_ranks(2, PROGRAM, launcher=launcher, nodes=nodes, timeout=240)
+    huge_pages = {"THP_MEM_ALLOC_ENABLE": "1"}  # spares torch a million page faults
+    job = run_ranks(2, PROGRAM, launcher=launcher, nodes=nodes, env=huge_pages, timeout=240)
     assert job.results == ["right"] * 2

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.forked import TORCH, run_forked
 from support.gpu import torch_gpus
 from support.ranks import run_ranks
 
@@ -27,6 +28,8 @@ def job_on(launcher, nodes):
         launcher, variables = torch_gpus(launcher.split()[1])
         env.update(variables, TEST_DEVICE="cuda")
     script = CASES / "run_cases.py"
+    if launcher == "by hand":
+        return run_forked(len(nodes), script, TORCH, env=env, check=False, timeout=240)
     return run_ranks(
         len(nodes), script, launcher=launcher, nodes=nodes, env=env, check=False, timeout=240
     )
@@ -36,7 +39,7 @@ def job_on(launcher, nodes):
 @pytest.mark.parametrize(
     ("launcher", "nodes"),
     [
-        ("hpcdl", "aa"),
+        ("by hand", "aa"),
         pytest.param("mpich", "aab", marks=pytest.mark.slow),
         ("cuda staged", "aa"),
         ("cuda nccl", "aaa"),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.forked import run_forked
 from support.ranks import MPIS, run_ranks
 
 
@@ -22,7 +23,7 @@ def test_before_init_and_after_shutdown():
             report([hpcdl.is_initialized(), hpcdl.synchronize(handle)])
             hpcdl.shutdown()
     """
-    assert run_ranks(1, source, launcher="plain").reports == [[[True, 5]] * 2]
+    assert run_forked(1, source, launcher="plain").reports == [[[True, 5]] * 2]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_removed_process_sets_give_their_memory_back():
                 report(shared_bytes())
             hpcdl.remove_process_set(pair)
     """
-    first, last = run_ranks(3, source).reports[0]
+    first, last = run_forked(3, source).reports[0]
     assert 0 < last < 4 * first
 
 
@@ -123,7 +124,7 @@ def test_process_sets_given_to_init():
         hpcdl.shutdown()
         report([each.process_set_id for each in sets])
     """
-    assert run_ranks(2, source).reports == [[[0, 1, 2], [None, None]]] * 2
+    assert run_forked(2, source).reports == [[[0, 1, 2], [None, None]]] * 2
 
 
 def test_shutdown_fails_what_is_pending_on_other_threads():
@@ -138,9 +139,44 @@ def test_shutdown_fails_what_is_pending_on_other_threads():
             announce("done")
         wait_for("done")
     """
-    message, _ = run_ranks(2, source).results
+    message, _ = run_forked(2, source).results
     assert message.startswith("StoppedError: allreduce 'never' failed because rank 0")
     assert "has shut down" in message
+
+
+def test_a_handle_outlasts_shutdown_until_the_next_init():
+    source = """
+        init()
+        first, second = hpcdl.allreduce_async(1), hpcdl.allreduce_async(2)
+        wait_until(lambda: hpcdl.poll(first) and hpcdl.poll(second))
+        hpcdl.shutdown()
+        report(hpcdl.synchronize(first))
+        init()
+        third = hpcdl.allreduce_async(3)
+        report([hpcdl.synchronize(second), hpcdl.synchronize(third)])
+    """
+    assert run_forked(1, source).reports == [[1, [None, 3]]]
+
+
+def test_a_session_and_its_state_are_freed():
+    source = """
+        import weakref
+        from hpcdl.runtime import session
+
+        class Kept:
+            pass
+
+        init()
+        ended, kept = weakref.ref(session.active), weakref.ref(session.state[Kept])
+        hpcdl.allreduce_async(1, name=f"dropped, and never matched {RANK}")
+        hpcdl.barrier()
+        hpcdl.shutdown()
+        wait_until(lambda: ended() is None)
+        assert kept() is session.state[Kept]
+        init()
+        report(kept() is None)
+    """
+    assert run_forked(2, source).results == [True, True]
 
 
 def test_a_forked_child_knows_its_rank_but_cannot_communicate():
@@ -153,7 +189,7 @@ def test_a_forked_child_knows_its_rank_but_cannot_communicate():
             sys.exit()
         report([os.waitpid(child, 0)[1], hpcdl.allreduce(1, op=hpcdl.Sum)])
     """
-    for rank, (in_child, in_parent) in enumerate(run_ranks(2, source).reports):
+    for rank, (in_child, in_parent) in enumerate(run_forked(2, source).reports):
         assert in_child[0] == rank
         assert "forked child" in in_child[1]
         assert in_parent == [0, 2]
@@ -182,7 +218,7 @@ def test_a_forked_child_can_free_what_is_left_of_an_earlier_job(relic):
             os._exit(0)
         report([os.waitpid(child, 0)[1], hpcdl.allreduce(1, op=hpcdl.Sum)])
     """
-    assert run_ranks(2, source).results == [[0, 2]] * 2
+    assert run_forked(2, source).results == [[0, 2]] * 2
 
 
 def test_a_rank_that_never_calls_init_is_named():
@@ -195,12 +231,12 @@ def test_a_rank_that_never_calls_init_is_named():
 def test_init_gives_up_after_the_start_timeout():
     env = {"RANK": "0", "WORLD_SIZE": "3", "MASTER_PORT": "none", "HPCDL_START_TIMEOUT": "1"}
     source = "os.environ['MASTER_ADDR'] = os.getcwd(); report(outcome(init))"
-    (message,) = run_ranks(1, source, launcher="plain", env=env).results
+    (message,) = run_forked(1, source, launcher="plain", env=env).results
     assert "rank 1, 2 did not call init()" in message
     assert "HPCDL_START_TIMEOUT" in message
 
 
 def test_two_processes_with_one_rank_are_refused():
     source = "os.environ['RANK'] = str(min(RANK, 1)); report(outcome(init))"
-    job = run_ranks(3, source, launcher="by hand")
+    job = run_forked(3, source)
     assert job.results == ["InitError: two processes of this job claim to be rank 1"] * 3

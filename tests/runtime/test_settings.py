@@ -5,6 +5,7 @@ import pytest
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
 
+from support.forked import run_forked
 from support.ranks import run_ranks
 
 
@@ -44,7 +45,7 @@ def test_init_refuses_a_bad_setting_and_works_once_it_is_mended():
         init()
         report(hpcdl.allreduce(1, op=hpcdl.Sum))
     """
-    assert run_ranks(2, source).results == [2, 2]
+    assert run_forked(2, source).results == [2, 2]
 
 
 def test_a_bad_setting_on_one_mpi_rank_ends_the_job():
