@@ -3,17 +3,13 @@
 import re
 import sys
 import tarfile
-from pathlib import Path
-
-import pytest
 
 from hpcdl.cluster.slurm.job_record import JobRecord
 
 from support import conda_prefix
+from support.slurm import ON_RANK, on_lab
 
-pytestmark = pytest.mark.slow
-
-SCRIPT = Path(__file__).with_name("fail.py")
+SCRIPT = ON_RANK / "fail.py"
 STALL_LIMITS = ("--env=HPCDL_STALL_WARNING_SECONDS=2", "--env=HPCDL_STALL_SHUTDOWN_SECONDS=4")
 
 
@@ -135,10 +131,10 @@ def fails_in_part_of_an_array(shell):
     assert healthy == f"No problem found in job {job}_0, which is COMPLETED.\n"
 
 
+@on_lab()
 def test_the_first_line_names_the_true_cause(cluster):
-    cases = (
+    cluster.side_by_side(
         *(reaches_the_time_limit, raises, segfaults, is_killed, is_stopped, skips_a_collective),
         *(is_slow, has_the_wrong_mpi_plugin, misses_a_module, fails_in_part_of_an_array),
         has_the_number_of_another_cluster_s_job,
     )
-    cluster.for_each({case.__name__: case for case in cases}, lambda shell, _, case: case(shell))

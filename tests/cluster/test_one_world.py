@@ -5,13 +5,9 @@ import shlex
 import sys
 from pathlib import Path
 
-import pytest
+from support import conda_prefix, framework_variables
+from support.slurm import SLURM_LAB, on_lab
 
-from support import ROOT, conda_prefix, framework_variables
-
-pytestmark = pytest.mark.slow
-
-ON_LOGIN = (str(ROOT / "tests" / "slurm-lab"), "run")
 PLACE = """
 import os, sys, hpcdl
 if sys.argv[1:] == ["used-heap"]:
@@ -27,12 +23,10 @@ BOTH_NODES = "node1 0/2, node2 1/2"
 ALONE = "node1 0/1"
 
 
-@pytest.fixture
-def check_all(cluster, lab):
+def check_all(cluster, cases):
     """Each case is a shell command, and what its ranks print. None stands for a refusal."""
     cluster.variables.update(
         framework_variables("torch"),
-        SLURM_LAB_DIR=str(lab),
         PATH=f"{Path(sys.executable).parent}:{cluster.variables['PATH']}",
         HPCDL_MPI_HOME=str(conda_prefix("mpich")),
         SLURM_MPI_TYPE="pmi2",
@@ -42,12 +36,14 @@ def check_all(cluster, lab):
     def check(shell, _, case):
         command, expected = case
         (shell.directory / "place.py").write_text(PLACE)
-        result = shell.run(*ON_LOGIN, "bash", "-c", command, status=None if not expected else 0)
+        result = shell.run(
+            SLURM_LAB, "run", "bash", "-c", command, status=None if not expected else 0
+        )
         output = result.stdout + result.stderr
         assert ", ".join(sorted(re.findall(r"=(\w+ \d/\d)=", output))) == (expected or ""), output
         assert expected or (result.returncode and "HPCDL_SEPARATE_WORLDS=1" in output), output
 
-    return lambda cases: cluster.for_each(cases, check)
+    cluster.for_each(cases, check)
 
 
 def on_terminal(command):
@@ -61,7 +57,8 @@ def typed(command, start="srun -N2 --pty"):
     return on_terminal(f"{start} bash --norc -ic {shlex.quote(line)}")
 
 
-def test_only_an_interactive_shell_is_no_task(check_all):
+@on_lab()
+def test_only_an_interactive_shell_is_no_task(cluster):
     step = "salloc -N2 srun --interactive --preserve-env --pty"  # as use_interactive_step runs it
     batch = "sbatch -N2 -W -o log --wrap 'hpcdl run --launcher=srun python place.py'; cat log"
     cases = {
@@ -75,10 +72,11 @@ def test_only_an_interactive_shell_is_no_task(check_all):
             BOTH_NODES,
         ),
     }
-    check_all(cases)
+    check_all(cluster, cases)
 
 
-def test_launchers_within_launchers(check_all):
+@on_lab()
+def test_launchers_within_launchers(cluster):
     mpiexec = f"{conda_prefix('mpich')}/bin/mpiexec"
     mpirun = f"{conda_prefix('openmpi')}/bin/mpirun --allow-run-as-root"
     spawn = "for i in 0 2; do RANK=$((SLURM_PROCID + i)) WORLD_SIZE=4 python place.py & done; wait"
@@ -108,10 +106,11 @@ def test_launchers_within_launchers(check_all):
             "node1 0/1, node2 0/1",
         ),
     }
-    check_all(cases)
+    check_all(cluster, cases)
 
 
-def test_steps_of_any_shape_and_programs_with_a_used_heap(check_all):
+@on_lab()
+def test_steps_of_any_shape_and_programs_with_a_used_heap(cluster):
     arbitrary = "echo node2,node1 >hosts; SLURM_HOSTFILE=hosts srun -m arbitrary -n2"
     used_heap = "srun -N2 --ntasks-per-node=2 python place.py used-heap"
     four_ranks = "node1 0/4, node1 1/4, node2 2/4, node2 3/4"
@@ -127,10 +126,11 @@ def test_steps_of_any_shape_and_programs_with_a_used_heap(check_all):
             BOTH_NODES,
         ),
     }
-    check_all(cases)
+    check_all(cluster, cases)
 
 
-def test_horovodrun_with_mpi_in_an_allocation(check_all):
+@on_lab()
+def test_horovodrun_with_mpi_in_an_allocation(cluster):
     cases = {}
     for mpi in ("mpich", "openmpi"):
         start = f"env HPCDL_MPI_HOME={conda_prefix(mpi)} horovodrun --mpi"
@@ -141,4 +141,4 @@ def test_horovodrun_with_mpi_in_an_allocation(check_all):
         )
     beyond = "salloc -N1 horovodrun -H login:1,node2:1 python place.py as-slurm-says"  # by ssh
     cases["other-hosts"] = beyond, "login 0/2, node2 1/2"
-    check_all(cases)
+    check_all(cluster, cases)

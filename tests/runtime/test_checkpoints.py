@@ -1,4 +1,4 @@
-"""preempted(), checkpoints and gpu_index() on one host. Needs no cluster."""
+"""preempted(), checkpoints and gpu_index() on one host."""
 
 import os
 import pickle
@@ -11,6 +11,12 @@ import pytest
 import hpcdl
 
 from support import HPCDL, ROOT
+from support.shell import QUICK_START, Shell
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell.at_home(tmp_path, **QUICK_START)
 
 
 def run(shell, ranks, program, **options):
@@ -162,18 +168,18 @@ def test_a_bad_checkpoint_is_not_taken_for_none(tmp_path, contents, cause):
         hpcdl.load_checkpoint(tmp_path / "state")
 
 
-@pytest.mark.parametrize(
-    ("visible", "index"),
-    [
-        ({}, 3),
-        ({"CUDA_VISIBLE_DEVICES": "3,2,1,0"}, 3),
-        ({"CUDA_VISIBLE_DEVICES": "3"}, 0),
-        ({"ROCR_VISIBLE_DEVICES": "5", "HIP_VISIBLE_DEVICES": "0,1,2,3"}, 0),
-    ],
-)
-def test_local_rank_3_takes_the_only_visible_gpu(shell, visible, index):
-    program = "import hpcdl; print(hpcdl.gpu_index())"
-    assert shell.run(sys.executable, "-c", program, LOCAL_RANK=3, **visible).stdout == f"{index}\n"
+def test_local_rank_3_takes_the_only_visible_gpu(shell):
+    program = """
+import os, hpcdl
+print(hpcdl.gpu_index())
+for visible in ("3,2,1,0", "3"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    print(hpcdl.gpu_index())
+del os.environ["CUDA_VISIBLE_DEVICES"]
+os.environ.update(ROCR_VISIBLE_DEVICES="5", HIP_VISIBLE_DEVICES="0,1,2,3")
+print(hpcdl.gpu_index())
+"""
+    assert shell.run(sys.executable, "-c", program, LOCAL_RANK=3).stdout == "3\n3\n0\n0\n"
 
 
 @pytest.mark.slow

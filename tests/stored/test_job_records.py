@@ -1,6 +1,6 @@
 """Job folders as release 8c99ceb wrote them, long after Slurm has forgotten their jobs.
 
-tests/cluster/test_job_life.py queues one of their scripts.
+tests/cluster/slurm/test_job_life.py queues one of their scripts.
 """
 
 import json

@@ -1,7 +1,6 @@
 """`hpcdl modules install`, checked with real Lmod and real Environment Modules."""
 
 import json
-import os
 import shlex
 import site
 import stat
@@ -14,7 +13,9 @@ import pytest
 import hpcdl
 from hpcdl import _core
 
-from support import conda_prefix
+from support import HPCDL, conda_prefix
+from support.shell import make_venv
+from support.slurm import on_lab
 
 VERSION = hpcdl.__version__
 PYTHON = f"py{sys.version_info.major}{sys.version_info.minor}"
@@ -67,11 +68,11 @@ def add_packages(programs, files):
 
 
 @pytest.fixture
-def make_install(make_venv):
+def make_install(tmp_path):
     """Makes another environment, which sees this one's packages behind its own `files`."""
 
     def make(name, files=()):
-        programs = make_venv(name)
+        programs = make_venv(tmp_path / name)
         lines = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
         add_packages(programs, {"shared.pth": "".join(lines), **dict(files)})
         (programs / "hpcdl").write_text('#!/bin/sh\nexec "${0%/*}/python" -m hpcdl "$@"\n')
@@ -84,8 +85,10 @@ def make_install(make_venv):
 @pytest.fixture
 def install(login_shell, tree):
     def install(programs, *options, **keywords):
-        command = (programs / "hpcdl", "modules", "install", tree, "--framework=pytorch")
-        return login_shell.run(*command, *options, **keywords)
+        arguments = ("modules", "install", tree, "--framework=pytorch", *options)
+        if list(programs.parent.glob("lib/*/site-packages/z.pth")):  # which changes hpcdl itself
+            return login_shell.run(programs / "hpcdl", *arguments, **keywords)
+        return login_shell.hpcdl(*arguments, python=programs / "python", **keywords)
 
     return install
 
@@ -245,9 +248,9 @@ def test_a_hierarchy_has_a_place_for_a_stack_without_an_mpi_module(install, here
     "steps", ['module load hpcdl-pytorch; source "$2"', 'source "$2"; module load hpcdl-pytorch']
 )
 @pytest.mark.slow
-def test_a_venv_keeps_its_own_torch(bash, install, here, make_venv, tree, tmp_path, steps):
+def test_a_venv_keeps_its_own_torch(bash, install, here, tree, tmp_path, steps):
     install(here)
-    own = make_venv("own")
+    own = make_venv(tmp_path / "own")
     add_packages(own, {"torch/version.py": "", "sitecustomize.py": "import os; os.seen = True"})
     program = "import os, torch, horovod, hpcdl._core, numpy; print(torch.__file__, os.seen)"
     output = bash(
@@ -296,7 +299,7 @@ def test_each_framework_gets_a_module(bash, login_shell, make_install, tree):
             "mxnet_cu112-1.9.1.dist-info/METADATA": "",
         },
     )
-    login_shell.run(programs / "hpcdl", "modules", "install", tree)
+    login_shell.hpcdl("modules", "install", tree, python=programs / "python")
     assert sorted(path.name for path in tree.glob(f"*-{PYTHON}-*")) == [
         full_name("cuda11.2-nompi", "mxnet"),
         full_name("rocm6.1-nompi"),
@@ -343,11 +346,8 @@ def test_the_default_changes_only_on_request(bash, install, make_install, tree):
 
 
 def test_files_are_readable_by_all_whatever_the_umask(shell, tmp_path):
-    previous = os.umask(0o077)
-    try:
-        result = shell.hpcdl("modules", "install", tmp_path / "site" / "modules")
-    finally:
-        os.umask(previous)
+    install = (*HPCDL, "modules", "install", tmp_path / "site" / "modules")
+    result = shell.run("bash", "-c", 'umask 077; "$@"', "bash", *install)
     for path in (tmp_path / "site", *(tmp_path / "site").rglob("*")):
         assert stat.S_IMODE(path.stat().st_mode) == (0o755 if path.is_dir() else 0o644)
     assert "closed to other users" in result.stderr  # pytest's folder is private
@@ -448,8 +448,8 @@ def test_a_dependency_that_does_not_load_is_refused(bash, here, tree, tmp_path):
         assert text in result.stderr
 
 
-def test_packages_that_only_this_process_sees_are_refused(shell, make_venv, tmp_path):
-    programs = make_venv("bare")
+def test_packages_that_only_this_process_sees_are_refused(shell, tmp_path):
+    programs = make_venv(tmp_path / "bare")
     (programs / "hpcdl").touch(0o755)
     program = f"import site; site.addsitedir({site.getsitepackages()[0]!r}); import hpcdl.__main__"
     result = shell.run(
@@ -468,22 +468,26 @@ print("result", total, hvd.cross_size(), sys.prefix, *map(os.getenv, sys.argv[1:
 """
 
 
-@pytest.mark.slow
-def test_a_job_gets_everything_from_the_module(cluster, system, install, here, make_venv, tree):
+@on_lab()
+def test_a_job_gets_everything_from_the_module(cluster):
     """Under Lmod from the module alone; under Environment Modules in an empty venv on top."""
-    mpi = conda_prefix("mvapich")
+    mpi, tree = conda_prefix("mvapich"), cluster.home / "the site's modules"
     (cluster.directory / "site.toml").write_text(f'partition = "gpu"\nmpi_home = "{mpi}"\n')
-    install(here, "--site=site.toml")
-    programs = here if system == "lmod" else make_venv("own")
-    output = in_module_shell(
-        cluster,
-        system,
-        """
-        module use "$1"; module load hpcdl-pytorch
-        [[ $(command -v python) == "$2/python" ]] || source "$2/activate"
-        horovodrun --version
-        hpcdl submit -N 2 --wait -- python -c "$3" HPCDL_MPI_HOME SLURM_JOB_PARTITION
-        """,
-        *(tree, programs, JOB),
-    ).stdout
-    assert output.count(f"result 3 2 {programs.parent} {mpi} gpu") == 2
+    cluster.hpcdl("modules", "install", tree, "--framework=pytorch", "--site=site.toml")
+
+    def check(shell, system, programs):
+        output = in_module_shell(
+            shell,
+            system,
+            """
+            module use "$1"; module load hpcdl-pytorch
+            [[ $(command -v python) == "$2/python" ]] || source "$2/activate"
+            horovodrun --version
+            hpcdl submit -N 2 --wait -- python -c "$3" HPCDL_MPI_HOME SLURM_JOB_PARTITION
+            """,
+            *(tree, programs, JOB),
+        ).stdout
+        assert output.count(f"result 3 2 {programs.parent} {mpi} gpu") == 2
+
+    own = make_venv(cluster.home / "own")
+    cluster.for_each({"lmod": Path(sys.executable).parent, "environment-modules": own}, check)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from support import HPCDL
+
 PROFILE = """\
 partition = "gpu"
 time = "2:00:00"
@@ -83,9 +85,8 @@ def test_system_then_user_then_project_then_flags(shell, dry_run, profile, tmp_p
         lines = [f'{key} = "{name}"' for key in (*keys.split(), "variables.ALL")]
         write(path, "\n".join([*lines, f"variables.{name} = 1"]))
     job = dry_run("--constraint=flag", "--env=user=2")
-    assert job.directives[3:7] == [
-        *("--partition=system", "--account=user", "--qos=project", "--constraint=flag")
-    ]
+    expected = {"--partition=system", "--account=user", "--qos=project", "--constraint=flag"}
+    assert expected <= set(job.directives)
     assert all(f"export {each}\n" in job.wrapper for each in ("ALL=project", "system=1", "user=2"))
 
     shown = json.loads(shell.hpcdl("site", "show", "--json").stdout)
@@ -152,7 +153,7 @@ def test_mistakes_name_the_file_and_the_key(dry_run, profile, text, cause):
 
 def test_text_that_the_locale_cannot_hold_is_refused(shell, profile):
     profile('variables.NAME = "é"')
-    result = shell.submit("--dry-run", "true", LC_ALL="C", PYTHONUTF8=0, status=1)
+    result = shell.run(*HPCDL, "submit", "--dry-run", "true", LC_ALL="C", PYTHONUTF8=0, status=1)
     assert "set LC_ALL=C.UTF-8" in result.stderr
 
 

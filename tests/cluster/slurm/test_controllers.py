@@ -6,11 +6,9 @@ import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
+from support import HPCDL
+from support.slurm import SLURM_LAB, Cluster, on_lab, running_lab
 
-from support import HPCDL, ROOT
-
-pytestmark = pytest.mark.slow
 UNTIL_GO = "until [[ -e go ]]; do sleep 0.1; done"
 
 
@@ -80,8 +78,9 @@ def read_until(stream, text):
     assert any(text in line for line in stream), f"never said {text!r}"
 
 
-def test_a_job_that_was_sent_to_another_cluster(two_clusters):
-    shell, other, _ = two_clusters
+@on_lab(accounting=True)
+def test_a_job_that_was_sent_to_another_cluster(shell):
+    other = shell.other
     number = max(map(next_number, (shell, other))) + 1
     for each in (shell, other):
         skip_to(each, number)
@@ -105,8 +104,14 @@ def test_a_job_that_was_sent_to_another_cluster(two_clusters):
     assert "UNKNOWN (submitted on another cluster, other)" in refusal
 
 
-def test_two_clusters_of_one_name_share_a_home_and_a_job_number(cluster, two_clusters):
-    twin, _, controller = two_clusters
+@on_lab(accounting=True)
+def test_two_clusters_of_one_name_share_a_home_and_a_job_number(twin):
+    with running_lab() as lab:
+        share_a_job_number(Cluster.logged_in(twin, lab), twin)
+
+
+def share_a_job_number(cluster, twin):
+    controller = twin.controller
     skip_to(cluster, next_number(twin))  # past the numbers that the database has
     number = next_number(cluster)
     controller.forget_jobs(next_number=number)
@@ -141,8 +146,9 @@ def test_two_clusters_of_one_name_share_a_home_and_a_job_number(cluster, two_clu
     next_number(twin)  # leaves later tests only numbers that the database lacks
 
 
-def test_jobs_that_only_the_database_remembers(two_clusters):
-    shell, _, controller = two_clusters
+@on_lab(accounting=True)
+def test_jobs_that_only_the_database_remembers(shell):
+    controller = shell.controller
     killed = submit(shell, "bash", "-c", "exit 143")
     array = submit(shell, "-a", "0-3%1", "bash", "-c", UNTIL_GO)
     # So scattered that sacct would shorten its list of them.
@@ -181,13 +187,14 @@ def test_jobs_that_only_the_database_remembers(two_clusters):
         assert "FAILED" in asking.communicate()[0]
 
 
-def test_commands_outlast_a_stalled_controller(two_clusters):
-    shell, _, controller = two_clusters
+@on_lab(accounting=True)
+def test_commands_outlast_a_stalled_controller(shell):
+    controller = shell.controller
     held, doomed = (submit(shell, "--sbatch=--hold", "true") for _ in range(2))
     running = submit(shell, "bash", "-c", f"echo up; {UNTIL_GO}; echo on; exit 5")
     # The controller stalls just as the job is on its way, and reads it afterwards.
-    stall = shlex.join([str(ROOT / "tests" / "slurm-lab"), "signal", "STOP", "slurmctld"])
-    path = wrap(shell, "sbatch", f"SLURM_LAB_DIR={controller.lab} {stall}")
+    stall = shlex.join([str(SLURM_LAB), "signal", "STOP", "slurmctld"])
+    path = wrap(shell, "sbatch", stall)
     with contextlib.ExitStack() as stack:
         following = stack.enter_context(started(shell, "logs", "-f", running))
         read_until(following.stdout, "up")
@@ -212,8 +219,8 @@ def test_commands_outlast_a_stalled_controller(two_clusters):
     assert endings(shell, doomed) == {doomed: ("CANCELLED", 1)}
 
 
-def test_following_a_job_without_a_log_asks_slurm_seldom(two_clusters):
-    shell, _, _ = two_clusters
+@on_lab()
+def test_following_a_job_without_a_log_asks_slurm_seldom(shell):
     job = sbatch(shell, "-o", "/dev/null", f"--wrap=bash -c '{UNTIL_GO}'")
     shell.wait_until(lambda: shell.run("squeue", "-h", "-o%T", "-j", job).stdout == "RUNNING\n")
     calls = shell.directory / "calls"
@@ -226,8 +233,9 @@ def test_following_a_job_without_a_log_asks_slurm_seldom(two_clusters):
     assert times[2] - times[0] >= 2
 
 
-def test_a_federated_job_runs_and_restarts_on_either_cluster(two_clusters):
-    shell, other, _ = two_clusters
+@on_lab(accounting=True)
+def test_a_federated_job_runs_and_restarts_on_either_cluster(shell):
+    other = shell.other
 
     def open_only(cluster):
         for each in sorted((shell, other), key=lambda each: each is cluster):

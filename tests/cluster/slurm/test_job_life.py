@@ -1,5 +1,6 @@
 """Arrays, dependencies, status, logs and cancel, on a real Slurm cluster."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -11,19 +12,15 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-import pytest
-
-from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.slurm import commands
 from hpcdl.cluster.slurm.job_listing import Listing
 from hpcdl.cluster.slurm.job_record import JobRecord
 from hpcdl.cluster.slurm.job_status import statuses_from
 
 from support import HPCDL, ROOT, require
+from support.slurm import SLURM_LAB, on_lab
 
-pytestmark = pytest.mark.slow
 
-
+@on_lab()
 def test_each_task_of_an_array_has_its_port_log_and_record(cluster):
     program = "echo port $MASTER_PORT; exit $((SLURM_ARRAY_TASK_ID == 4 ? 6 : 0))"
     result = cluster.submit("-a", "3-5", "--parsable", "--wait", "bash", "-c", program, status=6)
@@ -41,6 +38,7 @@ def test_each_task_of_an_array_has_its_port_log_and_record(cluster):
     assert f"{job}_4 " in elsewhere.hpcdl("status").stdout
 
 
+@on_lab()
 def test_a_dependent_array_waits_and_can_be_cancelled_in_part(cluster):
     first = cluster.submit("--parsable", "--sbatch=--hold", "true").stdout.strip()
     options = ("--parsable", "-a", "1-3", "-d", f"afterok:{first}", "-o", "%j.log")
@@ -61,6 +59,7 @@ def test_a_dependent_array_waits_and_can_be_cancelled_in_part(cluster):
     assert "already ended as COMPLETED" in cluster.hpcdl("cancel", first).stdout
 
 
+@on_lab()
 def test_a_dependency_on_an_unknown_job_is_refused(cluster):
     known = cluster.submit("--parsable", "--sbatch=--hold", "true").stdout.strip()
     cluster.submit("-d", f"after:{known}+5,singleton", "true")
@@ -68,6 +67,7 @@ def test_a_dependency_on_an_unknown_job_is_refused(cluster):
     assert "know job 99999" in refusal.stderr and not refusal.stdout
 
 
+@on_lab()
 def test_a_record_that_cannot_be_read_blocks_nothing(cluster):
     job = cluster.submit("--parsable", "--sbatch=--hold", "true").stdout.strip()
     record = (cluster.directory / ".hpcdl" / "jobs" / job / "job.json").resolve()
@@ -78,6 +78,7 @@ def test_a_record_that_cannot_be_read_blocks_nothing(cluster):
     assert f"CANCELLED ({record} is damaged)" in cluster.hpcdl("status").stdout
 
 
+@on_lab()
 def test_a_job_that_the_controller_has_forgotten(cluster):
     job = cluster.submit("--parsable", "--wait", "-o", "log", "false", status=1).stdout.split()[0]
     jobs = cluster.directory / ".hpcdl" / "jobs"
@@ -101,11 +102,14 @@ def test_a_finished_job_is_completed_even_if_slurm_remembers_a_preemption(tmp_pa
     assert (status.state, status.exit_code) == ("COMPLETED", 0)
 
 
-def test_sbatch_itself_is_asked_whether_an_option_needs_a_value(cluster, monkeypatch):
-    monkeypatch.setenv("PATH", cluster.variables["PATH"])
-    commands.check_switches({"hold": None, "exclusive": None})
-    with pytest.raises(ClusterError, match="--comment needs a value"):
-        commands.check_switches({"comment": None})
+@on_lab()
+def test_sbatch_itself_is_asked_whether_an_option_needs_a_value(cluster):
+    program = """
+from hpcdl.cluster.slurm import commands
+commands.check_switches({"hold": None, "exclusive": None})
+commands.check_switches({"comment": None})
+"""
+    assert "--comment needs a value" in cluster.run(sys.executable, "-c", program, status=1).stderr
 
 
 def leave_an_old_record(folder, directory):
@@ -118,6 +122,7 @@ def leave_an_old_record(folder, directory):
         os.utime(path, (0, 0))
 
 
+@on_lab()
 def test_an_old_record_with_the_same_number_is_passed_over(cluster):
     plain = cluster.run("sbatch", "--parsable", "--wrap=echo plain").stdout.strip()
     leave_an_old_record(cluster.directory / ".hpcdl" / "jobs" / plain, "/elsewhere")
@@ -135,6 +140,7 @@ def test_an_old_record_with_the_same_number_is_passed_over(cluster):
     assert not (old / "cancelled").exists()
 
 
+@on_lab()
 def test_a_job_that_the_last_release_queued(cluster):
     stored = ROOT / "tests" / "stored" / "v1" / "jobs" / "1"
     script, settings = (
@@ -151,15 +157,16 @@ def test_a_job_that_the_last_release_queued(cluster):
     assert cluster.hpcdl("logs", "-f", job, status=7).stdout.startswith("loss 0.5\n")
 
 
+@on_lab()
 def test_logs_are_found_under_every_pattern(cluster):
     def check(shell, name, _):
         pattern = f"{name} %j-%r-%b-%S-%3a-%A-%J-%N-%n-%s-%t-%u-%x-%%.out"
         if name == "sbatch":
-            submit = ("sbatch", "--parsable", "-o", pattern, "--wrap=echo found; exit 7")
+            queued = shell.run("sbatch", "--parsable", "-o", pattern, "--wrap=echo found; exit 7")
         else:
             options = ("-o", pattern, *["--array=13"] * (name == "array"))
-            submit = (*HPCDL, "submit", "--parsable", *options, "bash", "-c", "echo found; exit 7")
-        job = shell.run(*submit).stdout.strip() + "_13" * (name == "array")
+            queued = shell.submit("--parsable", *options, "bash", "-c", "echo found; exit 7")
+        job = queued.stdout.strip() + "_13" * (name == "array")
         assert shell.hpcdl("logs", "-f", job, status=7).stdout.startswith("found\n")
         if name != "sbatch":
             assert [Path(shell.status(job)[0]["log"])] == list(shell.directory.glob("*.out"))
@@ -167,6 +174,7 @@ def test_logs_are_found_under_every_pattern(cluster):
     cluster.for_each(dict.fromkeys(("job", "array", "sbatch")), check)
 
 
+@on_lab()
 def test_site_init_describes_the_cluster_and_submit_uses_it(cluster):
     (cluster.directory / "data.lua").touch()
     init = ('module use "$PWD"; module load data; "$@"', sys.executable, "-m", "hpcdl", "site")
@@ -181,7 +189,7 @@ def test_site_init_describes_the_cluster_and_submit_uses_it(cluster):
     cluster.submit("--gpus-per-node=2", "--wait", "true")
 
 
-@pytest.fixture
+@contextlib.contextmanager
 def read_only_install():
     """A Python with hpcdl that other users can read, wherever this checkout lies."""
     version = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -194,7 +202,7 @@ def read_only_install():
         subprocess.run([python, "-m", "venv", "--without-pip", prefix], check=True)
         packages = prefix / "lib" / version / "site-packages"
         libraries = ("click", "cloudpickle", "jinja2", "markupsafe", "msgspec", "numpy")
-        for library in (*libraries, "numpy.libs", "platformdirs", "tomli"):
+        for library in (*libraries, "numpy.libs", "platformdirs", "psutil", "tomli"):
             if (source := Path(sysconfig.get_path("platlib"), library)).exists():
                 shutil.copytree(source, packages / library, ignore=shutil.ignore_patterns("tests"))
         shutil.copytree(ROOT / "hpcdl", packages / "hpcdl")
@@ -204,8 +212,14 @@ def read_only_install():
         yield prefix
 
 
-def test_two_users_run_on_one_node_at_once(cluster, lab, read_only_install):
-    meeting = read_only_install.with_name("meeting")
+@on_lab()
+def test_two_users_run_on_one_node_at_once(cluster):
+    with read_only_install() as install:
+        run_as_two_users(cluster, install)
+
+
+def run_as_two_users(cluster, install):
+    meeting = install.with_name("meeting")
     meeting.mkdir()
     meeting.chmod(0o777)
     program = f"""
@@ -220,14 +234,14 @@ print("sum", hpcdl.allreduce(os.getuid(), op=hpcdl.Sum), socket.gethostname())
 """
 
     def check(shell, user, uid):
-        shell.directory = read_only_install.with_name(user)
+        shell.directory = install.with_name(user)
         shell.directory.mkdir(mode=0o700)
         shutil.chown(shell.directory, uid, uid)
         if user == "bin":  # as if a colleague had submitted from here first
             (shell.directory / ".hpcdl").mkdir(mode=0o755)
         log = shell.run(
-            *(ROOT / "tests" / "slurm-lab", "run", "setpriv", f"--reuid={uid}", f"--regid={uid}"),
-            *("--clear-groups", read_only_install / "bin" / "python", "-m", "hpcdl", "submit"),
+            *(SLURM_LAB, "run", "setpriv", f"--reuid={uid}", f"--regid={uid}"),
+            *("--clear-groups", install / "bin" / "python", "-m", "hpcdl", "submit"),
             *(
                 "--ntasks-per-node=2",
                 "--sbatch=--nodelist=node1",
@@ -238,7 +252,6 @@ print("sum", hpcdl.allreduce(os.getuid(), op=hpcdl.Sum), socket.gethostname())
             ),
             HOME=shell.directory,
             PATH="/usr/bin:/bin",
-            SLURM_LAB_DIR=lab,
         ).stdout
         assert log.count(f"sum {2 * uid} node1") == 2
 

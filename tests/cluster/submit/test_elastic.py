@@ -2,13 +2,12 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
-from support import ROOT
+from support.slurm import ON_RANK, SLURM_LAB, on_lab
 
-TRAIN = ("python", Path(__file__).with_name("elastic_train.py"))
+TRAIN = ("python", ON_RANK / "elastic_train.py")
 
 
 def test_the_driver_gets_its_sizes_in_ranks(dry_run):
@@ -53,9 +52,8 @@ def worlds(shell, job):
     return list(dict.fromkeys(map(tuple, result["steps"])))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("lab", [3], indirect=True)
-def test_a_node_dies_under_several_jobs(cluster, lab):
+@on_lab(nodes=3)
+def test_a_node_dies_under_several_jobs(cluster):
     """All at once, since Slurm takes long to notice."""
     on_disk = ("--requeue", "--env=HPCDL_ELASTIC_CHECKPOINT_SECONDS=0")
     options = {
@@ -71,7 +69,7 @@ def test_a_node_dies_under_several_jobs(cluster, lab):
     for shell in shells.values():
         wait_for(shell, "dawdling")
     cluster.run("scancel", "--batch", "--signal=USR1", jobs["warned"])
-    cluster.run(ROOT / "tests" / "slurm-lab", "kill-node", "node2", SLURM_LAB_DIR=lab)
+    cluster.run(SLURM_LAB, "kill-node", "node2")
 
     bug = ("-N1", "--sbatch=--nodelist=node3", "--elastic", "--requeue", "--wait")
     assert "requeueing" not in cluster.submit(*bug, "bash", "-c", "exit 3", status=3).stdout

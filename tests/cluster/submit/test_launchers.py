@@ -5,12 +5,11 @@ import os
 import sys
 from pathlib import Path
 
-import pytest
-
 from support import HPCDL, conda_prefix
+from support.shell import make_venv
+from support.slurm import ON_RANK, on_lab
 
-pytestmark = pytest.mark.slow
-REPORT = ("python", Path(__file__).with_name("report.py"))
+REPORT = ("python", ON_RANK / "report.py")
 PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "host")
 TWO_BY_TWO = [[str(rank), "4", str(rank % 2), "2", f"node{rank // 2 + 1}"] for rank in range(4)]
 AWKWARD = [
@@ -39,7 +38,9 @@ def check_slurm_variables(shell):
         assert (report["SLURMD_NODENAME"], report["NODE_RANK"]) == (report["host"], str(rank // 2))
 
 
-def test_ranks_get_their_place_arguments_and_environment(cluster, launchers):
+@on_lab()
+def test_ranks_get_their_place_arguments_and_environment(cluster):
+    launchers = cluster.launchers()
     name = 'a "b" #c \\ d'
     ports = []
     # Names that a shell script might use for itself.
@@ -84,8 +85,10 @@ def test_ranks_get_their_place_arguments_and_environment(cluster, launchers):
     assert len(set(ports)) == len(launchers)
 
 
-def test_the_python_that_a_profile_activates_wins(cluster, launchers, make_venv):
-    venv = make_venv("activated")
+@on_lab()
+def test_the_python_that_a_profile_activates_wins(cluster):
+    launchers = cluster.launchers()
+    venv = make_venv(cluster.home / "activated")
     lines = {
         "venv": f"setup = ['source {venv}/activate']",
         "per_rank": f"rank_setup = ['source {venv}/activate']",
@@ -106,7 +109,9 @@ def test_the_python_that_a_profile_activates_wins(cluster, launchers, make_venv)
     cluster.for_each(cases, check)
 
 
-def test_ranks_get_the_gpus_of_their_own_node(cluster, launchers):
+@on_lab()
+def test_ranks_get_the_gpus_of_their_own_node(cluster):
+    launchers = cluster.launchers()
     cluster.run("sbatch", "--nodelist=node2", "--gres=gpu:1", "--wrap=touch held; sleep 999")
     cluster.wait_until((cluster.directory / "held").exists)
 
@@ -117,11 +122,14 @@ def test_ranks_get_the_gpus_of_their_own_node(cluster, launchers):
     cluster.for_each({name: launchers[name] for name in ("mpirun_rsh", "mpirun", "ibrun")}, check)
 
 
-def test_ranks_get_all_gpus_of_a_job_that_gives_only_their_total(cluster, launchers):
+@on_lab()
+def test_ranks_get_all_gpus_of_a_job_that_gives_only_their_total(cluster):
+    launchers = cluster.launchers()
     cluster.submit("-N2", "--sbatch=--gpus=4", *launchers["mpiexec"], "--wait", *REPORT)
     assert [rank["CUDA_VISIBLE_DEVICES"] for rank in cluster.reports()] == ["0,1"] * 4
 
 
+@on_lab()
 def test_ranks_meet_on_rank_0s_node_at_a_free_port(cluster):
     (cluster.directory / "order").write_text("node2\nnode1\n")
     # Takes the job's usual port before its ranks start.
@@ -139,7 +147,9 @@ def test_ranks_meet_on_rank_0s_node_at_a_free_port(cluster):
     assert first["MASTER_PORT"] == second["MASTER_PORT"] != usual
 
 
-def test_a_failed_rank_ends_the_job_with_its_exit_code(cluster, launchers):
+@on_lab()
+def test_a_failed_rank_ends_the_job_with_its_exit_code(cluster):
+    launchers = cluster.launchers()
     # The others would sleep past the test's timeout.
     program = '[[ $RANK == 2 ]] || exec flock -s alive sleep 1000; echo "the cause" >&2; exit 7'
 
@@ -152,9 +162,10 @@ def test_a_failed_rank_ends_the_job_with_its_exit_code(cluster, launchers):
     cluster.for_each(launchers, check)
 
 
-def test_mvapich2_ranks_get_what_the_guide_prescribes(cluster, mpirun_rsh_home, tmp_path):
-    home = mpirun_rsh_home("mvapich")
-    gdrcopy = tmp_path / "gdrcopy" / "lib64" / "libgdrapi.so"
+@on_lab()
+def test_mvapich2_ranks_get_what_the_guide_prescribes(cluster):
+    home = cluster.mpirun_rsh_home("mvapich")
+    gdrcopy = cluster.home / "gdrcopy" / "lib64" / "libgdrapi.so"
     gdrcopy.parent.mkdir(parents=True)
     gdrcopy.touch()
     stack = ("-N2", "--mpi-home", home, "--mpi-stack=mvapich2-gdr/2.3.7", "--wait")
@@ -182,13 +193,14 @@ def test_mvapich2_ranks_get_what_the_guide_prescribes(cluster, mpirun_rsh_home, 
         assert first.isdisjoint(second) or len(os.sched_getaffinity(0)) == 1
         assert shell.reports()[0]["MV2_ENABLE_AFFINITY"] == "0"
 
-    cases = {case.__name__: case for case in (pytorch, missing_library, cpus)}
-    cluster.for_each(cases, lambda shell, _name, case: case(shell))
+    cluster.side_by_side(pytorch, missing_library, cpus)
 
 
-def test_the_traps_of_mpirun_rsh_are_there_to_be_avoided(cluster, mpirun_rsh_home):
+@on_lab()
+def test_the_traps_of_mpirun_rsh_are_there_to_be_avoided(cluster):
+    launcher = cluster.mpirun_rsh_home("mvapich") / "bin" / "mpirun_rsh"
+
     def run(*words, status=0):
-        launcher = mpirun_rsh_home("mvapich") / "bin" / "mpirun_rsh"
         command = ("salloc", "-Q", "-N2", launcher, *words)
         return cluster.run(*command, status=status, A="exported").stdout.strip()
 
@@ -199,14 +211,7 @@ def test_the_traps_of_mpirun_rsh_are_there_to_be_avoided(cluster, mpirun_rsh_hom
     run(*remote, "/bin/sh", "-c", "exit 7", status=1)
 
 
-def test_torchrun_serves_on_node_0_under_an_alias(cluster):
-    """The name in MASTER_ADDR is not the one that node1 knows itself by."""
-    (cluster.directory / "hpcdl.toml").write_text('master_suffix = "-ib"\n')
-    cluster.submit("-N2", "--launcher=torchrun", "--wait", *REPORT)
-    ranks = [(rank["GROUP_RANK"], rank["MASTER_ADDR"]) for rank in cluster.reports()]
-    assert ranks == [("0", "node1-ib"), ("1", "node1-ib")]
-
-
+@on_lab()
 def test_a_profile_shapes_the_job(cluster):
     (cluster.directory / "hpcdl.toml").write_text("""
         gpus_per_node = 2
@@ -225,6 +230,7 @@ def test_a_profile_shapes_the_job(cluster):
     ]
 
 
+@on_lab()
 def test_a_launcher_that_fails_or_dawdles_starts_each_rank_once_or_not_at_all(cluster):
     hydra = conda_prefix("mpich") / "bin" / "mpiexec"
     start = "PMI_SIZE=2 PMI_RANK={} $0"
@@ -254,6 +260,7 @@ def test_a_launcher_that_fails_or_dawdles_starts_each_rank_once_or_not_at_all(cl
     cluster.for_each(cases, check)
 
 
+@on_lab()
 def test_a_node_rank_given_out_twice_is_reported_at_once(cluster):
     (cluster.directory / "hpcdl.toml").write_text(
         'launchers.broken.command = ["env", "PMI_RANK=0", "srun", "-K1"]\n'
@@ -263,7 +270,8 @@ def test_a_node_rank_given_out_twice_is_reported_at_once(cluster):
     assert log.returncode != 0 and "node rank '0'" in log.stdout and "given out twice" in log.stdout
 
 
-def test_a_container_runs_each_rank(cluster, launchers):
+@on_lab()
+def test_a_container_runs_each_rank_and_they_meet_under_an_alias(cluster):
     """The runtime here is a script: it shows what a real one would be given."""
     runtime = cluster.directory / "runtime"
     runtime.write_text(
@@ -273,21 +281,24 @@ def test_a_container_runs_each_rank(cluster, launchers):
     (cluster.directory / "site.toml").write_text(
         f'container.command = ["{runtime}", "{{image}}"]\n'
         'container.srun_options = ["--job-name={image}"]\n'
+        'master_suffix = "-ib"\n'  # not the name that node1 knows itself by
     )
 
-    def check(shell, launcher, _options):
+    def check(shell, launcher, _):
         options = ("--site=../site.toml", f"--launcher={launcher}", "--container=it's $a:b")
         shell.submit("-N2", "--ntasks-per-node=2", *options, "--wait", *REPORT)
         assert places(shell) == TWO_BY_TWO
         check_slurm_variables(shell)
-        assert {(rank["IMAGE"], rank["PYTHONNOUSERSITE"]) for rank in shell.reports()} == {
-            ("it's $a:b", "1")
-        }
+        for rank in shell.reports():
+            names = ("IMAGE", "PYTHONNOUSERSITE", "MASTER_ADDR")
+            assert [rank[name] for name in names] == ["it's $a:b", "1", "node1-ib"]
 
-    cluster.for_each({name: launchers[name] for name in ("srun", "torchrun")}, check)
+    cluster.for_each(dict.fromkeys(("srun", "torchrun")), check)
 
 
-def test_run_inside_salloc_takes_its_size_from_the_allocation(cluster, launchers):
+@on_lab()
+def test_run_inside_salloc_takes_its_size_from_the_allocation(cluster):
+    launchers = cluster.launchers()
     sizes = {
         "srun": "--gres=gpu:2",
         "mpiexec": "--gpus-per-node=2",
@@ -305,15 +316,17 @@ def test_run_inside_salloc_takes_its_size_from_the_allocation(cluster, launchers
     cluster.for_each(sizes, check)
 
 
+@on_lab()
 def test_run_inside_salloc_trains_and_passes_on_the_exit_code(cluster):
     salloc = ("salloc", "-N2", "--ntasks-per-node=2", *HPCDL, "run")
-    allreduce = ("python", Path(__file__).with_name("allreduce.py"))
+    allreduce = ("python", ON_RANK / "allreduce.py")
     cluster.run(*salloc, "-np", "2", *allreduce, HPCDL_MPI_HOME=conda_prefix("mpich"))
     assert len(list(cluster.directory.glob("rank*.json"))) == 2
     cluster.run(*salloc, "bash", "-c", "exit $((RANK == 3 ? 5 : 0))", status=5)
     assert "do not divide" in cluster.run(*salloc, "-np", "3", "true", status=1).stderr
 
 
+@on_lab()
 def test_run_inside_a_task_stays_on_its_node(cluster):
     cluster.run("srun", "-N1", *HPCDL, "run", "-np", "3", sys.executable, REPORT[1])
     assert [rank["HPCDL_SIZE"] for rank in cluster.reports()] == ["3"] * 3

@@ -2,14 +2,13 @@
 
 import re
 import sys
-from pathlib import Path
 
 import numpy as np
-import pytest
 
-pytestmark = pytest.mark.slow
-TRAIN = ("python", Path(__file__).with_name("train.py"))
-PREEMPT = ("python", Path(__file__).with_name("preempt.py"))
+from support.slurm import ON_RANK, on_lab
+
+TRAIN = ("python", ON_RANK / "train.py")
+PREEMPT = ("python", ON_RANK / "preempt.py")
 
 
 def saves(log):
@@ -24,23 +23,26 @@ def submit_dawdler(shell, *options, program=(*TRAIN, "--stops=1", "--steps=200")
     return job
 
 
-def test_two_requeues_end_with_the_weights_of_an_unbroken_run(cluster, launchers):
+@on_lab()
+def test_two_requeues_end_with_the_weights_of_an_unbroken_run(cluster):
+    launchers = cluster.launchers()
+    cluster.hpcdl("run", "-np", "2", sys.executable, TRAIN[1])
+
     def check(shell, name, options):
-        flags = ["--ddp"] if name == "torchrun" else []
-        unbroken = shell.inside("unbroken")
-        unbroken.hpcdl("run", "-np", "2", sys.executable, TRAIN[1], *flags)
+        flags = ["--backend=gloo"] if name == "torchrun" else []
         command = (*TRAIN, *flags, "--stops=2", "--warn")
         shell.submit("-N2", *options, "--requeue", "-o", "log", "--wait", *command)
         log = (shell.directory / "log").read_text()
         first, also_first, second, also_second = saves(log)
         assert (first, second) == (also_first, also_second) and (first[0], second[0]) == (0, 1)
         assert log.count("hpcdl: requeueing") == 2
-        weights = [np.load(each.directory / "weights.npy") for each in (shell, unbroken)]
+        weights = [np.load(each.directory / "weights.npy") for each in (shell, cluster)]
         np.testing.assert_array_equal(*weights)
 
     cluster.for_each(launchers, check)
 
 
+@on_lab()
 def test_what_does_and_does_not_requeue(cluster):
     def time_limit(shell):
         options = ("-t1", "--warn-before=55", "--max-restarts=1", "--requeue", "--wait")
@@ -98,13 +100,17 @@ def test_what_does_and_does_not_requeue(cluster):
         log = shell.submit("--array=4", "--requeue", "--wait", *command).stdout
         assert len(saves(log)) == 1 and (shell.directory / "weights.npy").exists()
 
-    cases = (time_limit, too_slow_for_the_limit, cancelled, finished_after_the_warning)
-    cases += (failed_while_saving, killed_by_a_signal, array_task, failed_with_gpus)
-    cases += (succeeded_without_its_folder,)
-    cluster.for_each({case.__name__: case for case in cases}, lambda shell, _, case: case(shell))
+    cluster.side_by_side(
+        *(time_limit, too_slow_for_the_limit, cancelled, finished_after_the_warning),
+        *(failed_while_saving, killed_by_a_signal, array_task, failed_with_gpus),
+        succeeded_without_its_folder,
+    )
 
 
-def test_preempted_jobs_save_and_end_once(cluster, launchers):
+@on_lab()
+def test_preempted_jobs_save_and_end_once(cluster):
+    launchers = cluster.launchers()
+
     def bash(first_run):
         return ("bash", "-c", f"[[ ! $SLURM_RESTART_COUNT ]] || exec echo resumed; {first_run}")
 
@@ -148,6 +154,7 @@ def test_preempted_jobs_save_and_end_once(cluster, launchers):
         assert log.count("resumed") == (2 if name in launchers else 1), log
 
 
+@on_lab()
 def test_a_finished_job_that_is_restarted_keeps_its_log_and_does_not_run(cluster):
     def check(shell, _name, options):
         log = shell.directory / "log"
@@ -160,14 +167,16 @@ def test_a_finished_job_that_is_restarted_keeps_its_log_and_does_not_run(cluster
         assert text.count("trained") == 1 and "has finished already" in text
         assert ("earlier" in text) == ("--requeue" in options)
         [script] = {path.resolve() for path in shell.directory.glob(".hpcdl/jobs/*/job.sbatch")}
-        shell.run("sbatch", "--wait", "-o", "again", script)
-        assert "trained" in (shell.directory / "again").read_text()
+        again = shell.run("sbatch", "--parsable", "-o", "again", script).stdout.strip()
+        assert "trained" in shell.hpcdl("logs", "-f", again).stdout
 
     cluster.for_each({"plain": (), "elastic": ("--elastic", "--requeue")}, check)
 
 
-def test_jobs_wait_for_a_paused_controller(cluster, controller, launchers):
+@on_lab()
+def test_jobs_wait_for_a_paused_controller(cluster):
     """It stops as some are about to start their ranks, and as others end."""
+    launchers = cluster.launchers()
     (cluster.directory / "late.toml").write_text(
         "setup = ['echo dawdling', 'until [[ -e ../paused ]]; do sleep 0.1; done']"
     )
@@ -196,7 +205,7 @@ def test_jobs_wait_for_a_paused_controller(cluster, controller, launchers):
         return (cluster.directory / name / "log").read_text().count("Socket timed out") >= 2
 
     cluster.for_each(jobs, start)
-    with controller.paused():
+    with cluster.controller.paused():
         (cluster.directory / "paused").touch()
         cluster.wait_until(lambda: all(map(has_failed_twice, jobs)))
     for name, job in numbers.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from hpcdl.cluster.submit.directives import Shape
 from hpcdl.cluster.submit.nested_launchers import check_is_one_rank
 
 from support import HPCDL, conda_prefix, require
+from support.shell import make_venv
 
 AWKWARD = [
     "",
@@ -49,20 +51,20 @@ def test_each_flag_becomes_its_directive(shell, dry_run):
     flags += " -a 0-7%2 -d afterok:12_3 -o %x-%a.log --sbatch=--exclusive --requeue"
     job = dry_run(*flags.split(), "-J", "a #b")
     assert job.directives == [
-        '--job-name="a #b"',
         "--nodes=3",
         "--ntasks-per-node=4",
         "--gpus-per-node=a100:4",
         "--cpus-per-task=6",
-        "--mem=8G",
         "--time=1-12",
         "--partition=gpu",
         "--account=lab",
+        '--job-name="a #b"',
+        "--output=%x-%a.log",
+        "--mem=8G",
         "--qos=high",
         '--constraint="a&b"',
         "--array=0-7%2",
         "--dependency=afterok:12_3",
-        "--output=%x-%a.log",
         "--signal=B:USR1@180",
         "--open-mode=append",
         "--exclusive",
@@ -70,6 +72,27 @@ def test_each_flag_becomes_its_directive(shell, dry_run):
     ]
     assert "time limit 1 day 12 hours" in job.messages
     assert not list(shell.directory.iterdir())
+
+
+def test_a_new_option_needs_only_its_declaration(shell):
+    declaration = """
+    licenses: str = _directive("-L --licenses N", "Trial.", check=_check_memory, in_profile=True)
+"""
+    program = f"""
+import importlib.util, sys
+spec = importlib.util.find_spec("hpcdl.cluster.request")
+module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+source = spec.loader.get_source(spec.name)
+exec(source.replace("\\n    sbatch: ", {declaration!r} + "    sbatch: "), vars(module))
+from hpcdl.cli import main
+for options in ("--help", "", "-L2", "-Lmany"):
+    main(["submit", "--dry-run", *options.split(), "true"], standalone_mode=False)
+"""
+    (shell.directory / "hpcdl.toml").write_text("licenses = 1")
+    result = shell.run(sys.executable, "-c", program, status=1)
+    assert re.search(r"-L, --licenses N +Trial\.", result.stdout)
+    assert re.findall("#SBATCH --licenses=(.*)", result.stdout) == ["1", "2"]
+    assert "'many' is not a whole number" in result.stderr
 
 
 def test_gpus_are_requested_per_node_so_that_ranks_see_their_peers(dry_run):
@@ -85,7 +108,7 @@ def test_gpus_are_requested_per_node_so_that_ranks_see_their_peers(dry_run):
 def test_every_srun_line_repeats_cpus_per_task(shell, dry_run, launcher, cpus):
     (shell.directory / "hpcdl.toml").write_text('launchers.own.command = ["srun", "--label"]')
     job = dry_run("--gpus-per-node=4", "-c6", "--launcher", launcher)
-    assert job.launch.lstrip().startswith("srun --kill-on-bad-exit=1 ")
+    assert job.launch.startswith("srun --kill-on-bad-exit=1 ")
     assert f"--cpus-per-task={cpus}" in set(job.launch.split()) & set(job.directives)
 
 
@@ -96,7 +119,7 @@ def test_an_unlimited_stack_draws_a_warning_and_is_never_set(login_shell):
 
 
 def test_dry_run_imports_nothing_heavy(shell):
-    imports = shell.submit("--dry-run", "true", PYTHONPROFILEIMPORTTIME=1).stderr
+    imports = shell.run(*HPCDL, "submit", "--dry-run", "true", PYTHONPROFILEIMPORTTIME=1).stderr
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "jinja2" in modules
     assert not modules & {"numpy", "torch", "rich"}
@@ -113,6 +136,7 @@ def test_dry_run_imports_nothing_heavy(shell):
         "--site=lonestar6 --launcher=ibrun-torchrun",
         "--site=lumi -A lab",
         "--site=perlmutter --container=image",
+        "--elastic -N2",
     ],
 )
 def test_scripts_pass_shellcheck(login_shell, dry_run, fake_mpi, options):
@@ -120,14 +144,15 @@ def test_scripts_pass_shellcheck(login_shell, dry_run, fake_mpi, options):
     (login_shell.directory / "hpcdl.toml").write_text(
         'modules = ["empty"]\ncontainer.command = ["apptainer", "exec", "{image}"]'
     )
+    mpi = fake_mpi("MVAPICH2-GDR", name="it's$x", mpirun_rsh=True)
     job = dry_run(
         *options.split(),
-        *("--mpi-home", fake_mpi("MVAPICH2-GDR", name="it's$x", mpirun_rsh=True)),
+        *([] if "--elastic" in options else ["--mpi-home", mpi]),
         *(f"--env=V{index}={value}" for index, value in enumerate(AWKWARD)),
         command=("true", *AWKWARD),
         **with_modules(login_shell, {"empty": ""}, "empty"),
     )
-    assert job.wrapper.endswith('exit "$status"')
+    assert job.wrapper.endswith(('exit "$status"', "run_rank"))
     for text in (job.script, job.wrapper):
         login_shell.run(shutil.which("shellcheck"), "-", stdin=text)
 
@@ -190,7 +215,7 @@ def test_time_limit_in_words(limit, words):
         (["--array", "1-4", "-o", "log", "true"], "put %a into --output"),
         (["--requeue", "-t", "2:00", "true"], "its limit is 2 minutes"),
         (["--requeue", "--sbatch=--signal=USR2", "true"], "--requeue sets it"),
-        (["--max-restarts", "3", "true"], "need --requeue"),
+        (["--max-restarts", "3", "true"], "--max-restarts needs --requeue"),
         (["--sbatch=--tasks-per-node=2", "true"], "use hpcdl submit --ntasks-per-node"),
         (["--gres=gpu:1", "true"], "write --sbatch=--gres[=VALUE]"),
         (["--env=SECONDS=60", "true"], "env SECONDS=VALUE"),
@@ -302,8 +327,8 @@ def test_a_script_from_windows_is_refused(shell, dry_run):
     assert "dos2unix" in dry_run(command=["bash", "go.sh"], refused=True).messages
 
 
-def test_a_module_may_run_shell_code(login_shell, dry_run, make_venv):
-    programs = make_venv("of-module")
+def test_a_module_may_run_shell_code(login_shell, dry_run, tmp_path):
+    programs = make_venv(tmp_path / "of-module")
     (programs / "tool").touch(0o755)
     modules = {
         "conda": f'set_shell_function("activate", "source {programs}/activate", "")',
@@ -374,15 +399,15 @@ def test_several_nodes_without_mpi_draw_a_warning(dry_run):
     assert "warning" not in dry_run("-N1").messages
 
 
-def test_python_is_the_active_one_or_else_hpcdls_own(shell, dry_run, make_venv):
-    other = make_venv("other")
+def test_python_is_the_active_one_or_else_hpcdls_own(shell, dry_run, tmp_path):
+    other = make_venv(tmp_path / "other")
     path = f"{other}:{shell.variables['PATH']}"
     assert f"PATH={other}:" in dry_run(PATH=path, VIRTUAL_ENV=other.parent).wrapper
     assert f"PATH={shell_word(Path(sys.executable).parent)}:" in dry_run(PATH=path).wrapper
 
 
-def test_a_module_does_not_replace_the_active_environment(login_shell, dry_run, make_venv):
-    ours, of_module = make_venv("ours"), make_venv("of-module")
+def test_a_module_does_not_replace_the_active_environment(login_shell, dry_run, tmp_path):
+    ours, of_module = make_venv(tmp_path / "ours"), make_venv(tmp_path / "of-module")
     (login_shell.directory / "hpcdl.toml").write_text('modules = ["python"]')
     shell = with_modules(login_shell, {"python": f'prepend_path("PATH", "{of_module}")'})
     shell["PATH"] = f"{ours}:{shell['PATH']}"
