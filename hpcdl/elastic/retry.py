@@ -89,7 +89,7 @@ def _await_newcomers(is_first: bool) -> None:
         return
     if unfinished := _barrier_unless_deadlocked("arrival"):
         if not is_first:
-            driver_link.link().tell("stray collective", generation=world.generation)
+            driver_link.link().report_stray_collective()
         unfinished.wait()
 
 

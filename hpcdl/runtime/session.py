@@ -22,6 +22,12 @@ NOT_INITIALIZED = "hpcdl has not been initialized, or has been shut down; call i
 class State(dict[type, Any]):
     """What higher layers keep for one session: `session.state[Kind]` is its one `Kind()`."""
 
+    __slots__ = ("handles",)
+
+    def __init__(self) -> None:
+        self.handles: dict[int, Any] = {}
+        """The pending operations that have one. As an attribute, it is quicker to reach."""
+
     def __missing__(self, kind: type) -> Any:
         return self.setdefault(kind, kind())
 
@@ -103,15 +109,18 @@ before_init: list[Callable[[], None]] = []
 """For a front end whose objects outlive a session, and may still wait for its operations."""
 
 
-def begin(connect: Callable[[], Session]) -> Session:
-    global active, place, state
-    state = State()  # first, since the last session's handles hold its engine
+def release_previous() -> None:
+    """Before the ranks connect again, since the last session's handles hold its engine."""
+    global state
+    state = State()
     for call in before_init:
         call()
-    new = connect()
+
+
+def begin(new: Session) -> None:
+    global active, place, state
     new.state[Stop].report = new.report_stop
     active, place, state = new, Place.of(new.rank, new.hosts, new.slots), new.state
-    return new
 
 
 def end() -> Session | None:

@@ -198,11 +198,10 @@ def test_a_forked_child_knows_its_rank_but_cannot_communicate():
 @pytest.mark.parametrize("relic", ["session.active", "hpcdl.global_process_set._queue", "pending"])
 def test_a_forked_child_can_free_what_is_left_of_an_earlier_job(relic):
     source = f"""
-        from hpcdl.runtime.ops import handles
         from hpcdl.runtime import session
         init()
         number = hpcdl.allreduce_async(1)
-        pending = session.state[handles._Table][number]
+        pending = session.state.handles[number]
         hpcdl.synchronize(number)
         relic = {relic}
         del pending

@@ -8,7 +8,6 @@ from hpcdl.common.errors import (
     StalledError,
     StoppedError,
 )
-from hpcdl.runtime.api import secondary_failure  # noqa: F401 (it acts at exit)
 from hpcdl.runtime.api.lifecycle import (
     abort,
     cross_rank,

@@ -42,7 +42,9 @@ def init(
     with _changing:
         if session.place is not None:
             return
-        active = session.begin(lambda: startup.start(comm, transport, launch))
+        session.release_previous()
+        active = startup.start(comm, transport, launch)
+        session.begin(active)
         _core.prepare_last_words(active.engine)
         try:
             set_registry.register_at_init(wanted)

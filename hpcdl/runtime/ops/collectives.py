@@ -105,8 +105,11 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """`allreduce`, returning a handle."""
-        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
-        return hand_out(self.operations.allreduce([tensor], *how, PROMPT, False, True))
+        op = reduce_op(average, op)
+        pending = self.operations.allreduce(
+            [tensor], name, op, prescale_factor, postscale_factor, process_set, PROMPT, False, True
+        )
+        return hand_out(pending)
 
     def allreduce_async_(
         self,
@@ -331,8 +334,10 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         """`reducescatter`, returning a handle."""
-        how = name, op, prescale_factor, postscale_factor, process_set
-        return hand_out(self.operations.reducescatter([tensor], *how, PROMPT, True))
+        pending = self.operations.reducescatter(
+            [tensor], name, op, prescale_factor, postscale_factor, process_set, PROMPT, True
+        )
+        return hand_out(pending)
 
     def grouped_reducescatter_async(
         self,

@@ -42,11 +42,11 @@ class Handle(int):
     __slots__ = ()
 
     def __del__(self) -> None:
-        table, active = session.state[_Table], session.active
-        pending = table.pop(self, None)
-        if pending is None or active is None:
+        pending = session.state.handles.pop(self, None)
+        if pending is None or (active := session.active) is None:
             return
-        table.latest_dropped = max(table.latest_dropped, self + 0)
+        dropped = active.state[_Dropped]
+        dropped.highest_handle = max(dropped.highest_handle, self + 0)
         active.dropped[pending.handle.serial] = pending
         collect = functools.partial(_collect_dropped, weakref.ref(active), pending.handle.serial)
         if not pending.handle.call_when_done(collect):
@@ -54,7 +54,7 @@ class Handle(int):
 
     def __int__(self) -> int:
         """The program may keep only this copy, so the table keeps the handle."""
-        table = session.state[_Table]
+        table = session.state.handles
         if (pending := table.pop(self, None)) is not None:
             table[self] = pending
         return self + 0
@@ -63,10 +63,8 @@ class Handle(int):
         return int, (int(self),)
 
 
-class _Table(dict[int, Pending]):
-    """The operations that have a handle."""
-
-    latest_dropped = 0
+class _Dropped:
+    highest_handle = 0
 
 
 _numbers = itertools.count(1)  # across sessions, so that an old handle never names a new operation
@@ -75,7 +73,7 @@ _collecting = threading.RLock()
 
 def hand_out(pending: Pending) -> int:
     number = next(_numbers)
-    session.state[_Table][number] = pending
+    session.state.handles[number] = pending
     return Handle(number)
 
 
@@ -111,7 +109,7 @@ def _poll(pending: Pending) -> bool:
 
 def poll(handle: int) -> bool:
     """Whether the operation has ended, well or badly. `synchronize` then returns at once."""
-    pending = session.state[_Table].get(handle)
+    pending = session.state.handles.get(handle)
     if pending is None:
         raise ValueError(f"{handle!r} is not a handle, or has been synchronized already")
     return _poll(pending)
@@ -119,10 +117,10 @@ def poll(handle: int) -> bool:
 
 def synchronize(handle: int) -> Any:
     """Waits for the operation and returns its result. A handle that was used before gives None."""
-    table = session.state[_Table]
-    if (pending := table.pop(handle, None)) is not None:
+    if (pending := session.state.handles.pop(handle, None)) is not None:
         return pending.wait()
-    if not isinstance(handle, Handle) and handle in range(1, table.latest_dropped + 1):
+    highest_dropped = session.state[_Dropped].highest_handle
+    if not isinstance(handle, Handle) and handle in range(1, highest_dropped + 1):
         raise ValueError(
             f"handle {handle} has been synchronized, or was freed since the program kept only a "
             "copy of its number; keep the handle itself, or int(handle)"

@@ -192,6 +192,7 @@ class _ScalerHandler(StateDictHandler):
 
 Registry = list[tuple[type, type[StateHandler]]]
 
+# The program's own setting, which holds in every world.
 _registry: Registry = [
     (torch.nn.Module, ModelStateHandler),
     (Optimizer, OptimizerStateHandler),

@@ -1,7 +1,7 @@
 """Compares what the ranks' programs have done to their totals since these were reduced.
 
-A step's first vote has one checksum of them all. If that differs, or the program is known to have
-changed a total, one more small allreduce finds which. So clipping sends no gradient again.
+A step's first allreduce has one checksum of them all. If that differs, or the program is known to
+have changed a total, one more small allreduce finds which. So clipping sends no gradient again.
 """
 
 from __future__ import annotations
