@@ -20,17 +20,25 @@ KERAS = ["keras_training", "keras_callbacks"]
 XLA = {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices"}
 # The framework, the modules of cases, and variables.
 SETUPS = {
-    "tensorflow": ("tensorflow", ["tf_collectives", "tf_training", *KERAS, "keras_on_tf"], XLA),
+    "tensorflow": ("tensorflow", [*KERAS, "keras_on_tf", "tf_collectives", "tf_training"], XLA),
     "tf-keras": ("tensorflow", [*KERAS, "keras_on_tf", "keras_2"], {"TF_USE_LEGACY_KERAS": "1"}),
     "keras-on-torch": ("tensorflow", [*KERAS, "keras_on_torch"], {"KERAS_BACKEND": "torch"}),
     "mxnet": ("mxnet", ["mx_training"], {}),
 }
-# Two ranks run every case; three, on two nodes, those named case_any_size_*.
-JOBS = {"aa": ("hpcdl", "case_", "4"), "aab": ("mpich", "case_any_size_", "1")}
-# Whatever depends on the number of ranks is the same code for tf-keras as for Keras 3.
-RUNS = [
-    (setup, nodes) for setup in SETUPS for nodes in JOBS if (setup, nodes) != ("tf-keras", "aab")
-]
+
+# For the ranks' nodes, the launcher and TensorFlow's inter-op threads.
+JOBS = {"aa": ("hpcdl", "4"), "aab": ("mpich", "1")}
+# Whatever depends on the number of ranks is the same code for every Keras.
+WITH_THREE_RANKS = ("tensorflow", "mxnet")
+
+
+def jobs_for(setup, name):
+    """Most cases need two ranks. One that takes any size runs once, on three if it can."""
+    if setup not in WITH_THREE_RANKS:
+        return ["aa"]
+    if name.startswith("case_both_jobs_"):
+        return ["aa", "aab"]
+    return ["aab"] if name.startswith("case_any_size_") else ["aa"]
 
 
 def names_in(setup, nodes):
@@ -38,14 +46,14 @@ def names_in(setup, nodes):
     return [
         f"{module}.{name}"
         for module, source in sources.items()
-        for name in re.findall(rf"^def ({JOBS[nodes][1]}\w+)", source, re.M)
-        if os.environ.get("TEST_CASES", "") in f"{module}.{name}"
+        for name in re.findall(r"^def (case_\w+)", source, re.M)
+        if nodes in jobs_for(setup, name) and os.environ.get("TEST_CASES", "") in f"{module}.{name}"
     ]
 
 
 @functools.cache
 def job_of(setup, nodes):
-    (framework, _, variables), (launcher, _, threads) = SETUPS[setup], JOBS[nodes]
+    (framework, _, variables), (launcher, threads) = SETUPS[setup], JOBS[nodes]
     env = {**framework_variables(framework), "KERAS_BACKEND": "tensorflow", **variables}
     env |= {"TEST_NAMES": " ".join(names_in(setup, nodes)), "TF_NUM_INTEROP_THREADS": threads}
     options = {"launcher": launcher, "nodes": nodes, "env": env, "check": False, "timeout": 270}
@@ -54,7 +62,12 @@ def job_of(setup, nodes):
 
 @pytest.mark.parametrize(
     ("setup", "nodes", "name"),
-    [(setup, nodes, name) for setup, nodes in RUNS for name in names_in(setup, nodes)],
+    [
+        pytest.param(setup, nodes, name, marks=pytest.mark.xdist_group(f"{setup}-{nodes}"))
+        for setup in SETUPS
+        for nodes in JOBS
+        for name in names_in(setup, nodes)
+    ],
 )
 def test_case(setup, nodes, name):
     job = job_of(setup, nodes)

@@ -163,6 +163,19 @@ def case_a_variable_does_not_inherit_the_record_of_a_dead_one():
     handles_after(descend)
 
 
+def case_a_keras_state_builds_its_optimizer_and_restores_both():
+    model = make_model()
+    model.compile(hvd.DistributedOptimizer(optimizers.SGD(1.0, 0.9)))
+    state = hvd.elastic.TensorFlowKerasState(model, backend=None)
+    variables = [*model.weights, *model.optimizer.variables]
+    committed = values(variables)
+    assert len(variables) > 2 * len(model.weights)
+    model.optimizer.apply_gradients((tf.ones_like(each), each) for each in model.weights)
+    close([model.layers[0].bias], [[-1] * 4])
+    state.restore()
+    close(values(variables), committed)
+
+
 def case_fit_works_when_xla_is_asked_for_or_keras_sees_a_gpu():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -239,6 +252,8 @@ def case_any_size_sync_batch_normalization_of_uneven_batches():
         close(actual[:2], [y[mine], slope[mine]], 1e-3)
         close(hvd.grouped_allreduce(actual[2:], op=hvd.Sum), expected, 1e-3)
         close(values(layer.weights), values(plain.weights), 1e-4)
-    copy = keras.layers.deserialize(keras.layers.serialize(layer))
+    saved = keras.layers.serialize(layer)
+    assert saved["module"] == "hpcdl.tensorflow.sync_batch_norm"  # which tf-keras imports
+    copy = keras.layers.deserialize(saved)
     assert type(copy) is type(layer) and copy.name.startswith("sync_batch_normalization")
     assert np.shape(copy(whole[mine])) == whole[mine].shape

@@ -2,10 +2,10 @@
 
 import numpy as np
 from common import BATCH, close, normal, own
-from harness import SIZE
+from harness import RANK, SIZE
 
 import hpcdl.keras as hvd
-from hpcdl.keras.library import keras
+from hpcdl.keras.library import BACKEND, keras
 
 STEPS = 4
 INPUTS, TARGETS = normal(STEPS * BATCH * SIZE, 3), normal(STEPS * BATCH * SIZE, 2, seed=1)
@@ -22,17 +22,29 @@ def make_model(seed=0, built=True, first=(), **options):
     return keras.Sequential([*inputs, *first, dense(4, 1), dense(2, 2)])
 
 
+def fit(model, inputs, targets, batch, **options):
+    data = {"x": inputs, "y": targets, "batch_size": batch}
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        if tf.executing_eagerly():  # Keras's own dataset for arrays costs more than the steps
+            plain = tf.data.Options()
+            plain.experimental_optimization.apply_default_optimizations = False
+            plain.autotune.enabled = False
+            rows = tf.data.Dataset.from_tensor_slices((inputs, targets))
+            data = {"x": rows.batch(batch).with_options(plain)}
+    return model.fit(**data, shuffle=False, verbose=0, **options)
+
+
 def fit_on_own_rows(model, optimizer=None, inputs=INPUTS, batch=BATCH, compile=None, **options):
     if optimizer is not None:
         model.compile(optimizer, "mse", **(compile or {}))
-    options = {"shuffle": False, "verbose": 0, **options}
-    return model.fit(own(inputs), own(TARGETS), batch_size=batch, **options)
+    return fit(model, own(inputs), own(TARGETS), batch, **options)
 
 
 def fit_alone(model, optimizer, inputs=INPUTS, **options):
     model.compile(optimizer, "mse", run_eagerly=True)  # for so few steps, faster than tracing
-    options = {"shuffle": False, "verbose": 0, **options}
-    return model.fit(inputs, TARGETS, batch_size=BATCH * SIZE, **options)
+    return fit(model, inputs, TARGETS, BATCH * SIZE, **options)
 
 
 def values(variables):
@@ -45,8 +57,11 @@ def check_equal(model, reference, tolerance=2e-5):
 
 
 def check_fit(make_optimizer, wrap=hvd.DistributedOptimizer, make=make_model, **options):
-    model, reference = make(), make()
+    model = make()
     fit_on_own_rows(model, wrap(make_optimizer()), **options)
-    fit_alone(reference, make_optimizer(), options.get("inputs", INPUTS))
-    check_equal(model, reference)
+    hvd.check_consistency(model)
+    if RANK == 0:  # the others hold the same bits
+        reference = make()
+        fit_alone(reference, make_optimizer(), options.get("inputs", INPUTS))
+        close(values(model.weights), values(reference.weights))
     return model

@@ -18,10 +18,12 @@ from keras_setting import (
 
 import hpcdl.keras as hvd
 from hpcdl.keras.backends import backend
-from hpcdl.keras.library import KERAS_3, keras
+from hpcdl.keras.library import BACKEND, KERAS_3, keras
 
 LossScaler = keras.mixed_precision.LossScaleOptimizer
 EAGER = {"run_eagerly": True}
+# Now, before other cases import hpcdl.tensorflow.
+REGISTERED = keras.utils.get_registered_object("hpcdl>SyncBatchNormalization")
 
 
 def broadcast():
@@ -92,15 +94,15 @@ def case_a_loaded_optimizer_has_its_options():
     def scaling(optimizer):
         return LossScaler(optimizer, dynamic_growth_steps=3)
 
-    path = FOLDER / f"options{RANK}.keras"
+    path, reference = FOLDER / f"options{RANK}.keras", make_model()
+    fit_alone(reference, optimizers.SGD(0.1 * 2 * SIZE), epochs=2)
     for make in (wrapped, lambda o: wrapped(scaling(o)), lambda o: scaling(wrapped(o))):
-        model, reference = make_model(), make_model()
+        model = make_model()
         fit_on_own_rows(model, make(optimizers.SGD(0.1)), batch=BATCH // 2, compile=EAGER)
         model.save(path)
         loaded = hvd.load_model(path)
         loaded.run_eagerly = True
         fit_on_own_rows(loaded, batch=BATCH // 2)
-        fit_alone(reference, optimizers.SGD(0.1 * 2 * SIZE), epochs=2)
         check_equal(loaded, reference)
     assert "horovod" not in str(keras.models.load_model(path).optimizer)
 
@@ -180,6 +182,10 @@ def case_the_optimizer_keeps_its_class_and_state():
     ]:
         with raises(ValueError, phrase):
             hvd.DistributedOptimizer(optimizer, **options)
+
+
+def case_importing_hpcdl_keras_is_enough_to_load_its_layers():
+    assert (REGISTERED is not None) == (BACKEND == "tensorflow")
 
 
 def case_collectives_on_values():

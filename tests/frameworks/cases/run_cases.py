@@ -1,5 +1,6 @@
 """Runs the cases in TEST_NAMES, each in a runtime of its own."""
 
+import gc
 import importlib
 import os
 import sys
@@ -11,6 +12,8 @@ import hpcdl
 
 if os.environ["KERAS_BACKEND"] == "torch":
     sys.modules["tensorflow"] = None  # as where it is not installed; Keras would import it
+
+gc.set_threshold(100_000)  # tracing makes many objects, and next to no garbage
 
 cases = {}
 for name in os.environ["TEST_NAMES"].split():

@@ -143,7 +143,7 @@ def case_a_module_with_a_collective_can_be_saved():
     assert tf.saved_model.load(str(FOLDER / f"module{RANK}")).weight == 1
 
 
-def case_any_size_the_ranks_inputs_become_ready_in_different_orders():
+def case_both_jobs_the_ranks_inputs_become_ready_in_different_orders():
     def many(x):
         order = range(8) if RANK == 0 else reversed(range(8))
         inputs = [late(x + at, 0.003 * turn) for at, turn in enumerate(order)]
