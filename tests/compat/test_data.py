@@ -6,6 +6,7 @@ import threading
 from horovod.data import AsyncDataLoaderMixin, BaseDataLoader
 
 from support import conda_prefix
+from support.programs import run_program
 
 # It closes no loader, because Horovod can hang there.
 SCRIPT = """
@@ -33,7 +34,7 @@ open("seen", "w").write(repr(seen))
 """
 
 
-def test_same_batches_and_errors_as_horovod(run_program, tmp_path):
+def test_same_batches_and_errors_as_horovod(tmp_path):
     seen = []
     for python in (conda_prefix("horovod") / "bin" / "python", sys.executable):
         run_program(python, "-c", SCRIPT, cwd=tmp_path)

@@ -7,10 +7,11 @@ import textwrap
 import pytest
 
 from support import ROOT
+from support.programs import run_program
 
 
 @pytest.fixture
-def python(run_program, tmp_path):
+def python(tmp_path):
     def run(source, **variables):
         return run_program(sys.executable, "-c", textwrap.dedent(source), cwd=tmp_path, **variables)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import conda_prefix
+from support.programs import run_program
 
 SCRIPTS = Path(__file__).with_name("parity")
 CASES = ["before_init", "after_a_peer_shuts_down"]
@@ -19,19 +20,13 @@ TOLERANCES = {"torch.float16": 2e-3, "torch.float32": 1e-5, "torch.float64": 1e-
 
 
 @pytest.fixture(scope="module", params=[2, 4])
-def results(request, tmp_path_factory, run_program):
+def results(request, tmp_path_factory):
     size, programs = str(request.param), conda_prefix("horovod") / "bin"
+    hydra = [programs / "mpiexec", "-launcher", "fork", "-localhost", "127.0.0.1"]
+    # Horovod waits inside MPI, which otherwise spins on the core that a peer needs.
+    hydra += ["-genv", "MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"]
     commands = {
-        "horovod": [
-            programs / "mpiexec",
-            "-launcher",
-            "fork",
-            "-localhost",
-            "127.0.0.1",
-            "-n",
-            size,
-            programs / "python",
-        ],
+        "horovod": [*hydra, "-n", size, programs / "python"],
         "hpcdl": [Path(sys.executable).with_name("horovodrun"), "-np", size, sys.executable],
     }
     found = {}
