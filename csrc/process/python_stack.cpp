@@ -1,67 +1,58 @@
+// CPython's public calls for a stack need the GIL, so this uses the interpreter's own frame header.
+// faulthandler will not do: it needs a signal, shows frames that are not the program's, and is
+// silent for good once a dump has faulted halfway.
 #include "process/python_stack.h"
 
+#ifndef NDEBUG
+#define NDEBUG  // after a bad read, the header's assertions would print, and take the rank's locks
+#endif
+#define Py_BUILD_CORE_MODULE
 #include <Python.h>
 #include <dlfcn.h>
-#include <frameobject.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#if PY_MINOR_VERSION == 11
+#if PY_MINOR_VERSION < 11
+#include <frameobject.h>
+#elif PY_MINOR_VERSION < 14
 #include <internal/pycore_frame.h>
+#else
+#include <internal/pycore_interpframe.h>
 #endif
 
-namespace hpcdl::python {
+namespace hpcdl {
 namespace {
 
 constexpr size_t kInnerFrames = 12, kOuterFrames = 8;
 constexpr Py_ssize_t kLongestName = 200;
 constexpr int kStackAttempts = 5;
 
-// Python's own calls for this need the GIL, and allocate.
 #if PY_MINOR_VERSION < 11
 using Frame = PyFrameObject;
 Frame* innermost_frame(PyThreadState* thread) { return thread->frame; }
 Frame* caller_of(Frame* frame) { return frame->f_back; }
+bool is_the_programs(Frame*) { return true; }
 PyCodeObject* code_of(Frame* frame) { return frame->f_code; }
 int line_of(Frame* frame) { return PyFrame_GetLineNumber(frame); }
-#elif PY_MINOR_VERSION == 11
+#else
 using Frame = _PyInterpreterFrame;
-Frame* innermost_frame(PyThreadState* thread) { return thread->cframe->current_frame; }
 Frame* caller_of(Frame* frame) { return frame->previous; }
+// The interpreter has frames of its own, as around a call from C or to __init__.
+bool is_the_programs(Frame* frame) { return !_PyFrame_IsIncomplete(frame); }
+#if PY_MINOR_VERSION < 13
+Frame* innermost_frame(PyThreadState* thread) { return thread->cframe->current_frame; }
 PyCodeObject* code_of(Frame* frame) { return frame->f_code; }
 int line_of(Frame* frame) {
   return PyCode_Addr2Line(frame->f_code, _PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT));
 }
 #else
-// How _PyInterpreterFrame begins. Its header cannot be included from C++.
-struct Frame {
-  uintptr_t tagged_code;
-  Frame* previous;
-};
-Frame* innermost_frame(PyThreadState* thread) {
-#if PY_MINOR_VERSION == 12
-  return reinterpret_cast<Frame*>(thread->cframe->current_frame);
-#else
-  return reinterpret_cast<Frame*>(thread->current_frame);
+Frame* innermost_frame(PyThreadState* thread) { return thread->current_frame; }
+PyCodeObject* code_of(Frame* frame) { return _PyFrame_GetCode(frame); }
+int line_of(Frame* frame) { return PyUnstable_InterpreterFrame_GetLine(frame); }
 #endif
-}
-Frame* caller_of(Frame* frame) { return frame->previous; }
-PyCodeObject* code_of(Frame* frame) {
-  return reinterpret_cast<PyCodeObject*>(frame->tagged_code & ~uintptr_t{7});
-}
-int line_of(Frame* frame) {
-  return PyUnstable_InterpreterFrame_GetLine(reinterpret_cast<_PyInterpreterFrame*>(frame));
-}
 #endif
-
-// The interpreter has frames of its own, where C calls Python.
-bool is_the_programs(Frame* frame) {
-  PyCodeObject* const code = code_of(frame);
-  return code && PyCode_Check(code) &&
-         PyUnicode_CompareWithASCIIString(code->co_filename, "<shim>") != 0;
-}
 
 void add_unicode(PyObject* string, FixedText& text) {
   if (!PyUnicode_Check(string)) _exit(1);
@@ -96,6 +87,7 @@ void add_calls(PyThreadState* thread, std::string_view line_prefix, FixedText& t
   size_t depth = 0;
   for (Frame* frame = innermost_frame(thread); frame; frame = caller_of(frame)) {
     if (!is_the_programs(frame)) continue;
+    if (!PyCode_Check(code_of(frame))) _exit(1);
     PythonCall& call = depth < kInnerFrames ? inner[depth] : outer[depth % kOuterFrames];
     call = {code_of(frame), line_of(frame)};
     ++depth;
@@ -172,4 +164,4 @@ void StackReader::add_library(void* address, FixedText& text) {
   });
 }
 
-}  // namespace hpcdl::python
+}  // namespace hpcdl

@@ -3,7 +3,7 @@
 
 #include "common/fixed_text.h"
 
-namespace hpcdl::python {
+namespace hpcdl {
 
 // The interpreter may free a frame while it is being read. So the reading is done by a process that
 // shares this one's memory but not its fate, as in posix_spawn. It copies no page and writes to
@@ -24,4 +24,4 @@ class StackReader {
   alignas(16) char helper_stack_[64 << 10];
 };
 
-}  // namespace hpcdl::python
+}  // namespace hpcdl

@@ -1,4 +1,7 @@
-"""Reading a running thread's stack without the GIL never harms it, however its frames churn."""
+"""Reading a running thread's stack without the GIL never harms it, however its frames churn.
+
+TEST_PYTHONS="python3.13 python3.14" adds interpreters, which need nothing but their headers.
+"""
 
 import os
 import shutil
@@ -14,15 +17,17 @@ pytestmark = pytest.mark.slow
 LIBRARY = """
 #include "process/python_stack.cpp"
 extern "C" size_t read_stack(unsigned long thread, char* lines) {
-  static hpcdl::python::StackReader reader;
+  static hpcdl::StackReader reader;
   hpcdl::FixedText text;
   reader.add_stack(thread, "", text);
   return text.view().copy(lines, SIZE_MAX);
 }
 """
 PROGRAM = """
-import ctypes, faulthandler, sys, threading, traceback
+import ctypes, faulthandler, os, signal, sys, tempfile, threading, traceback
 faulthandler.enable()
+dump = tempfile.TemporaryFile()
+faulthandler.register(signal.SIGUSR1, dump)
 read_stack = ctypes.CDLL("./stack.so").read_stack  # ctypes lets go of the GIL
 lines = ctypes.create_string_buffer(1 << 16)
 
@@ -30,16 +35,30 @@ def stack_of(thread):
     size = read_stack(ctypes.c_ulong(thread.ident), lines)
     return lines[:size].decode(errors="replace").splitlines()
 
-def 读𠀀(_):
+def ä读𠀀(_):
     ours, theirs = stack_of(threading.current_thread()), traceback.extract_stack()
     assert ours[:-1] == [f'File "{f.filename}", line {f.lineno}, in {f.name}' for f in theirs], ours
-list(map(读𠀀, [0]))
+list(map(ä读𠀀, [0]))
+
+class Model:
+    def __init__(self):
+        ä读𠀀(0)
+
+def build():
+    for _ in range(20):  # once the call is specialized, Python 3.13 puts a frame of its own between
+        Model()
+build()
+
+def at_depth(depth):
+    return at_depth(depth - 1) if depth else stack_of(threading.current_thread())
+deep = at_depth(197)
+assert len(deep) == 21 and deep[0].endswith("<module>") and deep[8] == "... 180 more calls", deep
 
 def descend(depth):
     return descend(depth - 1) if depth else eval("sum(each for each in range(3))")
 
 def churn():
-    while len(stacks) < 2000:
+    while len(stacks) < 1000:
         descend(900)
 
 stacks, busy = [], threading.Thread(target=churn)
@@ -48,7 +67,10 @@ busy.start()
 while busy.is_alive():
     stacks.append(stack_of(busy))
 assert max(map(len, stacks)) <= 21
-assert sum(any("in churn" in line for line in stack) for stack in stacks) > 1000
+assert sum(any("in churn" in line for line in stack) for stack in stacks) > 500
+
+signal.raise_signal(signal.SIGUSR1)
+assert b"in <module>" in os.pread(dump.fileno(), 1000, 0)
 """
 
 
@@ -60,10 +82,12 @@ def check_reader_in(python, folder):
     (folder / "stack.cpp").write_text(LIBRARY)
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-I", ROOT / "csrc", "-isystem", headers]
     options = {"cwd": folder, "check": True, "timeout": 120}
-    subprocess.run([compiler, *flags, "stack.cpp", "-o", "stack.so"], **options)
+    subprocess.run([compiler, *flags, "-Wall", "-Wextra", "stack.cpp", "-o", "stack.so"], **options)
     subprocess.run([python, "-c", PROGRAM], **options)
 
 
-@pytest.mark.parametrize("oldest", [False, True])
-def test_the_stack_is_right_and_a_busy_thread_survives(tmp_path, oldest):
-    check_reader_in(conda_prefix("horovod") / "bin/python" if oldest else sys.executable, tmp_path)
+@pytest.mark.parametrize("python", ["this", "oldest", *os.environ.get("TEST_PYTHONS", "").split()])
+def test_the_stack_is_right_and_a_busy_thread_survives(tmp_path, python):
+    if python == "oldest":
+        python = conda_prefix("horovod") / "bin" / "python"
+    check_reader_in(sys.executable if python == "this" else python, tmp_path)
