@@ -23,7 +23,8 @@ if(HPCDL_WERROR)
   add_compile_options(-Werror)
 endif()
 if(HPCDL_SANITIZER)
-  add_compile_options(-fsanitize=${HPCDL_SANITIZER} -fno-sanitize-recover=all -g1 -O1)
+  # Optimizing the checks would take longer than running them.
+  add_compile_options(-fsanitize=${HPCDL_SANITIZER} -fno-sanitize-recover=all -g1 -O0)
   add_link_options(-fsanitize=${HPCDL_SANITIZER})
 endif()
 
@@ -34,9 +35,6 @@ add_library(kernels STATIC
 target_include_directories(kernels PUBLIC csrc)
 # Without fused multiply-add, every CPU computes the same bits.
 target_compile_options(kernels PRIVATE -ffp-contract=off -fopenmp-simd)
-if(HPCDL_SANITIZER MATCHES undefined)
-  target_compile_options(kernels PRIVATE -O0)  # optimizing the checks would take minutes
-endif()
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_sources(kernels PRIVATE csrc/kernels/avx2.cpp)
   set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
@@ -44,49 +42,48 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
-  csrc/collectives/adasum.cpp
-  csrc/collectives/adasum_pair.cpp
-  csrc/collectives/communicator.cpp
-  csrc/collectives/gpu/direct_route.cpp
-  csrc/collectives/gpu/gpu_memory.cpp
-  csrc/collectives/memory.cpp
-  csrc/collectives/gpu/nccl_route.cpp
-  csrc/collectives/node_group.cpp
-  csrc/collectives/peer_group.cpp
-  csrc/collectives/gpu/staged_route.cpp
   csrc/device/gpu.cpp
-  csrc/engine/context.cpp
-  csrc/engine/engine.cpp
-  csrc/ops/executor.cpp
-  csrc/engine/gpu/gpu_context.cpp
-  csrc/engine/gpu/route_choice.cpp
-  csrc/engine/gpu/gpu_runner.cpp
-  csrc/engine/operation_queue.cpp
-  csrc/negotiation/matcher.cpp
-  csrc/health/membership.cpp
-  csrc/engine/message_queue.cpp
-  csrc/health/nccl_watch.cpp
-  csrc/ops/operation.cpp
-  csrc/health/recent_operations.cpp
-  csrc/negotiation/inline_payload.cpp
-  csrc/engine/collective_queue.cpp
-  csrc/health/side_channel.cpp
-  csrc/ops/signature.cpp
-  csrc/health/stalls/stall_report.cpp
-  csrc/health/stalls/stall_watch.cpp
-  csrc/timeline/timeline.cpp
-  csrc/timeline/writer.cpp
-  csrc/timeline/trace_file.cpp
   csrc/transport/mpi/hydra.cpp
   csrc/transport/mpi/library.cpp
   csrc/transport/mpi/mpi_transport.cpp
   csrc/transport/nccl/library.cpp
   csrc/transport/shm/ring_transport.cpp
   csrc/transport/shm/shared_file.cpp
+  csrc/collectives/adasum.cpp
+  csrc/collectives/communicator.cpp
+  csrc/collectives/gpu/direct_route.cpp
+  csrc/collectives/gpu/gpu_memory.cpp
+  csrc/collectives/gpu/nccl_route.cpp
+  csrc/collectives/gpu/staged_route.cpp
+  csrc/collectives/memory.cpp
+  csrc/collectives/node_group.cpp
+  csrc/collectives/peer_group.cpp
+  csrc/ops/executor.cpp
+  csrc/ops/operation.cpp
+  csrc/ops/signature.cpp
+  csrc/negotiation/inline_payload.cpp
+  csrc/negotiation/matcher.cpp
+  csrc/health/membership.cpp
+  csrc/health/nccl_watch.cpp
+  csrc/health/recent_operations.cpp
+  csrc/health/side_channel.cpp
+  csrc/health/stalls/stall_report.cpp
+  csrc/health/stalls/stall_watch.cpp
+  csrc/timeline/timeline.cpp
+  csrc/timeline/trace_file.cpp
+  csrc/timeline/writer.cpp
+  csrc/engine/collective_queue.cpp
+  csrc/engine/context.cpp
+  csrc/engine/engine.cpp
+  csrc/engine/gpu/gpu_context.cpp
+  csrc/engine/gpu/gpu_runner.cpp
+  csrc/engine/gpu/route_choice.cpp
+  csrc/engine/message_queue.cpp
+  csrc/engine/operation_queue.cpp
 )
 target_link_libraries(engine PUBLIC kernels Threads::Threads ${CMAKE_DL_LIBS})
-# Parsing the standard headers once a batch halves the time that an install takes.
-set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 15)
+# In one batch, so that the standard headers are parsed and instantiated once.
+set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 if(HPCDL_MPI_HOME)
   if(NOT EXISTS "${HPCDL_MPI_HOME}/include/mpi.h")
@@ -107,19 +104,20 @@ if(SKBUILD)
   set(PYBIND11_NOPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)
   Python_add_library(_core MODULE WITH_SOABI
-    csrc/python/engine.cpp
-    csrc/python/gpu.cpp
     csrc/process/crash_report.cpp
-    csrc/python/module.cpp
     csrc/process/exit.cpp
     csrc/process/python_stack.cpp
-    csrc/python/submit.cpp
-    csrc/python/timeline.cpp
-    csrc/python/transports.cpp
     csrc/process/stack_trace.cpp
     csrc/process/worker_signals.cpp
+    csrc/python/engine.cpp
+    csrc/python/gpu.cpp
+    csrc/python/module.cpp
+    csrc/python/submit.cpp
+    csrc/python/transports.cpp
   )
-  set_target_properties(_core PROPERTIES UNITY_BUILD ON)
+  # In one batch, since pybind11 takes most of the time.
+  set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_source_files_properties(csrc/process/python_stack.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(_core PRIVATE engine pybind11::headers)
   target_compile_definitions(_core PRIVATE
     HPCDL_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"

@@ -19,9 +19,4 @@ struct AdasumTensor {
 void adasum(Communicator& host, Route& route, Waiter& waiter, const Reduction& reduction,
             const std::vector<AdasumTensor>& tensors, bool average_nodes);
 
-// The tree of two members on one node, for unscaled float32 or float64 on the host. Passing the
-// inputs through the cache twice is faster than collecting them, and takes no working memory.
-void adasum_of_pair(Communicator& host, SharedWorkspace& workspace, Waiter& waiter, DType dtype,
-                    const std::vector<AdasumTensor>& tensors);
-
 }  // namespace hpcdl

@@ -148,8 +148,7 @@ void Communicator::reducescatter_local_ranks(Waiter& waiter, const Reduction& re
   }
 }
 
-// Each block reaches a node once: cross-node group c carries those of the local ranks c, c +
-// cross_groups, and so on.
+// Each block reaches a node once: the cross-node groups share them out by local rank.
 void Communicator::allgather(Waiter& waiter, const std::vector<Region>& blocks) {
   node_.share(waiter, on_my_node(blocks));
   if (on_one_node()) return;

@@ -4,8 +4,7 @@
 
 namespace hpcdl {
 
-// Reduces `own`, read where it lies, with what the peers have put into their pairwise buffers or
-// slots.
+// Reduces `own`, read where it lies, with what the peers have put into the workspace.
 void NodeGroup::reduce_chunk(const Reduction& reduction, Region own, Via via, Region output,
                              Form output_form) {
   const size_t in_unit = element_bytes(reduction.dtype, Form::Tensor);

@@ -1,3 +1,5 @@
+// collectives/: the algorithms, within a node and between nodes.
+//
 // One way for the members of a process set to run collectives on data in one kind of memory.
 // All members make the same calls in the same order, one at a time.
 #pragma once

@@ -1,4 +1,4 @@
-// Element types and the ways to reduce them.
+// common/: element types, buffers, runs of bytes, text, time and threads.
 #pragma once
 
 #include <cstddef>

@@ -1,14 +1,15 @@
 // Numbers as error messages show them.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <string>
 #include <vector>
 
+#include "common/clock.h"
+
 namespace hpcdl {
 
-inline std::string whole_seconds(std::chrono::steady_clock::duration time) {
+inline std::string whole_seconds(Clock::duration time) {
   return std::to_string(std::chrono::duration_cast<std::chrono::seconds>(time).count()) + " s";
 }
 

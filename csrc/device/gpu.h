@@ -1,3 +1,5 @@
+// device/: streams, events, buffers and kernels, in one source for CUDA and HIP.
+//
 // The one GPU that a rank drives, and hpcdl's stream on it. Any thread may call it.
 #pragma once
 

@@ -191,10 +191,11 @@ std::optional<std::string> CollectiveQueue::objection_to(Waiter& waiter,
 std::optional<std::string> CollectiveQueue::objection_to_gpu(Waiter& waiter,
                                                              const Operation& operation) {
   if (gpu_runner_) return std::nullopt;
-  const GpuRouteChoice choice = choose_gpu_route(*context_, communicator_, waiter);
+  const GpuRouteChoice choice =
+      choose_gpu_route(context_->gpu(), context_->options.hosts, communicator_, waiter);
   if (!choice.objection.empty())
     return operation.label() + " cannot run, because " + choice.objection;
-  gpu_runner_.emplace(*context_, communicator_, key_, tag_, choice);
+  gpu_runner_.emplace(*context_->gpu(), communicator_, context_->router, key_, tag_, choice);
   gpu_route_ = choice.route;
   if (gpu_runner_->uses_nccl() || ranks().size() == 1) run_ahead_of_gpu();
   return std::nullopt;

@@ -68,7 +68,7 @@ struct Context {
 
   const EngineOptions options;
   const std::thread::id program_thread = std::this_thread::get_id();
-  // A thread that runs a part of the program for it, such as a GPU's backward pass.
+  // The thread on which the framework runs a GPU's backward pass for the program.
   std::atomic<std::thread::id> autograd_thread{std::thread::id()};
   const std::shared_ptr<NodeMemory> memory;
   const int local_rank;  // this rank's number on its node

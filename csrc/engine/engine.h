@@ -1,3 +1,5 @@
+// engine/: queues a rank's operations, and drives them to their end.
+//
 // One rank's end of a job. Any thread may call it, and a process may hold any number of engines.
 #pragma once
 

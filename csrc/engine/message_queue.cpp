@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "collectives/gpu/gpu_memory.h"
+
 namespace hpcdl {
 
 // Process sets have keys with the top bit set.
@@ -45,8 +47,7 @@ void MessageQueue::copy_on_gpu(Waiter& waiter, const char* source, char* target,
   Gpu& gpu = *context_->gpu()->gpu;
   const Piece piece{source, target, bytes};
   gpu.enter()->copy(gpu.stream(), &piece, 1);
-  const Gpu::EventPtr copied = gpu.record();
-  waiter.until(Awaited::Event, [&] { return copied->has_happened(); });
+  GpuMemory::wait_for(waiter, *gpu.record());
 }
 
 // Points the side of the tensor that the transport uses at host memory.

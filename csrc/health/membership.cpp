@@ -57,11 +57,7 @@ std::optional<Failure> Membership::find_obstacle(uint64_t key, const std::vector
 
 std::string Membership::announcement(int rank, const Failure& cause, bool everyone) const {
   std::string message;
-  put(message, Topic::Departure);
-  put(message, rank);
-  put(message, cause.root_cause);
-  put(message, cause.type);
-  put(message, everyone);
+  put(message, Topic::Departure, rank, cause.root_cause, cause.type, everyone);
   put_text(message, cause.what());
   return message;
 }

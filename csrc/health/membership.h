@@ -1,3 +1,5 @@
+// health/: notices that a rank or NCCL has failed, and tells all ranks.
+//
 // Knows which ranks have stopped and why, and from that whether a wait can still end.
 //
 // A rank that leaves in good order says how many steps it finished on each of its process sets.

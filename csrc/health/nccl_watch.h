@@ -11,7 +11,6 @@
 
 #include "health/membership.h"
 #include "transport/nccl/library.h"
-#include "transport/waiter.h"
 
 namespace hpcdl {
 

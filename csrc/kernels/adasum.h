@@ -9,6 +9,8 @@ namespace hpcdl {
 
 struct Products {
   double aa = 0, ab = 0, bb = 0;
+
+  void operator+=(const Products& part) { aa += part.aa, ab += part.ab, bb += part.bb; }
 };
 
 // Two vectors, and the weights with which blend() adds them.

@@ -1,4 +1,6 @@
-#include "kernels/identity.h"
+#include <algorithm>
+#include <limits>
+
 #include "kernels/kernels.h"
 #include "kernels/wide_integers.h"
 
@@ -27,6 +29,27 @@ void reduce(const ReduceJob& job) {
   if (job.reduction.dtype == DType::WideInt64) return reduce_wide<int64_t>(job);
   if (job.reduction.dtype == DType::WideUInt64) return reduce_wide<uint64_t>(job);
   best_kernels().reduce(job);
+}
+
+template <class T, class Partial>
+static T identity_of(const Reduction& reduction) {
+  if constexpr (std::is_same_v<Partial, uint8_t>) {  // bool
+    return !means_any(reduction.op);
+  } else if constexpr (!std::is_arithmetic_v<Partial>) {  // complex
+    return {static_cast<decltype(T::real)>(reduction.op == ReduceOp::Product), 0};
+  } else {
+    const bool orders = reduction.op == ReduceOp::Min || reduction.op == ReduceOp::Max;
+    if (!orders || reduction.prescale == 0) {
+      return cast<T>(static_cast<Partial>(reduction.op == ReduceOp::Product));
+    }
+    const bool is_largest = (reduction.op == ReduceOp::Min) == (reduction.prescale > 0);
+    if constexpr (std::is_integral_v<T>) {
+      return is_largest ? std::numeric_limits<T>::max() : std::numeric_limits<T>::min();
+    } else {
+      constexpr Partial kInfinity = std::numeric_limits<Partial>::infinity();
+      return cast<T>(is_largest ? kInfinity : -kInfinity);
+    }
+  }
 }
 
 void fill_with_identity(const Reduction& reduction, char* target, size_t elements) {

@@ -1,3 +1,5 @@
+// kernels/: the CPU's arithmetic: reductions, casts, checksums and Adasum's dot products.
+//
 // The loops are compiled once per instruction set, and all builds give the same bits.
 #pragma once
 

@@ -1,3 +1,5 @@
+// negotiation/: agrees on which operations all members have submitted.
+//
 // Decides which operations every member of a set has submitted, and in which order they run.
 // All members count the same merged request lists, so their tables and caches stay equal unaided.
 #pragma once
@@ -40,8 +42,7 @@ class Matcher {
   bool has_requests() const { return !requests_.empty(); }
   void write_request_list(std::string& list);
 
-  // Appends what is now complete to `matches`. Returns the inline payload, if the only match has
-  // one.
+  // Appends what is now complete to `matches`. Returns the inline payload of a sole match, if any.
   std::string_view count(std::string_view merged_list, std::vector<Match>& matches);
 
   int last_joined() const { return last_joined_; }

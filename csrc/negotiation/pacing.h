@@ -3,7 +3,9 @@
 // growing with the members, and adds a fraction to a wait that has begun anyway.
 #pragma once
 
-#include "transport/waiter.h"
+#include <algorithm>
+
+#include "common/clock.h"
 
 namespace hpcdl {
 

@@ -1,9 +1,10 @@
+// ops/: what an operation is, what is refused, and how a batch of them runs on a route.
+//
 // One request to the engine, from its submission to its result.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "common/buffer.h"
+#include "common/clock.h"
 #include "common/dtype.h"
 #include "device/gpu.h"
 
@@ -108,16 +110,17 @@ struct Failure : std::runtime_error {
 
 // The timeouts that the program has given. Zero stands for none.
 struct Timeouts {
-  using Duration = std::chrono::steady_clock::duration;
-
-  Duration own{};      // of the operation's process set
-  Duration longest{};  // of any, so far: a program that expects such waits may make them anywhere
+  Clock::duration own{};  // of the operation's process set
+  Clock::duration
+      longest{};  // of any, so far: a program that expects such waits may make them anywhere
 
   // For one of hpcdl's own limits, where zero stands for never.
-  Duration stretch(Duration limit) const {
-    return limit == Duration::zero() ? limit : std::max(limit, longest);
+  Clock::duration stretch(Clock::duration limit) const {
+    return limit == Clock::duration::zero() ? limit : std::max(limit, longest);
   }
-  Duration own_or(Duration limit) const { return own == Duration::zero() ? stretch(limit) : own; }
+  Clock::duration own_or(Clock::duration limit) const {
+    return own == Clock::duration::zero() ? stretch(limit) : own;
+  }
 };
 
 struct Operation {
@@ -144,9 +147,8 @@ struct Operation {
   int last_joined = -1;
 
   // Set by the engine.
-  std::chrono::steady_clock::time_point submitted;
-  std::atomic<std::chrono::steady_clock::time_point> awaited_since{
-      std::chrono::steady_clock::time_point::max()};
+  Clock::time_point submitted;
+  std::atomic<Clock::time_point> awaited_since{Clock::time_point::max()};
   Timeouts timeouts;
   uint64_t set_key = 0;
   uint64_t sequence = 0;  // numbers the unnamed operations of a set
@@ -165,9 +167,9 @@ struct Operation {
   }
 
   // From when its own timeout runs, if it does. A message may be posted long before it is needed.
-  std::optional<std::chrono::steady_clock::time_point> timed_since() const {
+  std::optional<Clock::time_point> timed_since() const {
     const auto start = is_message(kind) ? awaited_since.load() : submitted;
-    if (timeouts.own == Timeouts::Duration::zero() || start == start.max()) return std::nullopt;
+    if (timeouts.own == Clock::duration::zero() || start == start.max()) return std::nullopt;
     return start;
   }
 

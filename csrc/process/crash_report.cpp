@@ -6,10 +6,10 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include "process/process.h"
 #include "process/python_stack.h"
-#include "python/bindings.h"
 
-namespace hpcdl::python {
+namespace hpcdl {
 namespace {
 
 struct Fault {
@@ -125,6 +125,8 @@ void catch_faults() {
   }
 }
 
+}  // namespace
+
 void say_recent_operations() {
   RankInfo* const rank = rank_of_this_process();
   if (!rank || !rank->owes_recent_operations.exchange(false)) return;
@@ -133,8 +135,7 @@ void say_recent_operations() {
   say(text.view());
 }
 
-void install_crash_handlers(Engine& engine) {
-  const Context& context = *engine.context();
+void install_crash_handlers(const Context& context) {
   const std::string rank = "rank " + std::to_string(context.options.rank);
   const RankInfo* const earlier = current_rank.exchange(
       new RankInfo{getpid(),
@@ -148,11 +149,4 @@ void install_crash_handlers(Engine& engine) {
   on_exit([](int status, void*) { status != 0 ? say_recent_operations() : void(); }, nullptr);
 }
 
-}  // namespace
-
-void bind_last_words(py::module_& module) {
-  module.def("prepare_last_words", install_crash_handlers);
-  module.def("say_recent_operations", say_recent_operations);
-}
-
-}  // namespace hpcdl::python
+}  // namespace hpcdl

@@ -6,10 +6,10 @@
 
 #include <utility>
 
-#include "python/bindings.h"
+#include "process/process.h"
 #include "transport/mpi/hydra.h"
 
-namespace hpcdl::python {
+namespace hpcdl {
 namespace {
 
 struct ExitTasks {
@@ -61,4 +61,4 @@ void relay_until_exit(std::shared_ptr<Membership> membership) {
                relays.end());
 }
 
-}  // namespace hpcdl::python
+}  // namespace hpcdl

@@ -4,10 +4,10 @@
 
 #include <fstream>
 
+#include "process/process.h"
 #include "process/python_stack.h"
-#include "python/bindings.h"
 
-namespace hpcdl::python {
+namespace hpcdl {
 namespace {
 
 // Empty once the thread has ended.
@@ -22,17 +22,13 @@ std::string activity_of(long task) {
 
 }  // namespace
 
-std::function<StackTrace()> stack_reader_of_this_thread() {
+std::function<StackTrace()> stack_reader_of_this_thread(unsigned long main_thread) {
   struct Thread {
     unsigned long ident;
     long task;
   };
-  const Thread caller{pthread_self(), syscall(SYS_gettid)};
-  const Thread main{
-      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>(),
-      getpid()};
+  const Thread caller{pthread_self(), syscall(SYS_gettid)}, main{main_thread, getpid()};
   return [caller, main] {
-    // The thread that called init() may have ended.
     for (const Thread& thread : {caller, main}) {
       FixedText stack;
       const std::string activity = activity_of(thread.task);
@@ -45,4 +41,4 @@ std::function<StackTrace()> stack_reader_of_this_thread() {
   };
 }
 
-}  // namespace hpcdl::python
+}  // namespace hpcdl

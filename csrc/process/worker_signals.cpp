@@ -1,15 +1,14 @@
 // Keeps a rank's worker alive through the SIGTERM with which Slurm announces a preemption.
 // This is not in Python, whose handlers cannot tell who sent a signal.
 
-#include <pybind11/pybind11.h>
 #include <signal.h>
 #include <unistd.h>
 
 #include <cerrno>
 
-#include "python/bindings.h"
+#include "process/process.h"
 
-namespace hpcdl::python {
+namespace hpcdl {
 namespace {
 
 // A process has one handler for a signal.
@@ -33,8 +32,8 @@ void on_term(int number, siginfo_t* info, void* context) {
   }
 }
 
-// While `parent_pid` lives, SIGTERM has its present effect only if it comes from that process or
-// from this one's group.
+}  // namespace
+
 void ignore_outside_term(pid_t parent_pid) {
   parent = parent_pid;
   struct sigaction action;
@@ -47,10 +46,4 @@ void ignore_outside_term(pid_t parent_pid) {
   sigaction(SIGTERM, &action, nullptr);
 }
 
-}  // namespace
-
-void bind_worker_signals(pybind11::module_& module) {
-  module.def("ignore_outside_term", ignore_outside_term);
-}
-
-}  // namespace hpcdl::python
+}  // namespace hpcdl

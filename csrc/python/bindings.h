@@ -1,3 +1,4 @@
+// python/: the extension module hpcdl._core, which hpcdl/_core.pyi describes.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -6,7 +7,7 @@
 #include <optional>
 
 #include "engine/engine.h"
-#include "transport/mpi/library.h"
+#include "process/process.h"
 
 namespace hpcdl::python {
 
@@ -14,18 +15,8 @@ namespace py = pybind11;
 
 void bind_engine(py::module_& module);
 void bind_gpu(py::module_& module);
-void bind_last_words(py::module_& module);
-void bind_timeline(py::module_& module);
 void bind_submit(const py::object& engine_type);
 void bind_transports(py::module_& module);
-void bind_worker_signals(py::module_& module);
-
-// Tells any other thread where the calling one is, without disturbing it.
-std::function<StackTrace()> stack_reader_of_this_thread();
-
-// What has to be left until the exit status is known. See process_exit.cpp.
-void finish_at_exit(std::shared_ptr<mpi::Library> library);
-void relay_until_exit(std::shared_ptr<Membership> membership);
 
 // A Python object that any thread may drop.
 inline std::shared_ptr<py::object> share(py::object object) {

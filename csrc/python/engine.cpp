@@ -1,5 +1,7 @@
 #include <unistd.h>
 
+#include <system_error>
+
 #include "python/bindings.h"
 #include "python/handle.h"
 
@@ -38,7 +40,8 @@ EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::
   options.stall_limits = {std::chrono::seconds(stall_warning_seconds),
                           std::chrono::seconds(stall_shutdown_seconds),
                           std::chrono::seconds(stall_idle_seconds)};
-  options.read_stack = stack_reader_of_this_thread();
+  options.read_stack = stack_reader_of_this_thread(
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>());
   return EnginePtr(new Engine(std::move(options)));
 }
 
@@ -50,10 +53,22 @@ void stop(Engine& engine, const std::string& event, bool everyone) {
   relay_until_exit(engine.context()->membership);
 }
 
+void start_timeline(Engine& engine, const std::string& path, bool mark_cycles,
+                    const std::string& network) {
+  try {
+    const py::gil_scoped_release release;
+    engine.context()->timeline.start({path, mark_cycles, network});
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw py::error_already_set();
+  }
+}
+
 py::dict counters_of(Engine& engine) {
   const Context& context = *engine.context();
   return py::dict(py::arg("rounds") = context.counters.rounds.load(),
-                  py::arg("ballot_bytes") = context.counters.request_bytes.load(),
+                  py::arg("request_bytes") = context.counters.request_bytes.load(),
                   py::arg("passes") = context.counters.passes.load(),
                   py::arg("network_bytes") = context.router.network_bytes());
 }
@@ -148,7 +163,7 @@ void bind_engine(py::module_& module) {
            py::arg("route"), py::arg("nccl"), py::arg("gpu_aware_network"), py::arg("window_bytes"),
            py::arg("nccl_timeout_seconds"), py::arg("free_cache"), py::arg("on_spoiled_results"))
       .def("add_gpu_checksums", add_gpu_checksums)
-      .def("deputize_this_thread",
+      .def("set_autograd_thread",
            [](Engine& engine) { engine.context()->autograd_thread = std::this_thread::get_id(); })
       .def("stop", stop)
       .def("raise_if_stopped",
@@ -161,6 +176,11 @@ void bind_engine(py::module_& module) {
         engine.context()->membership->side_channel().close_inherited_sockets();
       });
   bind_submit(module.attr("Engine"));
+
+  module.def("start_timeline", start_timeline);
+  module.def(
+      "stop_timeline", [](Engine& engine) { engine.context()->timeline.stop(); },
+      py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace hpcdl::python

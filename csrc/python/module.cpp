@@ -1,4 +1,4 @@
-// hpcdl._core. Only hpcdl.runtime uses it; hpcdl/_core.pyi describes it.
+// The module itself, and the translation of errors.
 #include <system_error>
 
 #include "health/stalls/work_meter.h"
@@ -15,10 +15,10 @@ py::str text_of(const std::exception& error) {
 }
 
 void translate(std::exception_ptr thrown) {
-  const auto raise = [](const char* factory, const auto&... arguments) {
+  constexpr const char* kErrors = "hpcdl.common.errors";
+  const auto raise = [](const char* module, const char* factory, const auto&... arguments) {
     try {
-      const py::object error =
-          py::module_::import("hpcdl.common.errors").attr(factory)(arguments...);
+      const py::object error = py::module_::import(module).attr(factory)(arguments...);
       PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
     } catch (py::error_already_set& interruption) {
       interruption.restore();  // a pending Ctrl-C strikes in the first Python code to run
@@ -27,13 +27,14 @@ void translate(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const Failure& failure) {
-    if (failure.type == Failure::Type::Mismatch) return raise("MismatchError", text_of(failure));
-    raise("stopped_error", text_of(failure), failure.root_cause,
+    if (failure.type == Failure::Type::Mismatch)
+      return raise(kErrors, "MismatchError", text_of(failure));
+    raise("hpcdl.runtime.session", "stopped_error", text_of(failure), failure.root_cause,
           failure.type == Failure::Type::Stalled);
   } catch (const TransportError& error) {
-    raise("InitError", text_of(error));
+    raise(kErrors, "InitError", text_of(error));
   } catch (const std::system_error& error) {
-    raise("InitError", text_of(error));
+    raise(kErrors, "InitError", text_of(error));
   }
 }
 
@@ -55,9 +56,10 @@ PYBIND11_MODULE(_core, module) {
   bind_transports(module);
   bind_gpu(module);
   bind_engine(module);
-  bind_last_words(module);
-  bind_timeline(module);
-  bind_worker_signals(module);
+  module.def("install_crash_handlers",
+             [](Engine& engine) { install_crash_handlers(*engine.context()); });
+  module.def("say_recent_operations", say_recent_operations);
+  module.def("ignore_outside_term", ignore_outside_term);
   module.def("address_of", address_of);
   module.def("checksum", [](uintptr_t address, size_t bytes) {
     return checksum(reinterpret_cast<const char*>(address), bytes);

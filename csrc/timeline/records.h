@@ -6,7 +6,6 @@
 #pragma once
 
 #include "ops/operation.h"
-#include "transport/waiter.h"
 
 namespace hpcdl {
 

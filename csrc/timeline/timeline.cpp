@@ -102,8 +102,7 @@ void Timeline::keep(TimelineRound round, std::string_view ready_times,
                     std::string_view description) {
   const std::lock_guard lock(records_mutex_);
   if (records_.size() > kMostRecordBytes) return;
-  put(records_, round.first);
-  put(records_, round.second);
+  put(records_, round.first, round.second);
   put_text(records_, ready_times);
   put_text(records_, description);
   if (records_.size() <= kMostRecordBytes) return;
@@ -118,9 +117,7 @@ std::string Timeline::take_records() {
 
 void Timeline::send_records(int64_t request) {
   std::string message;
-  put(message, TimelineMessage::Records);
-  put(message, rank_);
-  put(message, request);
+  put(message, TimelineMessage::Records, rank_, request);
   membership_.send(Topic::Timeline, message + take_records(), kTimelineRank);
 }
 
@@ -132,10 +129,7 @@ void Timeline::hear(std::string_view message) {
 
   // On its own, since a long message would take longer back than the request took here.
   std::string clock;
-  put(clock, TimelineMessage::Clock);
-  put(clock, rank_);
-  put(clock, asked);
-  put(clock, nanoseconds_of(Clock::now()));
+  put(clock, TimelineMessage::Clock, rank_, asked, nanoseconds_of(Clock::now()));
   membership_.send(Topic::Timeline, clock, kTimelineRank);
   send_records(asked);
 }

@@ -1,3 +1,5 @@
+// timeline/: records every rank's operations, and writes them as a Chrome trace.
+//
 // Notes when this rank was ready for each operation, while rank 0 wants a timeline.
 //
 // There is no coordinator that sees the ranks arrive. Each keeps its own times, a few bytes an

@@ -80,8 +80,7 @@ void TimelineWriter::finish() {
 bool TimelineWriter::collect(Clock::duration patience) {
   const auto asked = Clock::now();
   std::string request;
-  put(request, TimelineMessage::Request);
-  put(request, nanoseconds_of(asked));
+  put(request, TimelineMessage::Request, nanoseconds_of(asked));
   membership_.send(Topic::Timeline, request);
 
   std::unique_lock lock(mutex_);

@@ -1,3 +1,5 @@
+// transport/: moves bytes between ranks, and waits for them.
+//
 // What the engine needs from anything that moves bytes between ranks.
 #pragma once
 

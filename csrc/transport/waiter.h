@@ -7,16 +7,11 @@
 #include <chrono>
 #include <utility>
 
+#include "common/clock.h"
 #include "transport/doorbell.h"
 #include "transport/transport.h"
 
 namespace hpcdl {
-
-using Clock = std::chrono::steady_clock;
-
-// Slurm may suspend a whole job for hours, and no rank is to blame for that time. It shows as a
-// gap in a wait that otherwise wakes several times a second.
-inline constexpr std::chrono::seconds kShortestSuspension{2};
 
 enum class Awaited {
   Arrival,  // a peer that may be computing for a long time yet

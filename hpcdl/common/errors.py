@@ -39,10 +39,3 @@ class StalledError(StoppedError):
 
 stopped_prefix = ""
 """Set by the `horovod` package, whose users look for certain words."""
-
-
-def stopped_error(message: str, rank: int, stalled: bool = False) -> StoppedError:
-    # TEMPORARY, until the core is rebuilt to call session.stopped_error.
-    import sys
-
-    return sys.modules["hpcdl.runtime.session"].stopped_error(message, rank, stalled)  # type: ignore[no-any-return]

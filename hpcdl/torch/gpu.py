@@ -90,7 +90,7 @@ def uses_noted_in(uses: list[Tensor]) -> Iterator[None]:
 def note_thread() -> None:
     """A GPU's backward pass has a thread of its own, whose waits hold the program up."""
     if torch._C._current_graph_task_id() != -1:
-        session.current().engine.deputize_this_thread()
+        session.current().engine.set_autograd_thread()
 
 
 def _current_gpu() -> int:

@@ -44,9 +44,7 @@ std::vector<Products> GpuMemory::dot_products(Waiter& waiter, DType dtype,
   std::vector<Products> products;
   for (const VectorPair& pair : pairs) {
     Products& sum = products.emplace_back();
-    for (const Products* end = tile + tiles_of(pair); tile < end; ++tile) {
-      sum = {sum.aa + tile->aa, sum.ab + tile->ab, sum.bb + tile->bb};
-    }
+    for (const Products* end = tile + tiles_of(pair); tile < end; ++tile) sum += *tile;
   }
   return products;
 }

@@ -1,3 +1,5 @@
+// collectives/gpu/: the three routes for GPU tensors: NCCL, GPU-aware MPI and staging.
+//
 // Memory on a GPU. Its calls become work on hpcdl's stream.
 #pragma once
 

@@ -1,3 +1,5 @@
+// engine/gpu/: chooses a route for GPU tensors, and orders their work on the stream.
+//
 // What the queues of one engine share of its GPU. It exists from the first GPU tensor on.
 #pragma once
 
@@ -5,6 +7,7 @@
 
 #include "engine/gpu/launch_order.h"
 #include "health/nccl_watch.h"
+#include "transport/transport.h"
 
 namespace hpcdl {
 

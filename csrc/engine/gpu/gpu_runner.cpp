@@ -8,9 +8,9 @@
 
 namespace hpcdl {
 
-GpuRunner::GpuRunner(Context& context, Communicator& host, uint64_t set_key, int tag,
-                     const GpuRouteChoice& choice)
-    : context_(*context.gpu()),
+GpuRunner::GpuRunner(GpuContext& context, Communicator& host, Transport& router, uint64_t set_key,
+                     int tag, const GpuRouteChoice& choice)
+    : context_(context),
       host_(host),
       set_key_(set_key),
       ranks_(std::make_shared<std::vector<int>>(host.layout().ranks)),
@@ -20,7 +20,7 @@ GpuRunner::GpuRunner(Context& context, Communicator& host, uint64_t set_key, int
       memory_(context_.gpu, choice.window_bytes),
       staged_(host, memory_) {
   if (ranks_->size() == 1) {
-    direct_.emplace(host.layout(), context.router, tag, memory_);  // it sends nothing
+    direct_.emplace(host.layout(), router, tag, memory_);  // it sends nothing
   } else if (route_ == GpuRoute::Mpi) {
     Transport& network = *context_.options.gpu_aware_network;
     network.guard_calls_with([gpu = context_.gpu] { return std::make_shared<Gpu::Scope>(*gpu); });

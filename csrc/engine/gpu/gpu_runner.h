@@ -10,7 +10,7 @@ namespace hpcdl {
 
 class GpuRunner {
  public:
-  GpuRunner(Context& context, Communicator& host, uint64_t set_key, int tag,
+  GpuRunner(GpuContext& context, Communicator& host, Transport& router, uint64_t set_key, int tag,
             const GpuRouteChoice& choice);
 
   bool uses_nccl() const { return route_ == GpuRoute::Nccl && ranks_->size() > 1; }

@@ -26,10 +26,11 @@ Capabilities capabilities_of(const GpuContext* context) {
 
 }  // namespace
 
-GpuRouteChoice choose_gpu_route(Context& context, Communicator& host, Waiter& waiter) {
+GpuRouteChoice choose_gpu_route(const GpuContext* context, const std::vector<std::string>& hosts,
+                                Communicator& host, Waiter& waiter) {
   const Layout& layout = host.layout();
   std::vector<Capabilities> all(layout.size());
-  all[layout.me] = capabilities_of(context.gpu());
+  all[layout.me] = capabilities_of(context);
   host.allgather(waiter, split(Region(all.data(), all.size() * sizeof(Capabilities)),
                                even_bounds(all.size(), all.size(), sizeof(Capabilities))));
 
@@ -44,7 +45,7 @@ GpuRouteChoice choose_gpu_route(Context& context, Communicator& host, Waiter& wa
     if (!all[member].has_nccl) no_nccl.push_back(rank);
     if (!all[member].has_gpu_aware_mpi) no_mpi.push_back(rank);
     if (all[member].wanted != wanted) dissenters.push_back(rank);
-    cards.emplace(context.options.hosts[rank], all[member].card);
+    cards.emplace(hosts[rank], all[member].card);
   }
   choice.all_have_nccl = no_nccl.empty();
 

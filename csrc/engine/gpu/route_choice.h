@@ -2,7 +2,7 @@
 #pragma once
 
 #include "collectives/communicator.h"
-#include "engine/context.h"
+#include "engine/gpu/gpu_context.h"
 
 namespace hpcdl {
 
@@ -13,7 +13,8 @@ struct GpuRouteChoice {
   bool all_have_nccl = false;
 };
 
-// All members call it, and get the same answer.
-GpuRouteChoice choose_gpu_route(Context& context, Communicator& host, Waiter& waiter);
+// All members call it, and get the same answer. `context` is null on one that has used no GPU.
+GpuRouteChoice choose_gpu_route(const GpuContext* context, const std::vector<std::string>& hosts,
+                                Communicator& host, Waiter& waiter);
 
 }  // namespace hpcdl

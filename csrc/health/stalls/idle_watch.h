@@ -10,7 +10,6 @@
 #include "health/membership.h"
 #include "health/recent_operations.h"
 #include "health/stalls/work_meter.h"
-#include "transport/waiter.h"
 
 namespace hpcdl {
 

@@ -137,8 +137,7 @@ std::string stacks_text(std::vector<int> ranks, const Answers& answers,
   return text;
 }
 
-// A stopped rank 0 cuts a job into as many partitions as it has hosts, and each makes its own
-// query.
+// A stopped rank 0 cuts a job into as many partitions as it has hosts, and each one asks.
 bool enough_report_before(int asker, const Answers& answers,
                           const std::vector<std::string>& hosts) {
   std::set<std::string> partitions;

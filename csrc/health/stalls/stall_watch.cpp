@@ -187,12 +187,9 @@ void StallWatch::ask(Inquiry& inquiry, const Operation& operation, bool is_fatal
     note_query(subject, is_fatal, rank_);
   }
   std::string message;
-  put(message, MessageType::Question);
-  put(message, rank_);
-  put(message, inquiry.number);
+  put(message, MessageType::Question, rank_, inquiry.number);
   put_text(message, subject);
-  put(message, is_fatal);
-  put(message, operation.set_key);
+  put(message, is_fatal, operation.set_key);
   put_text(message, is_message(operation.kind) ? "" : match_key(operation, operation.sequence));
   put(message, operation.peer);
   membership_.send(Topic::Stall, message);
@@ -232,10 +229,7 @@ void StallWatch::answer(uint64_t number, const Question& question) {
     }
   }
   std::string reply;
-  put(reply, MessageType::Answer);
-  put(reply, rank_);
-  put(reply, number);
-  put(reply, answer.verdict);
+  put(reply, MessageType::Answer, rank_, number, answer.verdict);
   put_text(reply, answer.waits_for);
   put_text(reply, answer.trace.activity);
   put_text(reply, answer.trace.stack);

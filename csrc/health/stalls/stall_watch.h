@@ -1,5 +1,7 @@
-// Explains an operation that has been pending for too long. The ranks that hold it up are not in
-// the collective, so a waiting rank queries their status over the side channel.
+// health/stalls/: explains an operation that waits for too long, and may end the job.
+//
+// The ranks that hold it up are not in the collective, so a waiting rank queries their status over
+// the side channel.
 #pragma once
 
 #include <map>
@@ -9,7 +11,6 @@
 #include "health/recent_operations.h"
 #include "health/stalls/idle_watch.h"
 #include "health/stalls/stall_report.h"
-#include "transport/waiter.h"
 
 namespace hpcdl {
 

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <chrono>
 #include <fstream>
 #include <memory>
 #include <sstream>
@@ -15,6 +14,7 @@
 #include <vector>
 
 #include "common/background_thread.h"
+#include "common/clock.h"
 
 namespace hpcdl {
 
@@ -83,11 +83,11 @@ class WorkMeter {
  public:
   explicit WorkMeter(long process) : process_(process) {}
 
-  std::chrono::steady_clock::time_point last_read() const { return last_read_; }
+  Clock::time_point last_read() const { return last_read_; }
 
   // Whether the process has worked since the last call. `polling_seconds` is a total.
   bool read(double polling_seconds) {
-    const auto now = std::chrono::steady_clock::now();
+    const auto now = Clock::now();
     const double seconds =
         std::chrono::duration<double>(now - std::exchange(last_read_, now)).count();
     Usage usage{-polling_seconds};
@@ -121,7 +121,7 @@ class WorkMeter {
   }
 
   const long process_;
-  std::chrono::steady_clock::time_point last_read_ = std::chrono::steady_clock::now();
+  Clock::time_point last_read_ = Clock::now();
   Usage usage_;
   const std::shared_ptr<GpuState> gpu_ = std::make_shared<GpuState>();
 };

@@ -5,11 +5,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
 #include <thread>
+
+#include "common/clock.h"
 
 namespace hpcdl::mpi {
 namespace {
@@ -22,10 +23,9 @@ int pmi_socket() {
 // `request` is the ioctl that counts the unread bytes of this kind of descriptor.
 void wait_until_read(int descriptor, unsigned long request) {
   using namespace std::chrono_literals;
-  const auto deadline = std::chrono::steady_clock::now() + 2s;
+  const auto deadline = Clock::now() + 2s;
   int unread = 0;
-  while (ioctl(descriptor, request, &unread) == 0 && unread > 0 &&
-         std::chrono::steady_clock::now() < deadline) {
+  while (ioctl(descriptor, request, &unread) == 0 && unread > 0 && Clock::now() < deadline) {
     std::this_thread::sleep_for(1ms);
   }
 }

@@ -1,3 +1,4 @@
+// transport/mpi/: any MPI, loaded at run time.
 #pragma once
 
 #include <mutex>

@@ -1,9 +1,9 @@
 #include "transport/mpi/mpi_transport.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
+#include "common/clock.h"
 #include "transport/mpi/abi.h"
 
 namespace hpcdl::mpi {
@@ -179,8 +179,8 @@ class TransportFor final : public MpiTransport {
       for (size_t index = 0; index < requests_.size(); ++index) {
         if (posted_[index].is_receive) function<Cancel>("MPI_Cancel")(&requests_[index]);
       }
-      const auto deadline = std::chrono::steady_clock::now() + kCancelTime;
-      while (!requests_.empty() && std::chrono::steady_clock::now() < deadline) {
+      const auto deadline = Clock::now() + kCancelTime;
+      while (!requests_.empty() && Clock::now() < deadline) {
         if (collect_finished() != 0) break;
       }
     }

@@ -1,3 +1,4 @@
+// transport/nccl/: NCCL or RCCL, loaded at run time.
 #pragma once
 
 #include <atomic>

@@ -1,3 +1,4 @@
+// transport/shm/: the memory that a node's ranks share.
 #pragma once
 
 #include <algorithm>

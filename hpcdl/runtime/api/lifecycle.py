@@ -45,7 +45,7 @@ def init(
         session.release_previous()
         active = startup.start(comm, transport, launch)
         session.begin(active)
-        _core.prepare_last_words(active.engine)
+        _core.install_crash_handlers(active.engine)
         try:
             set_registry.register_at_init(wanted)
             timeline.start_at_init()

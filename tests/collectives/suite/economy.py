@@ -23,7 +23,7 @@ def a_repeated_operation_costs_an_id(world):
     for _ in range(2):
         with world.counting() as rise:
             world.api.allreduce(world.tensor([1]), name=name)
-        sent.append(rise["ballot_bytes"])
+        sent.append(rise["request_bytes"])
     assert sent[0] > len(name) > 10 * sent[1], sent
 
 
