@@ -14,6 +14,7 @@ import click
 from hpcdl.cli.host_options import ELASTIC_ONLY, host_options, take_host_options
 from hpcdl.cli.job_options import launch_options, refusals
 from hpcdl.launch.command import LaunchError
+from hpcdl.launch.driver.job import Plan
 from hpcdl.launch.local import refuse_separate_worlds, run_local
 from hpcdl.system import ancestry
 
@@ -84,7 +85,6 @@ def _start_failures() -> Iterator[None]:
 def _run_on_hosts(
     words: tuple[str, ...], ranks: int | None, variables: dict[str, str], placement: dict[str, Any]
 ) -> int:
-    from hpcdl.launch.driver.multi_host import Plan
     from hpcdl.launch.request import Request
 
     is_elastic = placement.keys() & {"min_np", "host_discovery_script"}

@@ -1,16 +1,16 @@
-"""Messages between two processes of a job: one JSON object on each line, and never a pickle."""
+"""Carries messages between two processes of a job: JSON, one on each line, and never a pickle."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import queue
 import socket
 import threading
-from collections.abc import Iterator
-from typing import Any, Callable, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Callable, Protocol
 
-Message = dict[str, Any]
+from hpcdl.control import messages
+from hpcdl.control.messages import Message
 
 LONGEST_MESSAGE_BYTES = 8 << 20
 _READ_BYTES = 1 << 16
@@ -40,10 +40,12 @@ class Channel:
             target=self._read, args=(on_message,), name="hpcdl-receive", daemon=True
         ).start()
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, message: Message) -> None:
         """Never waits, whatever has become of the other end."""
-        # The first line break ends whatever a login script may have printed.
-        self._outbox.put(b"\n%b\n" % json.dumps({"kind": kind, **fields}).encode())
+        broadcast([self], message)
+
+    def send_line(self, line: bytes) -> None:
+        self._outbox.put(line)
 
     def close(self, flush: bool = True) -> None:
         self._outbox.put(None)
@@ -60,7 +62,7 @@ class Channel:
     def _read(self, on_message: Callable[[Message | None], None]) -> None:
         try:
             for line in self._lines():
-                if message := _parse(line):
+                if line and (message := messages.decode(line)):
                     on_message(message)
         finally:
             on_message(None)
@@ -81,9 +83,8 @@ class Channel:
                 unfinished += rest
 
 
-def _parse(line: bytes) -> Message | None:
-    try:
-        message = json.loads(line) if line.startswith(b'{"kind": "') else None
-    except (ValueError, RecursionError):
-        return None
-    return message
+def broadcast(channels: Iterable[Channel], message: Message) -> None:
+    # The first line break ends whatever a login script may have printed.
+    line = b"\n%b\n" % messages.encode(message)
+    for channel in channels:
+        channel.send_line(line)

@@ -41,12 +41,16 @@ def _expect_proof(link: socket.socket, proof: bytes) -> None:
         raise PermissionError("the other end does not know the job's secret")
 
 
+def peer_credentials(link: socket.socket) -> tuple[int, int, int]:
+    """The process, user and group at the other end of a Unix socket."""
+    peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(peer)
+
+
 def _expect_own_user(link: socket.socket) -> None:
     # Under launchers that hand out no secret, this is what keeps strangers out.
-    if link.family == socket.AF_UNIX:
-        peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        if _CREDENTIALS.unpack(peer)[1] != os.geteuid():
-            raise PermissionError("the other end belongs to another user")
+    if link.family == socket.AF_UNIX and peer_credentials(link)[1] != os.geteuid():
+        raise PermissionError("the other end belongs to another user")
 
 
 def introduce(link: socket.socket, secret: bytes, rank: int) -> None:
@@ -56,6 +60,17 @@ def introduce(link: socket.socket, secret: bytes, rank: int) -> None:
     hello = secrets.token_bytes(_NONCE_BYTES) + _RANK.pack(rank)
     link.sendall(hello + _proof(secret, b"caller", challenge, hello))
     _expect_proof(link, _proof(secret, b"listener", challenge, hello))
+
+
+def notice_silence(link: socket.socket, seconds: int) -> socket.socket:
+    """A host that loses power closes no socket. Its kernel answers however busy the rank is."""
+    interval = min(max(1, seconds // 5), 60)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return link
 
 
 class Listener:

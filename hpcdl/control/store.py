@@ -1,48 +1,58 @@
-"""What the ranks post for each other while they form a world."""
+"""The store, through which ranks that have no MPI tell each other what they need to connect.
+
+It works in rounds. Each rank sends one entry to the server, which is the driver or the rendezvous
+server. Once that has them all, it broadcasts them in one message.
+"""
 
 from __future__ import annotations
 
-import itertools
-import threading
-from typing import Any, Callable
+import queue
+from typing import Callable, TypeVar, cast
 
 from hpcdl.common.errors import InitError
+from hpcdl.control.messages import Entry, Gathered
+
+E = TypeVar("E", bound=Entry)
 
 
-class Bulletin:
-    """`broadcast` must get each entry to `deliver` on every rank, this one too."""
+class StoreServer:
+    """No rank can begin a round before it has the last one, so only one is ever open."""
 
-    def __init__(self, rank: int, size: int, broadcast: Callable[[str, Any], None]) -> None:
+    def __init__(self, size: int, broadcast: Callable[[Gathered], None]) -> None:
+        self._size, self._broadcast = size, broadcast
+        self._entries: dict[int, Entry] = {}
+
+    def add(self, rank: int, entry: Entry) -> None:
+        self._entries[rank] = entry
+        if len(self._entries) == self._size:
+            self._broadcast(Gathered([self._entries.pop(each) for each in range(self._size)]))
+
+
+class Store:
+    """One rank's end. `contribute` takes an entry to the server, whose answers go to `deliver`."""
+
+    def __init__(self, rank: int, size: int, contribute: Callable[[Entry], None]) -> None:
         self.rank, self.size = rank, size
-        self.post = broadcast
         self.why_cancelled: str | None = None
-        self._entries: dict[str, Any] = {}
-        self._changed = threading.Condition()
-        self._rounds = itertools.count()
+        self._contribute = contribute
+        self._rounds: queue.SimpleQueue[Gathered | None] = queue.SimpleQueue()
 
-    def deliver(self, key: str, value: Any) -> None:
-        with self._changed:
-            self._entries[key] = value
-            self._changed.notify_all()
+    def gather(self, mine: E) -> list[E]:
+        """Collective. Returns each rank's entry."""
+        self.check()
+        self._contribute(mine)
+        while (gathered := self._rounds.get()) is None:
+            self.check()
+        return cast("list[E]", gathered.entries)
+
+    def deliver(self, gathered: Gathered) -> None:
+        self._rounds.put(gathered)
 
     def cancel(self, reason: str) -> None:
-        """Whoever waits for an entry, now or later, raises."""
-        with self._changed:
-            self.why_cancelled = self.why_cancelled or reason
-            self._changed.notify_all()
+        """Whoever waits for a round that has not been delivered, now or later, raises."""
+        self.why_cancelled = self.why_cancelled or reason
+        self._rounds.put(None)
 
     def check(self) -> None:
         if self.why_cancelled:
             raise InitError(f"init() failed because {self.why_cancelled}")
-
-    def read(self, key: str) -> Any:
-        with self._changed:
-            while key not in self._entries:
-                self.check()
-                self._changed.wait()
-            return self._entries[key]
-
-    def gather(self, mine: Any) -> list[Any]:
-        number = next(self._rounds)
-        self.post(f"{number}/{self.rank}", mine)
-        return [self.read(f"{number}/{peer}") for peer in range(self.size)]

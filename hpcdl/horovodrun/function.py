@@ -101,5 +101,5 @@ def run(
         except LaunchError as error:
             raise RuntimeError(str(error)) from None
         if ending.exit_code:
-            raise RuntimeError("\n".join(ending.last_words))
+            raise RuntimeError("\n".join(ending.report))
         return [call.result(rank) for rank in range(request.least_ranks)]

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 from hpcdl.horovodrun import mpiexec
 from hpcdl.horovodrun.ranks import place_variables
-from hpcdl.launch.driver.multi_host import Plan
+from hpcdl.launch.driver.job import Ending, Plan
+from hpcdl.launch.driver.one_host import OneHostDriver
 from hpcdl.launch.environment import HOSTS_VARIABLE
 from hpcdl.launch.hosts import is_this_machine
-from hpcdl.launch.local import Ending, refuse_separate_worlds, supervise_local
+from hpcdl.launch.local import refuse_separate_worlds
 from hpcdl.launch.output.style import OutputStyle
 from hpcdl.launch.request import Request
 from hpcdl.system.mpi import Mpiexec
@@ -61,8 +62,8 @@ class Job:
         if self.verbose:
             say(f"starting {len(hosts)} ranks on this machine: {shlex.join(command)}")
         shared = {**self.variables, HOSTS_VARIABLE: ",".join(hosts)}
-        places = [shared | place_of(rank, hosts) for rank in range(len(hosts))]
-        return supervise_local(command, places, style)
+        plan = Plan(command, shared, style, lambda rank, *_: place_of(rank, hosts))
+        return OneHostDriver(plan).run(["localhost"] * len(hosts))
 
     def _run_through(self, found: Mpiexec, command: Sequence[str], style: OutputStyle) -> Ending:
         request, is_local = self.request, not self.may_use_other_machines

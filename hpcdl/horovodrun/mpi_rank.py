@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import signal
@@ -19,7 +20,9 @@ from hpcdl.launch.command import LaunchError, explain_start_failure
 from hpcdl.launch.environment import slurm_variables
 from hpcdl.launch.hosts import place_ranks
 from hpcdl.launch.output.console import STDERR, STDOUT, Console
-from hpcdl.launch.output.streams import Relay, Stream
+from hpcdl.launch.output.pipes import PipeReader
+from hpcdl.launch.output.printer import Printer
+from hpcdl.launch.output.streams import Stream
 from hpcdl.launch.output.style import OutputStyle
 
 
@@ -50,11 +53,15 @@ def _run(command: Sequence[str]) -> int:
         except OSError as error:
             raise explain_start_failure(command, environment, error) from None
         assert process.stdout and process.stderr
-        relay = Relay()
-        relay.add(process.stdout, output)
-        relay.add(process.stderr, errors)
-        code = process.wait()
-        relay.drain()
+        with Printer(console) as printer, PipeReader() as reader:
+            for descriptor, pipe, stream in (
+                (STDOUT, process.stdout, output),
+                (STDERR, process.stderr, errors),
+            ):
+                printer.add(rank, descriptor, stream)
+                show = functools.partial(printer.show, rank, descriptor, then=reader.make_room)
+                reader.add(pipe, show)
+            code = process.wait()
     code = code if code >= 0 else 128 - code
     if code and not set(received) & set(signals.STOP_SIGNALS):
         console.say(f"{style.program}: rank {rank} on {hosts[rank]} exited with code {code}")

@@ -17,8 +17,8 @@ from hpcdl.common.errors import InitError
 from hpcdl.launch.agent import signals
 from hpcdl.launch.command import LaunchError
 from hpcdl.launch.driver.agent_command import for_mpiexec
+from hpcdl.launch.driver.job import Ending
 from hpcdl.launch.hosts import is_this_machine
-from hpcdl.launch.local import Ending
 from hpcdl.launch.output.style import OutputStyle
 from hpcdl.system.mpi import Mpiexec, find_for_process, find_mpiexec
 

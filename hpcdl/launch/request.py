@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl.common import settings
-from hpcdl.control.job_folder import JobFolder
-from hpcdl.launch.driver.agent_command import Reach
+from hpcdl.launch.driver.agent_command import Ssh
 from hpcdl.launch.driver.elastic import ElasticDriver, Elasticity
-from hpcdl.launch.driver.multi_host import Driver, Plan
+from hpcdl.launch.driver.job import Ending, Plan
+from hpcdl.launch.driver.multi_host import MultiHostDriver
 from hpcdl.launch.hosts import parse_host_list, place_ranks, read_hostfile
-from hpcdl.launch.local import Ending
 
 _LONGEST_COOLDOWN = 3600
 
@@ -88,14 +86,9 @@ class Request:
             variables[settings.NETWORK_INTERFACES.variables[0]] = self.network_interfaces
         if rules:
             variables["HOROVOD_ELASTIC"] = "1"
-        reach = Reach(self.ssh_port, self.ssh_identity_file)
-        plan = dataclasses.replace(plan, variables=variables, reach=reach)
-        with tempfile.TemporaryDirectory(prefix="hpcdl-job-") as path:
-            if rules:
-                elastic = ElasticDriver(JobFolder(Path(path)), plan, rules)
-                return Ending(elastic.drive_elastically(), elastic.last_words)
-            driver = Driver(JobFolder(Path(path)), plan)
-            return Ending(driver.drive(hosts), driver.last_words)
+        plan = dataclasses.replace(plan, variables=variables)
+        ssh = Ssh(self.ssh_port, self.ssh_identity_file)
+        return (ElasticDriver(plan, ssh, rules) if rules else MultiHostDriver(plan, ssh)).run(hosts)
 
     def _elasticity(self) -> Elasticity:
         slots = self.slots()

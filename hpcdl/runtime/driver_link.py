@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import queue
 import socket
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from hpcdl import _core
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
-from hpcdl.control import handshake, job_folder
-from hpcdl.control.channel import Channel, Message
-from hpcdl.control.messages import WORKER_VARIABLE, agent_address
-from hpcdl.control.store import Bulletin
+from hpcdl.control import handshake, messages
+from hpcdl.control.channel import Channel
+from hpcdl.control.job_folder import WORKER_VARIABLE, JobFolder
+from hpcdl.control.secondary_failure import Reporter
+from hpcdl.control.store import Store
 
 _LAUNCHER_LOST = "the launcher has gone, or cannot be reached"
 
@@ -37,18 +38,16 @@ class World:
     started_late: bool
     """Whether this process joined a job that was already running."""
 
-    @property
-    def slot(self) -> int:
-        return self.slots[self.rank]
 
-
-def orders() -> dict[str, bool] | None:
-    """What the driver that started this process says of the job, if one did."""
-    return _folder().orders() if job_folder.VARIABLE in os.environ else None
+def configuration() -> messages.LaunchConfiguration | None:
+    """What the driver says of the job, if one forms this process's worlds."""
+    folder = JobFolder.of_this_process()
+    return folder.configuration() if folder else None
 
 
 def is_elastic() -> bool:
-    return bool((orders() or {}).get("elastic"))
+    given = configuration()
+    return given is not None and given.elastic
 
 
 def pending_change() -> int:
@@ -61,84 +60,97 @@ def world() -> World | None:
 
 
 class DriverLink:
-    def __init__(self) -> None:
+    def __init__(self, folder: JobFolder, worker: int) -> None:
         self.world: World | None = None
         self.change = 0
-        self._bulletin: Bulletin | None = None
+        self.reporter = Reporter(folder, worker)
+        self._worker = worker
+        self._store: Store | None = None
         self._engine: weakref.ref[_core.Engine] | None = None
+        self._side_channel: list[socket.socket] = []
         self._loss: str | None = None
         self._is_leaving = False
-        self._answers: queue.SimpleQueue[tuple[World, Bulletin] | BaseException]
-        self._answers = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[tuple[World, Store] | BaseException] = queue.SimpleQueue()
         try:
             with socket.socket(socket.AF_UNIX) as link:
-                link.connect(agent_address(_folder()))
-                handshake.introduce(link, _folder().secret(), int(os.environ[WORKER_VARIABLE]))
+                link.connect(folder.agent_address())
+                handshake.introduce(link, folder.secret(), worker)
                 self._channel = Channel(link.dup())
         except OSError as error:
             raise InitError(f"{_LAUNCHER_LOST}: {error}") from None
-        self.tell = self._channel.send
+        self.send = self._channel.send
         self._channel.listen(self._hear)
-        self.tell("hello")
+        self.send(messages.Hello())
 
-    def next_world(self) -> tuple[World, Bulletin]:
+    def next_world(self) -> tuple[World, Store]:
         """Waits until all other ranks have asked too."""
-        self.tell("ready", timeout=settings.START_TIMEOUT.get())
+        self.send(messages.Ready(settings.START_TIMEOUT.get()))
         answer = self._answers.get()
         if isinstance(answer, BaseException):
             self._answers.put(answer)  # it is final
             raise answer
+        self.cut_side_channel()
         return answer
+
+    def note_side_channel(self, links: Iterable[socket.socket]) -> None:
+        self._side_channel += [link.dup() for link in links]
+
+    def cut_side_channel(self) -> None:
+        """Or the last world's would stay, to relay between hosts that are frozen."""
+        while self._side_channel:
+            with self._side_channel.pop() as link, contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
 
     def guard(self, engine: _core.Engine) -> None:
         """Has the engine stopped if the driver gives up on a rank of this world."""
         self._engine = weakref.ref(engine)
         self._stop_after_loss()
 
+    def report_stray_collective(self) -> None:
+        assert self.world
+        self.send(messages.StrayCollective(self.world.generation))
+
     def leave(self) -> None:
         self._is_leaving = True
         self._channel.close()
 
-    def _hear(self, message: Message | None) -> None:
-        if message is None:
-            if not self._is_leaving:
-                self._answers.put(InitError(_LAUNCHER_LOST))
-                self._break(_LAUNCHER_LOST, stops=True)
-            return
-        kind = message["kind"]
-        if kind == "ping":
-            self.tell("pong")
-        elif kind == "world":
+    def _hear(self, message: messages.Message | None) -> None:
+        if isinstance(message, messages.Heartbeat):
+            self.send(message)
+        elif isinstance(message, messages.NewWorld):
             self._enter(message)
-        elif kind == "dismissed":
+        elif isinstance(message, messages.Gathered) and self._store:
+            self._store.deliver(message)
+        elif isinstance(message, messages.Dismissed):
             self._answers.put(SystemExit(0))
-        elif kind == "refused":
-            self._answers.put(InitError(message["reason"]))
-        elif kind == "change":
-            self.change = message["change"]
-        elif kind == "broken":
-            self._break(message["reason"], message["stops"])
-        elif kind == "post" and self._bulletin:
-            self._bulletin.deliver(message["key"], message["value"])
+        elif isinstance(message, messages.Refused):
+            if message.root_cause is not None:
+                self.reporter.report(message.root_cause)
+            self._answers.put(InitError(message.reason))
+        elif isinstance(message, messages.Change):
+            self.change = message.change
+        elif isinstance(message, messages.Broken):
+            self._break(message.reason, message.stops)
+        elif message is None and not self._is_leaving:
+            self._answers.put(InitError(_LAUNCHER_LOST))
+            self._break(_LAUNCHER_LOST, stops=True)
 
-    def _enter(self, message: Message) -> None:
-        generation, hosts = message["generation"], message["hosts"]
-        rank = message["workers"].index(int(os.environ[WORKER_VARIABLE]))
-
-        def broadcast(key: str, value: Any) -> None:
-            self.tell("post", generation=generation, key=key, value=value)
-
-        slots, program = message["slots"], message["programs"][rank]
+    def _enter(self, new: messages.NewWorld) -> None:
+        generation, rank = new.generation, new.workers.index(self._worker)
+        program = new.programs[rank]
         is_late = self.world.started_late if self.world else generation > 1 and program == 1
-        secret, has_newcomers = message["secret"].encode(), message["has_newcomers"]
-        self.world = World(generation, rank, hosts, secret, slots, program, has_newcomers, is_late)
-        self._bulletin = Bulletin(rank, len(hosts), broadcast)
+        self.world = World(
+            generation, rank, new.hosts, new.secret, new.slots, program, new.has_newcomers, is_late
+        )
+        self._store = Store(
+            rank, len(new.hosts), lambda entry: self.send(messages.Contribution(entry, generation))
+        )
         self.change, self._engine, self._loss = 0, None, None
-        self._answers.put((self.world, self._bulletin))
+        self._answers.put((self.world, self._store))
 
     def _break(self, reason: str, stops: bool) -> None:
-        if self._bulletin:
-            self._bulletin.cancel(reason)
+        if self._store:
+            self._store.cancel(reason)
         if stops:
             self._loss = self._loss or reason
             self._stop_after_loss()
@@ -150,21 +162,21 @@ class DriverLink:
 
 
 _link: DriverLink | None = None
+"""It outlives each session, since it is how an elastic job gets its next."""
 
 
 def link() -> DriverLink:
     global _link
-    _link = _link or DriverLink()
+    if _link is None:
+        folder = JobFolder.of_this_process()
+        assert folder
+        _link = DriverLink(folder, int(os.environ[WORKER_VARIABLE]))
     return _link
-
-
-def _folder() -> job_folder.JobFolder:
-    return job_folder.JobFolder(Path(os.environ[job_folder.VARIABLE]))
 
 
 @atexit.register
 def _leave() -> None:
-    """A Python that is exiting answers no ping, and may rightly wait long for other ranks."""
+    """A Python that is exiting answers no heartbeat, and may rightly wait long for other ranks."""
     if _link:
         _link.leave()
 

@@ -33,7 +33,7 @@ def pester(connect, stack, marker):
     for junk in (
         random.Random(0).randbytes(100_000),
         pickle.dumps(Touches(marker)).ljust(200),
-        b'{"kind": "stalled"}\n' * 10,
+        b'{"kind": "Stalled"}\n' * 10,
         b"\xff" * (2 * channel.LONGEST_MESSAGE_BYTES),
     ):
         with connect() as link, contextlib.suppress(ConnectionError):
@@ -51,7 +51,7 @@ def test_the_control_channel(tmp_path):
 
         def connect():
             link = socket.socket(socket.AF_UNIX)
-            link.connect(messages.agent_address(folder))
+            link.connect(folder.agent_address())
             return link
 
         pester(connect, stack, tmp_path / "unpickled")
@@ -73,11 +73,9 @@ def rendezvous(monkeypatch, tmp_path):
     monkeypatch.setenv("HPCDL_START_TIMEOUT", "60")
 
     def rank(number, job="job"):
-        with rendezvous_server.meeting(Launch("test", number, 2, False, job, "127.0.0.1")) as (
-            bulletin,
-            _,
-        ):
-            return bulletin.gather(number)
+        launch = Launch("test", number, 2, False, job, "127.0.0.1")
+        with rendezvous_server.connect(launch) as (store, _):
+            return [each.port for each in store.gather(messages.Listening(number))]
 
     with server:
         yield rank, server.getsockname()
@@ -109,7 +107,7 @@ def test_a_channel_skips_what_is_no_message_and_hangs_up_on_an_endless_one():
     heard = queue.SimpleQueue()
     channel.Channel(ours).listen(heard.put)
     with theirs, pytest.raises(ConnectionError):
-        theirs.sendall(b'Welcome!\n\xff\n[1]\n{"kind": "a", "b": ' + b"[" * 100_000 + b"\n")
-        theirs.sendall(b'{"kind": "beat"}\n')
+        theirs.sendall(b'Welcome!\n\xff\n[1]\n{"kind": "Hello", "b": ' + b"[" * 100_000 + b"\n")
+        theirs.sendall(b'{"kind": "Signal", "number": "nine"}\n{"kind": "Heartbeat"}\n')
         theirs.sendall(b"x" * 2 * channel.LONGEST_MESSAGE_BYTES)
-    assert [heard.get(timeout=60), heard.get(timeout=60)] == [{"kind": "beat"}, None]
+    assert [heard.get(timeout=60), heard.get(timeout=60)] == [messages.Heartbeat(), None]

@@ -1,12 +1,16 @@
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
 
 import pytest
+
+from hpcdl.cli import main
 
 from support import HPCDL
 from support.training import Training
@@ -16,10 +20,8 @@ TIMEOUT_SECONDS = 60
 PRELUDE = """
 import os, signal, subprocess, sys, time
 from pathlib import Path
-from hpcdl.control.job_folder import JobFolder
 
 rank = int(os.environ["HPCDL_RANK"])
-folder = JobFolder(Path(os.environ["HPCDL_JOB_DIR"]))
 
 def wait_until(condition):
     while not condition():
@@ -28,6 +30,11 @@ def wait_until(condition):
 def announce(name, pid=None):
     Path(f"draft.{name}").write_text(str(pid or os.getpid()))
     os.rename(f"draft.{name}", f"pid.{name}")
+"""
+# Only for the scripts that use it, since it takes longer to import than they do to run.
+FOLDER = """
+from hpcdl.control.job_folder import JobFolder
+folder = JobFolder.of_this_process()
 """
 
 
@@ -41,7 +48,8 @@ class Jobs:
         self.launchers = []
 
     def script(self, source):
-        (self.path / "script.py").write_text(PRELUDE + textwrap.dedent(source))
+        prelude = PRELUDE + (FOLDER if "folder." in source else "")
+        (self.path / "script.py").write_text(prelude + textwrap.dedent(source))
         return [sys.executable, "script.py"]
 
     def start(self, ranks, source=None, *, words=None, env=None, **options):
@@ -95,7 +103,30 @@ def jobs(tmp_path):
 
 
 @pytest.fixture
-def training(tmp_path):
-    training = Training(tmp_path)
-    yield training
-    training.close()
+def run_here(jobs, monkeypatch, capfdbinary):
+    """`hpcdl run` in this process, for cases that need no launcher of their own."""
+    monkeypatch.chdir(jobs.path)
+    monkeypatch.setattr(tempfile, "tempdir", str(jobs.temporary))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    def run(ranks, source=None, *, words=None):
+        with pytest.raises(SystemExit) as end:
+            main(["run", "-np", str(ranks), *(jobs.script(source) if source else words)])
+        out, err = (data.decode(errors="surrogateescape") for data in capfdbinary.readouterr())
+        return subprocess.CompletedProcess(words, end.value.code, out, err)
+
+    return run
+
+
+@pytest.fixture
+def new_training(tmp_path_factory):
+    """Jobs that mostly wait can run side by side."""
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(
+            contextlib.closing(Training(tmp_path_factory.mktemp("training")))
+        )
+
+
+@pytest.fixture
+def training(new_training):
+    return new_training()

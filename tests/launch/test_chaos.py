@@ -60,20 +60,20 @@ def test_training_outlasts_random_faults(training, between_ranks, faults):
     while done < faults or len(members) < SIZE:
         # Late on, rank 0 is spared: only a process that has seen many worlds shows a leak.
         targets = members[1:] if 2 * done > faults else members
-        victims = chance.sample(targets, min(chance.choice([1, 2]), len(members) - 1))
-        victims = victims if done < faults else []
-        for victim in victims[1:]:
-            harm(victim, "recovery")
-        for victim in victims[:1]:
-            harm(victim, chance.choice(["collective", "commit"]))
-        size = len(members) - len(victims)
+        harmed = chance.sample(targets, min(chance.choice([1, 2]), len(members) - 1))
+        harmed = harmed if done < faults else []
+        for worker in harmed[1:]:
+            harm(worker, "recovery")
+        for worker in harmed[:1]:
+            harm(worker, chance.choice(["collective", "commit"]))
+        size = len(members) - len(harmed)
         added = SIZE - size if size < 3 or chance.random() < 0.5 else 0
         slots += added  # a failed slot stays barred
         training.offer(f"localhost:{slots}")
-        survivors = [worker for worker in members if worker not in victims]
-        members = training.world(size + added, without=victims)
+        survivors = [worker for worker in members if worker not in harmed]
+        members = training.world(size + added, without=harmed)
         assert members[:size] == survivors
-        done += len(victims) + bool(added)
+        done += len(harmed) + bool(added)
 
     def nothing_has_leaked():
         pairs = zip(in_use(), at_start)

@@ -1,6 +1,7 @@
 """A job of fixed size under the driver, with two names for this machine as its hosts."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -14,15 +15,21 @@ from support.training import IMPATIENT
 HOSTS = "-H localhost:2,127.0.0.1:1"
 
 
-def test_one_machine_needs_no_torch_and_can_init_again():
+def test_one_machine_needs_no_torch_and_can_init_again_and_the_root_cause_is_named():
     source = """
-        for _ in range(2):
+        for turn in range(2):
+            turn and hpcdl.shutdown()
             init()
             report([hpcdl.local_size(), hpcdl.allgather(np.array([RANK])), "torch" in sys.modules])
-            hpcdl.shutdown()
+        announce(RANK)
+        wait_for(0, 1, 2)
+        sys.exit(5) if RANK == 2 else hpcdl.barrier()
     """
-    job = run_ranks(3, source, launcher="gloo")
+    job = run_ranks(3, source, launcher="gloo", check=False)
     assert job.reports == [[[size, [0, 1, 2], False]] * 2 for size in (1, 2, 2)]
+    assert job.returncodes == [5]
+    assert "rank 2 failed first: it exited with code 5" in job.output
+    assert "then failed because of rank 2" in job.output
 
 
 def test_without_torch_the_error_names_the_extra():
@@ -31,20 +38,21 @@ def test_without_torch_the_error_names_the_extra():
         assert "hpcdl[gloo]" in error and "torch's CPU build" in error
 
 
-def test_the_first_cause_is_named_and_its_code_returned():
-    source = "init(); sys.exit(5) if RANK == 2 else hpcdl.barrier()"
-    job = run_ranks(3, source, launcher="gloo", check=False)
-    assert job.returncodes == [5]
-    assert "rank 2 failed first: it exited with code 5" in job.output
-    assert "then failed because of rank 2" in job.output
-
-
-def test_a_rank_that_never_calls_init_is_named():
-    job = run_ranks(2, "RANK or report(outcome(init))", launcher="gloo")
-    assert job.results[0] == "InitError: rank 1 exited without calling init()"
-    source = "wait_for('told') if RANK else (report(outcome(init)), announce('told'))"
-    job = run_ranks(2, source, launcher="gloo", env={"HPCDL_START_TIMEOUT": "1"})
-    assert "rank 1 did not call init() within 1 s" in job.results[0]
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("hosts", [[], ["-H", "localhost:2"]], ids=["one host", "driver"])
+def test_a_rank_that_never_calls_init_is_named(jobs, run_here, monkeypatch, hosts):
+    result = run_here(2, words=[*hosts, *jobs.script("rank or __import__('hpcdl').init()")])
+    assert "InitError: rank 1 exited without calling init()" in result.stderr
+    assert result.returncode == 1 and "rank 1 left early" in result.stderr
+    monkeypatch.setenv("HPCDL_START_TIMEOUT", "1")
+    source = """
+        try:
+            wait_until(Path("told").exists) if rank else __import__("hpcdl").init()
+        finally:
+            Path("told").touch()
+    """
+    errors = run_here(2, words=[*hosts, *jobs.script(source)]).stderr
+    assert re.search(r"rank 1 did not call init\(\) (on \S+ )?within 1 s", errors)
 
 
 def test_a_missing_command_is_reported_once(training):

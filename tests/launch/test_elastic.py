@@ -103,12 +103,14 @@ def test_each_failure_doubles_the_cooldown_within_its_range(monkeypatch):
     assert not barred.allows("a", 0) and barred.allows("b", 0)
 
 
-def test_too_few_slots_end_the_job_after_the_timeout(training):
-    training.offer("localhost:1")
-    training.start("-np 2 --elastic-timeout 0", DISCOVER)
-    training.ends_with(1, "after 0 s, it has 1 usable slot and needs 2")
+@pytest.mark.timeout(60)
+def test_too_few_slots_end_the_job_after_the_timeout(run_here):
+    flags = ["--elastic-timeout", "0", "--host-discovery-script", "echo localhost:1"]
+    result = run_here(2, words=[*flags, "true"])
+    assert result.returncode == 1 and "after 0 s, it has 1 usable slot and needs 2" in result.stderr
 
 
+@pytest.mark.timeout(60)
 @pytest.mark.parametrize(
     ("script", "words"),
     [
@@ -117,10 +119,11 @@ def test_too_few_slots_end_the_job_after_the_timeout(training):
         ("\r\necho localhost:1\r\n", "has CRLF line ends"),
     ],
 )
-def test_a_discovery_script_must_work_the_first_time(training, script, words):
-    training.write("discover", f"#!/bin/sh{script}")
-    training.start(DISCOVER)
-    training.ends_with(1, words)
+def test_a_discovery_script_must_work_the_first_time(run_here, script, words):
+    Path("discover").write_text(f"#!/bin/sh{script}")
+    Path("discover").chmod(0o755)
+    result = run_here(1, words=[*DISCOVER.split(), "true"])
+    assert result.returncode == 1 and words in result.stderr
 
 
 def test_ranks_lost_before_and_during_init_are_left_out(training):
@@ -146,11 +149,11 @@ def test_a_rank_that_freezes_while_gloo_connects_is_left_out(training):
         from hpcdl.runtime.bootstrap import gloo
         worker = os.environ["HPCDL_HOSTNAME"] = os.environ["HPCDL_WORKER"]
         if worker == "1":
-            get = gloo._BulletinStore.get
+            get = gloo._GlooStore.get
             def freeze(store, key):  # once its own address is out
                 if "rank" not in key: time.sleep(0.2); os.kill(os.getpid(), 19)
                 return get(store, key)
-            gloo._BulletinStore.get = freeze
+            gloo._GlooStore.get = freeze
         hpcdl.init()
         print("joined", worker, hpcdl.size())
     """
@@ -165,25 +168,23 @@ def test_a_failure_in_the_last_lines_fails_the_job(training):
     training.ends_with(7, "a rank failed when the others had finished")
 
 
-def test_a_rank_that_never_comes_to_the_new_world_is_a_stall(training):
-    source = """
-        hpcdl.init(); hpcdl.barrier()
-        time.sleep(600) if hpcdl.rank() else (hpcdl.shutdown(), hpcdl.init())
-    """
-    training.start("-np 2 --min-np 1", command=python(source), HPCDL_STALL_SHUTDOWN_SECONDS=2)
-    training.ends_with(1, "worker 1 on localhost has kept the others waiting", "has stalled")
-
-
-def test_a_new_world_waits_for_a_rank_that_works_and_not_for_one_that_is_idle(training):
-    source = """
-        hpcdl.init(); hpcdl.barrier()
-        end = time.monotonic() + 4 * hpcdl.rank()
+def test_a_new_world_waits_for_a_rank_that_works_and_not_for_one_that_is_late_or_idle(
+    new_training,
+):
+    work = """
+        end = time.monotonic() + 3.5 * hpcdl.rank()
         while time.monotonic() < end: pass
         hpcdl.shutdown(); hpcdl.init(); print("formed again"); hpcdl.barrier()
+    """
+    source = """
+        hpcdl.init(); hpcdl.barrier(){}
         time.sleep(600) if hpcdl.rank() else (hpcdl.shutdown(), hpcdl.init())
     """
-    training.start("-np 2 --min-np 1", command=python(source), HPCDL_STALL_IDLE_SECONDS=2)
-    training.ends_with(1, "formed again", "has kept the others waiting", "has stalled")
+    late, idle, flags = new_training(), new_training(), "-np 2 --min-np 1"
+    late.start(flags, command=python(source.format("")), HPCDL_STALL_SHUTDOWN_SECONDS=2)
+    idle.start(flags, command=python(source.format(work)), HPCDL_STALL_IDLE_SECONDS=2)
+    late.ends_with(1, "worker 1 on localhost has kept the others waiting", "has stalled")
+    idle.ends_with(1, "formed again", "has kept the others waiting", "has stalled")
 
 
 def test_a_job_that_is_stopped_before_it_has_ranks_is_no_success(training):

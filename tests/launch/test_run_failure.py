@@ -1,4 +1,4 @@
-"""A failed job ends quickly, names its first cause and leaves nothing behind."""
+"""A failed job ends quickly, names its root cause and leaves nothing behind."""
 
 import os
 import time
@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from hpcdl.launch.driver import job
-from hpcdl.launch.driver.cause import follow_blame
-from hpcdl.launch.driver.failure_report import name_ranks
-from hpcdl.launch.local import run_local
+from hpcdl.launch.driver.failure_report import follow, name_ranks
+
+pytestmark = pytest.mark.timeout(120)
 
 # Each child escapes a different way of finding it. The segment is the user's, not hpcdl's.
 FAMILY = """
@@ -41,7 +41,7 @@ def summary_of(result):
     return result.stderr[result.stderr.index("hpcdl run: ") :].splitlines()
 
 
-def test_r15_one_rank_exits_while_another_sleeps(jobs):
+def test_one_rank_exits_while_another_sleeps(jobs):
     source = f"if rank == 0: wait_until(Path('pid.1').exists); sys.exit(1)\n{FAMILY}"
     launcher = jobs.start(2, source)
     jobs.announced(5)
@@ -63,19 +63,19 @@ def test_nothing_outlives_a_killed_launcher(jobs):
     assert not segments_left(jobs)
 
 
-def test_nothing_outlives_a_successful_job(jobs):
-    result = jobs.run(2, "announce(rank, subprocess.Popen(['sleep', '600']).pid)")
+def test_nothing_outlives_a_successful_job(jobs, run_here):
+    result = run_here(2, "announce(rank, subprocess.Popen(['sleep', '600']).pid)")
     assert result.returncode == 0 and not jobs.leftovers()
 
 
-def test_a_fatal_signal_is_named(jobs):
-    result = jobs.run(2, "rank and os.kill(os.getpid(), signal.SIGKILL)")
+def test_a_fatal_signal_is_named(run_here):
+    result = run_here(2, "rank and os.kill(os.getpid(), signal.SIGKILL)")
     assert result.returncode == 137
     assert "rank 1 failed first: it was killed by SIGKILL" in result.stderr
 
 
-def test_r16_the_culprit_leads_though_its_victims_exit_first(jobs):
-    result = jobs.run(
+def test_the_root_cause_leads_though_secondary_failures_exit_first(run_here):
+    result = run_here(
         4,
         """
         import atexit
@@ -84,12 +84,12 @@ def test_r16_the_culprit_leads_though_its_victims_exit_first(jobs):
             time.sleep(1.2)
             atexit.register(os._exit, 7)
             raise ValueError("bad batch")
-        folder.record_blame(rank, 2 if rank else 1)
+        folder.record_root_cause(rank, 2 if rank else 1)
         print("saving what I have", file=sys.stderr)
         try:
             raise OSError("peer is gone")
         except OSError as error:
-            raise RuntimeError("after-effect") from error
+            raise RuntimeError("echo") from error
         """,
     )
     assert result.returncode == 7
@@ -99,17 +99,17 @@ def test_r16_the_culprit_leads_though_its_victims_exit_first(jobs):
     assert summary[0] == "hpcdl run: rank 2 failed first: it exited with code 7"
     assert summary[-2:] == [
         "[2] ValueError: bad batch",
-        "hpcdl run: ranks 0-1, 3 then failed because of rank 2: RuntimeError: after-effect",
+        "hpcdl run: ranks 0-1, 3 then failed because of rank 2: RuntimeError: echo",
     ]
 
 
-def test_a_culprit_that_left_early_leaves_the_victims_error_and_code(jobs):
-    result = jobs.run(
+def test_a_root_cause_that_left_early_leaves_the_secondary_error_and_code(run_here):
+    result = run_here(
         2,
         """
         if rank == 0:
             wait_until(lambda: folder.has_exited(1))
-            folder.record_blame(0, 1)
+            folder.record_root_cause(0, 1)
             raise RuntimeError("rank 1 has left")
         """,
     )
@@ -117,22 +117,36 @@ def test_a_culprit_that_left_early_leaves_the_victims_error_and_code(jobs):
     assert "rank 1 left early" in summary_of(result)[0]
 
 
-@pytest.mark.timeout(60)
-def test_a_culprit_that_hangs_is_stopped(jobs, monkeypatch, capfd):
-    monkeypatch.setattr(supervisor, "BLAME_GRACE_SECONDS", 0)
-    monkeypatch.chdir(jobs.path)
-    command = jobs.script("rank and time.sleep(600); folder.record_blame(0, 1); sys.exit(5)")
-    assert run_local(command, 2) == 5
-    assert "rank 1 stopped taking part" in capfd.readouterr().err
+def test_a_root_cause_that_hangs_is_stopped(run_here, monkeypatch):
+    monkeypatch.setattr(job, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(job, "FAILURE_GRACE_SECONDS", 0)
+    result = run_here(2, "rank and time.sleep(600); folder.record_root_cause(0, 1); sys.exit(5)")
+    assert result.returncode == 5 and "rank 1 stopped taking part" in result.stderr
 
 
-def test_a_victim_that_recovers_loses_no_output(jobs):
-    result = jobs.run(
+def test_a_silent_rank_that_has_named_a_root_cause_gets_time_to_exit(run_here, monkeypatch):
+    monkeypatch.setattr(job, "FAILURE_GRACE_SECONDS", 30)
+    source = """
+        if rank == 1:
+            wait_until(Path("pid.0").exists)
+            sys.exit(3)
+        folder.record_root_cause(0, 1)
+        announce(rank)
+        wait_until(lambda: folder.has_exited(1))
+        time.sleep(1.2)
+        sys.exit(4)
+    """
+    result = run_here(2, source)
+    assert result.returncode == 3 and "rank 0 then failed because of rank 1" in result.stderr
+
+
+def test_a_rank_that_recovers_loses_no_output(run_here):
+    result = run_here(
         2,
         """
         import traceback
         if rank == 0:
-            folder.record_blame(0, 1)
+            folder.record_root_cause(0, 1)
             try:
                 raise RuntimeError("handled")
             except RuntimeError:
@@ -143,13 +157,12 @@ def test_a_victim_that_recovers_loses_no_output(jobs):
     assert result.stderr.startswith("[0] Traceback") and result.stderr.endswith("handled\n")
 
 
-@pytest.mark.timeout(60)
-def test_withdrawn_blame_releases_the_output(jobs):
+def test_a_withdrawn_root_cause_releases_the_output(jobs):
     source = """
-        folder.record_blame(0, 0)
+        folder.record_root_cause(0, 0)
         print("held", file=sys.stderr)
         time.sleep(0.2)
-        folder.clear_blame(0)
+        folder.clear_root_cause(0)
         wait_until(Path("go").exists)
     """
     launcher = jobs.start(1, source)
@@ -158,12 +171,13 @@ def test_withdrawn_blame_releases_the_output(jobs):
     assert jobs.finish(launcher).returncode == 0
 
 
-def test_r16_with_real_collectives(jobs):
+def test_the_root_cause_leads_with_real_collectives(run_here):
     before = set(os.listdir("/dev/shm"))
-    result = jobs.run(
-        4,
+    result = run_here(
+        3,
         """
-        import hpcdl, numpy
+        import atexit, hpcdl, numpy
+        rank == 2 and atexit.register(os._exit, 7)  # first, so that it runs after hpcdl's own
         hpcdl.init()
         hpcdl.barrier()
         if rank == 2:
@@ -171,7 +185,7 @@ def test_r16_with_real_collectives(jobs):
         hpcdl.allreduce(numpy.ones(4))
         """,
     )
-    assert result.returncode == 1
+    assert result.returncode == 7
     assert result.stderr.startswith("[2] Traceback") and result.stderr.count("Traceback") == 1
     assert "rank 2 failed first" in summary_of(result)[0]
     assert "[2] ValueError: bad batch" in summary_of(result)
@@ -198,8 +212,8 @@ def test_a_plain_torch_distributed_script_runs_and_its_first_error_leads(jobs):
     assert "[1] ValueError: bad batch" in summary_of(result)
 
 
-def test_blame_in_a_circle_has_an_end():
-    assert follow_blame(3, {3: 0, 0: 1, 1: 0}) == 0
+def test_root_causes_in_a_circle_have_an_end():
+    assert follow(3, {3: 0, 0: 1, 1: 0}) == 0
 
 
 def test_ranks_are_named_in_spans():

@@ -9,6 +9,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.timeout(120)
+
 
 def read_until(descriptor, text):
     seen = b""
@@ -20,8 +22,8 @@ def read_until(descriptor, text):
     return seen
 
 
-def test_lines_stay_whole_ordered_and_on_their_stream(jobs):
-    result = jobs.run(
+def test_lines_stay_whole_ordered_and_on_their_stream(run_here):
+    result = run_here(
         3,
         """
         for index in range(1000):
@@ -34,8 +36,8 @@ def test_lines_stay_whole_ordered_and_on_their_stream(jobs):
         assert lines == [f"[{r}] {name} {r} {index}" for r in range(3) for index in range(1000)]
 
 
-def test_a_slow_line_is_not_interrupted(jobs):
-    result = jobs.run(2, "print('slow', end=''); time.sleep(0.5); print(' line')")
+def test_a_slow_line_is_not_interrupted(run_here):
+    result = run_here(2, "print('slow', end=''); time.sleep(0.5); print(' line')")
     assert sorted(result.stdout.splitlines()) == ["[0] slow line", "[1] slow line"]
 
 
@@ -49,15 +51,15 @@ def test_a_slow_line_is_not_interrupted(jobs):
         (b"\xff\xfe\x00\n", b"[0] \xff\xfe\x00\n"),
     ],
 )
-def test_bytes_pass_unchanged(jobs, written, shown):
-    result = jobs.run(1, f"os.write(1, {written!r}); os.write(2, {written!r})")
+def test_bytes_pass_unchanged(run_here, written, shown):
+    result = run_here(1, f"os.write(1, {written!r}); os.write(2, {written!r})")
     assert result.stdout == result.stderr == shown.decode(errors="surrogateescape")
 
 
-def test_huge_lines(jobs):
-    lines = sorted(jobs.run(2, "print(str(rank) * 3_000_000)").stdout.splitlines())
+def test_huge_lines(run_here):
+    lines = sorted(run_here(2, "print(str(rank) * 3_000_000)").stdout.splitlines())
     assert lines == [f"[{rank}] " + str(rank) * 3_000_000 for rank in range(2)]
-    past_the_buffer = jobs.run(1, "print('x' * 20_000_000)").stdout
+    past_the_buffer = run_here(1, "print('x' * 20_000_000)").stdout
     assert past_the_buffer == "[0] " + "x" * 20_000_000 + "\n"
 
 

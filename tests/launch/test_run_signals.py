@@ -7,7 +7,6 @@ import time
 
 import pytest
 
-from hpcdl.launch.driver import job
 from hpcdl.launch.local import run_local
 
 SLEEPER = "announce(rank); time.sleep(600)"
@@ -96,7 +95,7 @@ def test_a_second_signal_kills(jobs):
 
 @pytest.mark.timeout(60)
 def test_ranks_that_ignore_a_signal_are_killed_after_the_grace(monkeypatch):
-    monkeypatch.setattr(supervisor, "STOP_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(job, "STOP_GRACE_SECONDS", 0.2)
     assert run_local(["sh", "-c", "trap '' TERM; kill -TERM $PPID; sleep 600"], 1) == 143
 
 

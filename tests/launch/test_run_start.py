@@ -10,6 +10,8 @@ import pytest
 
 from hpcdl.launch.local import run_local
 
+pytestmark = pytest.mark.timeout(120)
+
 
 def test_ranks_learn_their_place(jobs):
     result = jobs.run(
@@ -34,21 +36,29 @@ def test_ranks_learn_their_place(jobs):
     assert not jobs.leftovers()
 
 
-def test_threads_follow_the_affinity_mask_unless_set(jobs):
+def test_threads_follow_the_affinity_mask_unless_set(jobs, run_here, monkeypatch):
     words = ["printenv", "OMP_NUM_THREADS"]
     cpus = os.sched_getaffinity(0)
-    assert jobs.run(1, words=words).stdout == f"[0] {len(cpus)}\n"
-    assert f"[0] {max(1, len(cpus) // 3)}\n" in jobs.run(3, words=words).stdout
+    assert run_here(1, words=words).stdout == f"[0] {len(cpus)}\n"
+    assert f"[0] {max(1, len(cpus) // 3)}\n" in run_here(3, words=words).stdout
     pinned = jobs.run(1, words=words, preexec_fn=lambda: os.sched_setaffinity(0, [min(cpus)]))
     assert pinned.stdout == "[0] 1\n"
-    assert jobs.run(1, words=words, env={"OMP_NUM_THREADS": "7"}).stdout == "[0] 7\n"
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    assert run_here(1, words=words).stdout == "[0] 7\n"
+
+
+@pytest.mark.parametrize("hosts", [[], ["-H", "localhost:1"]])
+def test_words_and_variables_need_not_be_utf_8(run_here, hosts, monkeypatch):
+    monkeypatch.setenv("WORD", "\udcfe")
+    result = run_here(1, words=[*hosts, "sh", "-c", 'echo "$WORD$0"', "\udcff"])
+    assert result.stdout == "[0] \udcfe\udcff\n"
 
 
 @pytest.mark.parametrize("separator", [[], ["--"]])
-def test_words_after_the_program_belong_to_it(jobs, separator):
+def test_words_after_the_program_belong_to_it(run_here, separator):
     program = ["sh", "-c", 'printf "%s|" "$HPCDL_TRANSPORT" "$@"', "sh"]
     words = ["--transport", "shm", *separator, *program, "-np", "--help", "a b", "", "--"]
-    assert jobs.run(1, words=words).stdout == "[0] shm|-np|--help|a b||--|\n"
+    assert run_here(1, words=words).stdout == "[0] shm|-np|--help|a b||--|\n"
 
 
 def test_only_rank_0_reads_stdin(jobs):
@@ -73,12 +83,12 @@ def test_only_rank_0_reads_stdin(jobs):
         (2, ["./orphan"], 126, "interpreter named on the first line"),
     ],
 )
-def test_bad_input_is_explained(jobs, ranks, words, code, message):
+def test_bad_input_is_explained(jobs, run_here, ranks, words, code, message):
     (jobs.path / "train.py").write_text("print(1)\n")
     (jobs.path / "notes").touch()
     (jobs.path / "orphan").write_text("#!/no/such/shell\n")
     (jobs.path / "orphan").chmod(0o755)
-    result = jobs.run(ranks, words=words)
+    result = run_here(ranks, words=words)
     assert result.returncode == code
     assert result.stderr.count(message) == 1 and "Traceback" not in result.stderr
     assert not jobs.leftovers()

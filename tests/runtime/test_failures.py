@@ -5,6 +5,7 @@ Most of these run without a supervisor, which would end the survivors before the
 
 import pytest
 
+from support.forked import run_forked
 from support.ranks import run_ranks
 
 LAYOUTS = pytest.mark.parametrize(
@@ -19,29 +20,36 @@ ENDINGS = {
 }
 
 
-def check_survivors(job, nodes, victim, event):
+def run(size, source, launcher, nodes="", **options):
+    """Ranks that need no real launcher are forked, which spares them their imports."""
+    if launcher in ("by hand", "sockets"):
+        return run_forked(size, source, launcher=launcher, env={"TEST_NODES": nodes}, **options)
+    return run_ranks(size, source, launcher=launcher, nodes=nodes, **options)
+
+
+def check_survivors(job, nodes, stopped, event):
     for rank, reports in enumerate(job.reports):
-        if rank != victim:
+        if rank != stopped:
             assert reports, job.output
             assert job.returncodes[rank] == 0, job.output
-        for message, culprit in reports:
-            assert f"rank {victim} on {nodes[victim]} {event}" in message
-            assert culprit == victim
+        for message, root_cause in reports:
+            assert f"rank {stopped} on {nodes[stopped]} {event}" in message
+            assert root_cause == stopped
 
 
 @LAYOUTS
 @pytest.mark.parametrize(
-    ("ending", "victim"),
+    ("ending", "stopped"),
     [("killed", 0), ("killed", 2), ("raises", 0), ("exits", -1), ("shuts down", 1), ("aborts", -1)],
 )
-def test_the_others_name_the_rank_that_stopped(launcher, nodes, ending, victim):
-    victim %= len(nodes)
+def test_the_others_name_the_rank_that_stopped(launcher, nodes, ending, stopped):
+    stopped %= len(nodes)
     action, event = ENDINGS[ending]
     source = f"""
         init()
-        others = [rank for rank in range(SIZE) if rank != {victim}]
+        others = [rank for rank in range(SIZE) if rank != {stopped}]
         if RANK in others:
-            handles = [hpcdl.allreduce_async(1, name="x"), hpcdl.recv_async(np.ones(1), {victim})]
+            handles = [hpcdl.allreduce_async(1, name="x"), hpcdl.recv_async(np.ones(1), {stopped})]
             announce(f"ready.{{RANK}}")
             calls = [lambda: hpcdl.synchronize(handles.pop())] * 2
             for call in (hpcdl.barrier, *calls, hpcdl.join):
@@ -55,8 +63,8 @@ def test_the_others_name_the_rank_that_stopped(launcher, nodes, ending, victim):
             wait_for(*(f"ready.{{rank}}" for rank in others))
             {action}
     """
-    job = run_ranks(len(nodes), source, launcher=launcher, nodes=nodes, check=False, timeout=30)
-    check_survivors(job, nodes, victim, event)
+    job = run(len(nodes), source, launcher, nodes, check=False, timeout=30)
+    check_survivors(job, nodes, stopped, event)
 
 
 @LAYOUTS
@@ -78,7 +86,7 @@ def test_a_death_amid_a_transfer_is_noticed_though_a_forked_child_lives(launcher
         announce(RANK)
         wait_for("child")
     """
-    job = run_ranks(len(nodes), source, launcher=launcher, nodes=nodes, check=False, timeout=30)
+    job = run(len(nodes), source, launcher, nodes, check=False, timeout=30)
     check_survivors(job, nodes, 2, "died")
 
 
@@ -97,13 +105,13 @@ def test_a_subset_goes_on_after_rank_0_has_exited(launcher, nodes):
         if RANK == 1:
             report(outcome(hpcdl.barrier, rest))
     """
-    _, (total, message), last = run_ranks(3, source, launcher=launcher, nodes=nodes).reports
+    _, (total, message), last = run(3, source, launcher, nodes).reports
     assert [total] == last == [150]
     assert f"rank 2 on {nodes[2]} has exited" in message
 
 
 @pytest.mark.parametrize("launcher", ["by hand", "mvapich", "mpich", "openmpi"])
-def test_abort_reaches_other_sets_and_a_new_init_works(launcher):
+def test_abort_reaches_other_sets_and_ends_transfers_and_a_new_init_works(launcher):
     source = """
         rest = hpcdl.ProcessSet([1, 2])
         for turn in range(3):
@@ -117,15 +125,6 @@ def test_abort_reaches_other_sets_and_a_new_init_works(launcher):
                 with raises(hpcdl.StoppedError, "rank 0", "abort('again')"):
                     hpcdl.allreduce(np.ones(1 << 17), name=f"only {RANK}", process_set=rest)
                 hpcdl.shutdown()
-        init()
-        report(hpcdl.allreduce(np.ones(1 << 17), op=hpcdl.Sum).min())
-    """
-    assert run_ranks(3, source, launcher=launcher, nodes="aab", timeout=30).results == [3] * 3
-
-
-@pytest.mark.parametrize("mpi", ["mvapich", "mpich", "openmpi"])
-def test_abort_amid_mpi_transfers_and_a_new_init(mpi):
-    source = """
         for turn in range(5):
             init()
             timer = threading.Timer(0.004 * (turn + 1), hpcdl.abort)
@@ -141,7 +140,7 @@ def test_abort_amid_mpi_transfers_and_a_new_init(mpi):
         init()
         report(hpcdl.allreduce(np.ones(1 << 19), op=hpcdl.Sum).min())
     """
-    assert run_ranks(2, source, launcher=mpi, nodes="ab", timeout=30).results == [2, 2]
+    assert run(3, source, launcher, "aab", timeout=60).results == [3] * 3
 
 
 @pytest.mark.parametrize("fault", ["done('cable cut') or True", "int('cable cut')"])
@@ -155,7 +154,7 @@ def test_a_transport_fault_stops_every_rank_with_its_cause(fault):
             transport.before_send = lambda peer, done: {fault}
         report(outcome(hpcdl.allreduce, 1))
     """
-    for message in run_ranks(3, source, launcher="sockets", nodes="aab").results:
+    for message in run(3, source, "sockets", "aab").results:
         assert message.startswith("StoppedError")
         assert "rank 2 on b lost its network" in message
         assert "cable cut" in message
@@ -191,20 +190,9 @@ def test_ctrl_c_interrupts_a_blocked_call(launcher, call):
             wait_for("interrupted")
             report(outcome(hpcdl.barrier))
     """
-    own, other = run_ranks(2, source, launcher=launcher, nodes="ab", timeout=30).results
+    own, other = run(2, source, launcher, "ab", timeout=30).results
     assert own == "KeyboardInterrupt: "
     assert other.startswith("StoppedError: barrier failed because rank 0")
-
-
-def test_hpcdl_run_shows_the_first_cause_and_its_exit_code():
-    source = """
-        init()
-        if RANK == 2:
-            sys.exit(7)
-        hpcdl.barrier()
-    """
-    job = run_ranks(3, source, check=False)
-    assert job.returncodes == [7], job.output
 
 
 def test_ctrl_c_while_an_error_is_being_made_stays_itself():
@@ -219,4 +207,17 @@ def test_ctrl_c_while_an_error_is_being_made_stays_itself():
         except KeyboardInterrupt:
             report("interrupted")
     """
-    assert run_ranks(2, source).reports == [["interrupted"]] * 2
+    assert run(2, source, "by hand").reports == [["interrupted"]] * 2
+
+
+def test_the_batch_script_learns_of_a_secondary_failure_until_the_next_init():
+    source = """
+        os.environ["HPCDL_VICTIM_FILE"] = file = f"secondary-failure.{RANK}"
+        init()
+        outcome(hpcdl.barrier) if RANK else hpcdl.shutdown()
+        report(os.path.exists(file))
+        hpcdl.shutdown()
+        init()
+        report(os.path.exists(file))
+    """
+    assert run(2, source, "by hand").reports == [[False, False], [True, False]]

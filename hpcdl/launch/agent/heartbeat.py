@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import socket
-import struct
-from pathlib import Path
+
+import psutil
 
 from hpcdl import _core
+from hpcdl.control import handshake, messages
 from hpcdl.control.channel import Channel
-
-_CREDENTIALS = struct.Struct("iII")
 
 
 class Deadline:
@@ -31,8 +29,8 @@ class Deadline:
         return self._missed * self.interval > self.seconds
 
 
-class Pulse:
-    """A rank answers pings on a thread. While native code holds the GIL that thread cannot, but
+class RankHeartbeat:
+    """A rank answers on a thread. While native code holds the GIL that thread cannot, but
     it wakes every few milliseconds to ask for the GIL, and the kernel counts that.
     """
 
@@ -46,8 +44,7 @@ class Pulse:
         self._switches = 0
 
     def connect(self, link: socket.socket) -> Channel:
-        peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        self._python_pid = _CREDENTIALS.unpack(peer)[0]  # the command may be a wrapper
+        self._python_pid = handshake.peer_credentials(link)[0]  # the command may be a wrapper
         self._awaits_answer = False
         link.settimeout(None)
         self.channel = Channel(link)
@@ -63,26 +60,27 @@ class Pulse:
 
     def _shows_life(self) -> bool:
         if self.channel is None:
-            return not any("\nState:\tT" in _status(f"{p}") for p in {self._pid, self._python_pid})
+            return not any(map(_is_stopped, {self._pid, self._python_pid}))
         if not self._awaits_answer:
             self._awaits_answer = True
-            self.channel.send("ping")
+            self.channel.send(messages.Heartbeat())
             return True
         before, self._switches = self._switches, _context_switches(self._python_pid)
         return self._switches != before
 
 
-def _context_switches(pid: int) -> int:
-    count = 0
-    with contextlib.suppress(OSError):
-        for thread in Path(f"/proc/{pid}/task").iterdir():
-            status = _status(f"{pid}/task/{thread.name}")
-            count += sum(map(int, re.findall(r"ctxt_switches:\s*(\d+)", status)))
-    return count
-
-
-def _status(task: str) -> str:
+def _is_stopped(pid: int) -> bool:
     try:
-        return Path("/proc", task, "status").read_text(errors="replace")
-    except OSError:
-        return ""
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except psutil.Error:
+        return False
+
+
+def _context_switches(pid: int) -> int:
+    """Of all its threads. The process's own count is only the main thread's."""
+    count = 0
+    with contextlib.suppress(psutil.Error):
+        for thread in psutil.Process(pid).threads():
+            with contextlib.suppress(psutil.Error):  # it has ended meanwhile
+                count += sum(psutil.Process(thread.id).num_ctx_switches())
+    return count

@@ -6,9 +6,11 @@ import contextlib
 import os
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from hpcdl.control import job_folder
 
@@ -20,40 +22,28 @@ _JANITOR_GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.02
 
 # These remove what their dead clients left in /dev/shm and then exit, so they go last.
-_JANITORS = (
-    b"multiprocessing.resource_tracker",
-    b"torch_shm_manager",
-    b"hpcdl.launch.agent.watchdog",
-)
+_JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager", "hpcdl.launch.agent.watchdog")
 
 
-@dataclass(frozen=True)
-class Process:
-    pid: int
-    parent: int
-    session: int
-    caught_signals_mask: int
-
-    def catches(self, number: int) -> bool:
-        return bool(self.caught_signals_mask >> (number - 1) & 1)
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # A process whose main thread has ended looks like a zombie while its other threads run.
+        has_ended = process.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+        return not has_ended or process.num_threads() > 1
+    except psutil.Error:
+        return False
 
 
-def live_process(pid: int) -> Process | None:
-    """The process with this id, unless it has ended."""
-    tail = _read_proc(pid, "stat").rpartition(b")")[2]
-    if not tail:
-        return None
-    fields = tail.split()  # proc(5) numbers these from 3.
-    state, parent, session, threads, caught = (fields[n - 3] for n in (3, 4, 6, 20, 34))
-    # A process whose main thread has ended looks like a zombie while its other threads run.
-    if state in b"ZX" and int(threads) <= 1:
-        return None
-    return Process(pid, int(parent), int(session), int(caught))
-
-
-def live_processes() -> list[Process]:
-    found = (live_process(int(entry)) for entry in os.listdir("/proc") if entry.isdigit())
-    return [process for process in found if process]
+def children_by_parent() -> dict[int, list[psutil.Process]]:
+    """All live processes, from one pass. `Process.children()` would make one for each call."""
+    children = defaultdict(list)
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):  # It has ended, or is hidden.
+            process = psutil.Process(pid)
+            with process.oneshot():
+                if is_alive(process):
+                    children[process.ppid()].append(process)
+    return children
 
 
 def send_signal(pids: Iterable[int], number: int) -> None:
@@ -69,7 +59,7 @@ class JobProcesses:
     """
 
     def __init__(self, folder: Path | None, rank_pids: Collection[int]) -> None:
-        self._mark = os.fsencode(f"{job_folder.VARIABLE}={folder}") if folder else None
+        self._folder = folder
         self._sessions = set(rank_pids)
 
     def end(self, grace_seconds: float = TERMINATE_GRACE_SECONDS) -> None:
@@ -80,47 +70,55 @@ class JobProcesses:
             send_signal(workers, signal.SIGCONT)
             _wait_until_none(self._workers, grace_seconds)
         _wait_until_none(self._workers, _KILL_WAIT_SECONDS, kill=True)
-        self.wait(_JANITOR_GRACE_SECONDS)
-        _wait_until_none(self._members, _KILL_WAIT_SECONDS, kill=True)
+        if not self.wait(_JANITOR_GRACE_SECONDS):
+            _wait_until_none(self._members, _KILL_WAIT_SECONDS, kill=True)
 
-    def wait(self, seconds: float) -> None:
-        _wait_until_none(self._members, seconds)
+    def wait(self, seconds: float) -> bool:
+        """Returns whether all have ended."""
+        return _wait_until_none(self._members, seconds)
 
     def _members(self) -> set[int]:
-        others = live_processes()
+        children = children_by_parent()
         members: set[int] = set()
-        found = [process for process in others if self._is_marked(process)]
+        found = [each.pid for some in children.values() for each in some if self._is_marked(each)]
         while found:
-            members.update(process.pid for process in found)
+            members.add(pid := found.pop())
             # Remembered, because a descendant is no longer one once its parent has ended.
-            self._sessions.update(p.session for p in found if p.session == p.pid)
-            found = [p for p in others if p.parent in members and p.pid not in members]
+            if _session_of(pid) == pid:
+                self._sessions.add(pid)
+            found += (child.pid for child in children.pop(pid, ()))
         return members
 
-    def _is_marked(self, process: Process) -> bool:
-        if process.session in self._sessions:
+    def _is_marked(self, process: psutil.Process) -> bool:
+        if _session_of(process.pid) in self._sessions:
             return True
-        return bool(self._mark) and self._mark in _read_proc(process.pid, "environ").split(b"\0")
+        if self._folder:
+            with contextlib.suppress(psutil.Error, OSError):  # It has ended, or is another user's.
+                return process.environ().get(job_folder.VARIABLE) == str(self._folder)
+        return False
 
     def _workers(self) -> set[int]:
         return {pid for pid in self._members() if not _is_janitor(pid)}
 
 
+def _session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
+
+
 def _is_janitor(pid: int) -> bool:
-    command_line = _read_proc(pid, "cmdline")
-    return any(name in command_line for name in _JANITORS)
+    try:
+        return any(name in word for word in psutil.Process(pid).cmdline() for name in _JANITORS)
+    except psutil.Error:
+        return False
 
 
-def _wait_until_none(find: Callable[[], set[int]], seconds: float, kill: bool = False) -> None:
+def _wait_until_none(find: Callable[[], set[int]], seconds: float, kill: bool = False) -> bool:
     deadline = time.monotonic() + seconds
     while (pids := find()) and time.monotonic() < deadline:
         if kill:  # On every round, since one may have forked meanwhile.
             send_signal(pids, signal.SIGKILL)
         time.sleep(_POLL_SECONDS)
-
-
-def _read_proc(pid: int, name: str) -> bytes:
-    try:
-        return Path(f"/proc/{pid}/{name}").read_bytes()
-    except OSError:  # It has ended, or is another user's.
-        return b""
+    return not pids

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import threading
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from signal import SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2
 
-from hpcdl.launch.agent.processes import Process, live_processes, send_signal
+import psutil
+
+from hpcdl.launch.agent.processes import children_by_parent, send_signal
 
 STOP_SIGNALS = (SIGINT, SIGTERM, SIGHUP, SIGQUIT)
 _CAUGHT_SIGNALS = (*STOP_SIGNALS, SIGUSR1, SIGUSR2, SIGTSTP)
@@ -41,52 +45,49 @@ def catching(on_signal: Callable[[int], None]) -> Iterator[None]:
         yield
 
 
-def forward(number: int, rank_pids: Collection[int]) -> list[int]:
-    """Signals every rank once, and returns the ids of the programs that were addressed.
+def forward(number: int, rank_pids: Collection[int]) -> dict[int, list[psutil.Process]]:
+    """Signals every rank once, and returns the programs that were addressed in each.
 
     What a terminal sends goes to the rank's whole process group, as it would from a terminal.
     The rest spares the program's children: a checkpoint still needs its loader workers.
     """
-    everything = live_processes()
-    programs: list[int] = []
+    children = children_by_parent()
+    programs: dict[int, list[psutil.Process]] = {pid: [] for pid in rank_pids}
     wrappers: list[int] = []
-    pending = [process for process in everything if process.pid in rank_pids]
+    pending = [(p.pid, p) for some in children.values() for p in some if p.pid in programs]
     while pending:
-        process = pending.pop()
-        children = [child for child in everything if child.parent == process.pid]
-        if children and _is_wrapper(process, number):
+        rank_pid, process = pending.pop()
+        if process.pid in children and _is_wrapper(process, number):
             wrappers.append(process.pid)
-            pending += children
+            pending += ((rank_pid, child) for child in children[process.pid])
         else:
-            programs.append(process.pid)
+            programs[rank_pid].append(process)
 
+    program_pids = [program.pid for some in programs.values() for program in some]
     if number in _TERMINAL_SIGNALS:
-        send_signal(_groups(rank_pids), number)
-    elif number == SIGTERM:
-        send_signal(wrappers + programs, number)
+        send_signal([-pid for pid in rank_pids], number)
     else:
-        send_signal(programs, number)
+        send_signal(wrappers + program_pids if number == SIGTERM else program_pids, number)
     return programs
 
 
-def suspend(rank_pids: Collection[int]) -> None:
-    """Ctrl-Z: stops the ranks and this process, and resumes them together."""
-    send_signal(_groups(rank_pids), signal.SIGSTOP)
+def suspend_this_process() -> None:
+    """Returns after `fg`."""
     handler = signal.signal(SIGTSTP, signal.SIG_DFL)
     os.kill(os.getpid(), SIGTSTP)
     signal.signal(SIGTSTP, handler)
-    send_signal(_groups(rank_pids), signal.SIGCONT)
 
 
-def _is_wrapper(process: Process, number: int) -> bool:
+def _is_wrapper(process: psutil.Process, number: int) -> bool:
     """A shell without a trap would die of the signal and never pass it on."""
-    if process.catches(number):
-        return False
-    try:  # The process of a `#!` script bears the script's name, so ask for its executable.
-        return os.path.basename(os.readlink(f"/proc/{process.pid}/exe")) in _SHELLS
-    except OSError:
+    try:
+        # The process of a `#!` script bears the script's name, so ask for its executable.
+        return os.path.basename(process.exe()) in _SHELLS and not _catches(process.pid, number)
+    except (psutil.Error, OSError):
         return False
 
 
-def _groups(rank_pids: Collection[int]) -> list[int]:
-    return [-pid for pid in rank_pids]
+def _catches(pid: int, number: int) -> bool:
+    """psutil does not have this mask."""
+    mask = re.search(rb"\nSigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes())
+    return mask is not None and bool(int(mask[1], 16) >> (number - 1) & 1)

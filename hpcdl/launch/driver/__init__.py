@@ -1,1 +1,1 @@
-"""Runs a job through its agents: hosts, membership, and the report of the first failure."""
+"""Runs a job through its agents: hosts, membership, and the report of a failure's root cause."""

@@ -15,6 +15,7 @@ from hpcdl.launch.agent.watchdog import PACKAGE_PARENT
 from hpcdl.launch.command import LaunchError
 from hpcdl.launch.environment import HOSTS_VARIABLE
 from hpcdl.launch.hosts import is_this_machine
+from hpcdl.system.launcher_variables import OF_ALLOCATION, without
 
 # From that folder it imports this very hpcdl, and none of the user's files.
 _AGENT = ["env", "-C", str(PACKAGE_PARENT), sys.executable, "-m", "hpcdl.launch.agent"]
@@ -29,46 +30,44 @@ _OF_ANOTHER_STEP = re.compile(
     r"(SLURM|SRUN)_(NTASKS|NPROCS|CPUS_PER_|TRES_PER_|GPUS$|GPUS_PER_TASK|THREADS_PER_|HINT|PTY_"
     r"|STEP|CPU_BIND|DISTRIBUTION|LABELIO|UNBUFFEREDIO|STD(IN|OUT|ERR)MODE|KILL_BAD_EXIT)|PMI_"
 )
-# These have an mpiexec take its hosts from Slurm, and start its helpers through srun.
-_OF_THE_ALLOCATION = re.compile(
-    r"SLURM_|(HYDRA_(BOOTSTRAP|LAUNCHER_EXTRA_ARGS)|I_MPI_HYDRA_BOOTSTRAP(_EXEC_EXTRA_ARGS)?)$"
-)
 _STEP = "--nodes=1 --ntasks=1 --overlap --whole --cpu-bind=none --mpi=none --export=ALL --quiet"
 
 
 @dataclass(frozen=True)
-class Route:
+class AgentCommand:
     name: str
-    command: list[str]
+    words: list[str]
     environment: dict[str, str]
-    """Of that command."""
     forwarded: dict[str, str]
     """What the ranks would not inherit by themselves."""
 
 
 @dataclass(frozen=True)
-class Reach:
-    ssh_port: int | None = None
-    ssh_identity_file: str | None = None
+class Ssh:
+    port: int | None = None
+    identity_file: str | None = None
 
-    def route_to(self, host: str) -> Route:
-        own = {name: text for name, text in os.environ.items() if name != HOSTS_VARIABLE}
-        if is_this_machine(host) or host == own.get("SLURMD_NODENAME"):
-            return Route("its agent", _AGENT, own, {})
-        if host in allocated_nodes():
-            clean = {
-                name: text
-                for name, text in own.items()
-                if not _OF_ANOTHER_STEP.match(name) and name != "HPCDL_HOSTNAME"
-            }
-            return Route("srun", ["srun", *_STEP.split(), f"--nodelist={host}", *_AGENT], clean, {})
-        ssh = ["ssh", "-T", "-x", "-o", "BatchMode=yes"]
-        ssh += ["-p", str(self.ssh_port)] if self.ssh_port else []
-        ssh += ["-i", self.ssh_identity_file] if self.ssh_identity_file else []
-        needed = [f"{name}={own[name]}" for name in _FOR_PYTHON if name in own]
-        remote = shlex.join(["exec", "env", *needed, *_AGENT])
-        forwarded = {name: text for name, text in own.items() if not _OF_THIS_MACHINE.match(name)}
-        return Route("ssh", [*ssh, "--", host, remote], own, forwarded)
+
+def agent_command(host: str, options: Ssh) -> AgentCommand:
+    own = {name: text for name, text in os.environ.items() if name != HOSTS_VARIABLE}
+    if is_this_machine(host) or host == own.get("SLURMD_NODENAME"):
+        return AgentCommand("its agent", _AGENT, own, {})
+    if host in allocated_nodes():
+        clean = {
+            name: text
+            for name, text in own.items()
+            if not _OF_ANOTHER_STEP.match(name) and name != "HPCDL_HOSTNAME"
+        }
+        return AgentCommand(
+            "srun", ["srun", *_STEP.split(), f"--nodelist={host}", *_AGENT], clean, {}
+        )
+    ssh = ["ssh", "-T", "-x", "-o", "BatchMode=yes"]
+    ssh += ["-p", str(options.port)] if options.port else []
+    ssh += ["-i", options.identity_file] if options.identity_file else []
+    needed = [f"{name}={own[name]}" for name in _FOR_PYTHON if name in own]
+    remote = shlex.join(["exec", "env", *needed, *_AGENT])
+    forwarded = without(own, _OF_THIS_MACHINE)
+    return AgentCommand("ssh", [*ssh, "--", host, remote], own, forwarded)
 
 
 def for_mpiexec(environment: Mapping[str, str], hosts: Collection[str]) -> dict[str, str]:
@@ -79,8 +78,8 @@ def for_mpiexec(environment: Mapping[str, str], hosts: Collection[str]) -> dict[
     if "SLURM_JOB_ID" not in environment:
         return dict(environment)
     if not hosts or not set(hosts) <= set(allocated_nodes()):
-        return {k: text for k, text in environment.items() if not _OF_THE_ALLOCATION.match(k)}
-    kept = {name: text for name, text in environment.items() if not _OF_ANOTHER_STEP.match(name)}
+        return without(environment, OF_ALLOCATION)
+    kept = without(environment, _OF_ANOTHER_STEP)
     return kept | {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_CPU_BIND": "none"}
 
 

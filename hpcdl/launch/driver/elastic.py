@@ -5,24 +5,23 @@ cut off from it can never become a second one.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcdl.common import settings
 from hpcdl.control import messages
-from hpcdl.control.channel import Message
-from hpcdl.control.job_folder import JobFolder
-from hpcdl.launch.agent.rank import Exit
 from hpcdl.launch.command import LaunchError
-from hpcdl.launch.driver.agent_link import AgentLink
+from hpcdl.launch.driver.agent_command import Ssh
+from hpcdl.launch.driver.agent_process import AgentProcess
 from hpcdl.launch.driver.blacklist import Blacklist
-from hpcdl.launch.driver.cause import Outcome
+from hpcdl.launch.driver.failure_report import Exit, FailureReport
 from hpcdl.launch.driver.host_discovery import discovering
-from hpcdl.launch.driver.job import SETTLE_SECONDS
-from hpcdl.launch.driver.multi_host import Driver, Plan, Worker
+from hpcdl.launch.driver.job import SETTLE_SECONDS, Ending, Plan, Worker
+from hpcdl.launch.driver.multi_host import MultiHostDriver
 
 # How long a newcomer waits for others that are still starting, to spare the job an interruption.
 _COMPANY_SECONDS = 2.0
@@ -46,11 +45,11 @@ class Elasticity:
     slots_per_host: int
 
 
-class ElasticDriver(Driver):
+class ElasticDriver(MultiHostDriver):
     is_elastic = True
 
-    def __init__(self, folder: JobFolder, plan: Plan, rules: Elasticity) -> None:
-        super().__init__(folder, plan)
+    def __init__(self, plan: Plan, ssh: Ssh, rules: Elasticity) -> None:
+        super().__init__(plan, ssh)
         self._rules = rules
         self._slots: Mapping[str, int] | None = None if rules.discovery_script else rules.slots
         self._discovery_error: str | None = None
@@ -74,13 +73,11 @@ class ElasticDriver(Driver):
         self._verdict: str | None = None
         self._give_up_at = math.inf
 
-    def drive_elastically(self) -> int:
-        def report(found: dict[str, int] | ValueError) -> None:
-            self._events.put(lambda: self._on_discovery(found))
-
+    def run(self, hosts: Sequence[str] = ()) -> Ending:
+        report = functools.partial(self._later, self._on_discovery)
         script, per_host = self._rules.discovery_script, self._rules.slots_per_host
         with discovering(script, per_host, report) if script else contextlib.nullcontext():
-            return self.drive([])
+            return super().run(hosts)
 
     def _on_discovery(self, found: dict[str, int] | ValueError) -> None:
         if not isinstance(found, ValueError):
@@ -91,20 +88,24 @@ class ElasticDriver(Driver):
             self._discovery_error = str(found)
             self._note(f"{found}; keeping the last list of hosts")
 
-    def _hear_rank(self, worker: Worker, message: Message) -> None:
-        kind = message["kind"]
-        is_current = message.get("generation") == self._generation
-        if kind == "stalled":
-            self._give_up("an operation has stalled", SETTLE_SECONDS)
-        elif kind == "worked":
+    def _hear_agent(self, agent: AgentProcess, message: messages.Message) -> None:
+        if isinstance(message, messages.Worked):
             self._idle_seconds = 0
-        elif kind == "stray collective" and is_current:
-            for newcomer in self._newcomers & set(self._members):
+        else:
+            super()._hear_agent(agent, message)
+
+    def _hear_rank(self, worker: Worker, message: messages.RankMessage) -> None:
+        if getattr(message, "generation", self._generation) != self._generation:
+            return
+        if isinstance(message, messages.Stalled):
+            self._give_up("an operation has stalled", SETTLE_SECONDS)
+        elif isinstance(message, messages.StrayCollective):
+            newcomers, self._newcomers = self._newcomers, set()  # every survivor reports them
+            for newcomer in (each for each in newcomers if each in self._members):
                 self._evict(newcomer, _STRAY_COLLECTIVE)
-        elif kind == "failed" and is_current:
-            reason = self._name(worker, f"could not join: {message['reason']}")
-            self._tell(self._members, kind="broken", reason=reason, stops=True)
-        elif kind == "formed" and is_current and worker in self._unformed:
+        elif isinstance(message, messages.JoinFailed):
+            self._break_world(self._name(worker, f"could not join: {message.reason}"), stops=True)
+        elif isinstance(message, messages.Joined) and worker in self._unformed:
             self._unformed.remove(worker)
             # A world that has already lost a rank gets no line. The next one will.
             if not (self._unformed or self._failures) and self._generation > 1:
@@ -114,7 +115,7 @@ class ElasticDriver(Driver):
         else:
             super()._hear_rank(worker, message)
 
-    def _lose_host(self, agent: AgentLink, reason: str, code: int | None = None) -> None:
+    def _lose_host(self, agent: AgentProcess, reason: str, code: int | None = None) -> None:
         self._blacklist.bar(agent.host, None)
         super()._lose_host(agent, reason, code)
 
@@ -166,7 +167,7 @@ class ElasticDriver(Driver):
         for worker in self._workers.values():
             if worker.is_leaving and worker.ready_since:
                 worker.ready_since = None
-                self._tell([worker], kind="dismissed")
+                self._tell([worker], messages.Dismissed())
         used = {each.host for each in self._workers.values()}
         for host in self._agents.keys() - used - slots.keys():
             self._retire(self._agents[host])
@@ -206,7 +207,7 @@ class ElasticDriver(Driver):
         return len(self._members) >= self._rules.min_size
 
     def _form_world(self, staying: list[Worker], least: int) -> None:
-        members = set(self._members)
+        members = self._members
         others = [w for w in self._workers.values() if w not in members and not w.is_leaving]
         newcomers = [each for each in others if each.ready_since]
         starting = [each for each in others if not each.ready_since]
@@ -223,7 +224,7 @@ class ElasticDriver(Driver):
         change = messages.ADDED if grows else messages.REMOVED if shrinks else 0
         if change > self._change:
             self._change = change
-            self._tell(self._members, kind="change", change=change)
+            self._tell(self._members, messages.Change(change))
 
     def _evict_latecomers(self, starting: list[Worker], waiting: list[Worker]) -> None:
         for worker in starting:
@@ -235,7 +236,7 @@ class ElasticDriver(Driver):
                 self._evict(worker, f"did not call init() within {self._start_timeout} s")
 
     def _evict(self, worker: Worker, fate: str) -> None:
-        self._agents[worker.host].send("evict", worker=worker.number, fate=fate)
+        self._agents[worker.host].send(messages.Evict(worker.number, fate))
 
     def _watch_for_stall(self, staying: list[Worker]) -> None:
         """Between two worlds no engine runs that could."""
@@ -248,7 +249,7 @@ class ElasticDriver(Driver):
         elif now > self._last_measured + period:
             self._idle_seconds, self._last_measured = self._idle_seconds + period, now
             for worker in awaited:
-                self._agents[worker.host].send("measure", worker=worker.number)
+                self._agents[worker.host].send(messages.Measure(worker.number))
         must_end = 0 < self._stall_shutdown < waited or self._idle_seconds > self._stall_idle
         if (must_end or 0 < self._stall_warning < waited) and awaited != self._awaited:
             self._awaited = awaited
@@ -264,9 +265,8 @@ class ElasticDriver(Driver):
             self._give_up(f"it has reached its limit of {_count(limit, 'reset')}")
             return
         # One that is still trying to form the last world must stop.
-        left_behind = [each for each in self._members if each not in workers]
-        self._tell(left_behind, kind="broken", reason="the job goes on without it", stops=False)
-        self._newcomers, self._awaited = set(workers) - set(self._members), []
+        self._tell(self._members.keys() - workers, messages.Broken("the job goes on without it"))
+        self._newcomers, self._awaited = set(workers) - self._members.keys(), []
         self._idle_seconds = 0
         self._announce(workers)
         self._unformed, self._change, self._failures = set(workers), 0, []
@@ -282,20 +282,21 @@ class ElasticDriver(Driver):
             return not self._workers or time.monotonic() >= self._give_up_at
         return self._is_finishing and all(each.is_leaving for each in self._workers.values())
 
-    def _report(self, outcome: Outcome) -> int:
+    def _conclude(self, report: FailureReport) -> Ending:
         if self._stop_signal:
-            code = super()._report(outcome)
+            ending = super()._conclude(report)
             # Only ranks that were there to handle the signal can make a success of it.
-            was_handled = outcome.exits and not (self._verdict or self._failures)
-            return code or (0 if was_handled else 128 + self._stop_signal)
+            was_handled = report.exits and not (self._verdict or self._failures)
+            code = ending.exit_code or (0 if was_handled else 128 + self._stop_signal)
+            return Ending(code, ending.report)
         if not (self._verdict or self._failures):
-            return 0
+            return Ending(0)
         reason = self._verdict or "a rank failed when the others had finished"
-        self._say(f"{self._style.program}: giving up on the job: {reason}")
-        return self._failures[0].code if self._failures else 1
+        code = self._failures[0].code if self._failures else 1
+        return Ending(code, [f"{self._program}: giving up on the job: {reason}"])
 
     def _note(self, line: str) -> None:
-        self._printer.say(f"{self._style.program}: {line}")
+        self._printer.say(f"{self._program}: {line}")
 
 
 def _count(number: int, noun: str) -> str:

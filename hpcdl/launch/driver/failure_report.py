@@ -1,13 +1,16 @@
-"""What the launcher prints when a job has failed."""
+"""Finds the root cause of a job's failure, and what the launcher prints and exits with."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import signal
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
-from hpcdl.launch.driver.cause import Cause, Outcome, follow_blame
+from hpcdl.launch.agent.signals import signal_name
 from hpcdl.launch.output.error_log import without_tracebacks
 from hpcdl.launch.output.streams import ErrorStream
 from hpcdl.launch.output.style import OutputStyle
@@ -15,36 +18,111 @@ from hpcdl.launch.output.style import OutputStyle
 _FATES_SHOWN = 8
 
 
-def show_held_errors(
-    streams: Mapping[int, ErrorStream], outcome: Outcome, cause: Cause | None
-) -> None:
-    """Prints the stderr that was held back, less the tracebacks that only echo the culprit's."""
-    folded = _echoes(outcome, cause) if cause else []
-    culprit_first = sorted(streams, key=lambda rank: not (cause and rank == cause.culprit))
-    for rank in culprit_first:
-        held = bytes(streams[rank].held)
-        streams[rank].show(without_tracebacks(held) if rank in folded else held)
+@dataclass(frozen=True)
+class Exit:
+    rank: int
+    at: float
+    code: int  # As a shell gives it: 128 plus the number of a fatal signal.
+    signal: int | None = None
+    fate: str | None = None  # What became of one that was given up on.
+
+    def __str__(self) -> str:
+        if self.fate:
+            return self.fate
+        if self.signal:
+            return f"was killed by {signal_name(self.signal)}"
+        return f"exited with code {self.code}"
 
 
-def summarize(outcome: Outcome, cause: Cause, style: OutputStyle) -> Iterator[str]:
-    culprit = cause.culprit
-    yield f"{style.program}: rank {culprit} {_what_culprit_did(outcome, cause)}"
-    for line in outcome.logs[culprit].last_lines_before(outcome.end_of(culprit)):
-        yield style.prefix(culprit, "stderr") + line
+class FailureReport:
+    """Made just before the launcher ends what is left of the job, and read once all output is in.
 
-    victims = _victims(outcome, cause)
-    followers: dict[str, list[int]] = defaultdict(list)
-    for end in outcome.failures():
-        if end.rank != culprit:
-            how = f"then failed because of rank {culprit}" if end.rank in victims else "also failed"
-            followers[f"{how}: {outcome.exception_of(end.rank) or end}"].append(end.rank)
-    fates = list(followers.items())
-    for fate, ranks in fates[:_FATES_SHOWN]:
-        yield f"{style.program}: {name_ranks(ranks)} {fate}"
-    if rest := [rank for _, ranks in fates[_FATES_SHOWN:] for rank in ranks]:
-        yield f"{style.program}: {name_ranks(rest)} failed too"
-    if stopped := outcome.logs.keys() - outcome.exits.keys():
-        yield f"{style.program}: stopped {name_ranks(stopped)}"
+    `causes` has the rank that each secondary failure has named, and `errors` every rank.
+    """
+
+    def __init__(
+        self,
+        exits: Mapping[int, Exit],
+        causes: Mapping[int, int],
+        errors: Mapping[int, ErrorStream],
+    ) -> None:
+        self.exits, self._causes, self._errors = exits, causes, errors
+        self._ended_at = time.monotonic()
+
+    @functools.cached_property
+    def _failures(self) -> list[Exit]:
+        """Earliest first. A traceback dates a failure better than a slow teardown does."""
+
+        def failed_at(end: Exit) -> float:
+            traceback = self._errors[end.rank].log.traceback_before(end.at)
+            return min(traceback.began_at, end.at) if traceback else end.at
+
+        return sorted((end for end in self.exits.values() if end.code), key=failed_at)
+
+    @functools.cached_property
+    def _root_cause(self) -> int | None:
+        return follow(self._failures[0].rank, self._causes) if self._failures else None
+
+    @property
+    def exit_code(self) -> int:
+        # A root cause that left early or hangs has no failing code to give.
+        own = (end.code for end in self._failures if end.rank == self._root_cause)
+        return next(own, self._failures[0].code if self._failures else 0)
+
+    def show_held_errors(self) -> None:
+        """Prints the stderr that was held back, less tracebacks that only echo the root cause's."""
+        echoes = self._echoes()
+        for rank in sorted(self._errors, key=lambda rank: rank != self._root_cause):
+            held = bytes(self._errors[rank].held)
+            self._errors[rank].show(without_tracebacks(held) if rank in echoes else held)
+
+    def summary(self, style: OutputStyle) -> Iterator[str]:
+        if (root := self._root_cause) is None:
+            return
+        yield f"{style.program}: rank {root} {_describe_root_cause(self.exits.get(root))}"
+        for line in self._errors[root].log.last_lines_before(self._end_of(root)):
+            yield style.prefix(root, "stderr") + line
+
+        followers: dict[str, list[int]] = defaultdict(list)
+        for end in self._failures:
+            if end.rank != root:
+                is_secondary = self._is_secondary(end.rank)
+                how = f"then failed because of rank {root}" if is_secondary else "also failed"
+                followers[f"{how}: {self._exception_of(end.rank) or end}"].append(end.rank)
+        fates = list(followers.items())
+        for fate, ranks in fates[:_FATES_SHOWN]:
+            yield f"{style.program}: {name_ranks(ranks)} {fate}"
+        if rest := [rank for _, ranks in fates[_FATES_SHOWN:] for rank in ranks]:
+            yield f"{style.program}: {name_ranks(rest)} failed too"
+        if stopped := self._errors.keys() - self.exits.keys():
+            yield f"{style.program}: stopped {name_ranks(stopped)}"
+
+    def _is_secondary(self, rank: int) -> bool:
+        return rank != self._root_cause and follow(rank, self._causes) == self._root_cause
+
+    def _echoes(self) -> set[int]:
+        secondary = [end.rank for end in self._failures if self._is_secondary(end.rank)]
+        if self._root_cause is None or self._exception_of(self._root_cause):
+            return set(secondary)
+        # One shows where they waited. More would bury the stall report.
+        stalled = [r for r in secondary if "StalledError: " in (self._exception_of(r) or "")]
+        return set(stalled[1:])
+
+    def _end_of(self, rank: int) -> float:
+        return self.exits[rank].at if rank in self.exits else self._ended_at
+
+    def _exception_of(self, rank: int) -> str | None:
+        traceback = self._errors[rank].log.traceback_before(self._end_of(rank))
+        return traceback.exception if traceback else None
+
+
+def follow(rank: int, causes: Mapping[int, int]) -> int:
+    """The rank at the end of the chain; in a circle, the first to be reached twice."""
+    seen = set()
+    while rank in causes and rank not in seen:
+        seen.add(rank)
+        rank = causes[rank]
+    return rank
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -57,24 +135,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
 
 
-def _victims(outcome: Outcome, cause: Cause) -> list[int]:
-    return [
-        end.rank
-        for end in outcome.failures()
-        if end.rank != cause.culprit and follow_blame(end.rank, outcome.blames) == cause.culprit
-    ]
-
-
-def _echoes(outcome: Outcome, cause: Cause) -> list[int]:
-    victims = _victims(outcome, cause)
-    if outcome.exception_of(cause.culprit):
-        return victims
-    # One shows where they waited. More would bury the stall report.
-    return [rank for rank in victims if "StalledError: " in (outcome.exception_of(rank) or "")][1:]
-
-
-def _what_culprit_did(outcome: Outcome, cause: Cause) -> str:
-    end = outcome.exits.get(cause.culprit)
+def _describe_root_cause(end: Exit | None) -> str:
     if end is None:
         return "stopped taking part, but did not exit"
     if end.code == 0:

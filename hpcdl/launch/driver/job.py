@@ -1,123 +1,220 @@
-"""Runs a set of ranks until they finish, one of them fails, or a signal stops the job."""
+"""The driver: runs a job through its agents until the ranks finish, one fails, or a signal comes.
+
+This is what all jobs share. one_host.py, multi_host.py and elastic.py add the rest.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import abc
+import functools
 import math
+import os
 import queue
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
 
-from hpcdl.control.job_folder import JobFolder
+from hpcdl.control import messages
+from hpcdl.control.messages import Message
 from hpcdl.launch.agent import signals
-from hpcdl.launch.agent.processes import (
-    LINGER_SECONDS,
-    TERMINATE_GRACE_SECONDS,
-    JobProcesses,
-    live_process,
-)
-from hpcdl.launch.agent.rank import Exit, RankProcess, RankSpec
-from hpcdl.launch.agent.watchdog import watchdog
-from hpcdl.launch.driver import failure_report
-from hpcdl.launch.driver.cause import Outcome, first_cause, follow_blame
-from hpcdl.launch.output.console import STDOUT, Console
-from hpcdl.launch.output.streams import ErrorStream, Relay, Stream
+from hpcdl.launch.agent.processes import TERMINATE_GRACE_SECONDS
+from hpcdl.launch.driver.failure_report import Exit, FailureReport, follow, name_ranks
+from hpcdl.launch.environment import rank_variables
+from hpcdl.launch.output.console import STDERR, STDOUT, Console
+from hpcdl.launch.output.printer import Printer
+from hpcdl.launch.output.streams import ErrorStream, Stream
 from hpcdl.launch.output.style import OutputStyle
 
-# After a failure: for ranks to notice it, and then for culprit and victims to finish exiting.
+# After a failure: for ranks to notice it, and then for those that it involves to finish exiting.
 SETTLE_SECONDS = 1.0
-BLAME_GRACE_SECONDS = 5.0
+FAILURE_GRACE_SECONDS = 5.0
 # After a signal, for a checkpoint. Slurm's default between SIGTERM and SIGKILL is the same.
 STOP_GRACE_SECONDS = 30.0
 # `timeout` and a hanging-up shell send one request as two signals.
 _SAME_REQUEST_SECONDS = 0.5
 _POLL_SECONDS = 0.1
+# A review looks at every worker, so one must serve for many workers' messages.
+_BATCH_SECONDS = 0.002
+_END_SECONDS = 15.0
 
 
-class Supervisor:
-    """Runs one job on this host. Exits, signals and calls to make arrive on one queue."""
+@dataclass(frozen=True)
+class Plan:
+    command: Sequence[str]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    style: OutputStyle = field(default_factory=OutputStyle)
+    place_variables: Callable[[int, list[str], list[int]], Mapping[str, str]] | None = None
+    """More variables for a rank, given each rank's host and its own slot."""
 
-    def __init__(self, folder: JobFolder, style: OutputStyle) -> None:
-        self.last_words: list[str] = []
-        """Why the job failed or stopped, as printed."""
-        self._style = style
-        self._folder = folder
-        self._events: queue.SimpleQueue[Exit | int | Callable[[], None]] = queue.SimpleQueue()
-        self._console = Console(on_closed_pipe=lambda: self._events.put(signal.SIGPIPE))
-        self._ranks: list[RankProcess] = []
+    @property
+    def environment(self) -> dict[str, str]:
+        """Where the ranks will find their settings."""
+        return {**os.environ, **self.variables}
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_code: int
+    report: Sequence[str] = ()
+    """Why the job failed or stopped, as printed."""
+
+
+@dataclass(eq=False)
+class Worker:
+    """A process. Its number is its rank in the first world, and stays when its rank changes."""
+
+    number: int
+    host: str
+    slot: int
+    started_at: float = field(default_factory=time.monotonic)
+    ready_since: float | None = None
+    """Set while it waits in `init()`."""
+    is_leaving: bool = False
+    programs: int = 0
+    """How many have called `init()`. A shell script may run one after another."""
+
+
+class AgentLink(Protocol):
+    def send(self, message: Message, /) -> None: ...
+
+    def wait(self, seconds: float, /) -> None:
+        """For the last of its output, once it has been told to end."""
+
+
+Link = TypeVar("Link", bound=AgentLink)
+
+
+class Driver(abc.ABC, Generic[Link]):
+    """Whatever happens arrives as a call on one queue."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._program = plan, plan.style.program
+        self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._console = Console(lambda: self._later(self._on_signal, signal.SIGPIPE))
+        self._printer = Printer(self._console)
+        self._agents: dict[str, Link] = {}
+        self._retired: list[Link] = []
+        self._workers: dict[int, Worker] = {}
+        """Those that are running."""
+        self._started = 0
         self._errors: dict[int, ErrorStream] = {}
         self._exits: dict[int, Exit] = {}
+        self._root_causes: dict[int, int] = {}
         self._failed_at = math.inf
         self._stop_signal: int | None = None
         self._stop_requested_at = math.inf
-        self._stopping_programs: list[int] = []
         self._must_end_now = False
 
-    def run(self, specs: Sequence[RankSpec]) -> int:
-        """Returns the job's exit code, once none of its processes is left."""
-        with watchdog(self._folder.path) as watch, contextlib.ExitStack() as rank_closers:
-            relay = Relay()
+    def run(self, hosts: Sequence[str]) -> Ending:
+        """Starts a rank on each of `hosts`, and returns once no process is left."""
+        taken: Counter[str] = Counter()
+        places = []
+        for host in hosts:
+            places.append((host, taken[host]))
+            taken[host] += 1
+        with self._printer, signals.catching(functools.partial(self._later, self._on_signal)):
             try:
-                with signals.catching(self._events.put):
-                    try:
-                        for spec in specs:
-                            process = self._start(spec, len(specs), relay)
-                            rank_closers.callback(process.close)
-                            watch(process.pid)
-                        outcome = self._wait()
-                    finally:
-                        self._end_processes()
+                self._start_workers(places)
+                self._review()
+                while not self._is_over():
+                    self._take_events()
+                    self._review()
+                report = FailureReport(self._exits, self._known_root_causes(), self._errors)
             finally:
-                relay.drain()
-        return self._report(outcome)
+                self._end_agents()
+        ending = self._conclude(report)
+        for line in ending.report:
+            self._console.say(line)
+        return ending
 
-    def _start(self, spec: RankSpec, size: int, relay: Relay) -> RankProcess:
-        output, errors = self._streams_for(spec.rank, size)
-        process = RankProcess(spec, on_exit=self._events.put)
-        self._ranks.append(process)
-        relay.add(process.stdout, output)
-        relay.add(process.stderr, errors)
-        return process
+    @abc.abstractmethod
+    def _connect(self, host: str) -> Link:
+        """Starts and configures an agent, whose messages are to go to `_receive`."""
 
-    def _streams_for(self, rank: int, size: int) -> tuple[Stream, ErrorStream]:
-        output = Stream(self._console, STDOUT, self._style, rank, size)
-        errors = ErrorStream(
-            self._console, self._style, rank, size, lambda: self._folder.blamed_by(rank) is not None
-        )
-        self._errors[rank] = errors
-        return output, errors
+    @abc.abstractmethod
+    def _send_starts(self, variables: Mapping[Worker, dict[str, str]]) -> None:
+        """Has the agents start these workers."""
 
-    def _wait(self) -> Outcome:
-        self._review()
-        while not self._is_over():
-            with contextlib.suppress(queue.Empty):
-                event = self._events.get(timeout=_POLL_SECONDS)
-                if isinstance(event, Exit):
-                    self._on_exit(event)
-                elif isinstance(event, int):
-                    self._on_signal(event)
-                else:
-                    event()
-            self._review()
-        logs = {rank: stream.log for rank, stream in self._errors.items()}
-        return Outcome(time.monotonic(), self._exits, self._blames(), logs)
+    @abc.abstractmethod
+    def _on_start_failure(self, agent: Link, reason: str, code: int) -> None: ...
 
     def _review(self) -> None:
-        """Called after each event, and at least ten times a second."""
+        """Called after events, and at least ten times a second."""
 
-    def _forward(self, number: int) -> list[int]:
-        return signals.forward(number, [process.pid for process in self._ranks])
+    def _later(self, action: Callable[..., object], *arguments: object) -> None:
+        self._events.put(functools.partial(action, *arguments))
 
-    def _suspend(self) -> None:
-        signals.suspend([process.pid for process in self._ranks])
+    def _take_events(self) -> None:
+        until = time.monotonic() + _POLL_SECONDS
+        while (left := until - time.monotonic()) > 0:
+            try:
+                event = self._events.get(timeout=left)
+            except queue.Empty:
+                return
+            event()
+            until = min(until, time.monotonic() + _BATCH_SECONDS)
+
+    def _start_workers(self, places: Sequence[tuple[str, int]]) -> None:
+        if not places:
+            return
+        hosts = [each.host for each in self._workers.values()] + [host for host, _ in places]
+        slots = [each.slot for each in self._workers.values()] + [slot for _, slot in places]
+        sizes, size, more_variables = Counter(hosts), len(hosts), self._plan.place_variables
+        variables = {}
+        for rank, (host, slot) in enumerate(places, len(self._workers)):
+            worker = self._workers[self._started] = Worker(self._started, host, slot)
+            self._started += 1
+            self._open_streams(worker.number, size)
+            variables[worker] = {
+                **(more_variables(rank, hosts, slots) if more_variables else {}),
+                **rank_variables(rank, size, slot, max(sizes[host], slot + 1)),
+            }
+            if host not in self._agents:
+                self._agents[host] = self._connect(host)
+        self._send_starts(variables)
+
+    def _open_streams(self, number: int, size: int) -> None:
+        console, style = self._console, self._plan.style
+        self._printer.add(number, STDOUT, Stream(console, STDOUT, style, number, size))
+        errors = ErrorStream(console, style, number, size, lambda: number in self._root_causes)
+        self._errors[number] = errors
+        self._printer.add(number, STDERR, errors)
+
+    def _receive(self, agent: Link, message: Message) -> None:
+        """On the agent's thread."""
+        if isinstance(message, messages.Output):
+            shown = functools.partial(agent.send, messages.OutputShown())
+            self._printer.show(message.worker, message.descriptor, message.data, shown)
+        elif not isinstance(message, messages.SecondaryFailure):
+            self._later(self._hear_agent, agent, message)
+        elif message.root_cause is None:
+            self._root_causes.pop(message.worker, None)
+        else:  # at once, since it is about the output that follows
+            self._root_causes[message.worker] = message.root_cause
+
+    def _hear_agent(self, agent: Link, message: Message) -> None:
+        if isinstance(message, messages.StartFailed):
+            self._on_start_failure(agent, os.fsdecode(message.reason), message.code)
+        elif isinstance(message, messages.Exited) and message.worker in self._workers:
+            end = Exit(message.worker, time.monotonic(), message.code, message.signal, message.fate)
+            self._lose(self._workers[message.worker], end)
+
+    def _tell_agents(self, message: Message) -> None:
+        for agent in self._agents.values():
+            agent.send(message)
+
+    def _lose(self, worker: Worker, end: Exit) -> None:
+        del self._workers[worker.number]
+        self._on_exit(end)
 
     def _on_exit(self, end: Exit) -> None:
         self._exits[end.rank] = end
-        with contextlib.suppress(OSError):  # A full or purged temporary folder.
-            self._folder.record_exit(end.rank)
-        if end.code:
-            self._failed_at = min(self._failed_at, end.at)
+        if end.code and self._failed_at == math.inf:
+            self._failed_at = end.at
+            self._tell_agents(messages.Failing())
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGTSTP:
@@ -127,7 +224,7 @@ class Supervisor:
             if not self._stop_signal and self._failed_at == math.inf:
                 self._stop_signal, self._must_end_now = number, True
         elif number not in signals.STOP_SIGNALS:
-            self._forward(number)
+            self._tell_agents(messages.Signal(number))
         elif self._stop_signal:
             if time.monotonic() > self._stop_requested_at + _SAME_REQUEST_SECONDS:
                 self._must_end_now = True
@@ -135,56 +232,46 @@ class Supervisor:
             self._must_end_now = True
         else:
             self._stop_signal, self._stop_requested_at = number, time.monotonic()
-            self._stopping_programs = self._forward(number)
+            self._tell_agents(messages.Signal(number))
+
+    def _suspend(self, sending_seconds: float = 0) -> None:
+        """Ctrl-Z: stops the ranks and this process, and resumes them together."""
+        self._tell_agents(messages.Suspend(True))
+        time.sleep(sending_seconds)
+        signals.suspend_this_process()
+        self._tell_agents(messages.Suspend(False))
 
     def _is_over(self) -> bool:
         now = time.monotonic()
-        running = self._errors.keys() - self._exits.keys()
-        if self._must_end_now:
+        if self._must_end_now or not self._workers:
             return True
         if self._stop_signal:
-            # A wrapper script dies at once, while the program that it started is still saving.
-            is_busy = running or any(map(live_process, self._stopping_programs))
-            return not is_busy or now > self._stop_requested_at + STOP_GRACE_SECONDS
-        if not running:
-            return True
+            return now > self._stop_requested_at + STOP_GRACE_SECONDS
         if now < self._failed_at + SETTLE_SECONDS:
             return False
-        blames = self._blames()
-        involved = blames.keys() | {follow_blame(victim, blames) for victim in blames}
-        return not running & involved or now > self._failed_at + BLAME_GRACE_SECONDS
+        causes = self._known_root_causes()
+        involved = causes.keys() | {follow(rank, causes) for rank in causes}
+        return involved.isdisjoint(self._workers) or now > self._failed_at + FAILURE_GRACE_SECONDS
 
-    def _blames(self) -> dict[int, int]:
-        blamed = {rank: self._folder.blamed_by(rank) for rank in self._errors}
-        return {rank: peer for rank, peer in blamed.items() if peer is not None and peer in blamed}
+    def _known_root_causes(self) -> dict[int, int]:
+        reported = self._root_causes.copy()  # other threads change it
+        return {rank: cause for rank, cause in reported.items() if cause in self._errors}
 
-    def _end_processes(self) -> None:
-        processes = JobProcesses(self._folder.path, [process.pid for process in self._ranks])
-        all_exited = len(self._exits) == len(self._ranks)
-        if all_exited:
-            processes.wait(LINGER_SECONDS)
-        processes.end(self._terminate_grace(all_exited))
+    def _end_agents(self) -> None:
+        had_their_grace = self._workers and self._stop_requested_at < math.inf
+        self._tell_agents(messages.End(0 if had_their_grace else TERMINATE_GRACE_SECONDS))
+        deadline = time.monotonic() + _END_SECONDS
+        for agent in (*self._agents.values(), *self._retired):
+            agent.wait(deadline - time.monotonic())
 
-    def _terminate_grace(self, all_exited: bool) -> float:
-        had_their_grace = not all_exited and self._stop_requested_at < math.inf
-        return 0 if had_their_grace else TERMINATE_GRACE_SECONDS
-
-    def _report(self, outcome: Outcome) -> int:
-        cause = first_cause(outcome)
-        failure_report.show_held_errors(self._errors, outcome, cause)
+    def _conclude(self, report: FailureReport) -> Ending:
+        report.show_held_errors()
         if self._stop_signal == signal.SIGPIPE:
-            return 128 + signal.SIGPIPE  # Silently, like any other writer to `head`.
+            return Ending(128 + signal.SIGPIPE)  # Silently, like any other writer to `head`.
         if not self._stop_signal:
-            for line in failure_report.summarize(outcome, cause, self._style) if cause else ():
-                self._say(line)
-            return cause.exit_code if cause else 0
-
-        self._say(f"{self._style.program}: stopped by {signals.signal_name(self._stop_signal)}")
-        if killed := self._errors.keys() - self._exits.keys():
-            self._say(f"{self._style.program}: had to kill {failure_report.name_ranks(killed)}")
-            return 128 + self._stop_signal
-        return cause.exit_code if cause else 0
-
-    def _say(self, line: str) -> None:
-        self.last_words.append(line)
-        self._console.say(line)
+            return Ending(report.exit_code, list(report.summary(self._plan.style)))
+        stopped = f"{self._program}: stopped by {signals.signal_name(self._stop_signal)}"
+        if self._workers:
+            killed = f"{self._program}: had to kill {name_ranks(self._workers)}"
+            return Ending(128 + self._stop_signal, [stopped, killed])
+        return Ending(report.exit_code, [stopped])

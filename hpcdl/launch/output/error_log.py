@@ -50,7 +50,7 @@ class ErrorLog:
             return self._traceback is not None
         if _RECENT_OPERATIONS.match(line):
             return True
-        if self._add_last_words(line, now):
+        if self._add_crash_report(line, now):
             return False
         shown = line[:_SHOWN_LINE_BYTES].decode(errors="replace")
         self._lines.append((now, shown))
@@ -64,12 +64,12 @@ class ErrorLog:
             return line.startswith(_CHAIN_LINKS)
         return True
 
-    def _add_last_words(self, line: bytes, now: float) -> bool:
+    def _add_crash_report(self, line: bytes, now: float) -> bool:
         if _RAISED.match(line):
             self._has_raised = True
         elif crash := _CRASH.search(line):
             self._crash = Traceback(now, exception=crash[1].decode(errors="replace"))
-            if not self._has_raised:  # A crash on the way out is an after-effect.
+            if not self._has_raised:  # A crash on the way out is a secondary failure.
                 self._traceback = self._crash
         elif self._crash and (frame := _CRASH_FRAME.match(line)):
             self._crash.last_lines.append(frame[1][:_SHOWN_LINE_BYTES].decode(errors="replace"))

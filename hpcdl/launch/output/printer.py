@@ -1,4 +1,4 @@
-"""Shows the output that the agents send."""
+"""Shows the ranks' output as it arrives."""
 
 from __future__ import annotations
 
@@ -15,14 +15,23 @@ _TICK_SECONDS = 0.1
 
 
 class Printer:
-    """Has its own thread, so that a stalled reader of the output cannot stall the heartbeats."""
+    """Works within `with`, on its own thread, so that a stalled reader cannot stall supervision."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
         self._streams: dict[tuple[int, int], Stream] = {}
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="hpcdl-printer", daemon=True)
+
+    def __enter__(self) -> Printer:
         self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._tasks.put(None)
+        self._thread.join()
+        for stream in self._streams.values():
+            stream.close()
 
     def add(self, worker: int, descriptor: int, stream: Stream) -> None:
         self._tasks.put(lambda: self._streams.update({(worker, descriptor): stream}))
@@ -41,12 +50,6 @@ class Printer:
 
     def say(self, line: str) -> None:
         self._tasks.put(lambda: self._console.say(line))
-
-    def drain(self) -> None:
-        self._tasks.put(None)
-        self._thread.join()
-        for stream in self._streams.values():
-            stream.close()
 
     def _run(self) -> None:
         next_tick = 0.0

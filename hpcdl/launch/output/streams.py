@@ -1,21 +1,16 @@
-"""Carries the ranks' output to the console in whole lines."""
+"""Turns what a rank writes into whole lines for the console."""
 
 from __future__ import annotations
 
 import os
-import selectors
-import threading
 import time
 from collections.abc import Callable
-from typing import IO
 
 from hpcdl.launch.output.console import STDERR, Console, Source
 from hpcdl.launch.output.error_log import ErrorLog
 from hpcdl.launch.output.style import OutputStyle
 
-_READ_BYTES = 1 << 16
 _LONGEST_BUFFERED_BYTES = 16 << 20
-_TICK_SECONDS = 0.1
 _UNFINISHED_LINE_SECONDS = 0.2
 # Longer than a failing job lasts, so only a rank that carries on has its hold expire.
 _LONGEST_HOLD_SECONDS = 15.0
@@ -71,7 +66,7 @@ class Stream:
 
 
 class ErrorStream(Stream):
-    """A rank's stderr: logged, and held back while it may be an after-effect of another's error."""
+    """A rank's stderr: logged, and held back while it may be that of a secondary failure."""
 
     def __init__(
         self,
@@ -79,13 +74,13 @@ class ErrorStream(Stream):
         style: OutputStyle,
         rank: int,
         size: int,
-        blames_a_peer: Callable[[], bool],
+        names_a_root_cause: Callable[[], bool],
     ) -> None:
         super().__init__(console, STDERR, style, rank, size)
         self.log = ErrorLog()
         self.held = bytearray()
-        self._blames_a_peer = blames_a_peer
-        self._blaming_since: float | None = None
+        self._names_a_root_cause = names_a_root_cause
+        self._holding_since: float | None = None
 
     def tick(self) -> None:
         super().tick()
@@ -108,54 +103,12 @@ class ErrorStream(Stream):
         self.held.clear()
 
     def _should_hold(self) -> bool:
-        if not self._blames_a_peer():
-            self._blaming_since = None
+        if not self._names_a_root_cause():
+            self._holding_since = None
             return False
-        if self._blaming_since is None:
-            self._blaming_since = time.monotonic()
+        if self._holding_since is None:
+            self._holding_since = time.monotonic()
         return (
-            time.monotonic() - self._blaming_since < _LONGEST_HOLD_SECONDS
+            time.monotonic() - self._holding_since < _LONGEST_HOLD_SECONDS
             and len(self.held) < _LONGEST_BUFFERED_BYTES
         )
-
-
-class Relay:
-    """Has its own thread, so that a stalled reader of the output cannot stall supervision."""
-
-    def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
-        self._streams: list[Stream] = []
-        self._ranks_are_gone = False
-        self._thread = threading.Thread(target=self._run, name="hpcdl-relay", daemon=True)
-        self._thread.start()
-
-    def add(self, pipe: IO[bytes], stream: Stream) -> None:
-        self._streams.append(stream)
-        self._selector.register(pipe, selectors.EVENT_READ, stream)
-
-    def drain(self) -> None:
-        """Returns once everything that the ended ranks wrote has been passed on."""
-        self._ranks_are_gone = True
-        self._thread.join()
-        self._selector.close()
-        for stream in self._streams:
-            stream.close()
-
-    def _run(self) -> None:
-        next_tick = 0.0
-        while True:
-            # A pipe can outlive the job, so an empty one counts as finished too.
-            is_draining = self._ranks_are_gone
-            ready = self._selector.select(0 if is_draining else _TICK_SECONDS)
-            if is_draining and not ready:
-                return
-            for key, _ in ready:
-                if data := os.read(key.fd, _READ_BYTES):
-                    key.data.feed(data)
-                else:
-                    self._selector.unregister(key.fileobj)
-                    key.data.close()
-            if time.monotonic() >= next_tick:
-                next_tick = time.monotonic() + _TICK_SECONDS
-                for stream in self._streams:
-                    stream.tick()

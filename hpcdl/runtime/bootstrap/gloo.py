@@ -12,13 +12,15 @@ from datetime import timedelta
 from typing import Any, Callable
 
 import torch
-from torch._C._distributed_c10d import ProcessGroupGloo, Store
+from torch._C._distributed_c10d import ProcessGroupGloo
+from torch._C._distributed_c10d import Store as TorchStore
 
 from hpcdl import _core
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
-from hpcdl.control.store import Bulletin
+from hpcdl.control.store import Store
 from hpcdl.runtime.bootstrap import gloo_ports
+from hpcdl.runtime.bootstrap.gloo_keys import KeyExchange
 from hpcdl.runtime.transport import Done
 
 # Heartbeats decide who has failed. Gloo's timeout would take a busy rank for one.
@@ -27,6 +29,7 @@ _AT_ONCE = timedelta(milliseconds=1)
 _UNUSED_TAG, _PROOF_TAG = 2**31 - 1, 2**31 - 2
 _IDLE_SECONDS = 2
 _ATTEMPTS = 3
+_CANCEL_CHECK_SECONDS = 0.05
 
 _failed_devices: list[Any] = []
 """Once one is freed, torch 2.1 aborts when a stranger who is still connected to it hangs up."""
@@ -35,32 +38,31 @@ _Queue = tuple[str, int, int]
 """The transfers of one direction, peer and tag, which finish in order."""
 
 
-class _BulletinStore(Store):
-    def __init__(self, bulletin: Bulletin, prefix: str) -> None:
+class _GlooStore(TorchStore):
+    def __init__(self, keys: KeyExchange) -> None:
         super().__init__()
-        self._bulletin, self._prefix = bulletin, prefix
+        self._keys = keys
 
     def set(self, key: str, value: Any) -> None:
-        self._bulletin.post(f"{self._prefix}/{key}", bytes(value).hex())
+        self._keys.set(key, bytes(value))
 
     def get(self, key: str) -> bytes:
-        return bytes.fromhex(self._bulletin.read(f"{self._prefix}/{key}"))
+        return self._keys.get(key)
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
-        for key in keys:
-            self.get(key)
+        """`set` has waited for all."""
 
 
 class GlooTransport:
     """Collective. `on_abort` is called once no transfer is left."""
 
     def __init__(
-        self, bulletin: Bulletin, address: str, secret: bytes, on_abort: Callable[[], None]
+        self, store: Store, address: str, secret: bytes, on_abort: Callable[[], None]
     ) -> None:
-        self.rank, self.size = bulletin.rank, bulletin.size
+        self.rank, self.size = store.rank, store.size
         self._on_abort = on_abort
         # torch keeps only the C++ half of the store alive.
-        self._group, self._store = _connect(bulletin, address, secret)
+        self._group, self._gloo_store = _connect(store, address, secret)
         self._lock = threading.RLock()
         self._why_aborted: str | None = None
         # Gloo has no callback and cannot be polled, so a thread waits at the head of each queue.
@@ -157,22 +159,21 @@ def _tensor(memory: Any) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def _connect(bulletin: Bulletin, address: str, secret: bytes) -> tuple[Any, Store]:
+def _connect(store: Store, address: str, secret: bytes) -> tuple[Any, TorchStore]:
     """Gloo takes any caller for the rank that it names. If a stranger was first, all try again."""
     for attempt in range(_ATTEMPTS):
-        name = f"gloo {attempt}"
-        store = _BulletinStore(bulletin, name)
-        outcome = _try_to_connect(name, store, bulletin, address, secret + name.encode())
-        problems = list(filter(None, bulletin.gather(isinstance(outcome, str) and outcome)))
-        if not problems:
-            return outcome, store
+        keys = KeyExchange(store)
+        gloo_store = _GlooStore(keys)
+        outcome = _try_to_connect(gloo_store, store, address, b"%bgloo %d" % (secret, attempt))
+        if not (problem := keys.conclude(outcome if isinstance(outcome, str) else None)):
+            return outcome, gloo_store
     raise InitError(
-        f"Gloo could not connect in {_ATTEMPTS} tries: {problems[0]}. Either the network drops its "
+        f"Gloo could not connect in {_ATTEMPTS} tries: {problem}. Either the network drops its "
         "traffic, or another program is calling this job's ports"
     )
 
 
-def _try_to_connect(name: str, store: Store, bulletin: Bulletin, address: str, key: bytes) -> Any:
+def _try_to_connect(gloo_store: TorchStore, store: Store, address: str, key: bytes) -> Any:
     """The group, or what went wrong.
 
     On a thread that can be abandoned, as Gloo waits long for a rank that dies meanwhile.
@@ -188,8 +189,8 @@ def _try_to_connect(name: str, store: Store, bulletin: Bulletin, address: str, k
         opened = gloo_ports.own_sockets() - before
         options._timeout = timedelta(seconds=settings.HEARTBEAT_TIMEOUT_SECONDS.get())
         options._threads = 1
-        group = gloo(store, bulletin.rank, bulletin.size, options)
-        problem = _check_peers(group, bulletin, key)
+        group = gloo(gloo_store, store.rank, store.size, options)
+        problem = _check_peers(group, store, key)
         for descriptor, _ in opened:
             gloo_ports.ignore_callers(descriptor, address)
         if not problem:
@@ -200,22 +201,23 @@ def _try_to_connect(name: str, store: Store, bulletin: Bulletin, address: str, k
         try:
             outcome.put(build())
         except Exception as error:
-            outcome.put(f"rank {bulletin.rank} failed at {address} ({error})")
-        bulletin.deliver(name, None)
+            outcome.put(f"rank {store.rank} failed at {address} ({error})")
 
     threading.Thread(target=report, name="hpcdl-gloo-connect", daemon=True).start()
-    bulletin.read(name)
-    return outcome.get()
+    while True:
+        store.check()
+        with contextlib.suppress(queue.Empty):
+            return outcome.get(timeout=_CANCEL_CHECK_SECONDS)
 
 
-def _check_peers(group: Any, bulletin: Bulletin, key: bytes) -> str | None:
+def _check_peers(group: Any, store: Store, key: bytes) -> str | None:
     """Says what is wrong, unless the other end of each connection knows the key."""
 
     def proof(sender: int, receiver: int) -> bytearray:
         return bytearray(hmac.digest(key, b"%d to %d" % (sender, receiver), "sha256"))
 
-    rank, timeout = bulletin.rank, timedelta(seconds=settings.HEARTBEAT_TIMEOUT_SECONDS.get())
-    heard = {peer: bytearray(32) for peer in range(bulletin.size) if peer != rank}
+    rank, timeout = store.rank, timedelta(seconds=settings.HEARTBEAT_TIMEOUT_SECONDS.get())
+    heard = {peer: bytearray(32) for peer in range(store.size) if peer != rank}
     works, unproven = [], set()
     for peer, theirs in heard.items():
         try:

@@ -11,17 +11,19 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, Callable
+from typing import Callable
 
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
 from hpcdl.control import handshake
-from hpcdl.control.store import Bulletin
+from hpcdl.control.messages import ChosenAddress, Listening
+from hpcdl.control.store import Store
 from hpcdl.system import interfaces
 
 # Once each host has answered at one address, how much longer its other addresses get.
 _STRAGGLER_SECONDS = 0.2
 _CANCEL_CHECK_SECONDS = 0.05
+_CONFIRMATION = b"\1"
 
 _Links = dict[tuple[int, str], socket.socket]
 """By the rank at the other end, and the address that was called."""
@@ -38,11 +40,12 @@ class HostLinks:
     """Collective. Only each host's first rank holds links."""
 
     def __init__(
-        self, bulletin: Bulletin, first_ranks: Sequence[int], hosts: Sequence[str], secret: bytes
+        self, store: Store, first_ranks: Sequence[int], hosts: Sequence[str], secret: bytes
     ) -> None:
-        self._bulletin, self._hosts, self._secret = bulletin, hosts, secret
+        self._store, self._hosts, self._secret = store, hosts, secret
         self._first_rank_of = first_ranks
-        self._rank = bulletin.rank
+        self._rank = store.rank
+        self._timeout = settings.HEARTBEAT_TIMEOUT_SECONDS.get()
         self._called: _Links = {}
         self._answered: _Links = {}
         self._closing = threading.RLock()
@@ -50,25 +53,19 @@ class HostLinks:
 
     def choose_address(self, on_one_machine: bool) -> str:
         """The best address of this host that the others have reached."""
+        offers: list[Listening | None]
+        choice = None
         if self._first_rank_of[self._rank] != self._rank:
-            offers, reached = self._bulletin.gather(None), self._bulletin.gather(None)
+            offers = self._store.gather(None)
+            self._store.gather(None)
         else:
-            offers, reached = self._call_each_other(on_one_machine)
-        firsts = [rank for rank, offer in enumerate(offers) if offer]
-        reached = [{tuple(each) for each in calls or ()} for calls in reached]
-
-        def best_address(host: int) -> str:
-            addresses: list[str] = list(offers[host]["interfaces"].values())
-            return max(addresses, key=lambda at: sum((host, at) in calls for calls in reached))
-
-        chosen = {host: best_address(host) for host in firsts}
-        gaps = [
-            (a, b) for a in firsts for b in firsts if a != b and (b, chosen[b]) not in reached[a]
-        ]
-        if gaps:
+            offers = self._call_each_other(on_one_machine)
+            choice = self._best_address(offers)
+        choices = {host: each for host, each in enumerate(self._store.gather(choice)) if each}
+        if gaps := sorted((a, b) for b, each in choices.items() for a in each.unreached_from):
             raise self._explain(gaps, offers)
-        mine = chosen[self._first_rank_of[self._rank]]
-        _keep(self._called, lambda peer, address: address == chosen[peer])
+        mine = choices[self._first_rank_of[self._rank]].address
+        _keep(self._called, lambda peer, address: address == choices[peer].address)
         _keep(self._answered, lambda _, address: address == mine)
         return mine
 
@@ -97,32 +94,48 @@ class HostLinks:
             for links in (self._called, self._answered):
                 _keep(links, lambda *_: False)
 
-    def _call_each_other(self, on_one_machine: bool) -> tuple[list[Any], list[Any]]:
+    def _call_each_other(self, on_one_machine: bool) -> list[Listening | None]:
         own = {"lo": interfaces.LOOPBACK} if on_one_machine else interfaces.candidates()
         server = socket.create_server((interfaces.LOOPBACK if on_one_machine else "", 0))
         listener = handshake.Listener(server, self._secret_of(self._rank))
         try:
-            offers = self._bulletin.gather({"port": server.getsockname()[1], "interfaces": own})
+            offers: list[Listening | None]
+            offers = self._store.gather(Listening(server.getsockname()[1], own))
             self._call({p: offer for p, offer in enumerate(offers) if offer and p != self._rank})
-            return offers, self._bulletin.gather(list(self._called))
+            self._store.gather(None)  # all calls are over
         finally:
             listener.close()
             while not listener.arrivals.empty():
                 peer, link = listener.arrivals.get()
-                self._answered[peer, link.getsockname()[0]] = notice_silence(link)
+                self._answered[peer, link.getsockname()[0]] = link
+        _keep(self._answered, lambda *key: self._is_confirmed(self._answered[key]))
+        return offers
+
+    def _is_confirmed(self, link: socket.socket) -> bool:
+        """A caller may have given up on a slow address just as this end answered."""
+        try:
+            return bool(handshake.notice_silence(link, self._timeout).recv(len(_CONFIRMATION)))
+        except OSError:
+            return False
+
+    def _best_address(self, offers: list[Listening | None]) -> ChosenAddress:
+        """From its own links, so that no host has to hear of every pair."""
+        hosts = {host: offer for host, offer in enumerate(offers) if offer}
+        callers = Counter(address for _, address in self._answered)
+        best = max(hosts.pop(self._rank).interfaces.values(), key=callers.__getitem__)
+        return ChosenAddress(best, [host for host in hosts if (host, best) not in self._answered])
 
     def _secret_of(self, host: int) -> bytes:
         """An address that all hosts have, such as Docker's, leads to the wrong listener."""
         return b"%b %d" % (self._secret, host)
 
-    def _call(self, offers: Mapping[int, Any]) -> None:
+    def _call(self, offers: Mapping[int, Listening]) -> None:
         results: queue.SimpleQueue[tuple[int, str, socket.socket | None]] = queue.SimpleQueue()
-        timeout = settings.HEARTBEAT_TIMEOUT_SECONDS.get()
 
         def call(peer: int, address: str, link: socket.socket) -> None:
             try:
-                link.settimeout(timeout)
-                link.connect((address, offers[peer]["port"]))
+                link.settimeout(self._timeout)
+                link.connect((address, offers[peer].port))
                 handshake.introduce(link, self._secret_of(peer), self._rank)
                 results.put((peer, address, link))
             except OSError:
@@ -131,35 +144,42 @@ class HostLinks:
         trying = {
             (peer, address): socket.socket()
             for peer, offer in offers.items()
-            for address in set(offer["interfaces"].values())
+            for address in set(offer.interfaces.values())
         }
         links = dict(trying)
         try:
             for key, link in trying.items():
                 threading.Thread(target=call, args=(*key, link), daemon=True).start()
-            enough_at = float("inf")
+            enough_at, unreached = float("inf"), set(offers)
             while trying and time.monotonic() < enough_at:
-                self._bulletin.check()
+                self._store.check()
                 with contextlib.suppress(queue.Empty):
                     peer, address, result = results.get(timeout=_CANCEL_CHECK_SECONDS)
                     del trying[peer, address]
                     if result:
-                        self._called[peer, address] = notice_silence(links.pop((peer, address)))
-                if {peer for peer, _ in self._called} == offers.keys():
+                        self._called[peer, address] = links.pop((peer, address))
+                        unreached.discard(peer)
+                        with contextlib.suppress(OSError):  # the other end then reports the gap
+                            handshake.notice_silence(result, self._timeout).sendall(_CONFIRMATION)
+                if not unreached:
                     enough_at = min(enough_at, time.monotonic() + _STRAGGLER_SECONDS)
         finally:
             for link in links.values():
                 with link, contextlib.suppress(OSError):
                     link.shutdown(socket.SHUT_RDWR)  # ends its thread
 
-    def _explain(self, gaps: list[tuple[int, int]], offers: list[Any]) -> UnreachableError:
+    def _explain(
+        self, gaps: list[tuple[int, int]], offers: list[Listening | None]
+    ) -> UnreachableError:
         troubles = Counter(host for gap in gaps for host in gap)
         odd_one = max(troubles, key=lambda host: (troubles[host], host))
         caller, callee = next(gap for gap in gaps if odd_one in gap)
+        offer = offers[callee]
+        assert offer
         return UnreachableError(
             f"{self._hosts[callee]} has no address that all other hosts reach: "
-            f"{self._hosts[caller]} tried port {offers[callee]['port']} on "
-            f"{interfaces.describe(offers[callee]['interfaces'])}. Check the firewall, and "
+            f"{self._hosts[caller]} tried port {offer.port} on "
+            f"{interfaces.describe(offer.interfaces)}. Check the firewall, and "
             "HPCDL_NETWORK_INTERFACES if it is set",
             odd_one == self._first_rank_of[self._rank],
         )
@@ -186,15 +206,3 @@ class HostLinks:
 def _keep(links: _Links, is_wanted: Callable[[int, str], bool]) -> None:
     for key in [key for key in links if not is_wanted(*key)]:
         links.pop(key).close()
-
-
-def notice_silence(link: socket.socket) -> socket.socket:
-    """The kernels exchange these heartbeats, however busy the ranks are."""
-    seconds = settings.HEARTBEAT_TIMEOUT_SECONDS.get()
-    interval = min(max(1, seconds // 5), 60)
-    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return link

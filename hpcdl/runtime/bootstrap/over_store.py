@@ -1,74 +1,113 @@
-"""Forms a world without MPI: shared memory within each node, and Gloo between nodes."""
+"""Start-up without MPI: the ranks find each other through the store, and Gloo joins the nodes."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
-import secrets
-import socket
-from dataclasses import dataclass
 from typing import Any
 
 from hpcdl import _core
-from hpcdl.common import settings
 from hpcdl.common.errors import InitError
-from hpcdl.control.store import Bulletin
+from hpcdl.control import messages
+from hpcdl.control.secondary_failure import Reporter
+from hpcdl.control.store import Store
 from hpcdl.runtime import driver_link
-from hpcdl.runtime.bootstrap import node_meeting, rendezvous_server
+from hpcdl.runtime.bootstrap import rendezvous_server
+from hpcdl.runtime.bootstrap.engine_builder import Bootstrap, Layout, gather_layout
 from hpcdl.runtime.bootstrap.host_links import HostLinks, UnreachableError
+from hpcdl.runtime.bootstrap.node_meeting import Links
 from hpcdl.runtime.discovery import Launch
 
 # Failures in a row for which the driver knew no reason, before this rank gives up.
 _ATTEMPTS = 5
-_old_links: list[socket.socket] = []
 
 
-@dataclass
-class Formed:
-    engine: _core.Engine
-    rank: int
-    hosts: list[str]
+class _OverStore(Bootstrap):
+    _store: Store
+
+    def connect_nodes(
+        self, layout: Layout, undo: contextlib.ExitStack
+    ) -> tuple[_core.Transport | None, Links]:
+        if not any(layout.first_ranks):
+            return None, {}
+        transport_type = _load_gloo()
+        mesh = HostLinks(self._store, layout.first_ranks, layout.hosts, layout.secret)
+        undo.callback(mesh.close)
+        address = mesh.choose_address(on_one_machine=len(set(layout.machines)) == 1)
+        transport = transport_type(self._store, address, layout.secret, mesh.close)
+        undo.callback(transport.abort)
+        links = {peer: undo.enter_context(link) for peer, link in mesh.take_side_channel().items()}
+        mesh.watch(transport.fail)
+        return _core.Transport(transport), links
 
 
-def through_hub(launch: Launch, tuning: dict[str, int]) -> Formed:
-    _load_gloo()
-    with rendezvous_server.meeting(launch) as (bulletin, secret):
-        return _form(bulletin, secret, None, tuning)
+class ThroughRendezvousServer(_OverStore):
+    """Under torchrun or srun, where one of the ranks serves the store."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+
+    def build_engine(self, tuning: dict[str, int]) -> tuple[_core.Engine, Layout]:
+        _load_gloo()
+        with rendezvous_server.connect(self._launch) as (self._store, self._secret):
+            return super().build_engine(tuning)
+
+    def find_layout(self, tuning: dict[str, int]) -> Layout:
+        return gather_layout(self._store.rank, self._store.gather, tuning, self._secret)
 
 
-def through_driver(orders: dict[str, bool], tuning: dict[str, int]) -> Formed:
-    if orders["several_machines"]:
-        _load_gloo()  # before a running job is interrupted for this rank
-    driver = driver_link.link()
-    failures = 0
-    while True:
-        world, bulletin = driver.next_world()
-        _cut_old_links()
-        try:
-            formed = _form(bulletin, world.secret, world.hosts, tuning)
-        except (InitError, OSError) as error:
-            if not orders["elastic"]:
-                raise
-            if isinstance(error, UnreachableError):
-                if error.is_odd_one_out:
+class ThroughDriver(_OverStore):
+    """In an elastic job it tries each world that the driver announces, until one holds."""
+
+    def __init__(self, configuration: messages.LaunchConfiguration) -> None:
+        if configuration.several_machines:
+            _load_gloo()  # before a running job is interrupted for this rank
+        self._driver, self._is_elastic = driver_link.link(), configuration.elastic
+        # An elastic job outlives a failure, so only a stall is news to its driver.
+        stalled = functools.partial(self._driver.send, messages.Stalled())
+        self.reporter = Reporter(on_stall=stalled) if self._is_elastic else self._driver.reporter
+
+    def build_engine(self, tuning: dict[str, int]) -> tuple[_core.Engine, Layout]:
+        failures = 0
+        while True:
+            self._world, self._store = self._driver.next_world()
+            try:
+                engine, layout = super().build_engine(tuning)
+            except UnreachableError as error:
+                if error.is_odd_one_out or not self._is_elastic:
                     raise
-            elif not bulletin.why_cancelled:
-                failures += 1
-                if failures == _ATTEMPTS:
+            except (InitError, OSError) as error:
+                failures += not self._store.why_cancelled
+                if failures == _ATTEMPTS or not self._is_elastic:
                     raise
-                driver.tell("failed", generation=world.generation, reason=str(error))
-        else:
-            driver.guard(formed.engine)
-            driver.tell("formed", generation=world.generation)
-            _export_place(formed)
-            return formed
+                if not self._store.why_cancelled:
+                    reason = str(error).encode(errors="backslashreplace").decode()
+                    self._driver.send(messages.JoinFailed(self._world.generation, reason))
+            else:
+                self._driver.guard(engine)
+                self._driver.send(messages.Joined(self._world.generation))
+                _export_place(layout)
+                # Scripts choose their GPU by local rank, so a newcomer must not get a survivor's.
+                self.slots = self._world.slots if self._is_elastic else None
+                return engine, layout
 
+    def find_layout(self, tuning: dict[str, int]) -> Layout:
+        world = self._world
+        return gather_layout(world.rank, self._store.gather, tuning, world.secret, world.hosts)
 
-def report_stop(rank: int, stalled: bool) -> None:
-    if stalled:
-        driver_link.link().tell("stalled")
-    driver_link.link().tell("blame", rank=rank)
+    def connect_nodes(
+        self, layout: Layout, undo: contextlib.ExitStack
+    ) -> tuple[_core.Transport | None, Links]:
+        network, links = super().connect_nodes(layout, undo)
+        if self._is_elastic:
+            self._driver.note_side_channel(links.values())
+            undo.callback(self._driver.cut_side_channel)
+        return network, links
+
+    def check_peer(self, peer: int) -> None:
+        self._store.check()
 
 
 def _load_gloo() -> Any:
@@ -82,56 +121,9 @@ def _load_gloo() -> Any:
         ) from None
 
 
-def _form(
-    bulletin: Bulletin, secret: bytes, names: list[str] | None, tuning: dict[str, int]
-) -> Formed:
-    rank, machine = bulletin.rank, socket.gethostname()
-    own = {"machine": machine, "alias": settings.HOSTNAME.get()}
-    decisions = {"salt": secrets.token_hex(8), "transport": settings.TRANSPORT.get(), **tuning}
-    ranks = bulletin.gather({**own, **decisions} if rank == 0 else own)
-    secret += ranks[0]["salt"].encode()
-    nodes = [each["alias"] or each["machine"] for each in ranks]
-    hosts = [each["alias"] or name for each, name in zip(ranks, names or nodes)]
-    first_ranks = node_meeting.first_ranks(nodes, ranks[0]["transport"])
-    with contextlib.ExitStack() as undo:
-        network, links = None, {}
-        if any(first_ranks):
-            transport_type = _load_gloo()
-            mesh = HostLinks(bulletin, first_ranks, hosts, secret)
-            undo.callback(mesh.close)
-            address = mesh.choose_address(len({each["machine"] for each in ranks}) == 1)
-            transport = transport_type(bulletin, address, secret, mesh.close)
-            undo.callback(transport.abort)
-            links = {peer: undo.enter_context(s) for peer, s in mesh.take_side_channel().items()}
-            mesh.watch(transport.fail)
-            network = _core.Transport(transport)
-
-        def check(_: int) -> bool:
-            if names:  # a hub is done by now, and its ranks are leaving it
-                bulletin.check()
-            return False
-
-        neighbours = [peer for peer, first in enumerate(first_ranks) if first == first_ranks[rank]]
-        meeting = node_meeting.NodeMeeting(rank, neighbours, secret, check)
-        near, memory, tuning = meeting.hold({name: ranks[0][name] for name in tuning})
-        if driver_link.is_elastic():
-            _old_links.extend(link.dup() for link in links.values())
-        sockets = node_meeting.hand_over(near | links)
-        engine = _core.Engine(rank, first_ranks, hosts, memory, network, sockets, **tuning)
-        undo.pop_all()
-    return Formed(engine, rank, hosts)
-
-
-def _cut_old_links() -> None:
-    """Or the last world's side channel would stay, to relay between hosts that are frozen."""
-    while _old_links:
-        with _old_links.pop() as link, contextlib.suppress(OSError):
-            link.shutdown(socket.SHUT_RDWR)
-
-
-def _export_place(formed: Formed) -> None:
+def _export_place(layout: Layout) -> None:
     for names, value in (
-        (("HPCDL_RANK", "RANK", "HOROVOD_RANK"), formed.rank),
-        (("HPCDL_SIZE", "WORLD_SIZE", "HOROVOD_SIZE"), len(formed.hosts)),
+        (("HPCDL_RANK", "RANK", "HOROVOD_RANK"), layout.rank),
+        (("HPCDL_SIZE", "WORLD_SIZE", "HOROVOD_SIZE"), len(layout.hosts)),
     ):
         os.environ.update({name: str(value) for name in names if name in os.environ})

@@ -1,4 +1,4 @@
-"""Under torchrun or srun there is no driver, so one rank passes the bulletin's entries on."""
+"""Under torchrun or srun there is no driver, so one rank serves the store."""
 
 from __future__ import annotations
 
@@ -16,61 +16,77 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
-from hpcdl.control import handshake
-from hpcdl.control.channel import Channel, Message
-from hpcdl.control.store import Bulletin
-from hpcdl.runtime.bootstrap.host_links import notice_silence
+from hpcdl.control import channel, handshake
+from hpcdl.control.channel import Channel
+from hpcdl.control.messages import Broken, Contribution, Gathered, Message
+from hpcdl.control.store import Store, StoreServer
 from hpcdl.runtime.discovery import Launch
 
 _PORTS = range(10000, 20000)  # below those of MASTER_PORT and of outgoing connections
 _RETRY_SECONDS = 0.05
 _SHORTEST_KEY = 16
-_HUB = -1  # the others do not know its rank
+_SERVER_LOST = "the first node failed or was cut off"
 
 
 @contextlib.contextmanager
-def meeting(launch: Launch) -> Iterator[tuple[Bulletin, bytes]]:
-    """Yields the bulletin and the job's secret. The last use of the former must be a gather."""
+def connect(launch: Launch) -> Iterator[tuple[Store, bytes]]:
+    """Yields the store and the job's secret. The last use of the former must be a gather."""
     assert launch.size and launch.job_name
     name = launch.job_name.encode()
     secret = hmac.digest(_user_key(), name, "sha256")
     port = settings.PORT.get() or _PORTS[int(hashlib.sha256(name).hexdigest(), 16) % len(_PORTS)]
-    if is_hub := _is_hub(launch):
+    if _is_server(launch):
         links = _admit_all(port, set(range(launch.size)) - {launch.rank}, secret)
+        channels = {rank: _channel(link) for rank, link in links.items()}
+        store = _serve(launch.rank, channels)
+        own = list(channels.values())
     else:
-        links = {_HUB: _call(_hub_host(launch), port, launch.rank, secret)}
-    channels = {rank: Channel(notice_silence(link)) for rank, link in links.items()}
+        own = [server := _channel(_call(_server_host(launch), port, launch.rank, secret))]
+        store = Store(launch.rank, launch.size, lambda entry: server.send(Contribution(entry)))
+        server.listen(functools.partial(_pass_to, store))
+    try:
+        yield store, secret
+    finally:
+        for each in own:
+            each.close()
+
+
+def _channel(link: socket.socket) -> Channel:
+    return Channel(handshake.notice_silence(link, settings.HEARTBEAT_TIMEOUT_SECONDS.get()))
+
+
+def _pass_to(store: Store, message: Message | None) -> None:
+    if isinstance(message, Gathered):
+        store.deliver(message)
+    else:
+        store.cancel(message.reason if isinstance(message, Broken) else _SERVER_LOST)
+
+
+def _serve(rank: int, channels: dict[int, Channel]) -> Store:
+    """Returns the serving rank's own end."""
     in_order = threading.Lock()
 
+    def broadcast(message: Gathered | Broken) -> None:
+        channel.broadcast(channels.values(), message)
+        _pass_to(store, message)  # last, since this rank may then close the channels
+
     def hear(peer: int, message: Message | None) -> None:
-        message = message or {"kind": "left", "rank": peer}
         with in_order:
-            for channel in channels.values() if is_hub else ():
-                channel.send(**message)
-            if message["kind"] == "post":
-                bulletin.deliver(message["key"], message["value"])
-            else:
-                who = "the first node" if message["rank"] == _HUB else f"rank {message['rank']}"
-                bulletin.cancel(f"{who} failed or was cut off")
+            if isinstance(message, Contribution):
+                server.add(peer, message.entry)
+            elif not store.why_cancelled:  # in the end every rank leaves
+                broadcast(Broken(f"rank {peer} failed or was cut off"))
 
-    def broadcast(key: str, value: Any) -> None:
-        message = {"kind": "post", "key": key, "value": value}
-        hear(launch.rank, message) if is_hub else channels[_HUB].send(**message)
-
-    bulletin = Bulletin(launch.rank, launch.size, broadcast)
-    for rank, channel in channels.items():
-        channel.listen(functools.partial(hear, rank))
-    try:
-        yield bulletin, secret
-    finally:
-        for channel in channels.values():
-            channel.close()
+    server = StoreServer(len(channels) + 1, broadcast)
+    store = Store(rank, len(channels) + 1, lambda entry: hear(rank, Contribution(entry)))
+    for peer, each in channels.items():
+        each.listen(functools.partial(hear, peer))
+    return store
 
 
 def _key_file() -> Path:
@@ -97,15 +113,15 @@ def _user_key() -> bytes:
     return key
 
 
-def _is_hub(launch: Launch) -> bool:
+def _is_server(launch: Launch) -> bool:
     """Slurm tells no task where rank 0 is, so there it is the first task of the first node."""
     if launch.launcher != "srun":
         return launch.rank == 0
     own = os.environ.get("SLURMD_NODENAME"), os.environ.get("SLURM_LOCALID")
-    return own == (_hub_host(launch), "0") if all(own) else launch.rank == 0
+    return own == (_server_host(launch), "0") if all(own) else launch.rank == 0
 
 
-def _hub_host(launch: Launch) -> str:
+def _server_host(launch: Launch) -> str:
     nodes = os.environ.get("SLURM_STEP_NODELIST", "") if launch.launcher == "srun" else ""
     first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0]
     host = launch.first_host or first_node or os.environ.get("MASTER_ADDR")

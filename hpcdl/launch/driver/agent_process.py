@@ -1,4 +1,4 @@
-"""The driver's end of the pipe to one host's agent."""
+"""The driver's end of the pipe to an agent that is a process of its own."""
 
 from __future__ import annotations
 
@@ -9,28 +9,22 @@ import tempfile
 import threading
 from typing import Callable
 
-from hpcdl.control.channel import Channel, Message
+from hpcdl.control.channel import Channel
+from hpcdl.control.messages import Heartbeat, Message
 from hpcdl.launch.agent.heartbeat import Deadline
 from hpcdl.launch.command import LaunchError
-from hpcdl.launch.driver.agent_command import Route
+from hpcdl.launch.driver.agent_command import AgentCommand
 
 _EXIT_SECONDS = 0.2
 
 
-class AgentLink:
-    """`on_message` runs on another thread. Its last message is of the kind "gone"."""
-
+class AgentProcess:
     def __init__(
-        self,
-        host: str,
-        route: Route,
-        start_seconds: int,
-        heartbeat_seconds: int,
-        on_message: Callable[[AgentLink, Message], None],
+        self, host: str, command: AgentCommand, start_seconds: int, heartbeat_seconds: int
     ) -> None:
         self.host = host
         self.has_answered = False
-        self._route, self._on_message = route, on_message
+        self._name = command.name
         self._heartbeat_seconds = heartbeat_seconds
         self._deadline = Deadline(heartbeat_seconds)
         self._deadline.seconds = start_seconds  # until it has answered
@@ -40,8 +34,8 @@ class AgentLink:
         with ours, theirs:
             try:
                 self._process = subprocess.Popen(
-                    route.command,
-                    env=route.environment,
+                    command.words,
+                    env=command.environment,
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
                     stderr=self._errors,
@@ -49,14 +43,32 @@ class AgentLink:
                 )
             except OSError as error:
                 self._errors.close()
-                raise LaunchError(f"cannot run {route.name} for {host}: {error.strerror}") from None
+                reason = f"cannot run {command.name} for {host}: {error.strerror}"
+                raise LaunchError(reason) from None
             self._channel = Channel(ours.dup())
         self.send = self._channel.send
-        self._channel.listen(self._hear)
+
+    def listen(
+        self, on_message: Callable[[AgentProcess, Message], None], on_gone: Callable[[str], None]
+    ) -> None:
+        """Both run on another thread. `on_gone` comes last, with the reason."""
+
+        def hear(message: Message | None) -> None:
+            if message is None:
+                on_gone(self._reap())
+                self._is_gone.set()
+                return
+            if not self.has_answered:
+                self.has_answered, self._deadline = True, Deadline(self._heartbeat_seconds)
+            self._deadline.renew()
+            if not isinstance(message, Heartbeat):
+                on_message(self, message)
+
+        self._channel.listen(hear)
 
     def beat(self) -> str | None:
         """To be called once in each interval. Says why the host counts as lost, if it does."""
-        self.send("beat")
+        self.send(Heartbeat())
         if not self._deadline.has_passed():
             return None
         lack = "sent no heartbeat for" if self.has_answered else "did not answer within"
@@ -67,21 +79,9 @@ class AgentLink:
         self._channel.close(flush=False)
 
     def wait(self, seconds: float) -> None:
-        """For the last of its output, once it has been told to end."""
         if not self._is_gone.wait(seconds if self.has_answered else 0):
             self.cut()
             self._is_gone.wait()
-
-    def _hear(self, message: Message | None) -> None:
-        if message is None:
-            self._on_message(self, {"kind": "gone", "reason": self._reap()})
-            self._is_gone.set()
-            return
-        if not self.has_answered:
-            self.has_answered, self._deadline = True, Deadline(self._heartbeat_seconds)
-        self._deadline.renew()
-        if message["kind"] != "beat":
-            self._on_message(self, message)
 
     def _reap(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -92,4 +92,4 @@ class AgentLink:
             self._errors.seek(0)
             lines = self._errors.read().decode(errors="replace").strip().splitlines()
         end = f"exited with code {code}" if code >= 0 else "was killed"
-        return ": ".join([f"{self._route.name} {end}", *lines[-1:]])
+        return ": ".join([f"{self._name} {end}", *lines[-1:]])

@@ -1,0 +1,100 @@
+"""Builds a rank's engine, by the same steps however the ranks reach each other."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import secrets
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Callable
+
+from hpcdl import _core
+from hpcdl.common import settings
+from hpcdl.common.errors import InitError
+from hpcdl.control.messages import Decisions, RankInfo
+from hpcdl.control.secondary_failure import Reporter
+from hpcdl.runtime.bootstrap.node_meeting import Links, NodeMeeting
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the ranks are, and what rank 0 has decided for all. The lists are by rank."""
+
+    rank: int
+    hosts: list[str]
+    first_ranks: list[int]
+    """The first rank on each one's node. `HPCDL_HOSTNAME` can make one machine several nodes."""
+    secret: bytes
+    tuning: dict[str, int]
+    machines: Sequence[str] = ()
+    transport: str = "auto"
+
+
+class Bootstrap(abc.ABC):
+    """A way in which the ranks reach each other before they have engines."""
+
+    reporter = Reporter()
+    slots: list[int] | None = None
+    """Each rank's local rank, if the launcher sets it."""
+    mpi_thread_level: int | None = None
+    mpi_network: _core.Transport | None = None
+
+    def build_engine(self, tuning: dict[str, int]) -> tuple[_core.Engine, Layout]:
+        """Collective."""
+        layout = self.find_layout(tuning)
+        rank, nodes = layout.rank, layout.first_ranks
+        with contextlib.ExitStack() as undo:
+            network, links = self.connect_nodes(layout, undo)
+            neighbours = [peer for peer, first in enumerate(nodes) if first == nodes[rank]]
+            meeting = NodeMeeting(rank, neighbours, layout.secret, self.check_peer)
+            near, memory, tuning = meeting.hold(layout.tuning)
+            if network and layout.transport == "mpi":  # also within a node
+                nodes, memory = list(range(len(nodes))), _core.SharedFile()
+            sockets = {peer: link.detach() for peer, link in (near | links).items()}
+            network = network if any(nodes) else None
+            engine = _core.Engine(rank, nodes, layout.hosts, memory, network, sockets, **tuning)
+            undo.pop_all()
+        return engine, layout
+
+    @abc.abstractmethod
+    def find_layout(self, tuning: dict[str, int]) -> Layout: ...
+
+    def connect_nodes(
+        self, layout: Layout, undo: contextlib.ExitStack
+    ) -> tuple[_core.Transport | None, Links]:
+        """The transport between nodes, and the side channel's links to other nodes."""
+        return None, {}
+
+    def check_peer(self, peer: int) -> None:  # noqa: B027
+        """Raises if there is no point in waiting for this rank of the node."""
+
+
+def gather_layout(
+    rank: int,
+    gather: Callable[[RankInfo], list[RankInfo]],
+    tuning: dict[str, int],
+    secret: bytes = b"",
+    names: Sequence[str] = (),
+) -> Layout:
+    """`secret` is what the ranks share already. `names` are the launcher's, for their hosts."""
+    proposal = Decisions(secrets.token_bytes(32), settings.TRANSPORT.get(), tuning)
+    own = RankInfo(socket.gethostname(), settings.HOSTNAME.get(), None if rank else proposal)
+    ranks = gather(own)
+    decided = ranks[0].decisions
+    assert decided
+    nodes = [each.alias or each.machine for each in ranks]
+    first_on: dict[str, int] = {}
+    first_ranks = [first_on.setdefault(node, peer) for peer, node in enumerate(nodes)]
+    if decided.transport == "shm" and len(first_on) > 1:
+        raise InitError(f"the transport is shm, but the ranks are on {len(first_on)} nodes")
+    return Layout(
+        rank,
+        [each.alias or name for each, name in zip(ranks, names or nodes)],
+        first_ranks,
+        secret + decided.salt,
+        decided.tuning,
+        [each.machine for each in ranks],
+        decided.transport,
+    )
