@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from hpcdl.launch.driver import job
 from hpcdl.launch.local import run_local
 
 SLEEPER = "announce(rank); time.sleep(600)"
