@@ -1,23 +1,23 @@
 import pytest
 
-from support import ROOT
 from support.ranks import run_ranks
 
 
 @pytest.fixture(scope="session")
-def run_example():
-    """Runs an example on two ranks, once for each list of arguments, all in one job."""
+def run_examples():
+    """Runs each command, a script and its arguments, in one job of two ranks."""
 
-    def run(name, *argument_lists, timeout=200):
+    def run(*commands, timeout=200):
         program = f"""
-            import contextlib, io, runpy
+            import contextlib, gc, io, runpy
             import torch.distributed as dist
 
-            for arguments in {[list(map(str, each)) for each in argument_lists]!r}:
-                sys.argv[1:] = arguments
+            gc.set_threshold(100_000)  # transformers is imported piece by piece
+            for command in {[list(map(str, each)) for each in commands]!r}:
+                sys.argv[:] = command
                 with contextlib.redirect_stdout(io.StringIO()) as printed:
                     try:
-                        runpy.run_path({str(ROOT / "examples" / name)!r}, run_name="__main__")
+                        runpy.run_path(command[0], run_name="__main__")
                     except SystemExit as stop:
                         print(stop.code)
                         dist.destroy_process_group()

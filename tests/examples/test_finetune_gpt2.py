@@ -1,11 +1,15 @@
 import importlib.util
 import re
+from pathlib import Path
 
 import pytest
 
-from support import require
+from support import ROOT, require
 
-EXAMPLE = "pytorch_finetune_gpt2.py"
+pytestmark = pytest.mark.timeout(900)  # the one job may have to download distilgpt2
+
+EXAMPLE = ROOT / "examples" / "pytorch_finetune_gpt2.py"
+TINY_GPT2 = Path(__file__).with_name("tiny_gpt2.py")
 TEXT = "The café opens at nine, and the cluster “never” sleeps.\n" * 8
 SAVED_AS = {
     "notepad": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -29,23 +33,9 @@ def losses(output):
     return [float(loss) for loss in re.findall(r"epoch .*: loss (\S+)", output)]
 
 
-def save_tiny_model(folder):
-    import tokenizers
-    import transformers
-
-    byte_level = tokenizers.ByteLevelBPETokenizer()
-    byte_level.train_from_iterator([], vocab_size=256, show_progress=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level).save_pretrained(folder)
-    sizes = {"vocab_size": 256, "n_positions": 32, "n_embd": 16, "n_layer": 2, "n_head": 2}
-    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
-    config = transformers.GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-
-
 @pytest.fixture(scope="module")
-def outputs(run_example, tmp_path_factory):
+def outputs(request, run_examples, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpt2")
-    save_tiny_model(folder / "model")
     files = {"utf-8": TEXT.encode(), **SAVED_AS, **{k: data for k, (data, _) in REFUSED.items()}}
     tiny = ["--model", folder / "model", "--block-size", 16, "--lr", 0.01, "--epochs", 2]
     runs = {}
@@ -57,7 +47,11 @@ def outputs(run_example, tmp_path_factory):
         runs[name] = [*runs["notepad"], *options, "--output", folder / name]
         runs[f"after {name}"] = [*runs["notepad"], "--model", folder / name]
     runs["no model"] = [*runs["notepad"], "--model", folder]
-    return dict(zip(runs, run_example(EXAMPLE, *runs.values())))
+    if any(item.name == "test_the_loss_of_distilgpt2_falls" for item in request.session.items):
+        runs["distilgpt2"] = [folder / "utf-8", "--block-size", 16, "--epochs", 2, "--workers", 0]
+    commands = [[EXAMPLE, *arguments] for arguments in runs.values()]
+    _, *printed = run_examples([TINY_GPT2, folder / "model"], *commands, timeout=800)
+    return dict(zip(runs, printed))
 
 
 def test_the_loss_falls(outputs):
@@ -86,8 +80,6 @@ def test_a_folder_without_a_model_is_explained(outputs):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_the_loss_of_distilgpt2_falls(run_example, tmp_path):
-    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
-    (output,) = run_example(EXAMPLE, [tmp_path / "text", "--block-size", 16], timeout=800)
-    assert losses(output)[-1] < losses(output)[0]
+def test_the_loss_of_distilgpt2_falls(outputs):
+    first, last = losses(outputs["distilgpt2"])
+    assert last < first
