@@ -14,7 +14,7 @@ _USE_TF_KERAS = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
 keras: Any = importlib.import_module("tf_keras" if _USE_TF_KERAS else "keras")
 KERAS_3 = hasattr(keras, "ops")
 BACKEND: str = keras.backend.backend()
-OPTIMIZERS: tuple[type, ...] = (keras.optimizers.Optimizer,)
+OPTIMIZERS: tuple[Any, ...] = (keras.optimizers.Optimizer,)
 if not KERAS_3:
     OPTIMIZERS += (keras.optimizers.legacy.Optimizer, keras.mixed_precision.LossScaleOptimizer)
 

@@ -60,7 +60,7 @@ class TensorFlowState(ObjectState):
         if isinstance(value, tf.Variable):
             return VariablesHandler(value, lambda variable: [variable], self.session)
         if isinstance(value, (tf.keras.layers.Layer, tf.keras.optimizers.Optimizer)):
-            return _keras_handlers().handler_of(value)
+            return _keras_handler_of(value)
         if isinstance(value, tf.Module):
             return VariablesHandler(value, lambda module: list(module.variables), self.session)
         return super()._make_handler(value)
@@ -72,15 +72,17 @@ class TensorFlowKerasState(ObjectState):
     def __init__(
         self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
     ) -> None:
-        optimizer = _keras_handlers().built_optimizer(model, optimizer)
+        from hpcdl.keras.elastic import handlers  # on first use, as below
+
+        optimizer = handlers.built_optimizer(model, optimizer)
         super().__init__(model=model, optimizer=optimizer, **kwargs)
 
     def _make_handler(self, value: Any) -> StateHandler | None:
-        return _keras_handlers().handler_of(value) or super()._make_handler(value)
+        return _keras_handler_of(value) or super()._make_handler(value)
 
 
-def _keras_handlers() -> Any:
+def _keras_handler_of(value: Any) -> StateHandler | None:
     # On first use, since a program without Keras may have it set to a back end that hpcdl refuses.
     from hpcdl.keras.elastic import handlers
 
-    return handlers
+    return handlers.handler_of(value)
