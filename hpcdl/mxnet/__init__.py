@@ -1,10 +1,10 @@
 """hpcdl for MXNet, with Horovod's names: `import hpcdl.mxnet as hvd`."""
 
-from hpcdl.mxnet import mpi_ops
+from hpcdl.mxnet import collectives
+from hpcdl.mxnet.broadcasting import broadcast_parameters
+from hpcdl.mxnet.collectives import *  # noqa: F403
 from hpcdl.mxnet.compression import Compression
 from hpcdl.mxnet.consistency import check_consistency
-from hpcdl.mxnet.functions import broadcast_parameters
-from hpcdl.mxnet.mpi_ops import *  # noqa: F403
 from hpcdl.mxnet.optimizer import DistributedOptimizer, DistributedTrainer
 from hpcdl.runtime.api import exports
 from hpcdl.runtime.api.exports import *  # noqa: F403
@@ -17,4 +17,4 @@ __all__ = [
     "check_consistency",
 ]
 __all__ += exports.__all__
-__all__ += mpi_ops.__all__
+__all__ += collectives.__all__

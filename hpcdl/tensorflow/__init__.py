@@ -8,10 +8,10 @@ from hpcdl.tensorflow.objects import *  # type: ignore[assignment]  # noqa: F403
 from hpcdl.tensorflow.optimizer import DistributedOptimizer
 from hpcdl.tensorflow.sync_batch_norm import SyncBatchNormalization
 from hpcdl.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
-from hpcdl.tensorflow_ops import mpi_ops, variables, xla
+from hpcdl.tensorflow_ops import broadcasting, collectives, xla
+from hpcdl.tensorflow_ops.broadcasting import *  # noqa: F403
+from hpcdl.tensorflow_ops.collectives import *  # type: ignore[assignment]  # noqa: F403
 from hpcdl.tensorflow_ops.compression import Compression
-from hpcdl.tensorflow_ops.mpi_ops import *  # type: ignore[assignment]  # noqa: F403
-from hpcdl.tensorflow_ops.variables import *  # noqa: F403
 
 __all__ = [
     "Compression",
@@ -24,7 +24,7 @@ __all__ = [
 ]
 __all__ += exports.__all__
 __all__ += objects.__all__
-__all__ += variables.__all__
-__all__ += mpi_ops.__all__
+__all__ += broadcasting.__all__
+__all__ += collectives.__all__
 
 xla.keep_xla_from_training_steps()

@@ -8,20 +8,13 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from hpcdl.keras import library
-from hpcdl.tensorflow_ops import (
-    compression,
-    errors,
-    graphs,
-    mpi_ops,
-    sync_batch_norm,  # noqa: F401 (Keras loads only registered layers)
-    variables,
-    xla,
-)
+from hpcdl.tensorflow_ops import broadcasting, compression, errors, graphs, xla
+from hpcdl.tensorflow_ops import collectives as collectives
+from hpcdl.tensorflow_ops import sync_batch_norm as sync_batch_norm  # registers the layer
 from hpcdl.tensorflow_ops.reduction.reducer import TensorReducer
 
 xla.keep_xla_from_training_steps()
 
-collectives = mpi_ops
 Compression = compression.Compression
 Reducer = TensorReducer
 is_running = tf.executing_eagerly
@@ -36,15 +29,15 @@ def v1_session() -> Any:
     return None if is_eager else tf.compat.v1.keras.backend.get_session()
 
 
-def broadcast_variables(listed: Sequence[Any], root_rank: int) -> None:
-    broadcasting = variables.broadcast_variables(listed, root_rank)
+def broadcast_variables(variables: Sequence[Any], root_rank: int) -> None:
+    op = broadcasting.broadcast_variables(variables, root_rank)
     if not tf.compat.v1.executing_eagerly_outside_functions():
-        v1_session().run(broadcasting)
+        v1_session().run(op)
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
-    broadcasting = variables.broadcast_global_variables(root_rank)
-    return v1_session().run(broadcasting)
+    op = broadcasting.broadcast_global_variables(root_rank)
+    return v1_session().run(op)
 
 
 def once_built(model: Any, action: Callable[[], None]) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
-from hpcdl import torch as front_end
 from hpcdl.elastic import retry
 from hpcdl.runtime.ops import arrays
 from hpcdl.runtime.ops.arrays import Array
@@ -22,11 +21,11 @@ from hpcdl.runtime.training.gradients import (
     naming_tensors,
     second_sum_error,
 )
+from hpcdl.torch import collectives as collectives
 from hpcdl.torch import compression, dynamo
 from hpcdl.torch.reduction import by_hand
 from hpcdl.torch.tensors import operations
 
-collectives = front_end
 Compression = compression.Compression
 never_compiled = dynamo.never_compiled
 run_elastic = retry.run

@@ -1,4 +1,4 @@
-"""The collectives on TensorFlow's tensors. The module has its name from Horovod.
+"""The collectives on TensorFlow's tensors.
 
 `device_dense` and `device_sparse` are accepted for Horovod's sake.
 """

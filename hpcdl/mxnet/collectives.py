@@ -1,4 +1,4 @@
-"""The collectives on MXNet's arrays. The module has its name from Horovod.
+"""The collectives on MXNet's arrays.
 
 Each returns when its result is there, so `priority` has nothing to order.
 """
