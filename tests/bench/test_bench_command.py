@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,12 +22,20 @@ from hpcdl.cli.bench import command
 from hpcdl.cluster.sites.profiles import site_from
 from hpcdl.common import settings
 
-from support import HPCDL, conda_prefix, framework_variables, require
+from support import ROOT, conda_prefix, framework_variables, require
+
+# A hundred layers would prove no more than four.
+HPCDL_WITH_FEW_LAYERS = """
+from hpcdl.bench.worker.plan import MODELS
+from hpcdl.cli import main
+MODELS["deep"] = MODELS["deep"]._replace(layers=4)
+main()
+"""
 
 
 def bench(*words, **options):
     result = subprocess.run(
-        [*HPCDL, "bench", "--quick", *map(str, words)],
+        [sys.executable, "-c", HPCDL_WITH_FEW_LAYERS, "bench", "--quick", *map(str, words)],
         capture_output=True,
         text=True,
         timeout=240,
@@ -44,13 +53,24 @@ def shown(results):
 
 def test_every_peer_is_measured_in_one_run(tmp_path):
     require(importlib.util.find_spec("mpi4py"), "needs mpi4py")
+    # Horovod's Python gets no PYTHONPATH, so it finds the tests' quicker imports this way.
+    [packages] = conda_prefix("horovod").glob("lib/python3.*/site-packages/horovod")
+    user_site = tmp_path / packages.parent.relative_to(conda_prefix("horovod"))
+    user_site.mkdir(parents=True)
+    shutil.copy(ROOT / "tests/support/site/sitecustomize.py", user_site / "usercustomize.py")
+    timeline = tmp_path / "of_a_real_job.json"
+    shell = {
+        "PYTHONUSERBASE": str(tmp_path),
+        "HOROVOD_TIMELINE": str(timeline),
+        "UCX_TLS": "self,sm",
+    }
     output = bench(
         *("--json", "--sizes", "4,1MiB", "--steps", "deep", "--plot", tmp_path / "plot.svg"),
         *("--mpi-home", conda_prefix("mpich")),
         *("--horovod-python", conda_prefix("horovod") / "bin/python"),
-        env={**os.environ, "HOROVOD_TIMELINE": str(tmp_path / "of_a_real_job.json")},
+        env={**os.environ, **shell},
     )
-    assert not (tmp_path / "of_a_real_job.json").exists()
+    assert not timeline.exists()
     results = json.loads(output)
     assert results["absent"] == {}
     assert set(results["versions"]) == {"hpcdl", "horovod", "gloo", "mpi4py"}

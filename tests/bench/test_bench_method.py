@@ -116,7 +116,13 @@ def test_memory_counts_shared_pages_and_a_passing_copy():
 
 
 @pytest.mark.parametrize("mpi", ["mvapich", "openmpi"])
-def test_mpi4py_starts_on_other_mpis(mpi, tmp_path):
+def test_mpi4py_starts_on_other_mpis(mpi, tmp_path, monkeypatch):
+    for name, value in {
+        "UCX_TLS": "self,sm",
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,sm",
+    }.items():
+        monkeypatch.setenv(name, value)  # on one host, no MPI needs to probe the networks
     require(importlib.util.find_spec("mpi4py"), "needs mpi4py")
     launchers.mpi4py_mpiexec(2, conda_prefix(mpi), tmp_path)
 

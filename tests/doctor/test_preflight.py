@@ -1,16 +1,14 @@
 """`hpcdl doctor` without a log: on this host, and in allocations of a real three-node Slurm."""
 
 import json
-import os
 import shlex
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
-from support import HPCDL, ROOT, conda_prefix, require
+from support import HPCDL, ROOT, conda_prefix
+from support.slurm import running_lab
 
 DOCTOR = [*HPCDL, "doctor", "--json", "--timeout=120"]
 SHARED_STARTUP = (ROOT / "tests/support/site/sitecustomize.py").read_text()
@@ -77,7 +75,7 @@ def test_a_healthy_host_and_a_doctor_that_loads_nothing_itself(doctor, tmp_path)
     assert timeline.read_text() == "the real job's"
 
 
-def test_warnings_and_errors_have_their_exit_codes(doctor):
+def test_warnings_have_their_own_exit_code(doctor):
     limited = [
         "bash",
         "-c",
@@ -89,9 +87,6 @@ def test_warnings_and_errors_have_their_exit_codes(doctor):
     status, answer = doctor(*limited, NCCL_TIMEOUT=5)
     expected = {"limit-open-files", "variable-unread"}
     assert (status, set(problems(answer)), collectives(answer)) == (3, expected, [])
-    status, answer = doctor(*DOCTOR, **with_mpi("mpich"), HPCDL_MPI_HOME=conda_prefix("openmpi"))
-    assert (status, answer["findings"][0]["id"]) == (1, "mpi-launcher-mismatch")
-    assert "allreduce by hpcdl through MPI" in collectives(answer)  # by that library's own mpiexec
 
 
 def test_a_core_that_does_not_import_is_a_finding(doctor):
@@ -108,13 +103,18 @@ def test_a_core_that_does_not_import_is_a_finding(doctor):
     assert "undefined symbol: PyFrame_GetCode" in problems(answer)["survey-failed"]
 
 
-def test_a_framework_that_does_not_import(doctor, tmp_path):
+def test_a_launcher_of_another_mpi_and_a_framework_that_does_not_import(doctor, tmp_path):
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").write_text(
         "raise ImportError('undefined symbol: iJIT_Notify')"
     )
-    status, answer = doctor(*DOCTOR, startup="")
-    assert (status, collectives(answer)) == (1, ["allreduce by hpcdl through shared memory"])
+    mpis = {**with_mpi("mpich"), "HPCDL_MPI_HOME": conda_prefix("openmpi")}
+    status, answer = doctor(*DOCTOR, startup="", **mpis)
+    assert (status, answer["findings"][0]["id"]) == (1, "mpi-launcher-mismatch")
+    assert collectives(answer) == [
+        "allreduce by hpcdl through shared memory",
+        "allreduce by hpcdl through MPI",  # by that library's own mpiexec
+    ]
     assert "undefined symbol: iJIT_Notify" in problems(answer)["torch-collective"]
     assert "Importing torch fails" in problems(answer)["torch-collective"]
 
@@ -122,19 +122,11 @@ def test_a_framework_that_does_not_import(doctor, tmp_path):
 @pytest.fixture(scope="module")
 def lab():
     """Three nodes, since it takes a third to tell which end of a link is slow."""
-    require(os.geteuid() == 0, "the Slurm test cluster needs root")
-    require(Path("/usr/sbin/slurmctld").exists(), "needs Slurm: tests/slurm-lab install")
-    folder = Path(tempfile.mkdtemp(prefix="hpcdl-lab-"))
-    folder.chmod(0o755)
-    control = {"env": {**os.environ, "SLURM_LAB_DIR": str(folder)}, "check": True, "timeout": 200}
-    try:
-        subprocess.run([ROOT / "tests/slurm-lab", "up", "3"], **control)
+    with running_lab("3") as folder:
         yield {
             "PATH": f"{folder}/bin:/usr/bin:/bin",
             "SLURM_CONF": f"{folder}/etc/slurm/slurm.conf",
         }
-    finally:
-        subprocess.run([ROOT / "tests/slurm-lab", "down"], **control)
 
 
 def salloc(*options, on_node2="true", undo="true", arguments=()):

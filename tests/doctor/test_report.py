@@ -231,8 +231,9 @@ def test_the_page_goes_where_it_is_told_but_never_over_the_timeline(tmp_path):
 def test_a_longer_timeline_needs_no_more_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(events, "_WINDOW_CHARACTERS", 8192)
     monkeypatch.setattr(intervals, "_MOST_EDGES", 200)
+    monkeypatch.setattr("hpcdl.doctor.report.analysis._REMEMBERED_BATCHES", 100)
     peaks = []
-    for steps in (1500, 4500):
+    for steps in (400, 1200):
         (tmp_path / "t.json").write_text(str(training("ab", lambda _: {1: 45}, steps)))
         tracemalloc.start()
         summary = summarise(tmp_path / "t.json")

@@ -27,8 +27,7 @@ CHUNK_BYTES, FUSION_BYTES = "HPCDL_CHUNK_BYTES", "HPCDL_FUSION_BYTES"
 GRADIENTS, BURSTS, SHARD_BYTES = 200, 4, 1 << 20
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     layers: int
     width: int
     batch: int
@@ -70,6 +69,7 @@ class Plan:
     part_sizes_bytes: list[int] = field(default_factory=list)
     worlds: list[int] = field(default_factory=list)
     candidates: dict[str, list[int]] = field(default_factory=dict)  # Each begins with its default.
+    shapes: dict[str, Model] = field(default_factory=MODELS.copy)
 
     @property
     def budget(self) -> Budget:
@@ -94,4 +94,6 @@ class Plan:
 
     @classmethod
     def load(cls, folder: Path) -> Plan:
-        return cls(**json.loads((folder / "plan.json").read_text()))
+        fields = json.loads((folder / "plan.json").read_text())
+        fields["shapes"] = {name: Model(*shape) for name, shape in fields["shapes"].items()}
+        return cls(**fields)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .plan import MODELS, NO_COMMUNICATION, Model, Plan
+from .plan import NO_COMMUNICATION, Model, Plan
 from .records import append_record
 from .tensorflow_libraries import Hpcdl, MultiWorker, Trainer, local_trainer
 from .timing import (
@@ -43,7 +43,7 @@ def run_plan(plan: Plan, folder: Path) -> None:
         record("version", library=library.name, version=library.version)
     for name in plan.models:
         gc.collect()  # Graphs keep the previous models alive in cycles.
-        seconds = time_training(MODELS[name], libraries, world, plan)
+        seconds = time_training(plan.shapes[name], libraries, world, plan)
         record("step", case=name, timings=fastest_forms(seconds))
     world.barrier()
 

@@ -21,7 +21,7 @@ _RELATIVE_TOLERANCE = 1e-3
 def time_training(
     name: str, libraries: Sequence[Library], world: World, plan: Plan
 ) -> dict[Variant, list[float]]:
-    model, batches = model_and_batches(name, world.size, plan.device)
+    model, batches = model_and_batches(name, plan)
     trainers = checked_trainers(model, batches, libraries, world)
     alone = local_trainer(model)
     everyone = {**trainers, Variant(NO_COMMUNICATION, "SGD"): alone}

@@ -19,7 +19,7 @@ from ..timing import Call, Variant, WrongResultError, time_interleaved
 _TENSORS, _TENSOR_ELEMENTS = 2000, 16
 _BYTES = 32 << 20  # Past the caches already, which would otherwise flatter the smaller case
 _OPERATIONS, _SAMPLES = 1_000_000, 10
-_QUICK_DIVISOR = 20
+_QUICK_DIVISOR = 100
 
 Workload = tuple[dict[str, Call], Call]  # Each library's call, and a check for afterwards
 

@@ -17,7 +17,7 @@ _STEPS, _QUICK_STEPS = 30, 2
 
 
 def time_timeline(world: Hpcdl, plan: Plan, folder: Path) -> dict[Variant, list[float]]:
-    model, batches = model_and_batches("deep", world.size, plan.device)
+    model, batches = model_and_batches("deep", plan)
     trainers = checked_trainers(model, batches, [world], world)
     ((who, trainer),) = trainers.items()
     steps, path = _QUICK_STEPS if plan.quick else _STEPS, folder / "timeline.json"

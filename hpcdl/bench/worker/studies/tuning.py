@@ -28,7 +28,7 @@ def run_plan(plan: Plan, folder: Path) -> None:
     plan.check_world(world.size, world.nodes)
     cases: list[tuple[str, int | str, Callable[[], Workload]]] = [
         *((CHUNK_BYTES, size, partial(_allreduce, size, world)) for size in plan.sizes_bytes),
-        *((FUSION_BYTES, name, partial(_training, name, world)) for name in plan.models),
+        *((FUSION_BYTES, name, partial(_training, name, world, plan)) for name in plan.models),
     ]
     for variable, case, make in cases:
         gc.collect()  # Hooks keep the previous models alive in cycles.
@@ -75,8 +75,8 @@ def _allreduce(size_bytes: int, world: Hpcdl) -> Workload:
     return call, verify
 
 
-def _training(name: str, world: Hpcdl) -> Workload:
-    model, batches = model_and_batches(name, world.size, "cpu")
+def _training(name: str, world: Hpcdl, plan: Plan) -> Workload:
+    model, batches = model_and_batches(name, plan)
     trainers = checked_trainers(model, batches, [world], world)
     (trainer,) = trainers.values()
     return partial(step, trainer, batches[world.rank]), partial(verify_replicas, trainers, world)
