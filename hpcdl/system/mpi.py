@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcdl import _core
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
 from hpcdl.system import ancestry
@@ -75,8 +76,6 @@ class Mpiexec:
 
 def find_for_process() -> Installation | None:
     """The MPI that `init()` loads, in the order of docs/api.md."""
-    from hpcdl import _core  # not at the top: doctor must start even if the core is broken
-
     if loaded := find_loaded(_LIBRARY_STEM):
         return of_library(loaded, "already loaded")
 

@@ -68,12 +68,9 @@ def test_an_unloadable_library_is_named_and_init_can_be_tried_again():
     assert run_ranks(1, source, launcher="plain").results == [1]
 
 
-@pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("mpi", MPIS)
-def test_mpi4py_imported_before_or_after(with_mpi4py, mpi, order):
-    source = f"""
-        if {order == "before"}:
-            from mpi4py import MPI
+def test_mpi4py_imported_after_init(with_mpi4py, mpi):
+    source = """
         init()
         from mpi4py import MPI
         pending = hpcdl.allreduce_async(np.ones(50_000), op=hpcdl.Sum)
@@ -88,7 +85,7 @@ def test_mpi4py_imported_before_or_after(with_mpi4py, mpi, order):
 
 
 @pytest.mark.parametrize("mpi", MPIS)
-def test_communicators_as_comm_and_as_process_sets(with_mpi4py, mpi):
+def test_mpi4py_imported_first_gives_communicators_and_may_finalize(with_mpi4py, mpi):
     source = """
         from mpi4py import MPI
         with raises(hpcdl.InitError, "COMM_NULL"):
@@ -107,8 +104,14 @@ def test_communicators_as_comm_and_as_process_sets(with_mpi4py, mpi):
         half = hpcdl.ProcessSet(MPI.COMM_WORLD.Split(RANK % 2))
         init(comm=MPI.COMM_WORLD, process_sets=[half])
         report(hpcdl.allgather([RANK], process_set=half))
+
+        pending = hpcdl.allreduce_async(np.ones(50_000), op=hpcdl.Sum)
+        report([MPI.COMM_WORLD.allreduce(RANK + 1), hpcdl.synchronize(pending).min()])
+        MPI.Finalize()  # without shutting down
     """
-    parts, sets, halves = zip(*with_mpi4py(mpi, 3, source, nodes="aab").reports)
+    job = with_mpi4py(mpi, 3, source, nodes="aab")
+    parts, sets, halves, side_by_side = zip(*job.reports)
+    assert (side_by_side, job.output) == (([6, 3],) * 3, "")
     assert parts == ([1, [2, 0]], [0, [1]], [0, [2, 0]])
     assert sets == ([[0, 2], [0, 2]], [[0, 2], None], [[0, 2], [0, 2]])
     assert halves == ([0, 2], [1], [0, 2])
@@ -133,18 +136,6 @@ def test_init_after_mpi4py_has_finalized_is_an_error_and_no_crash(with_mpi4py):
     for message in with_mpi4py("mpich", 2, source).results:
         assert message.startswith("InitError")
         assert "finalize" in message.lower()
-
-
-@pytest.mark.parametrize("mpi", MPIS)
-def test_a_script_may_finalize_mpi_without_shutting_down(with_mpi4py, mpi):
-    source = """
-        from mpi4py import MPI
-        init()
-        report(hpcdl.allreduce(1, op=hpcdl.Sum))
-        MPI.Finalize()
-    """
-    job = with_mpi4py(mpi, 2, source, nodes="ab")
-    assert (job.results, job.output) == ([2, 2], "")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from hpcdl.doctor.preflight.comparison import NodeReport, host_list
 from hpcdl.system import ancestry
 from hpcdl.system.launcher_variables import OF_RANK, without
 
-# Innermost first, as in runtime/discovery.py, which needs a core that may be what is broken.
+# Innermost first, as in system/launcher_chain.py, which needs the core. That may be broken.
 _RANK_VARIABLES = (
     "HPCDL_RANK",
     "HPCDL_JOB_RANK",
