@@ -32,7 +32,8 @@ class Option:
     usage: str
     """As --help shows it: `-N --nodes N`. A switch has no last word, and nor has a choice."""
     help: str
-    type: click.ParamType = click.STRING
+    type: Any = click.STRING
+    """One of click's."""
     default: Any = None
     """False makes it a switch, and () lets it be repeated."""
     parse: Callable[[Any], Any] | None = None
