@@ -10,6 +10,9 @@ from hpcdl.common import settings
 
 from support.ranks import run_ranks
 
+# They mostly wait, so they need not hold up the rest of their folder.
+pytestmark = pytest.mark.xdist_group("stalls")
+
 WARN = {"HPCDL_STALL_WARNING_SECONDS": "1"}
 END = {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "1"}
 
@@ -71,8 +74,10 @@ def test_a_stopped_rank_is_told_from_a_busy_one_and_from_those_behind_it():
             announce("over")
         wait_for("over")
     """
-    message, culprit = run_ranks(4, program, launcher="sockets", nodes="aabb", env=END).results[0]
-    assert culprit == 2 and message.endswith(
+    message, root_cause = run_ranks(4, program, launcher="sockets", nodes="aabb", env=END).results[
+        0
+    ]
+    assert root_cause == 2 and message.endswith(
         "for barrier: rank 2 on b did not answer (stopped, or cut off); "
         "rank 1 on a did not call it (slow); rank 3 on b cannot be asked (behind a silent rank)"
     )
