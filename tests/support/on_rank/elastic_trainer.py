@@ -19,6 +19,9 @@ SAMPLES, BATCH = 101, 3
 FEATURES = np.random.default_rng(0).integers(0, 1000, (SAMPLES, 5000)).astype(np.float64)
 if "TEST_NODE_EACH" in os.environ:
     os.environ["HPCDL_HOSTNAME"] = f"node-of-{WORKER}"
+    # sitecustomize freezes the import's garbage, which holds the importing frames. If those were
+    # init()'s, the first engine would pass for a leak.
+    import torch  # noqa: F401
 
 
 def suffer(phase):
