@@ -64,7 +64,7 @@ def test_open_mpi_is_believed_only_when_its_route_is_asked_for(version):
         from types import SimpleNamespace as Fields
         from hpcdl.runtime import gpu_aware_mpi, mpi
 
-        library, found = Fields(version="Open MPI v{version}"), Fields(path={path!r})
+        library, found = Fields(version="Open MPI v{version}"), Fields(library={path!r})
         mpi.load = lambda: Fields(name="Open MPI", library=library, found=found)
         assert "set HPCDL_GPU_ROUTE=mpi" in gpu_aware_mpi.why_not("cuda")
         os.environ["HPCDL_GPU_ROUTE"] = "mpi"
