@@ -1,6 +1,8 @@
-"""The CUDA and ROCm variants compile and link with the vendors' compilers."""
+"""The CUDA and ROCm variants compile and link with the vendors' compilers.
 
-import json
+CUDA's kernels are compiled once, by an install in tests/packaging.
+"""
+
 import os
 import shutil
 import subprocess
@@ -8,6 +10,7 @@ import subprocess
 import pytest
 
 from support import HPCDL, ROOT, conda_prefix, require
+from support.gpu import check_runtime_answers
 
 pytestmark = pytest.mark.slow
 
@@ -19,18 +22,9 @@ def configure(folder, *options, **variables):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
 
 
-def build_and_load(folder, configured, *targets):
-    """Returns the library's bytes."""
+def build(folder, configured, target):
     assert configured.returncode == 0, configured.stderr
-    subprocess.run(["cmake", "--build", folder, "--target", *targets], check=True, timeout=280)
-    library = folder / "libhpcdl_gpu.so"
-    env = {**os.environ, "HPCDL_GPU_LIBRARY": str(library)}
-    visible = json.loads(subprocess.check_output([*HPCDL, "info", "--json"], env=env, timeout=60))[
-        "gpu"
-    ]["visible"]
-    # The vendor's runtime answers, with a count or by missing its driver.
-    assert isinstance(visible, int) or "while hpcdl was counting GPUs" in visible
-    return library.read_bytes()
+    subprocess.run(["cmake", "--build", folder, "--target", target], check=True, timeout=280)
 
 
 def test_cuda_from_horovods_variables_with_the_real_nccl_header(tmp_path):
@@ -41,13 +35,17 @@ def test_cuda_from_horovods_variables_with_the_real_nccl_header(tmp_path):
         "HOROVOD_NCCL_HOME": cuda,
     }
     configured = configure(tmp_path, "-DHPCDL_GPU_ARCHITECTURES=8.0+PTX", **variables)
-    assert b"sm_80" in build_and_load(tmp_path, configured, "gpu", "nccl_abi_check")
+    build(tmp_path, configured, "nccl_abi_check")
 
 
 def test_rocm(tmp_path):
     require(shutil.which("hipcc"), "needs hipcc")
     configured = configure(tmp_path, "-DHPCDL_GPU_ARCHITECTURES=gfx90a", HOROVOD_GPU="ROCM")
-    assert b"gfx90a" in build_and_load(tmp_path, configured, "gpu")
+    build(tmp_path, configured, "gpu")
+    library = tmp_path / "libhpcdl_gpu.so"
+    assert b"gfx90a" in library.read_bytes()
+    env = {**os.environ, "HPCDL_GPU_LIBRARY": str(library)}
+    check_runtime_answers(subprocess.check_output([*HPCDL, "info", "--json"], env=env, timeout=60))
 
 
 def test_horovod_with_mpi_checks_the_header_of_the_mpicc_on_the_path(tmp_path):

@@ -16,10 +16,7 @@ UNOPTIMIZED = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
 
 
 def run(*command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=800
-    )
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=800)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -40,7 +37,7 @@ class Venv:
         return self.run("python", "-c", f"import {imports}; print({expression})").strip()
 
     def install(self, *arguments):
-        self.run("python", "-m", "pip", "install", "--no-cache-dir", *arguments)
+        self.run("python", "-m", "pip", "install", "--no-cache-dir", "--no-compile", *arguments)
         return self
 
 
@@ -92,12 +89,16 @@ def from_wheel(wheel, make_venv):
 @pytest.fixture(scope="session")
 def from_git_url_on_oldest_python(repository, make_venv):
     """Built for CUDA, on Python 3.9 with the torch 2.1 and NumPy 1 that are beside it."""
-    venv = make_venv(conda_prefix("horovod") / "bin" / "python", "--system-site-packages")
+    venv = make_venv(
+        conda_prefix("horovod") / "bin" / "python", "--system-site-packages", "--without-pip"
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HPCDL_GPU", "cuda")
-        patch.setenv("HPCDL_GPU_ARCHITECTURES", "80")
+        patch.setenv("HPCDL_GPU_ARCHITECTURES", "8.0+PTX")
         patch.setenv("HPCDL_GPU_HOME", str(conda_prefix("cuda")))
-        return venv.install(UNOPTIMIZED, f"git+{repository.as_uri()}")
+        strict = os.environ.get("HPCDL_TEST_STRICT") == "1"
+        warnings = f"--config-settings=cmake.define.HPCDL_WERROR={strict}"
+        return venv.install(UNOPTIMIZED, warnings, f"git+{repository.as_uri()}")
 
 
 @pytest.fixture(params=["from_wheel", "from_git_url_on_oldest_python"])

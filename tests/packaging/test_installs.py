@@ -3,10 +3,13 @@
 import email
 import json
 import re
+import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
+
+from support.gpu import check_runtime_answers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -62,6 +65,12 @@ def test_modules_install_finds_its_template(installed, tmp_path):
     assert any(str(installed.folder / "bin") in text for text in modulefiles)
 
 
+def test_the_wheel_trains_on_the_pinned_torch(from_wheel):
+    lend_torch = f"import sys; sys.path.insert(0, {sysconfig.get_path('purelib')!r})"
+    check_core = "assert sys.modules['hpcdl._core'].__file__.startswith(sys.prefix)"
+    assert on_two_ranks(from_wheel, lend_torch + TORCH_JOB + check_core).count("weight 8.0") == 2
+
+
 def test_the_oldest_python_and_torch_train(from_git_url_on_oldest_python):
     venv = from_git_url_on_oldest_python
     assert venv.evaluate("sys", "sys.version").startswith("3.9.")
@@ -72,7 +81,11 @@ def test_the_oldest_python_and_torch_train(from_git_url_on_oldest_python):
 def test_a_cuda_build_says_so_and_needs_no_driver(from_git_url_on_oldest_python):
     venv = from_git_url_on_oldest_python
     assert venv.evaluate("hpcdl", "hpcdl.cuda_built()") == "True"
-    assert json.loads(venv.run("hpcdl", "info", "--json"))["gpu"]["build"] == "cuda 12.0"
+    info = venv.run("hpcdl", "info", "--json")
+    assert json.loads(info)["gpu"]["build"] == "cuda 12.0"
+    check_runtime_answers(info)
+    (library,) = venv.folder.glob("lib/*/site-packages/hpcdl/libhpcdl_gpu.so")
+    assert b"sm_80" in library.read_bytes()
 
 
 def test_the_wheel_holds_only_the_package_and_pins_no_torch(wheel):

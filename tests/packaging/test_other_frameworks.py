@@ -40,6 +40,6 @@ def test_keras_on_tensorflow_trains_and_resumes(from_wheel, tmp_path, monkeypatc
 
 
 def test_mxnet_trains(from_wheel):
-    packages = [framework_variables("mxnet")["PYTHONPATH"]]
+    packages = framework_variables("mxnet")["PYTHONPATH"].split(":")
     epochs, (accuracy,) = train(from_wheel, packages, "mxnet_digits.py", [])
     assert len(epochs) == 15 and accuracy >= 0.95

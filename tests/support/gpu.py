@@ -1,6 +1,7 @@
 """How ranks get GPUs: real ones, or the simulated one of tests/gpu/double."""
 
 import functools
+import json
 import os
 import subprocess
 import textwrap
@@ -92,3 +93,9 @@ def torch_gpus(route):
         pytest.skip(f"needs a GPU-aware MPI on the PATH: {reason}")
     variables = {"HPCDL_GPU_ROUTE": route, "TEST_OWN_NCCL_HOST": "1"}
     return "own mpiexec" if route == "mpi" else "hpcdl", variables
+
+
+def check_runtime_answers(info):
+    """By `hpcdl info --json`, the vendor's runtime gives a count, or misses its driver."""
+    visible = json.loads(info)["gpu"]["visible"]
+    assert isinstance(visible, int) or "while hpcdl was counting GPUs" in visible
