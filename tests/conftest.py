@@ -7,7 +7,15 @@ import pytest
 
 TESTS = Path(__file__).parent
 # These take longest. Begun last, one would keep a worker busy while the others stand idle.
-FIRST_FOLDERS = ("cluster", "packaging", "frameworks", "engine")
+FIRST_FOLDERS = (
+    "cluster/submit",
+    "packaging",
+    "engine",
+    "cluster",
+    "gpu",
+    "collectives",
+    "frameworks",
+)
 SITE = TESTS / "support" / "site"
 
 os.environ["PYTHONPATH"] = str(SITE)
@@ -25,7 +33,11 @@ def pytest_configure(config):
 
 
 def folder_of(item):
-    return item.path.relative_to(TESTS).parts[0]
+    return str(item.path.parent.relative_to(TESTS))
+
+
+def turn_of(item):
+    return (*FIRST_FOLDERS, folder_of(item)).index(folder_of(item))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,8 +45,8 @@ def pytest_collection_modifyitems(config, items):
     # With -n, a folder stays on one worker, since its tests share builds or a cluster.
     for item in items:
         if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(str(item.path.parent.relative_to(TESTS))))
-    items.sort(key=lambda item: folder_of(item) not in FIRST_FOLDERS)
+            item.add_marker(pytest.mark.xdist_group(folder_of(item)))
+    items.sort(key=turn_of)
     if config.getoption("--all"):
         return
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
