@@ -77,10 +77,11 @@ def a_device_id_is_accepted():
     assert total == 2
 
 
+hvd.init()
+checksums_see_each_bit_and_its_place_but_not_the_address()  # before anything has used the GPU
 runpy.run_path(str(Path(__file__).with_name("train.py")))
 dist.destroy_process_group()
 float16_is_given_up_only_where_the_route_would_spoil_it()
-checksums_see_each_bit_and_its_place_but_not_the_address()
 if hvd.gpu_route() == "nccl":
     a_gradient_is_sent_on_the_stream_that_made_it()
     a_device_id_is_accepted()
