@@ -148,7 +148,7 @@ void Communicator::reducescatter_local_ranks(Waiter& waiter, const Reduction& re
   }
 }
 
-// Each block reaches a node once: the cross-node groups share them out by local rank.
+// Each block reaches a node once: group c carries those of local ranks c, c + groups, and so on.
 void Communicator::allgather(Waiter& waiter, const std::vector<Region>& blocks) {
   node_.share(waiter, on_my_node(blocks));
   if (on_one_node()) return;

@@ -51,8 +51,7 @@ void PeerGroup::wait_for(Waiter& waiter, Awaited awaited, const TransferPtr& tra
   if (transfer) waiter.until_done(awaited, transport_, [&] { return transfer->done(); });
 }
 
-void PeerGroup::exchange(Waiter& waiter, size_t to, Region send, size_t from, Region receive,
-                         Awaited awaited) {
+void PeerGroup::exchange(Waiter& waiter, size_t to, Region send, size_t from, Region receive) {
   const size_t window = memory_.window_bytes();
   for (size_t at = 0; at < std::max(send.size(), receive.size()); at += window) {
     const Region out = send.slice(at, window);
@@ -68,8 +67,8 @@ void PeerGroup::exchange(Waiter& waiter, size_t to, Region send, size_t from, Re
     TransferPtr sent, received;
     if (target) received = transport_.receive(ranks_[from], tag_, target, in.size());
     if (source) sent = transport_.send(ranks_[to], tag_, source, out.size());
-    wait_for(waiter, awaited, received);
-    wait_for(waiter, awaited, sent);
+    wait_for(waiter, Awaited::Data, received);
+    wait_for(waiter, Awaited::Data, sent);
     memory_.copy(Region(target, in.size()), in);
   }
 }

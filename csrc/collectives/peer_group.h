@@ -46,8 +46,7 @@ class PeerGroup {
                 const std::vector<Region>& receives);
 
   // Sends and receives at once. Either region may be empty.
-  void exchange(Waiter& waiter, size_t to, Region send, size_t from, Region receive,
-                Awaited awaited = Awaited::Data);
+  void exchange(Waiter& waiter, size_t to, Region send, size_t from, Region receive);
 
  private:
   // The start of a message whose size the receiver does not know. Most fit in whole.

@@ -10,7 +10,6 @@
 #include <thread>
 #include <vector>
 
-#include "common/ready_event.h"
 #include "device/runtime.h"
 
 namespace hpcdl {
@@ -34,13 +33,13 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
     int restore_ = -1;
   };
 
-  class Event final : public ReadyEvent {
+  class Event {
    public:
     Event(std::shared_ptr<Gpu> gpu, void* handle) : gpu_(std::move(gpu)), handle_(handle) {}
     Event(const Event&) = delete;
-    ~Event() override;
+    ~Event();
 
-    bool has_happened() override;
+    bool has_happened();
 
     // What is put on `stream` from now on starts after this event.
     void precede(Stream stream);

@@ -111,7 +111,6 @@ void CollectiveQueue::run_round(Waiter& waiter) {
   for (const Matcher::Match& match : matches_) {
     if (match.own) {
       match.own->matched = true;
-      context_->observe(Observer::Phase::Matched, *match.own);
       finished_.push_back(match.own);
     }
     std::optional<std::string> objection = objection_to(waiter, match);
@@ -123,7 +122,7 @@ void CollectiveQueue::run_round(Waiter& waiter) {
     if (objection && match.own) match.own->failure.emplace(Failure::Type::Mismatch, *objection);
   }
   for (const OperationPtr& operation : batch_) {
-    context_->observe(Observer::Phase::Started, *operation);
+    if (context_->options.before_data) context_->options.before_data();
     if (operation->kind == Kind::Join) end_join(*operation);
     if (operation->gpu) gpu_batch_.push_back(operation);
   }

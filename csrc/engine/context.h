@@ -19,7 +19,7 @@ struct EngineOptions {
   std::shared_ptr<SharedFile> memory;
   std::shared_ptr<Transport> network;  // null on one node
   std::vector<SideChannel::Link> links;
-  std::shared_ptr<Observer> observer;
+  std::function<void()> before_data;  // tests strike here, between a match and its data
   StallLimits stall_limits;
   std::function<StackTrace()> read_stack;  // for stall reports; may be null
   // Waking the worker for every small gradient would cost more than overlapping it saves.
@@ -61,10 +61,6 @@ struct Context {
   GpuContext* gpu() const { return gpu_; }
 
   bool has_stray_transfers() const;
-
-  void observe(Observer::Phase phase, const Operation& operation) const {
-    if (options.observer) options.observer->record(phase, operation);
-  }
 
   const EngineOptions options;
   const std::thread::id program_thread = std::this_thread::get_id();

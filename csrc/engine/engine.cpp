@@ -1,15 +1,25 @@
 #include "engine/engine.h"
 
+#include <unistd.h>
+
 #include <numeric>
 
 #include "common/text.h"
-#include "common/unforked.h"
 #include "common/wire.h"
 
 namespace hpcdl {
 namespace {
 
 constexpr std::chrono::milliseconds kSettledTime{250};
+
+// Like std::make_shared, but a forked child never destroys the object: its threads do not exist
+// there, and its shared memory and GPU are the parent's.
+template <class Object, class... Arguments>
+std::shared_ptr<Object> make_unforked(Arguments&&... arguments) {
+  return {new Object(std::forward<Arguments>(arguments)...), [maker = getpid()](Object* object) {
+            if (getpid() == maker) delete object;
+          }};
+}
 
 class CheckedWaiter final : public Waiter {
  public:

@@ -106,13 +106,9 @@ MessageQueue::Message& MessageQueue::match(Peer& peer, std::map<Channel, Message
   Message& message = peer.moving.back();
   Operation& operation = *message.operation;
   message.matched = context_->timeline.now();
-  context_->observe(Observer::Phase::Matched, operation);
 
   const Envelope& mine = message.envelope;
-  if (mine.elements == theirs.elements && mine.dtype == theirs.dtype) {
-    context_->observe(Observer::Phase::Started, operation);
-    return message;
-  }
+  if (mine.elements == theirs.elements && mine.dtype == theirs.dtype) return message;
   const auto gave = [](int rank, const Envelope& envelope) {
     return "rank " + std::to_string(rank) + " gave " + std::to_string(envelope.elements) + " x " +
            kDTypes[envelope.dtype].name;

@@ -55,12 +55,6 @@ void OperationQueue::submit(const OperationPtr& operation, Urgency urgency) {
   context_->recent_operations->submitted(*operation);
   pending_.insert(operation);
   wanted_ = true;
-  if (context_->options.observer) {
-    lock.unlock();
-    context_->observe(Observer::Phase::Submitted, *operation);
-    lock.lock();
-    if (!pending_.count(operation)) return;  // failed meanwhile
-  }
   inbox_.push_back(operation);
 
   if (urgency == Urgency::Batched) {
@@ -281,7 +275,7 @@ void OperationQueue::drive(std::unique_lock<std::mutex>& lock, const Operation* 
 }
 
 bool OperationQueue::is_ready(const Operation& operation) const {
-  return operation.tensors_are_ready() &&
+  return (!operation.inputs_ready || *operation.inputs_ready) &&
          (!operation.gpu || runs_ahead_of_gpu_ || operation.gpu->ready->has_happened());
 }
 
@@ -313,7 +307,6 @@ void OperationQueue::finish(const std::vector<OperationPtr>& operations) {
   for (const OperationPtr& operation : operations) {
     context_->recent_operations->finished(*operation);
     context_->stall_watch.finished(inquiry_, *operation);
-    context_->observe(Observer::Phase::Finished, *operation);
   }
   {
     const std::lock_guard lock(mutex_);

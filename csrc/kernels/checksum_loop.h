@@ -1,9 +1,8 @@
 // The checksum's loop, which is compiled once per instruction set.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
-
-#include "kernels/checksum.h"
 
 namespace hpcdl {
 namespace {

@@ -1,6 +1,5 @@
-// negotiation/: agrees on which operations all members have submitted.
+// negotiation/: decides which operations all members have submitted, and in which order they run.
 //
-// Decides which operations every member of a set has submitted, and in which order they run.
 // All members count the same merged request lists, so their tables and caches stay equal unaided.
 #pragma once
 

@@ -1,6 +1,4 @@
 // ops/: what an operation is, what is refused, and how a batch of them runs on a route.
-//
-// One request to the engine, from its submission to its result.
 #pragma once
 
 #include <algorithm>
@@ -60,7 +58,6 @@ struct Tensor {
   const char* input = nullptr;
   char* output = nullptr;  // may equal `input`
   Device device;
-  std::shared_ptr<ReadyEvent> ready;
 
   // Allgather and alltoall learn the result's size from the peers. It goes to `output` if it has
   // the expected rows, and otherwise the engine allocates it.
@@ -110,9 +107,8 @@ struct Failure : std::runtime_error {
 
 // The timeouts that the program has given. Zero stands for none.
 struct Timeouts {
-  Clock::duration own{};  // of the operation's process set
-  Clock::duration
-      longest{};  // of any, so far: a program that expects such waits may make them anywhere
+  Clock::duration own{};      // of the operation's process set
+  Clock::duration longest{};  // of any set: a program that expects such waits may wait anywhere
 
   // For one of hpcdl's own limits, where zero stands for never.
   Clock::duration stretch(Clock::duration limit) const {
@@ -135,6 +131,7 @@ struct Operation {
   std::vector<int64_t> splits;  // of an alltoall, in rows
 
   std::optional<GpuWork> gpu;
+  const std::atomic<bool>* inputs_ready = nullptr;  // tests' stand-in for gpu->ready
 
   // Called once, without any lock, on the thread that finished the operation. It may submit
   // operations, but neither wait for one nor throw.
@@ -159,13 +156,6 @@ struct Operation {
   uint64_t serial = 0;                    // among all of this rank's
   std::atomic<int64_t> blocked_since{0};  // for the timeline
 
-  bool tensors_are_ready() const {
-    for (const Tensor& tensor : tensors) {
-      if (tensor.ready && !tensor.ready->has_happened()) return false;
-    }
-    return true;
-  }
-
   // From when its own timeout runs, if it does. A message may be posted long before it is needed.
   std::optional<Clock::time_point> timed_since() const {
     const auto start = is_message(kind) ? awaited_since.load() : submitted;
@@ -184,12 +174,5 @@ using OperationPtr = std::shared_ptr<Operation>;
 // Throws std::invalid_argument unless the operation makes sense for `my_rank` on this set.
 // Fills in the even splits of an alltoall that has none.
 void validate(Operation& operation, const std::vector<int>& set_ranks, int my_rank);
-
-// Follows each operation through its phases. It is called from several threads, without any lock.
-struct Observer {
-  enum class Phase { Submitted, Matched, Started, Finished };
-  virtual ~Observer() = default;
-  virtual void record(Phase phase, const Operation& operation) = 0;
-};
 
 }  // namespace hpcdl

@@ -12,7 +12,7 @@ std::function<StackTrace()> stack_reader_of_this_thread(unsigned long main_threa
 
 // From now on a crash, or an exit with a failure, is reported as this rank's.
 void install_crash_handlers(const Context& context);
-// Prints them on stderr, once.
+// Prints the rank's last operations on stderr, once.
 void say_recent_operations();
 
 // What has to be left until the exit status is known. Call them with the GIL.

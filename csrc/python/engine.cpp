@@ -159,10 +159,6 @@ void bind_engine(py::module_& module) {
              });
              return done;
            })
-      .def("use_gpu", use_gpu, py::arg("runtime"), py::arg("is_rocm"), py::arg("index"),
-           py::arg("route"), py::arg("nccl"), py::arg("gpu_aware_network"), py::arg("window_bytes"),
-           py::arg("nccl_timeout_seconds"), py::arg("free_cache"), py::arg("on_spoiled_results"))
-      .def("add_gpu_checksums", add_gpu_checksums)
       .def("set_autograd_thread",
            [](Engine& engine) { engine.context()->autograd_thread = std::this_thread::get_id(); })
       .def("stop", stop)

@@ -31,6 +31,43 @@ auto in_python(const Call& call) {
   }
 }
 
+void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_rocm, int index,
+             const std::string& route, std::shared_ptr<nccl::Library> nccl,
+             std::shared_ptr<Transport> gpu_aware_network, size_t window_bytes,
+             int nccl_timeout_seconds, py::object free_cache, py::object on_spoiled_results) {
+  const auto named = std::find(std::begin(kGpuRouteNames), std::end(kGpuRouteNames), route);
+  if (named == std::end(kGpuRouteNames)) throw py::value_error("no such route: " + route);
+  GpuOptions options;
+  options.runtime = std::move(runtime);
+  options.type = is_rocm ? DeviceType::Rocm : DeviceType::Cuda;
+  options.index = index;
+  options.wanted_route = static_cast<GpuRoute>(named - kGpuRouteNames);
+  options.nccl = std::move(nccl);
+  options.gpu_aware_network = std::move(gpu_aware_network);
+  options.window_bytes = window_bytes;
+  options.nccl_timeout = std::chrono::seconds(nccl_timeout_seconds);
+  // Never released: a thread that was left behind may hold it after Python has ended.
+  options.free_cache = [callback = free_cache.release()] { in_python([&] { callback(); }); };
+  options.on_spoiled_results = [callback =
+                                    share(std::move(on_spoiled_results))](const Failure& cause) {
+    Py_AddPendingCall(PendingCall::run, new PendingCall{callback, cause});
+  };
+  engine.context()->use_gpu(std::move(options));
+}
+
+// Each piece is the address of so many words, their count, and the address of their sum.
+void add_gpu_checksums(Engine& engine, uintptr_t stream, size_t word_bytes,
+                       const std::vector<std::tuple<uintptr_t, size_t, uintptr_t>>& pieces) {
+  const GpuContext* const context = engine.context()->gpu();
+  if (!context) throw py::value_error("the engine has been given no GPU");
+  std::vector<Piece> native;
+  for (const auto& [words, count, sum] : pieces) {
+    native.push_back({reinterpret_cast<const char*>(words), reinterpret_cast<char*>(sum), count});
+  }
+  context->gpu->enter()->checksum(reinterpret_cast<Stream>(stream), word_bytes, native.data(),
+                                  native.size());
+}
+
 }  // namespace
 
 Stream GpuTensors::current_stream() const {
@@ -67,42 +104,6 @@ void GpuTensors::release_when_unused(GpuContext& context, py::object objects) co
   }
 }
 
-void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_rocm, int index,
-             const std::string& route, std::shared_ptr<nccl::Library> nccl,
-             std::shared_ptr<Transport> gpu_aware_network, size_t window_bytes,
-             int nccl_timeout_seconds, py::object free_cache, py::object on_spoiled_results) {
-  const auto named = std::find(std::begin(kGpuRouteNames), std::end(kGpuRouteNames), route);
-  if (named == std::end(kGpuRouteNames)) throw py::value_error("no such route: " + route);
-  GpuOptions options;
-  options.runtime = std::move(runtime);
-  options.type = is_rocm ? DeviceType::Rocm : DeviceType::Cuda;
-  options.index = index;
-  options.wanted_route = static_cast<GpuRoute>(named - kGpuRouteNames);
-  options.nccl = std::move(nccl);
-  options.gpu_aware_network = std::move(gpu_aware_network);
-  options.window_bytes = window_bytes;
-  options.nccl_timeout = std::chrono::seconds(nccl_timeout_seconds);
-  // Never released: a thread that was left behind may hold it after Python has ended.
-  options.free_cache = [callback = free_cache.release()] { in_python([&] { callback(); }); };
-  options.on_spoiled_results = [callback =
-                                    share(std::move(on_spoiled_results))](const Failure& cause) {
-    Py_AddPendingCall(PendingCall::run, new PendingCall{callback, cause});
-  };
-  engine.context()->use_gpu(std::move(options));
-}
-
-void add_gpu_checksums(Engine& engine, uintptr_t stream, size_t word_bytes,
-                       const std::vector<std::tuple<uintptr_t, size_t, uintptr_t>>& pieces) {
-  const GpuContext* const context = engine.context()->gpu();
-  if (!context) throw py::value_error("the engine has been given no GPU");
-  std::vector<Piece> native;
-  for (const auto& [words, count, sum] : pieces) {
-    native.push_back({reinterpret_cast<const char*>(words), reinterpret_cast<char*>(sum), count});
-  }
-  context->gpu->enter()->checksum(reinterpret_cast<Stream>(stream), word_bytes, native.data(),
-                                  native.size());
-}
-
 void bind_gpu(py::module_& module) {
   py::class_<DeviceRuntime, std::shared_ptr<DeviceRuntime>>(module, "DeviceRuntime")
       .def(py::init(&load_device_runtime))
@@ -111,6 +112,12 @@ void bind_gpu(py::module_& module) {
   py::class_<nccl::Library, std::shared_ptr<nccl::Library>>(module, "NcclLibrary")
       .def(py::init<const std::string&>())
       .def_property_readonly("version", &nccl::Library::version);
+
+  py::reinterpret_borrow<py::class_<Engine>>(module.attr("Engine"))
+      .def("use_gpu", use_gpu, py::arg("runtime"), py::arg("is_rocm"), py::arg("index"),
+           py::arg("route"), py::arg("nccl"), py::arg("gpu_aware_network"), py::arg("window_bytes"),
+           py::arg("nccl_timeout_seconds"), py::arg("free_cache"), py::arg("on_spoiled_results"))
+      .def("add_gpu_checksums", add_gpu_checksums);
 }
 
 }  // namespace hpcdl::python

@@ -41,13 +41,4 @@ class GpuTensors {
   bool is_safe_to_release_ = false;
 };
 
-void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_rocm, int index,
-             const std::string& route, std::shared_ptr<nccl::Library> nccl,
-             std::shared_ptr<Transport> gpu_aware_network, size_t window_bytes,
-             int nccl_timeout_seconds, py::object free_cache, py::object on_spoiled_results);
-
-// Each piece is the address of so many words, their count, and the address of their sum.
-void add_gpu_checksums(Engine& engine, uintptr_t stream, size_t word_bytes,
-                       const std::vector<std::tuple<uintptr_t, size_t, uintptr_t>>& pieces);
-
 }  // namespace hpcdl::python

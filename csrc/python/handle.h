@@ -17,13 +17,6 @@ struct PythonHandle {
   std::optional<GpuTensors> on_gpu;
   Claims::Held claims;
 
-  PythonHandle(Handle handle, std::shared_ptr<Context> context, py::object keep_alive,
-               std::optional<GpuTensors> on_gpu, Claims::Held claims)
-      : handle(std::move(handle)),
-        context(std::move(context)),
-        keep_alive(std::move(keep_alive)),
-        on_gpu(std::move(on_gpu)),
-        claims(std::move(claims)) {}
   PythonHandle(PythonHandle&&) = default;
 
   ~PythonHandle() {

@@ -2,8 +2,7 @@
 #include <system_error>
 
 #include "health/stalls/work_meter.h"
-#include "kernels/checksum.h"
-#include "kernels/reduce.h"
+#include "kernels/kernels.h"
 #include "python/bindings.h"
 
 namespace hpcdl::python {
@@ -54,8 +53,8 @@ PYBIND11_MODULE(_core, module) {
   using namespace hpcdl::python;
   py::register_local_exception_translator(translate);
   bind_transports(module);
-  bind_gpu(module);
   bind_engine(module);
+  bind_gpu(module);
   module.def("install_crash_handlers",
              [](Engine& engine) { install_crash_handlers(*engine.context()); });
   module.def("say_recent_operations", say_recent_operations);

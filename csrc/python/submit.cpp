@@ -129,9 +129,9 @@ py::object submit(Engine& engine, const Arguments& arguments) {
   Claims& claims = engine.context()->claims;
   for (const Claims::Claim& claim : wanted) claims.refuse_conflicts(claim);
   Claims::Held held(claims, std::move(wanted));
-  PythonHandle handle(engine.submit(set, operation, urgency), engine.context(),
+  PythonHandle handle{engine.submit(set, operation, urgency), engine.context(),
                       py::reinterpret_borrow<py::object>(arguments.keep_alive), std::move(on_gpu),
-                      std::move(held));
+                      std::move(held)};
   if (urgency == Urgency::Blocking) {
     handle.wait();
     if (!has_more_to_tell(*handle.handle.operation)) return py::none();

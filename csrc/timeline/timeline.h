@@ -23,7 +23,7 @@ class Timeline {
   // Does nothing on other ranks, whose records rank 0 has yet to collect.
   void stop();
 
-  // Hands in or writes what is left, before this rank leaves.
+  // Sends or writes what is left, before this rank leaves.
   void close();
 
   bool is_recording() const { return recording_.load(std::memory_order_relaxed); }

@@ -7,14 +7,6 @@
 namespace hpcdl::testing {
 namespace {
 
-struct HookObserver final : Observer {
-  HookObserver(int rank, Cluster::Hook hook) : rank(rank), hook(std::move(hook)) {}
-  void record(Phase phase, const Operation& operation) override { hook(rank, phase, operation); }
-
-  const int rank;
-  const Cluster::Hook hook;
-};
-
 std::string description_of(const Topology& topology) {
   std::string text = topology.style == NetworkStyle::Polled ? "polled" : "callback";
   text += " network, ranks on nodes";
@@ -128,7 +120,7 @@ Cluster::Cluster(const Topology& topology, const Hook& hook)
     options.memory = memories[topology.node_of_rank[rank]];
     if (memories.size() > 1) options.network = network_.transport_of(rank);
     options.links = links_[rank];
-    if (hook) options.observer = std::make_shared<HookObserver>(rank, hook);
+    if (hook) options.before_data = [hook, rank] { hook(rank); };
     options.chunk_bytes = topology.chunk_bytes;
     options.cache_capacity = topology.cache_capacity;
     options.stall_limits = topology.stall_limits;

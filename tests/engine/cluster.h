@@ -56,7 +56,8 @@ std::vector<Topology> four_rank_topologies();
 
 class Cluster {
  public:
-  using Hook = std::function<void(int rank, Observer::Phase phase, const Operation& operation)>;
+  // Called once a collective is matched, before its data moves.
+  using Hook = std::function<void(int rank)>;
 
   explicit Cluster(const Topology& topology, const Hook& hook = {});
 

@@ -64,8 +64,8 @@ TEST(a_transport_failure_amid_work_fails_everyone) {
 TEST(stopping_between_matching_and_data_fails_everyone) {
   for (const Topology& topology : four_rank_topologies()) {
     Engine* leaver = nullptr;
-    Cluster cluster(topology, [&](int rank, Observer::Phase phase, const Operation&) {
-      if (rank == 2 && phase == Observer::Phase::Started) leaver->shutdown();
+    Cluster cluster(topology, [&](int rank) {
+      if (rank == 2) leaver->shutdown();
     });
     leaver = &cluster.engine(2);
     cluster.run([](Rank& me) {
@@ -92,8 +92,8 @@ TEST(a_slower_peer_finishes_after_another_has_left) {
   for (const NetworkStyle style : {NetworkStyle::Callback, NetworkStyle::Polled}) {
     // The root serves ranks 1 and 2 and leaves, while rank 1 still waits to serve rank 3.
     Latch root_has_left;
-    Cluster cluster({{0, 1, 2, 3}, style}, [&](int rank, Observer::Phase phase, const Operation&) {
-      if (rank != 3 || phase != Observer::Phase::Started) return;
+    Cluster cluster({{0, 1, 2, 3}, style}, [&](int rank) {
+      if (rank != 3) return;
       root_has_left.wait();
       std::this_thread::sleep_for(std::chrono::milliseconds(150));  // lets rank 1 hear of it
     });
@@ -135,9 +135,7 @@ TEST(a_set_goes_on_after_an_outsider_has_left) {
 }
 
 TEST(shutdown_fails_what_is_pending_and_calls_back) {
-  struct Never final : ReadyEvent {
-    bool has_happened() override { return false; }
-  };
+  static const std::atomic<bool> never{false};
   Cluster cluster({{0, 0}});
   cluster.run([](Rank& me) {
     if (me.rank == 1) return;
@@ -145,7 +143,7 @@ TEST(shutdown_fails_what_is_pending_and_calls_back) {
     std::vector<Call> calls;
     for (const Kind kind : {Kind::Allreduce, Kind::Receive, Kind::Send, Kind::Broadcast}) {
       Call call = with_peer({kind, {1}}, 1);
-      if (kind == Kind::Send) call.tensor().ready = std::make_shared<Never>();
+      if (kind == Kind::Send) call.operation->inputs_ready = &never;
       call.operation->on_done = [&](Operation& operation) {
         failures += operation.failure.has_value();
       };

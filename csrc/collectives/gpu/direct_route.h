@@ -31,8 +31,7 @@ class DirectRoute final : public Route {
  private:
   GpuMemory& memory_;
   PeerGroup by_rank_;
-  // One cross-node group after another. The first steps of an allreduce, which move most, then stay
-  // in a node.
+  // In this order the first steps of an allreduce, which move most, stay within a node.
   PeerGroup by_cross_group_;
 };
 

@@ -158,8 +158,8 @@ bool StallWatch::may_ask(const std::string& subject, bool is_fatal, Clock::durat
   const auto now = Clock::now();
   if (is_fatal) return last_fatal_query_ < now - 2 * kAnswerTime;
   int current = 0;
-  for (const auto& [about, call] : queries_) {
-    if (now - call.time < interval && (about == subject || ++current == kSubjectsAtATime)) {
+  for (const auto& [about, query] : queries_) {
+    if (now - query.time < interval && (about == subject || ++current == kSubjectsAtATime)) {
       return false;
     }
   }
@@ -170,9 +170,9 @@ bool StallWatch::may_ask(const std::string& subject, bool is_fatal, Clock::durat
 void StallWatch::note_query(const std::string& subject, bool is_fatal, int asker) {
   const auto now = Clock::now();
   if (is_fatal) last_fatal_query_ = now;
-  Query& call = queries_.try_emplace(subject, Query{now, asker}).first->second;
-  const bool is_simultaneous = now - call.time < kTurnTime;
-  call = {now, is_simultaneous ? std::min(call.asker, asker) : asker};
+  Query& query = queries_.try_emplace(subject, Query{now, asker}).first->second;
+  const bool is_simultaneous = now - query.time < kTurnTime;
+  query = {now, is_simultaneous ? std::min(query.asker, asker) : asker};
 }
 
 void StallWatch::ask(Inquiry& inquiry, const Operation& operation, bool is_fatal) {

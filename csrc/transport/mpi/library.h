@@ -8,7 +8,7 @@
 
 namespace hpcdl::mpi {
 
-// An MPI library loaded at run time. It is never unloaded: MPI cannot start twice in a process.
+// Never unloaded: MPI cannot start twice in a process.
 class Library {
  public:
   explicit Library(const std::string& path);

@@ -35,10 +35,6 @@ Communicator::Communicator(std::shared_ptr<Library> library, std::shared_ptr<Gpu
   library_->check(library_->CommInitRank(&comm_, size, id, rank));
 }
 
-void Communicator::refuse_if_aborted() const {
-  if (aborted_) throw std::runtime_error("NCCL was aborted");
-}
-
 std::string Communicator::async_error() {
   const std::shared_lock lock(mutex_);
   if (aborted_) return "";

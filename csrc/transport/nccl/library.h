@@ -17,7 +17,7 @@ struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// NCCL or RCCL, loaded at run time and never unloaded.
+// Never unloaded.
 class Library {
  public:
   explicit Library(const std::string& path);
@@ -46,7 +46,7 @@ class Communicator {
   template <class Launch>
   void run(Launch launch) {
     const std::shared_lock lock(mutex_);
-    refuse_if_aborted();
+    if (aborted_) throw std::runtime_error("NCCL was aborted");
     library_->check(launch(*library_, comm_));
   }
 
@@ -57,8 +57,6 @@ class Communicator {
   void abort();
 
  private:
-  void refuse_if_aborted() const;
-
   const std::shared_ptr<Library> library_;
   const std::shared_ptr<Gpu> gpu_;
   Comm comm_ = nullptr;
