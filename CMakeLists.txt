@@ -41,46 +41,9 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
 endif()
 
 find_package(Threads REQUIRED)
-add_library(engine STATIC
-  csrc/device/gpu.cpp
-  csrc/transport/mpi/hydra.cpp
-  csrc/transport/mpi/library.cpp
-  csrc/transport/mpi/mpi_transport.cpp
-  csrc/transport/nccl/library.cpp
-  csrc/transport/shm/ring_transport.cpp
-  csrc/transport/shm/shared_file.cpp
-  csrc/collectives/adasum.cpp
-  csrc/collectives/communicator.cpp
-  csrc/collectives/gpu/direct_route.cpp
-  csrc/collectives/gpu/gpu_memory.cpp
-  csrc/collectives/gpu/nccl_route.cpp
-  csrc/collectives/gpu/staged_route.cpp
-  csrc/collectives/memory.cpp
-  csrc/collectives/node_group.cpp
-  csrc/collectives/peer_group.cpp
-  csrc/ops/executor.cpp
-  csrc/ops/operation.cpp
-  csrc/ops/signature.cpp
-  csrc/negotiation/inline_payload.cpp
-  csrc/negotiation/matcher.cpp
-  csrc/health/membership.cpp
-  csrc/health/nccl_watch.cpp
-  csrc/health/recent_operations.cpp
-  csrc/health/side_channel.cpp
-  csrc/health/stalls/stall_report.cpp
-  csrc/health/stalls/stall_watch.cpp
-  csrc/timeline/timeline.cpp
-  csrc/timeline/trace_file.cpp
-  csrc/timeline/writer.cpp
-  csrc/engine/collective_queue.cpp
-  csrc/engine/context.cpp
-  csrc/engine/engine.cpp
-  csrc/engine/gpu/gpu_context.cpp
-  csrc/engine/gpu/gpu_runner.cpp
-  csrc/engine/gpu/route_choice.cpp
-  csrc/engine/message_queue.cpp
-  csrc/engine/operation_queue.cpp
-)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" csrc/*.cpp)
+list(FILTER engine_sources EXCLUDE REGEX "^csrc/(kernels|process|python)/|/abi_check")
+add_library(engine STATIC ${engine_sources})
 target_link_libraries(engine PUBLIC kernels Threads::Threads ${CMAKE_DL_LIBS})
 # In one batch, so that the standard headers are parsed and instantiated once.
 set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
@@ -103,18 +66,8 @@ if(SKBUILD)
   # Only the headers: pybind11's own probing needs distutils, which some builds cannot import.
   set(PYBIND11_NOPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)
-  Python_add_library(_core MODULE WITH_SOABI
-    csrc/process/crash_report.cpp
-    csrc/process/exit.cpp
-    csrc/process/python_stack.cpp
-    csrc/process/stack_trace.cpp
-    csrc/process/worker_signals.cpp
-    csrc/python/engine.cpp
-    csrc/python/gpu.cpp
-    csrc/python/module.cpp
-    csrc/python/submit.cpp
-    csrc/python/transports.cpp
-  )
+  file(GLOB core_sources CONFIGURE_DEPENDS csrc/process/*.cpp csrc/python/*.cpp)
+  Python_add_library(_core MODULE WITH_SOABI ${core_sources})
   # In one batch, since pybind11 takes most of the time.
   set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   set_source_files_properties(csrc/process/python_stack.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
