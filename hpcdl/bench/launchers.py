@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from hpcdl.bench.job import BenchError, Launcher, rank_environment
@@ -48,31 +47,27 @@ def hpcdl_run(ranks: int) -> Launcher:
 def for_hpcdl(request: Request, links_folder: Path) -> Launcher:
     if not request.hosts:
         return hpcdl_run(request.ranks)
-    return _python_on_mpi(request.ranks, request.mpi_home, links_folder, request.hosts)
+    return _python_on_mpi(request, links_folder)
 
 
-def mpi4py_mpiexec(
-    ranks: int, mpi_home: Path | None, links_folder: Path, hosts: Sequence[str] = ()
-) -> Launcher:
+def for_mpi4py(request: Request, links_folder: Path) -> Launcher:
     if not importlib.util.find_spec("mpi4py"):
         raise BenchError("mpi4py is not installed")
-    launcher = _python_on_mpi(ranks, mpi_home, links_folder, hosts)
-    launcher.probe(_MPI4PY_PROBE.format(ranks=ranks))
+    launcher = _python_on_mpi(request, links_folder)
+    launcher.probe(_MPI4PY_PROBE.format(ranks=request.ranks))
     return launcher
 
 
-def _python_on_mpi(
-    ranks: int, mpi_home: Path | None, links_folder: Path, hosts: Sequence[str]
-) -> Launcher:
+def _python_on_mpi(request: Request, links_folder: Path) -> Launcher:
     """`links_folder` must last as long as the launcher is used."""
-    if mpi_home:
-        mpiexec = _find(in_home(mpi_home), mpi_home / "bin")
+    if home := request.mpi_home:
+        mpiexec = _find(in_home(home), home / "bin")
     else:
         try:
             mpiexec = _find(find_for_process())
         except InitError as error:
             raise BenchError(str(error)) from None
-    environment = _MPIEXEC_DEFAULTS | rank_environment(bool(hosts)) | mpiexec.variables
+    environment = _MPIEXEC_DEFAULTS | rank_environment(bool(request.hosts)) | mpiexec.variables
     if mpiexec.library:
         # mpi4py's wheels ask for these names, and MVAPICH 4 has neither. Links, unlike the whole
         # of lib/, cannot replace the C++ or OpenMP runtime under torch.
@@ -81,20 +76,18 @@ def _python_on_mpi(
         (links_folder / name).symlink_to(mpiexec.library)
         search_path = filter(None, [str(links_folder), environment.get("LD_LIBRARY_PATH")])
         environment["LD_LIBRARY_PATH"] = os.pathsep.join(search_path)
-    return _mpiexec(mpiexec, ranks, hosts, Path(sys.executable), environment)
+    return _mpiexec(mpiexec, request, Path(sys.executable), environment)
 
 
-def horovod_mpiexec(
-    ranks: int, python: Path | None, mpi_home: Path | None, hosts: Sequence[str] = ()
-) -> Launcher:
-    environment = _MPIEXEC_DEFAULTS | rank_environment(bool(hosts))
-    if python:  # These describe hpcdl's environment, not Horovod's.
+def for_horovod(request: Request) -> Launcher:
+    environment = _MPIEXEC_DEFAULTS | rank_environment(bool(request.hosts))
+    if request.horovod_python:  # These describe hpcdl's environment, not Horovod's.
         for name in ("PYTHONPATH", "PYTHONHOME"):
             environment.pop(name, None)
-    python = python or Path(sys.executable)
+    python = request.horovod_python or Path(sys.executable)
     Launcher(str(python), [str(python)], environment).probe(_HOROVOD_PROBE)
-    mpiexec = _find(None, python.parent, *([mpi_home / "bin"] if mpi_home else []))
-    return _mpiexec(mpiexec, ranks, hosts, python, environment)
+    mpiexec = _find(None, python.parent, *([request.mpi_home / "bin"] if request.mpi_home else []))
+    return _mpiexec(mpiexec, request, python, environment)
 
 
 def _find(mpi: Installation | None, *first: Path) -> Mpiexec:
@@ -104,10 +97,9 @@ def _find(mpi: Installation | None, *first: Path) -> Mpiexec:
     return mpiexec
 
 
-def _mpiexec(
-    mpiexec: Mpiexec, ranks: int, hosts: Sequence[str], python: Path, environment: dict[str, str]
-) -> Launcher:
-    words, environment = [str(mpiexec.program), "-n", str(ranks)], for_mpiexec(environment, hosts)
+def _mpiexec(mpiexec: Mpiexec, request: Request, python: Path, shell: dict[str, str]) -> Launcher:
+    ranks, hosts = request.ranks, request.hosts
+    words, environment = [str(mpiexec.program), "-n", str(ranks)], for_mpiexec(shell, hosts)
     if hosts:
         words += ["-host", ",".join(f"{host}:{ranks // len(hosts)}" for host in hosts)]
     if hosts and mpiexec.is_open_mpi:

@@ -68,9 +68,7 @@ def _measure_hpcdl(
     has_mpi4py_case = plan.sizes_bytes or {"collectives", "waiting"} & set(plan.parts)
     if "mpi4py" in request.peers and has_mpi4py_case:
         try:
-            launcher = launchers.mpi4py_mpiexec(
-                request.ranks, request.mpi_home, links, request.hosts
-            )
+            launcher = launchers.for_mpi4py(request, links)
             plan = replace(plan, libraries=[*plan.libraries, "mpi4py"])
         except BenchError as error:
             absent["mpi4py"] = str(error)
@@ -85,10 +83,7 @@ def _measure_horovod(
     if "horovod" not in request.peers or not plan.cases:
         return []
     try:
-        launcher = launchers.horovod_mpiexec(
-            request.ranks, request.horovod_python, request.mpi_home, request.hosts
-        )
-        return launcher.measure(plan, on_progress)
+        return launchers.for_horovod(request).measure(plan, on_progress)
     except BenchError as error:
         absent["horovod"] = str(error)
         return []
@@ -115,10 +110,9 @@ def _measure_on_this_host(request: Request, on_progress: OnProgress) -> list[Rec
 def _count_at_scale(request: Request, on_progress: OnProgress) -> list[Record]:
     if "scale" not in request.parts:
         return []
+    worlds = _QUICK_WORLDS if request.quick else _WORLDS
     plan = replace(request, sizes_bytes=[], models=[]).plan(["hpcdl"])
-    plan = replace(
-        plan, program="studies.scale", worlds=_QUICK_WORLDS if request.quick else _WORLDS
-    )
+    plan = replace(plan, program="studies.scale", worlds=worlds)
     return Launcher("python", [sys.executable], rank_environment()).measure(plan, on_progress)
 
 

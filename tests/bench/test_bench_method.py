@@ -3,18 +3,20 @@
 import importlib.util
 import mmap
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hpcdl.bench import job, launchers
+from hpcdl.bench.request import Request
 from hpcdl.bench.worker import timing
-from hpcdl.bench.worker.plan import COLLECTIVES, Budget, Plan
+from hpcdl.bench.worker.plan import COLLECTIVES, Plan
 from hpcdl.bench.worker.pytorch.allreduce import time_allreduce
-from hpcdl.bench.worker.pytorch.gpt import DistilGpt2
 from hpcdl.bench.worker.pytorch.libraries import Collective, Library, local_trainer
 from hpcdl.bench.worker.pytorch.memory import init_and_measure_memory
+from hpcdl.bench.worker.pytorch.models import DistilGpt2
 from hpcdl.bench.worker.pytorch.training import time_training
 from hpcdl.bench.worker.studies.collectives import time_collective
 from hpcdl.bench.worker.studies.reductions import time_reductions
@@ -76,7 +78,8 @@ def test_slow_cases_end_early_and_drop_only_a_librarys_own_slower_forms(monkeypa
         Variant("a", "slow"): lambda: 2.0,
         Variant("b", "slowest"): lambda: 3.0,
     }
-    assert time_interleaved(calls, Idler(), Budget(25, 0.025, case_seconds=20)) == {
+    plan = replace(PLAN, trials=25, trial_seconds=0.025, case_seconds=20)
+    assert time_interleaved(calls, Idler(), plan) == {
         Variant("a", "fast"): [1.0] * 7,
         Variant("b", "slowest"): [3.0] * 7,
     }
@@ -90,7 +93,7 @@ def test_unaveraged_gradients_are_not_timed():
 def test_trials_interleave():
     calls = []
     variants = {Variant(name, ""): lambda name=name: calls.append(name) for name in "ab"}
-    seconds = time_interleaved(variants, Idler(), Budget(10, 1e-4, None))
+    seconds = time_interleaved(variants, Idler(), replace(PLAN, trials=10))
     assert [len(trials) for trials in seconds.values()] == [10, 10]
     assert sum(one != following for one, following in zip(calls, calls[1:])) >= 10
 
@@ -124,7 +127,7 @@ def test_mpi4py_starts_on_other_mpis(mpi, tmp_path, monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)  # on one host, no MPI needs to probe the networks
     require(importlib.util.find_spec("mpi4py"), "needs mpi4py")
-    launchers.mpi4py_mpiexec(2, conda_prefix(mpi), tmp_path)
+    launchers.for_mpi4py(Request(2, [], [], [], mpi_home=conda_prefix(mpi)), tmp_path)
 
 
 def test_a_failed_or_stalled_job_gives_its_cause(monkeypatch):

@@ -40,9 +40,9 @@ def test_packing_on_the_simulated_gpu():
     program = """
         from types import SimpleNamespace
         import torch, torch_on_simulated_gpu
-        from hpcdl.bench.worker.pytorch import packing, resnet
+        from hpcdl.bench.worker.pytorch import models, packing
 
-        assert sum(each.numel() for each in resnet.resnet50().parameters()) == 25_557_032
+        assert sum(each.numel() for each in models.resnet50().parameters()) == 25_557_032
         packing.PACKED_BYTES = 80_000
         torch.cuda.get_device_name = lambda: "simulated"
         packing._gpu_seconds = lambda call: len(call())

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from hpcdl.bench.output.grid import LIBRARY_TITLES
+from hpcdl.bench.output.tables import LIBRARY_TITLES
 from hpcdl.bench.results import Results
 from hpcdl.bench.worker.plan import BACKEND, BARRIER, COPY
 from hpcdl.common.units import format_round_seconds, format_seconds, format_size

@@ -2,27 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+from rich import box
 from rich.console import RenderableType
 from rich.table import Table
+from rich.text import Text
 
-from hpcdl.bench.estimates import format_estimate
-from hpcdl.bench.output.grid import LIBRARY_TITLES, grid
-from hpcdl.bench.output.study_tables import render_studies
+from hpcdl.bench.estimates import format_change, format_estimate
 from hpcdl.bench.results import Results
 from hpcdl.bench.worker.plan import (
     ADASUM,
     BACKEND,
     BARRIER,
+    COPY,
+    GRADIENTS,
     MULTI_WORKER,
     NO_COMMUNICATION,
     PACKED_BYTES,
     PACKED_TENSORS,
+    SHARD_BYTES,
     SUMS,
+    TIMELINE,
 )
 from hpcdl.common.units import format_number, format_seconds, format_size
 
+Output = Iterator[RenderableType]
+
+LIBRARY_TITLES = {
+    "hpcdl": "hpcdl",
+    "horovod": "Horovod",
+    "gloo": "Gloo",
+    "nccl": "NCCL",
+    "mpi4py": "mpi4py",
+    COPY: "One copy",
+}
 _STEP_COLUMNS = {
     "hpcdl": "hpcdl",
     "horovod": "Horovod",
@@ -32,9 +48,17 @@ _STEP_COLUMNS = {
     NO_COMMUNICATION: "Alone",
     f"horovod_{NO_COMMUNICATION}": "Alone, in\nHorovod's job",
 }
+_NAMES = {**LIBRARY_TITLES, BACKEND: "hpcdl's torch backend", NO_COMMUNICATION: "Alone"}
+_STEP_KINDS = {
+    "together": f"{GRADIENTS} empty gradients, submitted together",
+    "stragglers": f"{GRADIENTS} empty gradients, in bursts that differ from rank to rank",
+    "blocked": "Two empty allreduces, with all ranks blocked on a late one",
+    "one_by_one": "Two empty allreduces in opposite orders, with the ranks spread over 100 ms",
+    "data": f"One allreduce of {format_size(SHARD_BYTES)}",
+}
 
 
-def render(results: Results) -> Iterator[RenderableType]:
+def render(results: Results) -> Output:
     if results["versions"]:  # Scale and recovery have ranks of their own.
         yield from _setting(results)
     if rows := results["allreduce"]:
@@ -53,7 +77,10 @@ def render(results: Results) -> Iterator[RenderableType]:
         yield "\nOther reductions; a ratio is the time over a float32 sum's of as many bytes"
         columns = {**{name: name for name in SUMS}, ADASUM: "Adasum"}
         yield _table("Size", [format_size(row["bytes"]) for row in rows], rows, columns, "cost")
-    yield from render_studies(results)
+    for key, show in _STUDIES.items():
+        if results[key]:
+            yield ""
+            yield from show(results[key])
     yield ""
     if gpu := results["gpu"]:
         yield f"On {gpu['name']}, by the route {gpu['route']}."
@@ -84,13 +111,13 @@ def _setting(results: Results) -> Iterator[str]:
         yield "There are more ranks than CPUs, which is hardest on libraries that spin."
 
 
-def _overheads(rows: Sequence[Results]) -> Iterator[RenderableType]:
+def _overheads(rows: Sequence[Results]) -> Output:
     if not rows:
         return
     yield "\nTime beyond a step with only a barrier, and hpcdl's over DDP's (90% interval)"
     names = list(rows[0]["overhead"]["seconds"])
     headings = [{**_STEP_COLUMNS, BACKEND: "DDP on hpcdl"}[name] for name in names]
-    yield grid(
+    yield _grid(
         ["Model", "Barrier step", *headings, "Ratio"],
         (
             [
@@ -104,7 +131,7 @@ def _overheads(rows: Sequence[Results]) -> Iterator[RenderableType]:
     )
 
 
-def _backend(results: Results) -> Iterator[RenderableType]:
+def _backend(results: Results) -> Output:
     cases = {f"all_reduce {format_size(row['bytes'])}": row for row in results["allreduce"]}
     cases |= {f"DDP {row['model']}": row for row in results["steps"]}
     rows = {label: row for label, row in cases.items() if BACKEND in row["timings"]}
@@ -112,6 +139,81 @@ def _backend(results: Results) -> Iterator[RenderableType]:
         yield "\nThe backends of torch.distributed"
         columns = {BACKEND: "hpcdl", "gloo": "Gloo"}
         yield _table("Case", list(rows), list(rows.values()), columns, "backend_speedup")
+
+
+def _link(rows: Sequence[Results]) -> Output:
+    yield "Bytes that a node sends to the others in one allreduce"
+    counts = ((row["bytes"], *row["sent_by_a_node"].values()) for row in rows)
+    yield _grid(
+        ["Size", "One rank a node", "Two ranks a node", ""],
+        (
+            [format_size(size), f"{one:,}", f"{two:,}", f"{two / one:.2f}x"]
+            for size, one, two in counts
+        ),
+    )
+
+
+def _timeline(found: Results) -> Output:
+    without, recorded = (found["timings"][name]["seconds"] for name in ("hpcdl", TIMELINE))
+    yield (
+        f"The timeline changes the {found['model']} step by {format_change(found['cost'])}: "
+        f"{format_seconds(recorded)} against {format_seconds(without)}."
+    )
+
+
+def _waiting(found: Results) -> Output:
+    shares = (f"{_NAMES[name]} {share:.1%}" for name, share in found["core_share"].items())
+    yield f"Share of a core used in a wait of {found['seconds']:g} s: {', '.join(shares)}."
+
+
+def _startup(seconds: Results) -> Output:
+    times = (f"{_NAMES[name]} {format_seconds(each)}" for name, each in seconds.items())
+    yield f"Time to initialise on one host: {', '.join(times)}."
+
+
+def _growth(rows: Sequence[Results]) -> Output:
+    def label(row: Results) -> str:
+        amount = row["amounts"][0]
+        return format_size(amount) if row["work"] == "bytes" else f"{amount} tensors, {row['work']}"
+
+    yield "Ten times the work; the factor has its 90% interval"
+    yield _grid(
+        ["Work", "Library", "Once", "Ten times", "Factor"],
+        (
+            [label(row), _NAMES[name], *map(format_seconds, pair), format_estimate(factor, ".1f")]
+            for row in rows
+            for (name, pair), factor in zip(row["seconds"].items(), row["factor"].values())
+        ),
+    )
+
+
+def _memory_over_names(found: Results) -> Output:
+    operations, resident = found["operations"], found["resident_bytes"]
+    yield (
+        f"From operation {operations[0]:,} to {operations[-1]:,}, each under a new name, resident "
+        f"memory changed by {(resident[-1] - resident[0]) / 1024:+,.0f} KiB."
+    )
+
+
+def _scale(found: Results) -> Output:
+    def cells(ranks: int, counts: Results) -> list[str]:
+        figures = [counts["messages"], counts["bytes"]]
+        shares = (each / math.log2(ranks) for each in figures)
+        return [f"{each:,.0f}" for each in (ranks, counts["rounds"], *figures, *shares)]
+
+    yield "What the busiest rank sends in a step, with ranks as threads and one to a node"
+    headings = ["Ranks", "Rounds", "Messages", "Bytes", "Messages / log2", "Bytes / log2"]
+    for kind, title in _STEP_KINDS.items():
+        yield f"\n{title}"
+        yield _grid(headings, (cells(world["ranks"], world[kind]) for world in found["worlds"]))
+
+
+def _recovery(found: Results) -> Output:
+    yield (
+        f"From the SIGKILL of one of {found['ranks']} ranks to the next step: hpcdl "
+        f"{format_seconds(found['hpcdl_seconds'])}, a restart by torchrun "
+        f"{format_seconds(found['torchrun_seconds'])} ({format_number(found['ratio'])}x)."
+    )
 
 
 def _table(
@@ -133,4 +235,26 @@ def _table(
             if name in row[ratios]:
                 yield f"{format_number(row[ratios][name])}x"
 
-    return grid(headings, map(cells, labels, rows))
+    return _grid(headings, map(cells, labels, rows))
+
+
+def _grid(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> Table:
+    """A column without a heading holds the ratios of the one before it."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, justify="right", overflow="fold", style="" if heading else "bold")
+    for cells in rows:
+        table.add_row(*map(Text, cells))
+    return table
+
+
+_STUDIES: dict[str, Callable[[Any], Output]] = {
+    "link": _link,
+    "timeline": _timeline,
+    "waiting": _waiting,
+    "startup": _startup,
+    "growth": _growth,
+    "memory_over_names": _memory_over_names,
+    "scale": _scale,
+    "recovery": _recovery,
+}

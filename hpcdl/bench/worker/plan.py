@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,17 +41,6 @@ MODELS = {
 }
 
 
-class Budget(NamedTuple):
-    trials: int
-    trial_seconds: float
-    case_seconds: float | None  # A case of slow calls has fewer trials, to end in about this time.
-
-    def shortened(self, factor: int) -> Budget:
-        """For a part with many cases."""
-        case_seconds = self.case_seconds and self.case_seconds / factor
-        return Budget(self.trials, self.trial_seconds / factor, case_seconds)
-
-
 @dataclass(frozen=True)
 class Plan:
     ranks: int
@@ -64,16 +53,17 @@ class Plan:
     device: str = "cpu"
     nodes: int = 0  # 0 unless hosts were named
     quick: bool = False
-    case_seconds: float | None = None
+    case_seconds: float | None = None  # A slow case has fewer trials, to end in about this time.
     parts: list[str] = field(default_factory=list)
     part_sizes_bytes: list[int] = field(default_factory=list)
     worlds: list[int] = field(default_factory=list)
     candidates: dict[str, list[int]] = field(default_factory=dict)  # Each begins with its default.
     shapes: dict[str, Model] = field(default_factory=MODELS.copy)
 
-    @property
-    def budget(self) -> Budget:
-        return Budget(self.trials, self.trial_seconds, self.case_seconds)
+    def shortened(self, factor: int) -> Plan:
+        """For a part with many cases."""
+        case_seconds = self.case_seconds and self.case_seconds / factor
+        return replace(self, trial_seconds=self.trial_seconds / factor, case_seconds=case_seconds)
 
     @property
     def cases(self) -> int:

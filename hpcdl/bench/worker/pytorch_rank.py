@@ -35,8 +35,7 @@ def run_plan(plan: Plan, folder: Path) -> None:
     world = Hpcdl() if plan.libraries[0] == Hpcdl.name else Horovod()
 
     def record(kind: str, **fields: object) -> None:
-        if world.rank == 0:
-            append_record(folder, kind, **fields)
+        append_record(folder, world.rank, kind, **fields)  # The rank is known after `init()`.
 
     libraries = _start_libraries(world, plan, folder, record)
     for size_bytes in plan.sizes_bytes:

@@ -11,9 +11,10 @@ Record = dict[str, Any]
 _FILE_NAME = "records.jsonl"
 
 
-def append_record(folder: Path, kind: str, **fields: object) -> None:
-    with open(folder / _FILE_NAME, "a") as file:
-        file.write(json.dumps({"kind": kind, **fields}) + "\n")
+def append_record(folder: Path, rank: int, kind: str, **fields: object) -> None:
+    if rank == 0:
+        with open(folder / _FILE_NAME, "a") as file:
+            file.write(json.dumps({"kind": kind, **fields}) + "\n")
 
 
 def read_records(folder: Path) -> list[Record]:

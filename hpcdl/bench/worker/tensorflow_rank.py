@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,7 @@ def run_plan(plan: Plan, folder: Path) -> None:
     if MultiWorker.name in plan.libraries:
         libraries.append(MultiWorker(world.rank))
 
-    def record(kind: str, **fields: object) -> None:
-        if world.rank == 0:
-            append_record(folder, kind, **fields)
-
+    record = partial(append_record, folder, world.rank)
     for library in libraries:
         record("version", library=library.name, version=library.version)
     for name in plan.models:
@@ -72,7 +70,7 @@ def time_training(
 
     alone = {Variant(NO_COMMUNICATION, "SGD"): local_trainer(weights, batches[world.rank])}
     steps = {who: trainer.step for who, trainer in {**trainers, **alone}.items()}
-    seconds = time_interleaved(steps, world, plan.budget)
+    seconds = time_interleaved(steps, world, plan)
     for who, trainer in trainers.items():
         sums = [float(each.numpy().sum(dtype=np.float64)) for each in trainer.variables]
         check_replicas(who, sums, world)

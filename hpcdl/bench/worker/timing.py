@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from .plan import Budget
+from .plan import Plan
 
 Call = Callable[[], object]
 
@@ -48,7 +48,7 @@ wait_for_device: Callable[[], None] | None = None
 
 
 def time_interleaved(
-    calls: Mapping[Variant, Call], world: World, budget: Budget, prepare: Mapping[str, Call] = {}
+    calls: Mapping[Variant, Call], world: World, plan: Plan, prepare: Mapping[str, Call] = {}
 ) -> dict[Variant, list[float]]:
     """Each variant's seconds per call in every trial, on that trial's slowest rank.
 
@@ -59,15 +59,15 @@ def time_interleaved(
         prepare.get(who.library, lambda: None)()
         return _trial(calls[who], count, world)
 
-    counts = {who: _calls_per_trial(partial(trial, who), world, budget) for who in calls}
+    counts = {who: _calls_per_trial(partial(trial, who), world, plan) for who in calls}
     seconds: dict[Variant, list[float]] = {who: [] for who in calls}
     same_on_every_rank, spent = random.Random(0), 0.0
-    for number in range(1, budget.trials + 1):
+    for number in range(1, plan.trials + 1):
         order = same_on_every_rank.sample(list(seconds), len(seconds))
         for who, elapsed in zip(order, world.maximum([trial(who, counts[who]) for who in order])):
             seconds[who].append(elapsed / counts[who])
             spent += elapsed
-        is_slow = budget.case_seconds is not None and spent > budget.case_seconds
+        is_slow = plan.case_seconds is not None and spent > plan.case_seconds
         if number == _SCREENING_TRIALS or (
             is_slow and _SCREENING_TRIALS // 2 <= number < _SCREENING_TRIALS
         ):
@@ -99,15 +99,15 @@ def _is_beaten(who: Variant, seconds: Mapping[Variant, list[float]]) -> bool:
     return any(all(map(operator.lt, times, seconds[who])) for times in own_forms)
 
 
-def _calls_per_trial(trial: Callable[[int], float], world: World, budget: Budget) -> int:
-    if min(world.maximum([trial(1) for _ in range(_WARM_UP_CALLS)])) > 8 * budget.trial_seconds:
+def _calls_per_trial(trial: Callable[[int], float], world: World, plan: Plan) -> int:
+    if min(world.maximum([trial(1) for _ in range(_WARM_UP_CALLS)])) > 8 * plan.trial_seconds:
         return 1
     count = 1
     while True:
         # The better of two, or one hiccup would leave every trial too short.
         elapsed = min(world.maximum([trial(count) for _ in range(2)]))
-        if elapsed > budget.trial_seconds / 4:
-            return max(1, round(count * budget.trial_seconds / elapsed))
+        if elapsed > plan.trial_seconds / 4:
+            return max(1, round(count * plan.trial_seconds / elapsed))
         count *= 4
 
 

@@ -28,7 +28,7 @@ def time_allreduce(
 
     verify_sums(sums, tensor, world)
     tensor.zero_()  # Any other value would overflow under repeated sums.
-    seconds = time_interleaved({**sums, **copy}, world, plan.budget)
+    seconds = time_interleaved({**sums, **copy}, world, plan)
     verify_sums(sums, tensor, world)  # Again, now that the libraries' caches are warm.
     return seconds
 

@@ -24,11 +24,11 @@ class Mpi4py(Library):
         self.version = f"{importlib.import_module('mpi4py').__version__} on {library}"
 
     def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
-        self._free_requests()
+        self.close()
         return self._calls("Allreduce", self._mpi.IN_PLACE, self._buffer(tensor), self._mpi.SUM)
 
     def collective_forms(self, kind: str, source: torch.Tensor) -> dict[str, Collective]:
-        self._free_requests()
+        self.close()
         if kind == "broadcast":
             return self._forms("Bcast", [self._buffer(source), 0], source)
         rank, size = self._world.rank, self._world.size
@@ -48,9 +48,6 @@ class Mpi4py(Library):
         arguments = [self._mpi.IN_PLACE, self._buffer(both), *extra]
         in_place = self._forms(method, arguments, both[:output], load)
         return {**apart, **{f"{name} in place": form for name, form in in_place.items()}}
-
-    def close(self) -> None:
-        self._free_requests()
 
     def _buffer(self, tensor: torch.Tensor) -> list[Any]:
         return [tensor.numpy(), self._mpi.FLOAT]  # The tensor would cost a DLPack export a call.
@@ -88,6 +85,7 @@ class Mpi4py(Library):
 
         return {**calls, f"{method}_init": persistent}
 
-    def _free_requests(self) -> None:
+    def close(self) -> None:
+        """Frees the persistent requests, also between cases."""
         while self._requests:
             self._requests.pop().Free()

@@ -27,7 +27,7 @@ def time_training(
     everyone = {**trainers, Variant(NO_COMMUNICATION, "SGD"): alone}
     if "horovod" not in plan.libraries:  # Its barrier takes a whole cycle.
         everyone[Variant(BARRIER, "SGD")] = replace(alone, after_backward=world.barrier)
-    seconds = time_interleaved(step_calls(everyone, batches[world.rank]), world, plan.budget)
+    seconds = time_interleaved(step_calls(everyone, batches[world.rank]), world, plan)
     verify_replicas(trainers, world)
     return seconds
 

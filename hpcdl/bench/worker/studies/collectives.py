@@ -24,9 +24,8 @@ def time_collective(
     }
     _verify(kind, forms, source, world)
     source.zero_()  # A reduction in place would overflow.
-    seconds = time_interleaved(
-        {who: form.call for who, form in forms.items()}, world, plan.budget.shortened(2)
-    )
+    calls = {who: form.call for who, form in forms.items()}
+    seconds = time_interleaved(calls, world, plan.shortened(2))
     _verify(kind, forms, source, world)
     return seconds
 

@@ -42,7 +42,7 @@ def time_growth(
             for library, call in of_library.items()
         }
         trials: dict[str, list[list[float]]] = {}
-        for who, seconds in time_interleaved(calls, world, plan.budget.shortened(3)).items():
+        for who, seconds in time_interleaved(calls, world, plan.shortened(3)).items():
             trials.setdefault(who.form, []).append(seconds)
         for _, verify in made.values():
             verify()

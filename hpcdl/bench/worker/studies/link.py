@@ -28,6 +28,5 @@ def run_plan(plan: Plan, folder: Path) -> None:
             if not (own == sum(range(plan.ranks + 1))).all():
                 raise WrongResultError(f"hpcdl summed {size_bytes} B wrongly")
         by_all = sum(hpcdl.allgather_object(sent))
-        if job.rank == 0:
-            append_record(folder, "link", case=size_bytes, sent_bytes=by_all // nodes)
+        append_record(folder, job.rank, "link", case=size_bytes, sent_bytes=by_all // nodes)
     hpcdl.barrier()

@@ -31,7 +31,7 @@ def time_reductions(size_bytes: int, world: Hpcdl, plan: Plan) -> dict[Variant, 
     calls = {Variant(name, "allreduce_"): call for name, call in {**sums, ADASUM: adasum}.items()}
     # Zeros never overflow in a sum. Adasum, which could skip them, leaves equal inputs as they are.
     prepare = {name: partial(memory.fill_, float(name == ADASUM)) for name in (*SUMS, ADASUM)}
-    seconds = time_interleaved(calls, world, plan.budget.shortened(2), prepare)
+    seconds = time_interleaved(calls, world, plan.shortened(2), prepare)
     verify()
     return seconds
 

@@ -30,7 +30,7 @@ _BURST_SPREAD_SECONDS, _ARRIVAL_SPREAD_SECONDS = 0.02, 0.1
 
 def run_plan(plan: Plan, folder: Path) -> None:
     for size in plan.worlds:
-        append_record(folder, "scale", case=size, counts=count_world(size))
+        append_record(folder, 0, "scale", case=size, counts=count_world(size))
 
 
 def count_world(size: int) -> dict[str, Counts]:

@@ -32,7 +32,7 @@ def time_timeline(world: Hpcdl, plan: Plan, folder: Path) -> dict[Variant, list[
             world.hvd.stop_timeline()
 
     calls = {who: partial(run, False), Variant(TIMELINE, who.form): partial(run, True)}
-    seconds = time_interleaved(calls, world, plan.budget)
+    seconds = time_interleaved(calls, world, plan)
     verify_replicas(trainers, world)
     if world.rank == 0:
         written = sum(event.get("name") == "ALLREDUCE" for event in json.loads(path.read_text()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -32,21 +32,16 @@ def run_plan(plan: Plan, folder: Path) -> None:
     ]
     for variable, case, make in cases:
         gc.collect()  # Hooks keep the previous models alive in cycles.
-        seconds = _time_candidates(plan.candidates, variable, make, world, plan)
-        if world.rank == 0:
-            append_record(folder, "tuning", case=case, variable=variable, trials=seconds)
+        seconds = _time_candidates(variable, make, world, plan)
+        append_record(folder, world.rank, "tuning", case=case, variable=variable, trials=seconds)
     world.barrier()
 
 
 def _time_candidates(
-    candidates: Mapping[str, list[int]],
-    variable: str,
-    make: Callable[[], Workload],
-    world: Hpcdl,
-    plan: Plan,
+    variable: str, make: Callable[[], Workload], world: Hpcdl, plan: Plan
 ) -> dict[str, list[float]]:
     def restart(value: int) -> None:
-        defaults = {name: str(values[0]) for name, values in candidates.items()}
+        defaults = {name: str(values[0]) for name, values in plan.candidates.items()}
         os.environ.update({**defaults, variable: str(value)})
         world.barrier()
         world.close()
@@ -56,12 +51,12 @@ def _time_candidates(
         restart(value)
         call()  # Touches the new shared memory, and fills the cache of operations.
 
-    for value in candidates[variable]:
+    for value in plan.candidates[variable]:
         restart(value)
         call, verify = make()
-    calls = {Variant(str(value), ""): call for value in candidates[variable]}
-    before = {str(value): partial(prepare, value) for value in candidates[variable]}
-    seconds = time_interleaved(calls, world, plan.budget, before)
+    calls = {Variant(str(value), ""): call for value in plan.candidates[variable]}
+    before = {str(value): partial(prepare, value) for value in plan.candidates[variable]}
+    seconds = time_interleaved(calls, world, plan, before)
     verify()
     return {who.library: trials for who, trials in seconds.items()}
 
