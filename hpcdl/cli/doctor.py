@@ -122,17 +122,17 @@ def _after_a_run(logs: list[Path], job_id: str | None, bundle: Bundle | None) ->
     diagnosis = Diagnosis(rules, tap)
     for path in logs:
         diagnosis.read_file(path)
-    if not diagnosis.lines_read and not diagnosis.findings():
-        raise ClusterError(f"nothing to read in {', '.join(map(str, logs))}; --job asks Slurm")
     found, lines = diagnosis.findings(), counted(diagnosis.lines_read, "line")
+    if not diagnosis.lines_read and not found:
+        raise ClusterError(f"nothing to read in {', '.join(map(str, logs))}; --job asks Slurm")
     return _Answer(found, findings.as_text(found, f"No problem found in {lines}."), {})
 
 
 def _before_a_run(timeout: float, collective: bool, accelerator: str | None) -> _Answer | None:
     """None on the ranks of a launcher for which another one speaks."""
-    from hpcdl.doctor.preflight.run import Options, run_preflight
+    from hpcdl.doctor.preflight.run import run_preflight
 
-    result = run_preflight(Options(timeout, collective, accelerator))
+    result = run_preflight(timeout, collective, accelerator)
     if not result.nodes:
         return None
     checked = [f"Checked on {counted(len(result.nodes), 'node')}:", *result.passed]

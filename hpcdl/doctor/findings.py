@@ -45,7 +45,7 @@ class Finding:
     """Other errors that only followed from this one."""
 
 
-def most_severe_first(findings: Iterable[Finding]) -> list[Finding]:
+def _most_severe_first(findings: Iterable[Finding]) -> list[Finding]:
     """Keeps the order among findings of one severity."""
     return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
@@ -58,12 +58,12 @@ def exit_code(findings: Iterable[Finding]) -> int:
 
 
 def as_text(findings: Iterable[Finding], if_none: str = "No problem found.") -> str:
-    blocks = ["\n".join(_lines(finding)) for finding in most_severe_first(findings)]
+    blocks = ["\n".join(_lines(finding)) for finding in _most_severe_first(findings)]
     return _UNPRINTABLE.sub("\ufffd", "\n\n".join(blocks) or if_none)
 
 
 def as_json(findings: Iterable[Finding], **details: object) -> str:
-    entries = [dataclasses.asdict(finding) for finding in most_severe_first(findings)]
+    entries = [dataclasses.asdict(finding) for finding in _most_severe_first(findings)]
     return json.dumps({"format": JSON_FORMAT, "findings": entries, **details}, indent=2)
 
 

@@ -283,7 +283,8 @@ def test_interfaces_that_variables_name(check, tmp_path, setting, finding):
     write(tmp_path / "sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE\n")
     write(tmp_path / "sys/class/infiniband/mlx5_1/ports/1/state", "1: DOWN\n")
     given = dict([("GLOO_SOCKET_IFNAME", "ib0"), setting.split("=", 1)])
-    found = check(lambda node: interfaces.findings_for(node, INTERFACES), nodes=2, **given)
+    with mock.patch.object(interfaces, "any_addresses", lambda: INTERFACES):
+        found = check(interfaces, nodes=2, **given)
     assert list(found) == ([finding] if finding else [])
     if finding and "IFNAME" in setting:
         assert "choose among: ens5, ib0." in found[finding]

@@ -112,6 +112,8 @@ def doctor(*arguments, folder, stdin=b"", program=HPCDL, **variables):
 
 
 def test_the_command_s_output_and_exit_codes(tmp_path):
+    code, text = doctor("-", folder=tmp_path)
+    assert code == 2 and "nothing to read" in text
     (tmp_path / "good.log").write_text(steps(3))
     assert doctor("good.log", folder=tmp_path) == (0, "No problem found in 3 lines.\n")
 

@@ -39,7 +39,7 @@ class Build:
 
 
 def check(node: Node) -> Iterator[Finding]:
-    installed = _installed()
+    installed = installed_builds()
     own = Build("hpcdl", gpu.vendor(), _core.GPU_VERSION)
     for package, build in installed.items():
         node.traits[package] = f"{build.name.partition(' ')[2]}, for {build.target}"
@@ -47,18 +47,14 @@ def check(node: Node) -> Iterator[Finding]:
     node.traits["GPUs"] = ", ".join(counts) or "none"
     for_gpus = [build for build in installed.values() if build.vendor]
     for build in for_gpus:
-        yield from disagreement(own, build)
+        yield from _disagreement(own, build)
     if node.uses_gpus:
         yield from _unsuited(node, own, list(installed.values()))
         yield from _driver(node, [own, *for_gpus])
         yield from _hidden_gpus(node)
 
 
-def gpu_builds() -> list[Build]:
-    return [build for build in _installed().values() if build.vendor]
-
-
-def disagreement(own: Build, framework: Build) -> Iterator[Finding]:
+def _disagreement(own: Build, framework: Build) -> Iterator[Finding]:
     if not own.vendor:
         return
     if own.vendor != framework.vendor:
@@ -79,7 +75,7 @@ def disagreement(own: Build, framework: Build) -> Iterator[Finding]:
     )
 
 
-def _installed() -> dict[str, Build]:
+def installed_builds() -> dict[str, Build]:
     specs = {each: importlib.util.find_spec(each.package) for each in FRAMEWORKS.values()}
     return {
         framework.package: _build_of(framework, Path(spec.origin).parent)

@@ -24,10 +24,7 @@ _ADAPTER_VARIABLES = ("NCCL_IB_HCA", "MV2_IBA_HCA", "UCX_NET_DEVICES")
 
 
 def check(node: Node) -> Iterator[Finding]:
-    return findings_for(node, any_addresses())
-
-
-def findings_for(node: Node, interfaces: dict[str, str]) -> Iterator[Finding]:
+    interfaces = any_addresses()
     outward = [name for name in interfaces if not _LOCAL_ONLY.match(name)]
     active = [port for port, is_active in node.adapter_ports.items() if is_active]
     node.traits["interfaces"] = ", ".join(sorted(outward)) or "none"

@@ -26,7 +26,8 @@ def check(node: Node) -> Iterator[Finding]:
     yield from _stacks_file()
     yield from _missing_preloads(node)
     if node.mpi:
-        yield from _mismatch(node.mpi) or _several(node.mpi)
+        if finding := _mismatch(node.mpi) or _several(node.mpi):
+            yield finding
         yield from _stale_wrappers(node.mpi)
 
 
@@ -76,52 +77,48 @@ def twin_in_other_lib(library: Path) -> Path | None:
     return next((twin for twin in twins if os.path.isfile(twin)), None)
 
 
-def _mismatch(mpi: Mpi) -> list[Finding]:
+def _mismatch(mpi: Mpi) -> Finding | None:
     launcher = _launcher_on_path()
     # An MPI that was built for srun has no launcher, so the system's shows through.
     if launcher is None or (launcher.parent in _SYSTEM_FOLDERS and not mpi.program("mpiexec")):
-        return []
+        return None
     is_open_mpi = is_open_mpi_launcher(launcher)
     if is_open_mpi is None or is_open_mpi == mpi.is_open_mpi:
-        return []
-    return [
-        Finding(
-            "mpi-launcher-mismatch",
-            Severity.ERROR,
-            f"{launcher.name} and the MPI library come from different MPIs, so every rank would "
-            "be rank 0 of 1",
-            [
-                f"the launcher is {launcher}, of {family(is_open_mpi)}",
-                f"the library is {_described(mpi)}",
-            ],
-            f"Put {mpi.home}/bin first on the PATH. Or, for the launcher's MPI, set "
-            f"HPCDL_MPI_HOME={launcher.resolve().parent.parent} and preload no other libmpi.",
-        )
-    ]
+        return None
+    return Finding(
+        "mpi-launcher-mismatch",
+        Severity.ERROR,
+        f"{launcher.name} and the MPI library come from different MPIs, so every rank would "
+        "be rank 0 of 1",
+        [
+            f"the launcher is {launcher}, of {family(is_open_mpi)}",
+            f"the library is {_described(mpi)}",
+        ],
+        f"Put {mpi.home}/bin first on the PATH. Or, for the launcher's MPI, set "
+        f"HPCDL_MPI_HOME={launcher.resolve().parent.parent} and preload no other libmpi.",
+    )
 
 
-def _several(mpi: Mpi) -> list[Finding]:
+def _several(mpi: Mpi) -> Finding | None:
     sightings: dict[Path, list[str]] = {mpi.library.resolve(): ["hpcdl would load it"]}
     for library, where in _libraries_on_paths():
         sightings.setdefault(library.resolve(), []).append(where)
     # One install can have a debug and a release library.
     others = [path for path in sightings if not path.is_relative_to(mpi.library.resolve().parent)]
     if not others:
-        return []
+        return None
     evidence = [
         f"{_described(found) if (found := identified(of_library(str(path)))) else path}: "
         + "; ".join(dict.fromkeys(sightings[path]))
         for path in (mpi.library.resolve(), *others)
     ]
-    return [
-        Finding(
-            "several-mpis",
-            Severity.WARNING,
-            f"{len(evidence)} MPIs are on the paths, so a job may get parts of each",
-            evidence,
-            "Keep one: unload the others' modules, or remove their conda or pip packages.",
-        )
-    ]
+    return Finding(
+        "several-mpis",
+        Severity.WARNING,
+        f"{len(evidence)} MPIs are on the paths, so a job may get parts of each",
+        evidence,
+        "Keep one: unload the others' modules, or remove their conda or pip packages.",
+    )
 
 
 def _libraries_on_paths() -> Iterator[tuple[Path, str]]:

@@ -54,7 +54,7 @@ def check(node: Node) -> Iterator[Finding]:
         elif name.startswith(("HPCDL_", "HOROVOD_")):
             finding = _unread_by_hpcdl(name, evidence)
         else:
-            finding = unread_by_library(name, evidence) or _misleading(name, value, evidence)
+            finding = _unread_by_library(name, evidence) or _misleading(name, value, evidence)
         if finding:
             yield finding
 
@@ -85,7 +85,7 @@ def _nccl_files(node: Node) -> dict[str, tuple[str, str]]:
     return found
 
 
-def unread_by_library(name: str, evidence: list[str]) -> Optional[Finding]:
+def _unread_by_library(name: str, evidence: list[str]) -> Optional[Finding]:
     knowledge = _knowledge()
     family = next((each for key, each in knowledge.families.items() if name.startswith(key)), None)
     if family is None:

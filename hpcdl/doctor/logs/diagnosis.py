@@ -62,7 +62,9 @@ class Diagnosis:
             findings.append(_failure(analysis, analysis.root, facts))
         findings += [_finding(event, Severity.ERROR) for event in analysis.others[:_MOST_OTHERS]]
         findings += _survived(analysis.survived)
-        findings += _facts(facts, has_failed=analysis.root is not None)
+        for fact in facts:
+            if fact.kind is Kind.WARNING or (fact.kind is Kind.NOTE and analysis.root):
+                findings.append(_finding(fact, Severity(fact.kind.value)))
         if recovery and (note := _recovered(recovery, earlier)):
             findings.append(note)
         for log in self._scanner.logs:
@@ -159,14 +161,6 @@ def _survived(events: list[Event]) -> Iterator[Finding]:
         finding = _finding(event, Severity.WARNING)
         lines = counted(event.lines_after, "line")
         yield dataclasses.replace(finding, title=f"{finding.title}; the log goes on for {lines}")
-
-
-def _facts(facts: list[Event], has_failed: bool) -> Iterator[Finding]:
-    for event in facts:
-        if event.kind is Kind.WARNING:
-            yield _finding(event, Severity.WARNING)
-        elif event.kind is Kind.NOTE and has_failed:
-            yield _finding(event, Severity.NOTE)
 
 
 def _recovered(recovery: Event, earlier: list[Event]) -> Finding | None:

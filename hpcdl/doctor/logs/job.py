@@ -58,9 +58,9 @@ class Job:
 
     @functools.cached_property
     def _logs_known_to_controller(self) -> dict[str, list[Path]]:
-        return (
-            commands.patiently(lambda: logs_known_to_controller(self.id)) if self.is_queued else {}
-        )
+        if not self.is_queued:
+            return {}
+        return commands.patiently(lambda: logs_known_to_controller(self.id))
 
     def findings(self, new_diagnosis: Callable[[], Diagnosis], logs: list[Path]) -> list[Finding]:
         """`logs` are read in addition to those that Slurm wrote."""

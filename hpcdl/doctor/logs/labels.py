@@ -37,18 +37,13 @@ class Line(NamedTuple):
 def split_label(line: str) -> Line:
     match = _LABEL.match(line)
     assert match  # every part is optional
-    if "]" in line and (bar := _PROGRESS_BAR.match(line, 0)) and line[bar.end() :].strip():
-        after = split_label(line[bar.end() :])
-        if after.label:
-            return after
-        return Line(match[0], _rank_of(match), after.text)
-    return Line(match[0], _rank_of(match), line[match.end() :].rstrip())
-
-
-def _rank_of(label: re.Match[str]) -> int | None:
     # Under torchrun, the launcher's own label is the node's.
-    number = label["torch"] or label["tagged"] or label["plain"] or label["task"]
-    return int(number) if number else None
+    number = match["torch"] or match["tagged"] or match["plain"] or match["task"]
+    rank = int(number) if number else None
+    if "]" in line and (bar := _PROGRESS_BAR.match(line)) and line[bar.end() :].strip():
+        after = split_label(line[bar.end() :])
+        return after if after.label else Line(match[0], rank, after.text)
+    return Line(match[0], rank, line[match.end() :].rstrip())
 
 
 def rank_named_in(text: str) -> int | None:

@@ -12,6 +12,8 @@ from hpcdl.common.units import format_rate, format_seconds
 from hpcdl.common.wording import counted
 from hpcdl.doctor import children
 from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.doctor.logs.diagnosis import Diagnosis
+from hpcdl.doctor.logs.rule_files import load_rules
 from hpcdl.doctor.preflight.allocation import Allocation
 from hpcdl.doctor.preflight.comparison import NodeReport, host_list
 from hpcdl.doctor.preflight.slow_nodes import slow_nodes
@@ -145,10 +147,6 @@ def _failure(job: CollectiveJob, outcome: children.Outcome, where: str) -> Findi
 
 
 def _known_fix(outcome: children.Outcome) -> str:
-    # Imported here, since every child of doctor imports this module.
-    from hpcdl.doctor.logs.diagnosis import Diagnosis
-    from hpcdl.doctor.logs.rule_files import load_rules
-
     diagnosis = Diagnosis(load_rules([]))
     diagnosis.read_text("the collective", "\n".join(outcome.lines))
     causes = (each for each in diagnosis.findings() if each.severity is Severity.ERROR)

@@ -60,7 +60,7 @@ def _likely_accelerator(node: Node) -> str:
     if os.environ.get("HPCDL_ACCELERATOR") in ("cpu", "cuda", "rocm"):  # set by hpcdl's modules
         return os.environ["HPCDL_ACCELERATOR"]
     # A desktop's own graphics are no sign that anybody trains on them.
-    built_for = {build.vendor for build in frameworks.gpu_builds()}
+    built_for = {build.vendor for build in frameworks.installed_builds().values()}
     return next((name for name in node.gpus if name == "cuda" or name in built_for), "cpu")
 
 

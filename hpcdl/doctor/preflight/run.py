@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from hpcdl.doctor import children
-from hpcdl.doctor.findings import Finding, Severity, most_severe_first
+from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.doctor.preflight import allocation as slurm
 from hpcdl.doctor.preflight import collective, comparison
 from hpcdl.doctor.preflight.comparison import NodeReport, host_list
@@ -29,14 +29,6 @@ _RANK_VARIABLES = (
 )
 
 
-@dataclass(frozen=True)
-class Options:
-    timeout_seconds: float = 60
-    """For the nodes' checks, and again for each collective."""
-    collective: bool = True
-    accelerator: str | None = None
-
-
 @dataclass
 class Result:
     findings: list[Finding] = field(default_factory=list)
@@ -46,17 +38,18 @@ class Result:
     """Empty where a launcher has started doctor several times, and another rank does the work."""
 
 
-def run_preflight(options: Options) -> Result:
+def run_preflight(seconds: float, with_collectives: bool, accelerator: str | None) -> Result:
+    """`seconds` is the limit for the nodes' checks, and again for each collective."""
     rank = _own_rank()
     if rank not in (None, "0"):
         return Result()
     result = Result()
-    allocation = slurm.find_allocation(options.timeout_seconds)
+    allocation = slurm.find_allocation(seconds)
     if isinstance(allocation, Finding):
         result.findings.append(allocation)
         allocation = None
     result.nodes = list(allocation.nodes) if allocation else [socket.gethostname()]
-    reports, failures = _check_nodes(result.nodes, allocation, options)
+    reports, failures = _check_nodes(result.nodes, allocation, seconds, accelerator)
     result.findings += [*failures, *comparison.merged_findings(reports)]
     if reports:
         result.findings += comparison.differences(reports)
@@ -66,13 +59,12 @@ def run_preflight(options: Options) -> Result:
     elif allocation and not failures:
         result.findings += slurm.plain_srun_cpu_masks(allocation, sys.executable)
         result.findings += slurm.srun_plugin(allocation, reports[0].srun_plugin)
-    if options.collective and not failures:
+    if with_collectives and not failures:
         for job in collective.jobs_to_try(reports, allocation):
-            findings, passed = collective.run_job(job, options.timeout_seconds)
+            findings, passed = collective.run_job(job, seconds)
             known = {finding.id for finding in result.findings}
             result.findings += [finding for finding in findings if finding.id not in known]
             result.passed += passed
-    result.findings = most_severe_first(result.findings)
     return result
 
 
@@ -86,10 +78,12 @@ def _own_rank() -> str | None:
 
 
 def _check_nodes(
-    nodes: Sequence[str], allocation: slurm.Allocation | None, options: Options
+    nodes: Sequence[str],
+    allocation: slurm.Allocation | None,
+    seconds: float,
+    accelerator: str | None,
 ) -> tuple[list[NodeReport], list[Finding]]:
-    seconds = options.timeout_seconds
-    arguments = (options.accelerator or "", str(len(nodes)), str(seconds / 2))
+    arguments = (accelerator or "", str(len(nodes)), str(seconds / 2))
     command = children.python_command("preflight.on_node", *arguments)
     if allocation:
         outcome = allocation.on_each_node(command)

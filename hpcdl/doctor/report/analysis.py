@@ -52,9 +52,9 @@ class _Tally:
         self._totals.note_moment(operation.first_ready)
         self._totals.note_moment(end)
         if 0 in operation.arrivals or not operation.arrivals:
-            self._totals.add_transfer(start, end)
+            self._totals.add(start, end, moving=1)
             if blocked is not None:
-                self._totals.add_blocked(blocked, end)
+                self._totals.add(blocked, end, blocked=1)
         self._totals.flush_if_full()
         if len(operation.arrivals) > 1:
             self._add_arrivals(operation)

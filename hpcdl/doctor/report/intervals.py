@@ -22,11 +22,9 @@ class IntervalTotals:
     def note_moment(self, time: float) -> None:
         self._edges.append((time, 0, 0))
 
-    def add_blocked(self, start: float, end: float) -> None:
-        self._add(start, end, 1, 0)
-
-    def add_transfer(self, start: float, end: float) -> None:
-        self._add(start, end, 0, 1)
+    def add(self, start: float, end: float, *, blocked: int = 0, moving: int = 0) -> None:
+        if start < end:
+            self._edges += ((start, blocked, moving), (end, -blocked, -moving))
 
     def close(self) -> float:
         """Returns the time from the first moment to the last."""
@@ -35,10 +33,6 @@ class IntervalTotals:
 
     def total(self, kind: int) -> float:
         return sum(each[kind] for each in self.slices)
-
-    def _add(self, start: float, end: float, blocked: int, moving: int) -> None:
-        if start < end:
-            self._edges += ((start, blocked, moving), (end, -blocked, -moving))
 
     def flush_if_full(self) -> None:
         """Intervals come out of order, so the newer half stays open. One that reaches back past
