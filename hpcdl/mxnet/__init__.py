@@ -8,6 +8,7 @@ from hpcdl.mxnet.consistency import check_consistency
 from hpcdl.mxnet.optimizer import DistributedOptimizer, DistributedTrainer
 from hpcdl.runtime.api import exports
 from hpcdl.runtime.api.exports import *  # noqa: F403
+from hpcdl.runtime.api.submodules import add_submodules
 
 __all__ = [
     "Compression",
@@ -18,3 +19,5 @@ __all__ = [
 ]
 __all__ += exports.__all__
 __all__ += collectives.__all__
+
+add_submodules(__name__, {"functions": __name__, "mpi_ops": __name__})

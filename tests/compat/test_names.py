@@ -29,6 +29,9 @@ def test_the_names_are_hpcdls_objects(python):
             assert getattr(hvd, name) is getattr(hpcdl.torch, name), name
         for name in "size rank poll synchronize Sum Adasum is_homogeneous allreduce_async_".split():
             assert getattr(hvd.mpi_ops, name) is getattr(hvd, name), name
+            assert getattr(hpcdl.torch.mpi_ops, name) is getattr(hvd, name), name
+        from hpcdl.torch.functions import broadcast_optimizer_state
+        from hpcdl.torch.mpi_ops import allgather_async
         from horovod.common import basics, exceptions, process_sets, util
         from horovod.torch.compression import Compressor, FP16Compressor, NoneCompressor
         from horovod.torch.functions import allgather_object, broadcast_parameters
@@ -52,6 +55,10 @@ def test_the_names_are_hpcdls_objects(python):
         assert issubclass(state.TorchState, ObjectState) and issubclass(ObjectState, State)
         assert exceptions.HostsUpdatedInterrupt is hpcdl.elastic.HostsUpdatedInterrupt
     """)
+
+
+def test_a_submodule_can_be_the_first_import(python):
+    python("import horovod.torch.elastic.state as state; state.TorchState")
 
 
 @pytest.mark.parametrize(

@@ -282,7 +282,8 @@ def case_errors_and_horovods_names():
     import horovod.mxnet
 
     assert all(getattr(horovod.mxnet, name) is getattr(hvd, name) for name in hvd.__all__)
-    assert horovod.mxnet.mpi_ops.allreduce is hvd.allreduce
+    assert horovod.mxnet.mpi_ops.allreduce is hvd.mpi_ops.allreduce is hvd.allreduce
+    assert horovod.mxnet.functions.broadcast_object is hvd.functions.broadcast_object
     assert horovod.mxnet.compression.Compression is hvd.Compression
 
 

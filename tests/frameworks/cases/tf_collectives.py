@@ -1,5 +1,6 @@
 """TensorFlow's collectives: gradients, graphs, and what the shared suite lacks."""
 
+import pickle
 import time
 import warnings
 from functools import partial
@@ -313,3 +314,9 @@ def case_horovods_names():
     assert functions.broadcast_variables is hvd.broadcast_variables
     assert sync_batch_norm.SyncBatchNormalization is hvd.SyncBatchNormalization
     assert mpi_ops._allreduce(1) == SIZE and extension_available("tensorflow")
+    assert hvd.mpi_ops.allreduce is hvd.allreduce and hvd.compression is compression
+    assert hvd.functions.broadcast_variables is hvd.broadcast_variables
+    # As 0.1.0 pickled them, say among a checkpoint's options.
+    assert pickle.loads(b"chpcdl.tensorflow.compression\nFP16Compressor\n.") is hvd.Compression.fp16
+    layer = pickle.loads(b"chpcdl.tensorflow.sync_batch_norm\nSyncBatchNormalization\n.")
+    assert layer is hvd.SyncBatchNormalization

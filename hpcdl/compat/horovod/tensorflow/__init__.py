@@ -1,18 +1,9 @@
 """`import horovod.tensorflow as hvd` gives the objects of `hpcdl.tensorflow`."""
 
-from hpcdl import tensorflow as _front_end
+from hpcdl.runtime.api.submodules import add_submodules
 from hpcdl.tensorflow import *  # noqa: F403
 
-from ..common.timeline import start_timeline, stop_timeline
-from . import compression, functions, mpi_ops, sync_batch_norm, util
+from . import mpi_ops, util  # noqa: F401
 
-__all__ = [
-    "compression",
-    "functions",
-    "mpi_ops",
-    "start_timeline",
-    "stop_timeline",
-    "sync_batch_norm",
-    "util",
-]
-__all__ += _front_end.__all__
+_NAMES = ["compression", "elastic", "functions", "sync_batch_norm"]
+add_submodules(__name__, {name: f"hpcdl.tensorflow.{name}" for name in _NAMES})

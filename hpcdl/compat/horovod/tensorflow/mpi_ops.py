@@ -5,8 +5,6 @@ from typing import Any
 from hpcdl import tensorflow as _front_end
 from hpcdl.tensorflow import *  # noqa: F403
 
-from ..common.timeline import start_timeline, stop_timeline  # noqa: F401
-
 
 def _allreduce(
     tensor: Any, name: str | None = None, op: int = _front_end.Sum, **options: Any

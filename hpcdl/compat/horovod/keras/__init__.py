@@ -1,9 +1,0 @@
-"""`import horovod.keras as hvd` gives the objects of `hpcdl.keras`."""
-
-from hpcdl import keras as _front_end
-from hpcdl.keras import *  # noqa: F403
-
-from ..common.timeline import start_timeline, stop_timeline
-
-__all__ = ["start_timeline", "stop_timeline"]
-__all__ += _front_end.__all__

@@ -1,1 +1,0 @@
-from hpcdl.keras.callbacks import *  # noqa: F403

@@ -1,1 +1,0 @@
-from hpcdl.mxnet.compression import *  # noqa: F403

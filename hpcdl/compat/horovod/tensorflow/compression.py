@@ -1,1 +1,0 @@
-from hpcdl.tensorflow_ops.compression import *  # noqa: F403

@@ -1,1 +1,0 @@
-from hpcdl.tensorflow.elastic import *  # noqa: F403

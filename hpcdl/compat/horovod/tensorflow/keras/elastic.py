@@ -1,1 +1,0 @@
-from hpcdl.keras.elastic import *  # noqa: F403

@@ -1,1 +1,0 @@
-from hpcdl.torch.compression import *  # noqa: F403

@@ -1,1 +1,0 @@
-from hpcdl.torch.elastic import *  # noqa: F403

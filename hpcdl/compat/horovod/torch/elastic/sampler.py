@@ -1,3 +1,0 @@
-from hpcdl.torch.elastic.sampler import ElasticSampler
-
-__all__ = ["ElasticSampler"]

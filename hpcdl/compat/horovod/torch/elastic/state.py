@@ -1,1 +1,0 @@
-from hpcdl.torch.elastic.state import *  # noqa: F403

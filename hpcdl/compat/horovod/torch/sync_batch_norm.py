@@ -1,3 +1,0 @@
-from hpcdl.torch.sync_batch_norm import SyncBatchNorm
-
-__all__ = ["SyncBatchNorm"]
