@@ -30,9 +30,9 @@ def handler_of(value: Any) -> StateHandler | None:
         return _OptimizerHandler(value, _optimizer_variables, backend.v1_session())
     if isinstance(value, keras.layers.Layer):
         return _ModelHandler(value, _model_variables, backend.v1_session())
-    return (
-        VariablesHandler(value, lambda v: [v], backend.v1_session()) if is_variable(value) else None
-    )
+    if is_variable(value):
+        return VariablesHandler(value, lambda variable: [variable], backend.v1_session())
+    return None
 
 
 def _extra_optimizers(model: Any) -> list[Any]:

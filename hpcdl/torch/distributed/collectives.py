@@ -100,19 +100,10 @@ class Collectives:
         op, factor = _arithmetic(reduction)
         if len(tensors) == 1 and tensors[0].is_sparse and factor == 1:
             return self._sparse_allreduce(tensors[0], op)
-        single = len(tensors) == 1
+        how, single = (self.name, op, factor, 1.0, self.process_set), len(tensors) == 1
         return Task(
             lambda urgency, done: operations.allreduce(
-                tensors,
-                self.name,
-                op,
-                factor,
-                1.0,
-                self.process_set,
-                urgency,
-                in_place,
-                single,
-                done,
+                tensors, *how, urgency, in_place, single, done
             ),
             tensors,
         )

@@ -1,16 +1,14 @@
-"""The copies of state dicts that an elastic state keeps and hands on."""
+"""The copies of state dicts that an elastic state keeps."""
 
 from __future__ import annotations
 
 import copy
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from hpcdl.runtime.process_sets import global_process_set
-from hpcdl.torch.state_dicts import broadcast_state_dict, is_plain, replace_each
+from hpcdl.torch.state_dicts import is_plain
 
 _IMMUTABLE = (int, float, bool, str, type(None))
 
@@ -41,12 +39,3 @@ def _fits(old: Any, new: Tensor) -> bool:
         and is_plain(new)
         and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
     )
-
-
-def on_cpu(value: Any) -> Any:
-    return replace_each(value, Tensor, lambda tensor: tensor.detach().cpu())
-
-
-def broadcast(value: Any, source: int, device: torch.device) -> Any:
-    """The source's value. What it has on a GPU arrives on `device`."""
-    return broadcast_state_dict(value, source, device, "hpcdl.elastic.state", global_process_set)

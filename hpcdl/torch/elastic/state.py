@@ -18,6 +18,7 @@ from hpcdl.elastic.handlers import (
 )
 from hpcdl.elastic.state import ObjectState
 from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.process_sets import global_process_set
 from hpcdl.torch.elastic import gradients, snapshots
 from hpcdl.torch.elastic.sampler import ElasticSampler
 from hpcdl.torch.nested_optimizers import (
@@ -26,7 +27,7 @@ from hpcdl.torch.nested_optimizers import (
     load_in_place,
     omitted_state,
 )
-from hpcdl.torch.state_dicts import device_of, replace_each
+from hpcdl.torch.state_dicts import broadcast_state_dict, device_of, replace_each
 
 __all__ = [
     "ModelStateHandler",
@@ -55,13 +56,13 @@ class _TensorsHandler(StateHandler):
         self._write(self._saved)
 
     def sync(self) -> None:
-        device = device_of(self._parameters())
-        received = snapshots.broadcast(self._read(), self.source, device)
+        device, name = device_of(self._parameters()), "hpcdl.elastic.state"
+        received = broadcast_state_dict(self._read(), self.source, device, name, global_process_set)
         if lifecycle.rank() != self.source:
             self._write(received)
 
     def commit_contents(self) -> Any:
-        return snapshots.on_cpu(self._saved)
+        return replace_each(self._saved, Tensor, lambda tensor: tensor.detach().cpu())
 
     def load_commit_contents(self, contents: Any) -> None:
         self._write(contents)
