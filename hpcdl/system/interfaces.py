@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from pathlib import Path
 
 import psutil
 
@@ -10,6 +11,7 @@ from hpcdl.common import settings
 from hpcdl.common.errors import InitError
 
 LOOPBACK = "127.0.0.1"
+_SYSFS = "/sys/class/net"
 
 
 def candidates() -> dict[str, str]:
@@ -20,8 +22,7 @@ def candidates() -> dict[str, str]:
         chosen = [name for name in named if name in found]
     else:
         outward = (name for name in found if not found[name].startswith("127."))
-        speeds = {name: state.speed for name, state in psutil.net_if_stats().items()}
-        chosen = sorted(outward, key=lambda name: speeds.get(name, 0), reverse=True)
+        chosen = sorted(outward, key=_speed, reverse=True)
     if not chosen:
         lack = f"interface named {' or '.join(named)}" if named else "interface to other hosts"
         raise InitError(
@@ -42,6 +43,14 @@ def ipv4_addresses() -> dict[str, str]:
 def any_addresses() -> dict[str, str]:
     """Also of those with only an IPv6 address, which NCCL and Gloo can use."""
     return _addresses(socket.AF_INET6) | _addresses(socket.AF_INET)
+
+
+def _speed(name: str) -> int:
+    # Before 5.9.3, psutil keeps only 16 bits of it, so that 200 Gb/s count for less than 10.
+    try:
+        return int(Path(_SYSFS, name, "speed").read_text())
+    except (OSError, ValueError):
+        return 0
 
 
 def _addresses(family: socket.AddressFamily) -> dict[str, str]:
