@@ -70,10 +70,14 @@ class Collectives(Generic[T]):
 
         `op` is Average unless given. `average` is its older spelling.
         """
-        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
+        op, pre, post = reduce_op(average, op), prescale_factor, postscale_factor
         if compression is not NoneCompressor or self._has_gradient(tensor):
+            how = name, op, pre, post, process_set
             return self._reduce_compressed(self._allreduce, [tensor], compression, how)[0]
-        result: T = self.operations.allreduce([tensor], *how, BLOCKING, False, True)
+        # A single tensor's arguments are spelled out, since a call with *how is slower.
+        result: T = self.operations.allreduce(
+            [tensor], name, op, pre, post, process_set, BLOCKING, False, True
+        )
         return result
 
     def allreduce_(
@@ -122,8 +126,11 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """`allreduce` in place, returning a handle."""
-        how = name, reduce_op(average, op), prescale_factor, postscale_factor, process_set
-        return hand_out(self.operations.allreduce_in_place(tensor, *how, PROMPT))
+        op = reduce_op(average, op)
+        pending = self.operations.allreduce_in_place(
+            tensor, name, op, prescale_factor, postscale_factor, process_set, PROMPT
+        )
+        return hand_out(pending)
 
     def grouped_allreduce(
         self,

@@ -61,12 +61,6 @@ def submit(
     return finish(handle) if urgency == BLOCKING else Pending(handle, finish)
 
 
-def _members_of(process_set: ProcessSet) -> list[int]:
-    if session.active is None or getattr(process_set, "_queue", None) is None:
-        explain_unusable(process_set)
-    return process_set.ranks
-
-
 def barrier(process_set: ProcessSet, urgency: int, on_done: Callback | None = None) -> Any:
     return submit(_BARRIER, process_set, urgency, None, [], None, lambda _: None, on_done)
 
@@ -158,7 +152,7 @@ class Operations(ABC, Generic[T]):
             source = self._source(tensor, in_place)
             if source is tensor:
                 target = tensor if in_place else self.empty_like(tensor)
-                return [self._describe(tensor, tensor, target)], (target, tensor), None
+                return [self.describe(tensor, target)], (target, tensor), None
             sources = [source]
         else:
             sources = [self._source(tensor, in_place) for tensor in tensors]
@@ -214,8 +208,8 @@ class Operations(ABC, Generic[T]):
         urgency: int,
     ) -> Any:
         active, queue = session.active, getattr(process_set, "_queue", None)
-        description = None if active is None or active.dropped else self.describe_plain(tensor)
-        if active is None or queue is None or description is None:
+        description = self.describe_plain(tensor)
+        if active is None or active.dropped or queue is None or description is None:
             how = name, op, prescale, postscale, process_set, urgency
             return self.allreduce([tensor], *how, True, True)
         handle = active.engine.submit(
@@ -329,8 +323,9 @@ class Operations(ABC, Generic[T]):
         single: bool,
         on_done: Callback | None = None,
     ) -> Any:
-        ranks = _members_of(process_set)
-        members, place = len(ranks), ranks.index(session.current().rank)
+        if session.active is None or getattr(process_set, "_queue", None) is None:
+            explain_unusable(process_set)
+        members, place = len(process_set.ranks), process_set.ranks.index(session.active.rank)
         tensors, sources, targets, described = list(tensors), [], [], []
         for tensor in tensors:
             sources.append(source := self._source(tensor))
