@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Callable, Generic, TypeVar
+from typing import Any, Callable, Generic, TypeVar
 
 from hpcdl import _core
 from hpcdl.common.errors import InitError
@@ -260,36 +260,7 @@ TIMELINE_MARK_CYCLES = Setting(
     horovod_name="TIMELINE_MARK_CYCLES",
 )
 
-ALL: list[Setting[str] | Setting[int]] = [
-    TRANSPORT,
-    MPI_HOME,
-    MPI_LIBRARY,
-    MPI_STACKS,
-    START_TIMEOUT,
-    HOSTNAME,
-    HEARTBEAT_TIMEOUT_SECONDS,
-    NETWORK_INTERFACES,
-    PORT,
-    KEY_FILE,
-    SEPARATE_WORLDS,
-    ELASTIC_TIMEOUT,
-    ELASTIC_CHECKPOINT,
-    ELASTIC_CHECKPOINT_SECONDS,
-    CHUNK_BYTES,
-    FUSION_BYTES,
-    CACHE_CAPACITY,
-    GPU_ROUTE,
-    GPU_WINDOW_BYTES,
-    GPU_LIBRARY,
-    NCCL_LIBRARY,
-    NCCL_TIMEOUT_SECONDS,
-    STALL_WARNING_SECONDS,
-    STALL_SHUTDOWN_SECONDS,
-    STALL_IDLE_SECONDS,
-    STALL_CHECK_DISABLE,
-    TIMELINE,
-    TIMELINE_MARK_CYCLES,
-]
+ALL: list[Setting[Any]] = [each for each in list(globals().values()) if isinstance(each, Setting)]
 
 
 def stall_limits() -> dict[str, int]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from hpcdl.common import settings
 from hpcdl.common.errors import CollectiveError, MismatchError
+from hpcdl.control.messages import StrayCollective
 from hpcdl.elastic.errors import HostsUpdatedInterrupt, InterruptAfterCommit, StateLostError
 from hpcdl.elastic.state import State
 from hpcdl.runtime import driver_link, session
@@ -75,8 +76,8 @@ def _initialize_again() -> None:
 
 def _unused_name(path: str) -> str:
     """A job that trains twice must not resume the second time from the first."""
-    if (world := driver_link.world()) and world.program > 1:
-        path += f".program{world.program}"
+    if driver_link.world() and (program := driver_link.link().program) > 1:
+        path += f".program{program}"
     _process.files_from_setting[path] += 1
     number = _process.files_from_setting[path]
     return path if number == 1 else f"{path}.{number}"
@@ -89,7 +90,7 @@ def _await_newcomers(is_first: bool) -> None:
         return
     if unfinished := _barrier_unless_deadlocked("arrival"):
         if not is_first:
-            driver_link.link().report_stray_collective()
+            driver_link.link().send(StrayCollective(world.generation))
         unfinished.wait()
 
 
@@ -163,7 +164,7 @@ class _Attempts:
             is_first = False
 
     def _is_worth_retrying(self, error: CollectiveError) -> bool:
-        is_a_bug = isinstance(error, MismatchError) or session.state[session.Stop].by_stall
+        is_a_bug = isinstance(error, MismatchError) or session.state.has_stalled
         keeps_failing = self._failure_weight >= _FAILURE_LIMIT
         return driver_link.is_elastic() and not is_a_bug and not keeps_failing
 
@@ -220,10 +221,11 @@ class _Attempts:
 
     def _gather_status(self) -> list[_RankStatus]:
         """Also gives up on a failure that repeats though no rank is lost."""
-        commits, world = self._state._commits, driver_link.world()
+        commits = self._state._commits
         weight = _FAILURE_WEIGHTS.get(commits - self._commits_at_start)
         failure_weight = self._failure_weight + weight if weight and self._failure else 0
-        came_late = world is not None and world.started_late and not _process.has_been_synced
+        started_late = driver_link.world() is not None and driver_link.link().started_late
+        came_late = started_late and not _process.has_been_synced
         own = _RankStatus(
             _process.id, self._function, commits, self._needs_sync, came_late, failure_weight
         )

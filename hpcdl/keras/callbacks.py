@@ -43,7 +43,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._local = list(local_variables or ())
         self._sent: set[int] = set()
         self._watched: dict[int, Any] = {}
-        self._world: driver_link.World | None = None
+        self._world: object = None
 
     def register_local_var(self, var: Any) -> None:
         """Exempts a variable from the broadcast."""

@@ -9,7 +9,6 @@ import queue
 import socket
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from hpcdl import _core
 from hpcdl.common import settings
@@ -17,26 +16,11 @@ from hpcdl.common.errors import InitError
 from hpcdl.control import handshake, messages
 from hpcdl.control.channel import Channel
 from hpcdl.control.job_folder import WORKER_VARIABLE, JobFolder
+from hpcdl.control.messages import NewWorld
 from hpcdl.control.secondary_failure import Reporter
 from hpcdl.control.store import Store
 
 _LAUNCHER_LOST = "the launcher has gone, or cannot be reached"
-
-
-@dataclass(frozen=True)
-class World:
-    """One generation of a job, as the driver has announced it to this rank."""
-
-    generation: int
-    rank: int
-    hosts: list[str]
-    secret: bytes
-    slots: list[int]
-    program: int
-    """From 1. A worker that is a shell script may run several, one after another."""
-    has_newcomers: bool
-    started_late: bool
-    """Whether this process joined a job that was already running."""
 
 
 def configuration() -> messages.LaunchConfiguration | None:
@@ -55,13 +39,17 @@ def pending_change() -> int:
     return _link.change if _link else 0
 
 
-def world() -> World | None:
+def world() -> NewWorld | None:
     return _link.world if _link else None
 
 
 class DriverLink:
     def __init__(self, folder: JobFolder, worker: int) -> None:
-        self.world: World | None = None
+        self.world: NewWorld | None = None
+        self.program = 1
+        """A worker that is a shell script may run several, one after another."""
+        self.started_late = False
+        """Whether this process joined a job that was already running."""
         self.change = 0
         self.reporter = Reporter(folder, worker)
         self._worker = worker
@@ -70,7 +58,8 @@ class DriverLink:
         self._side_channel: list[socket.socket] = []
         self._loss: str | None = None
         self._is_leaving = False
-        self._answers: queue.SimpleQueue[tuple[World, Store] | BaseException] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[tuple[NewWorld, Store] | BaseException]
+        self._answers = queue.SimpleQueue()
         try:
             with socket.socket(socket.AF_UNIX) as link:
                 link.connect(folder.agent_address())
@@ -82,7 +71,7 @@ class DriverLink:
         self._channel.listen(self._hear)
         self.send(messages.Hello())
 
-    def next_world(self) -> tuple[World, Store]:
+    def next_world(self) -> tuple[NewWorld, Store]:
         """Waits until all other ranks have asked too."""
         self.send(messages.Ready(settings.START_TIMEOUT.get()))
         answer = self._answers.get()
@@ -106,10 +95,6 @@ class DriverLink:
         self._engine = weakref.ref(engine)
         self._stop_after_loss()
 
-    def report_stray_collective(self) -> None:
-        assert self.world
-        self.send(messages.StrayCollective(self.world.generation))
-
     def leave(self) -> None:
         self._is_leaving = True
         self._channel.close()
@@ -117,7 +102,7 @@ class DriverLink:
     def _hear(self, message: messages.Message | None) -> None:
         if isinstance(message, messages.Heartbeat):
             self.send(message)
-        elif isinstance(message, messages.NewWorld):
+        elif isinstance(message, NewWorld):
             self._enter(message)
         elif isinstance(message, messages.Gathered) and self._store:
             self._store.deliver(message)
@@ -135,18 +120,17 @@ class DriverLink:
             self._answers.put(InitError(_LAUNCHER_LOST))
             self._break(_LAUNCHER_LOST, stops=True)
 
-    def _enter(self, new: messages.NewWorld) -> None:
+    def _enter(self, new: NewWorld) -> None:
         generation, rank = new.generation, new.workers.index(self._worker)
-        program = new.programs[rank]
-        is_late = self.world.started_late if self.world else generation > 1 and program == 1
-        self.world = World(
-            generation, rank, new.hosts, new.secret, new.slots, program, new.has_newcomers, is_late
-        )
+        self.program = new.programs[rank]
+        if self.world is None:
+            self.started_late = generation > 1 and self.program == 1
+        self.world = new
         self._store = Store(
             rank, len(new.hosts), lambda entry: self.send(messages.Contribution(entry, generation))
         )
         self.change, self._engine, self._loss = 0, None, None
-        self._answers.put((self.world, self._store))
+        self._answers.put((new, self._store))
 
     def _break(self, reason: str, stops: bool) -> None:
         if self._store:

@@ -113,7 +113,7 @@ def _start(active: session.Session, index: int) -> None:
 
 def _raise_unless_known(cause: bytes, rank: int) -> None:
     """Interrupts the main thread, which could otherwise save a checkpoint of garbage."""
-    if session.active is None or session.active.gpu is None or session.state[session.Stop].is_known:
+    if session.active is None or session.active.gpu is None or session.state.stop_is_known:
         return
     if isinstance(sys.exc_info()[1], errors.StoppedError):  # it came from autograd's thread
         return

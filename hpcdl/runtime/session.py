@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 from collections import Counter
@@ -22,11 +21,18 @@ NOT_INITIALIZED = "hpcdl has not been initialized, or has been shut down; call i
 class State(dict[type, Any]):
     """What higher layers keep for one session: `session.state[Kind]` is its one `Kind()`."""
 
-    __slots__ = ("handles",)
+    __slots__ = ("__dict__", "handles")  # a slot is quicker to reach
 
     def __init__(self) -> None:
         self.handles: dict[int, Any] = {}
-        """The pending operations that have one. As an attribute, it is quicker to reach."""
+        """The pending operations that have one."""
+        self.highest_dropped_handle = 0
+        self.stop_is_known = False
+        """Whether the program's main thread has been told that the job has stopped."""
+        self.has_stalled = False
+        """Whether a stall has ended the job, however a framework has wrapped the error."""
+        self.report_stop: Callable[[int, bool], None] = lambda rank, stalled: None
+        """Tells the launcher which rank stopped the job, and whether by a stall."""
 
     def __missing__(self, kind: type) -> Any:
         return self.setdefault(kind, kind())
@@ -47,23 +53,9 @@ class Session:
     mpi_network: _core.Transport | None = None
     slots: Sequence[int] | None = None
     """Each rank's local rank, where that is not its position on its host."""
-    report_stop: Callable[[int, bool], None] | None = None
-    """Tells the launcher which rank stopped the job, and whether by a stall."""
     gpu: int | None = None
     dropped: dict[int, Any] = field(default_factory=dict)
     """By the core's number, the pending operations whose handles the program has dropped."""
-    state: State = field(default_factory=State)
-
-
-@dataclass
-class Stop:
-    """What this rank has learned of its job's end."""
-
-    is_known: bool = False
-    """Whether the program's main thread has been told."""
-    by_stall: bool = False
-    """However a framework has wrapped the error."""
-    report: Callable[[int, bool], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -102,8 +94,8 @@ active: Session | None = None
 place: Place | None = None
 """A forked child, such as a data loader's worker, keeps this but has no session."""
 state = State()
-"""The latest session's. It lasts until the next `init()`, since after `shutdown()` handles can
-still be synchronized, and the exit asks why the job stopped.
+"""The latest session's. It lasts from one `init()` to the next, since after `shutdown()` handles
+can still be synchronized, and the exit asks why the job stopped.
 """
 before_init: list[Callable[[], None]] = []
 """For a front end whose objects outlive a session, and may still wait for its operations."""
@@ -118,9 +110,8 @@ def release_previous() -> None:
 
 
 def begin(new: Session) -> None:
-    global active, place, state
-    new.state[Stop].report = new.report_stop
-    active, place, state = new, Place.of(new.rank, new.hosts, new.slots), new.state
+    global active, place
+    active, place = new, Place.of(new.rank, new.hosts, new.slots)
 
 
 def end() -> Session | None:
@@ -142,12 +133,9 @@ os.register_at_fork(after_in_child=_disown_in_child)
 
 def stopped_error(message: str, rank: int, stalled: bool = False) -> errors.StoppedError:
     """The core makes its StoppedErrors here, so that the launcher hears of the root cause."""
-    stop = state[Stop]
-    stop.is_known |= threading.current_thread() is threading.main_thread()
-    stop.by_stall |= stalled
-    if stop.report is not None:
-        with contextlib.suppress(OSError):  # the launcher may be what has gone
-            stop.report(rank, stalled)
+    state.stop_is_known |= threading.current_thread() is threading.main_thread()
+    state.has_stalled |= stalled
+    state.report_stop(rank, stalled)
     kind = errors.StalledError if stalled else errors.StoppedError
     return kind(errors.stopped_prefix + message, rank)
 

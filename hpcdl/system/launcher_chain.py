@@ -41,9 +41,9 @@ class _Launcher:
         return any(environment.get(name) != parents.get(name) for name in names)
 
 
-def _mvapich(name: str, marker: str, prefix: str) -> _Launcher:
+def _of_mpi(name: str, prefix: str) -> _Launcher:
     world = f"{prefix}_COMM_WORLD"
-    return _Launcher(name, marker, f"{world}_RANK", f"{world}_SIZE", f"{world}_LOCAL_SIZE")
+    return _Launcher(name, f"{world}_RANK", f"{world}_RANK", f"{world}_SIZE", f"{world}_LOCAL_SIZE")
 
 
 _TORCH_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
@@ -61,16 +61,10 @@ _LAUNCHERS = (
     _Launcher(
         "torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", _TORCH_JOB
     ),
-    _Launcher(
-        "Open MPI's mpirun",
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-    ),
+    _of_mpi("Open MPI's mpirun", "OMPI"),
     _Launcher("Hydra's mpiexec", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    _mvapich("mpirun_rsh", "MV2_COMM_WORLD_RANK", "MV2"),
-    _mvapich("mpirun_rsh", "MVP_COMM_WORLD_RANK", "MVP"),
+    _of_mpi("mpirun_rsh", "MV2"),
+    _of_mpi("mpirun_rsh", "MVP"),
 )
 SRUN = _Launcher(
     "srun",
@@ -111,16 +105,17 @@ def launches(environment: Mapping[str, str], process: int) -> Iterator[tuple[Lau
     rest = [launcher for launcher in _LAUNCHERS if launcher.marker in environment]
     task = ancestry.slurm_task(environment)
     for parent in ancestry.ancestors(process):
-        # The parent lacks what it has set itself. Slurm sets no other launcher's variables.
-        if process == task:
-            parents = ancestry.first_environment(process)
-            rest = [launcher for launcher in rest if launcher.has_set(environment, parents)]
+        if not rest:
             break
-        if rest:
-            parents = ancestry.first_environment(parent)
-            for launcher in [each for each in rest if each.has_set(environment, parents)]:
-                rest.remove(launcher)
-                yield read(launcher, environment), process
+        # The parent lacks what it has set itself. Slurm sets no other launcher's variables.
+        parents = ancestry.first_environment(process if process == task else parent)
+        newly_set = [launcher for launcher in rest if launcher.has_set(environment, parents)]
+        if process == task:
+            rest = newly_set
+            break
+        for launcher in newly_set:
+            rest.remove(launcher)
+            yield read(launcher, environment), process
         process = parent
     yield from ((read(launcher, environment), 0) for launcher in rest)
     if ancestry.is_srun_task(environment):

@@ -18,7 +18,7 @@ _OWN_FOLDERS = (Path(__file__).parents[2], Path(os.__file__).parent)
 def say(speaker: str, event: str, error: BaseException) -> None:
     """A rank that only follows another's failure does not speak as a cause."""
     with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr may be gone
-        if not session.state[session.Stop].is_known:
+        if not session.state.stop_is_known:
             sys.stderr.write(f"hpcdl: {speaker} {event}{_place_of(error)}\n")
         sys.stderr.flush()
     _core.say_recent_operations()

@@ -43,9 +43,8 @@ def init(
         if session.place is not None:
             return
         session.release_previous()
-        active = startup.start(comm, transport, launch)
-        session.begin(active)
-        _core.install_crash_handlers(active.engine)
+        startup.start(comm, transport, launch)
+        _core.install_crash_handlers(session.current().engine)
         try:
             set_registry.register_at_init(wanted)
             timeline.start_at_init()
@@ -53,7 +52,7 @@ def init(
             _stop(f"failed in init(): {_summary(error)}", everyone=False)
             if not isinstance(error, StoppedError):
                 raise
-            if driver_link.is_elastic() and not session.state[session.Stop].by_stall:
+            if driver_link.is_elastic() and not session.state.has_stalled:
                 return init(comm, wanted, transport=transport, launch=launch)
             raise InitError(f"init() failed because {error}") from None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl import _core
@@ -16,16 +15,10 @@ from hpcdl.runtime import driver_link, session
 _DYNAMIC = "DYNAMIC"
 
 
-@dataclass(frozen=True)
-class _Request:
-    path: Path
-    mark_cycles: bool
-
-
-@dataclass
 class _Timeline:
-    request: _Request | None = None
-    setting_at_init: str = ""
+    path: Path | None = None
+    mark_cycles = False
+    setting_at_init = ""
 
 
 # It outlives a session, and every rank keeps it, since any may be rank 0 after the next init().
@@ -44,15 +37,14 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
             "start_timeline() needs HPCDL_TIMELINE or HOROVOD_TIMELINE to be set before init(), "
             "usually to DYNAMIC"
         )
-    request = _Request(_resolved(file_path), bool(mark_cycles))
-    if _timeline.request is None or _timeline.request.path != request.path:
-        _start(request.path, request.mark_cycles)
-        _timeline.request = request
+    if (path := _resolved(file_path)) != _timeline.path:
+        _start(path, bool(mark_cycles))
+        _timeline.path, _timeline.mark_cycles = path, bool(mark_cycles)
 
 
 def stop_timeline() -> None:
     """Ends the timeline, if there is one. On rank 0 the file is complete when this returns."""
-    _timeline.request = None
+    _timeline.path = None
     _core.stop_timeline(session.current().engine)
 
 
@@ -60,11 +52,16 @@ def start_at_init() -> None:
     setting, mark_cycles = settings.TIMELINE.get(), bool(settings.TIMELINE_MARK_CYCLES.get())
     is_new = setting != _timeline.setting_at_init
     if is_new:
-        _timeline.request = (
-            None if setting in ("", _DYNAMIC) else _Request(_resolved(setting), mark_cycles)
-        )
-    if _timeline.request is not None and session.current().rank == 0:
-        (_resume if _has_history(is_new) else _begin)(_timeline.request)
+        _timeline.path = None if setting in ("", _DYNAMIC) else _resolved(setting)
+        _timeline.mark_cycles = mark_cycles
+    if (path := _timeline.path) and session.current().rank == 0:
+        resumes = _has_history(is_new)
+        try:
+            _start(_unused(path) if resumes else path, _timeline.mark_cycles)
+        except OSError as error:
+            if not resumes:  # a job that is recovering does not fail over its timeline
+                raise InitError(error.strerror) from None
+            print(f"hpcdl: {error.strerror}", file=sys.stderr)
     _timeline.setting_at_init = setting
 
 
@@ -73,21 +70,6 @@ def _has_history(setting_is_new: bool) -> bool:
     world = driver_link.world()
     is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     return not setting_is_new or is_requeued or (world is not None and world.generation > 1)
-
-
-def _begin(request: _Request) -> None:
-    try:
-        _start(request.path, request.mark_cycles)
-    except OSError as error:
-        raise InitError(error.strerror) from None
-
-
-def _resume(request: _Request) -> None:
-    """A job that is recovering does not fail over its timeline."""
-    try:
-        _start(_unused(request.path), request.mark_cycles)
-    except OSError as error:
-        print(f"hpcdl: {error.strerror}", file=sys.stderr)
 
 
 def _resolved(path: str | os.PathLike[str]) -> Path:

@@ -16,6 +16,7 @@ from hpcdl.common.errors import InitError
 from hpcdl.control.messages import Decisions, RankInfo
 from hpcdl.control.secondary_failure import Reporter
 from hpcdl.runtime.bootstrap.node_meeting import Links, NodeMeeting
+from hpcdl.runtime.session import Session
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,10 @@ class Bootstrap(abc.ABC):
     """A way in which the ranks reach each other before they have engines."""
 
     reporter = Reporter()
-    slots: list[int] | None = None
-    """Each rank's local rank, if the launcher sets it."""
     mpi_thread_level: int | None = None
     mpi_network: _core.Transport | None = None
 
-    def build_engine(self, tuning: dict[str, int]) -> tuple[_core.Engine, Layout]:
+    def start(self, tuning: dict[str, int]) -> Session:
         """Collective."""
         layout = self.find_layout(tuning)
         rank, nodes = layout.rank, layout.first_ranks
@@ -56,7 +55,7 @@ class Bootstrap(abc.ABC):
             network = network if any(nodes) else None
             engine = _core.Engine(rank, nodes, layout.hosts, memory, network, sockets, **tuning)
             undo.pop_all()
-        return engine, layout
+        return Session(engine, rank, layout.hosts, self.mpi_thread_level, self.mpi_network)
 
     @abc.abstractmethod
     def find_layout(self, tuning: dict[str, int]) -> Layout: ...

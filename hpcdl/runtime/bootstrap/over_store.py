@@ -19,6 +19,7 @@ from hpcdl.runtime.bootstrap.engine_builder import Bootstrap, Layout, gather_lay
 from hpcdl.runtime.bootstrap.host_links import HostLinks, UnreachableError
 from hpcdl.runtime.bootstrap.node_meeting import Links
 from hpcdl.runtime.discovery import Launch
+from hpcdl.runtime.session import Session
 
 # Failures in a row for which the driver knew no reason, before this rank gives up.
 _ATTEMPTS = 5
@@ -49,10 +50,10 @@ class ThroughRendezvousServer(_OverStore):
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
 
-    def build_engine(self, tuning: dict[str, int]) -> tuple[_core.Engine, Layout]:
+    def start(self, tuning: dict[str, int]) -> Session:
         _load_gloo()
         with rendezvous_server.connect(self._launch) as (self._store, self._secret):
-            return super().build_engine(tuning)
+            return super().start(tuning)
 
     def find_layout(self, tuning: dict[str, int]) -> Layout:
         return gather_layout(self._store.rank, self._store.gather, tuning, self._secret)
@@ -69,12 +70,12 @@ class ThroughDriver(_OverStore):
         stalled = functools.partial(self._driver.send, messages.Stalled())
         self.reporter = Reporter(on_stall=stalled) if self._is_elastic else self._driver.reporter
 
-    def build_engine(self, tuning: dict[str, int]) -> tuple[_core.Engine, Layout]:
+    def start(self, tuning: dict[str, int]) -> Session:
         failures = 0
         while True:
             self._world, self._store = self._driver.next_world()
             try:
-                engine, layout = super().build_engine(tuning)
+                started = super().start(tuning)
             except UnreachableError as error:
                 if error.is_odd_one_out or not self._is_elastic:
                     raise
@@ -86,16 +87,16 @@ class ThroughDriver(_OverStore):
                     reason = str(error).encode(errors="backslashreplace").decode()
                     self._driver.send(messages.JoinFailed(self._world.generation, reason))
             else:
-                self._driver.guard(engine)
+                self._driver.guard(started.engine)
                 self._driver.send(messages.Joined(self._world.generation))
-                _export_place(layout)
+                _export_place(started)
                 # Scripts choose their GPU by local rank, so a newcomer must not get a survivor's.
-                self.slots = self._world.slots if self._is_elastic else None
-                return engine, layout
+                started.slots = self._world.slots if self._is_elastic else None
+                return started
 
     def find_layout(self, tuning: dict[str, int]) -> Layout:
-        world = self._world
-        return gather_layout(world.rank, self._store.gather, tuning, world.secret, world.hosts)
+        store, world = self._store, self._world
+        return gather_layout(store.rank, store.gather, tuning, world.secret, world.hosts)
 
     def connect_nodes(
         self, layout: Layout, undo: contextlib.ExitStack
@@ -121,9 +122,9 @@ def _load_gloo() -> Any:
         ) from None
 
 
-def _export_place(layout: Layout) -> None:
+def _export_place(started: Session) -> None:
     for names, value in (
-        (("HPCDL_RANK", "RANK", "HOROVOD_RANK"), layout.rank),
-        (("HPCDL_SIZE", "WORLD_SIZE", "HOROVOD_SIZE"), len(layout.hosts)),
+        (("HPCDL_RANK", "RANK", "HOROVOD_RANK"), started.rank),
+        (("HPCDL_SIZE", "WORLD_SIZE", "HOROVOD_SIZE"), len(started.hosts)),
     ):
         os.environ.update({name: str(value) for name in names if name in os.environ})

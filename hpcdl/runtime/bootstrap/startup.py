@@ -10,31 +10,22 @@ from typing import Any
 from hpcdl import _core
 from hpcdl.common import settings
 from hpcdl.common.errors import InitError
-from hpcdl.runtime import discovery, driver_link, mpi
+from hpcdl.runtime import discovery, driver_link, mpi, session
 from hpcdl.runtime.bootstrap.engine_builder import Bootstrap
 from hpcdl.runtime.bootstrap.one_node import OneNode
 from hpcdl.runtime.bootstrap.over_mpi import OverTransport
-from hpcdl.runtime.session import Session
 from hpcdl.runtime.transport import Transport
 from hpcdl.system.mpi import find_for_process
 
 
-def start(comm: Any, transport: Transport | None, launch: discovery.Launch | None) -> Session:
+def start(comm: Any, transport: Transport | None, launch: discovery.Launch | None) -> None:
     if transport is None:
         bootstrap = _choose(comm, launch)
     else:
         bootstrap = OverTransport(_core.Transport(transport), transport.rank, transport.size, None)
     bootstrap.reporter.withdraw()
-    engine, layout = bootstrap.build_engine(_tuning())
-    return Session(
-        engine,
-        layout.rank,
-        layout.hosts,
-        bootstrap.mpi_thread_level,
-        bootstrap.mpi_network,
-        bootstrap.slots,
-        bootstrap.reporter.report,
-    )
+    session.state.report_stop = bootstrap.reporter.report
+    session.begin(bootstrap.start(_tuning()))
 
 
 def _choose(comm: Any, launch: discovery.Launch | None) -> Bootstrap:

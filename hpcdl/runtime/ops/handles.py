@@ -45,8 +45,7 @@ class Handle(int):
         pending = session.state.handles.pop(self, None)
         if pending is None or (active := session.active) is None:
             return
-        dropped = active.state[_Dropped]
-        dropped.highest_handle = max(dropped.highest_handle, self + 0)
+        session.state.highest_dropped_handle = max(session.state.highest_dropped_handle, self + 0)
         active.dropped[pending.handle.serial] = pending
         collect = functools.partial(_collect_dropped, weakref.ref(active), pending.handle.serial)
         if not pending.handle.call_when_done(collect):
@@ -61,10 +60,6 @@ class Handle(int):
 
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)
-
-
-class _Dropped:
-    highest_handle = 0
 
 
 _numbers = itertools.count(1)  # across sessions, so that an old handle never names a new operation
@@ -119,7 +114,7 @@ def synchronize(handle: int) -> Any:
     """Waits for the operation and returns its result. A handle that was used before gives None."""
     if (pending := session.state.handles.pop(handle, None)) is not None:
         return pending.wait()
-    highest_dropped = session.state[_Dropped].highest_handle
+    highest_dropped = session.state.highest_dropped_handle
     if not isinstance(handle, Handle) and handle in range(1, highest_dropped + 1):
         raise ValueError(
             f"handle {handle} has been synchronized, or was freed since the program kept only a "
