@@ -1,4 +1,4 @@
-"""One rank of a regression with momentum, on hpcdl or torch.distributed. Saves weights.npy."""
+"""One rank of a regression with momentum, on hpcdl or on plain DDP. Saves weights.npy."""
 
 import argparse
 import multiprocessing
@@ -11,22 +11,19 @@ import numpy as np
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=40)
-parser.add_argument("--backend", help="of torch.distributed, in place of hpcdl.init()")
-parser.add_argument("--ddp", action="store_true", help="with DDP, which takes longer to import")
+parser.add_argument("--ddp", metavar="BACKEND", help="in place of hpcdl.init()")
 parser.add_argument("--stops", type=int, default=0, help="so many runs dawdle until preempted")
 parser.add_argument("--warn", action="store_true", help="those runs signal the batch shell")
 arguments = parser.parse_args()
 RESTARTS = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
-if arguments.backend:
+if arguments.ddp:
     import torch
     import torch.distributed as dist
 
-    dist.init_process_group(arguments.backend)
+    dist.init_process_group(arguments.ddp)
     rank = dist.get_rank()
-    if arguments.ddp:
-        layer = torch.nn.Linear(4, 1, bias=False).double()
-        model = torch.nn.parallel.DistributedDataParallel(layer)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1, bias=False).double())
 else:
     import hpcdl
 
@@ -41,12 +38,8 @@ def batch(step):
 
 
 def mean_gradient(weights, inputs, targets):
-    own = 2 * inputs.T @ (inputs @ weights - targets) / len(inputs)
-    if not arguments.backend:
-        return hpcdl.allreduce(own)
     if not arguments.ddp:
-        dist.all_reduce(torch.from_numpy(own))
-        return own / dist.get_world_size()
+        return hpcdl.allreduce(2 * inputs.T @ (inputs @ weights - targets) / len(inputs))
     model.module.weight.data[0] = torch.from_numpy(weights)
     model.zero_grad()
     (model(torch.from_numpy(inputs))[:, 0] - torch.from_numpy(targets)).square().mean().backward()
@@ -79,7 +72,7 @@ with multiprocessing.get_context("fork").Pool(1) as loader:
 
 if rank == 0 and state["step"] == arguments.steps:
     np.save("weights.npy", state["weights"])
-if arguments.backend:
-    assert arguments.stops or arguments.backend == "hpcdl" or "hpcdl.runtime" not in sys.modules
+if arguments.ddp:
+    assert arguments.stops or arguments.ddp == "hpcdl" or "hpcdl.runtime" not in sys.modules
     dist.barrier()
     dist.destroy_process_group()

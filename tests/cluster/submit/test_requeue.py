@@ -29,14 +29,17 @@ def test_two_requeues_end_with_the_weights_of_an_unbroken_run(cluster):
     cluster.hpcdl("run", "-np", "2", sys.executable, TRAIN[1])
 
     def check(shell, name, options):
-        flags = ["--backend=gloo"] if name == "torchrun" else []
+        flags, unbroken = [], cluster
+        if name == "torchrun":  # DDP rounds differently
+            flags, unbroken = ["--ddp=gloo"], shell.inside("unbroken")
+            unbroken.hpcdl("run", "-np", "2", sys.executable, TRAIN[1], *flags)
         command = (*TRAIN, *flags, "--stops=2", "--warn")
         shell.submit("-N2", *options, "--requeue", "-o", "log", "--wait", *command)
         log = (shell.directory / "log").read_text()
         first, also_first, second, also_second = saves(log)
         assert (first, second) == (also_first, also_second) and (first[0], second[0]) == (0, 1)
         assert log.count("hpcdl: requeueing") == 2
-        weights = [np.load(each.directory / "weights.npy") for each in (shell, cluster)]
+        weights = [np.load(each.directory / "weights.npy") for each in (shell, unbroken)]
         np.testing.assert_array_equal(*weights)
 
     cluster.for_each(launchers, check)

@@ -1,4 +1,4 @@
-"""The examples, the collectives and plain torch.distributed, across two real Slurm nodes."""
+"""The examples, the collectives and plain DDP, across two real Slurm nodes."""
 
 import json
 import re
@@ -81,12 +81,11 @@ def test_each_launcher_trains_with_each_mpi(cluster):
 
 
 @on_lab()
-def test_plain_torch_distributed_trains_under_each_launcher(cluster):
+def test_plain_ddp_trains_under_each_launcher(cluster):
     launchers = cluster.launchers()
 
-    def check(shell, name, options):
-        ddp = ["--ddp"] * (name == "srun")
-        shell.submit("-N2", *options, "--wait", *TRAIN, "--backend=gloo", *ddp, "--steps=5")
+    def check(shell, _name, options):
+        shell.submit("-N2", *options, "--wait", *TRAIN, "--ddp=gloo", "--steps=5")
         # The program asserts that it has not imported hpcdl.
         np.testing.assert_allclose(np.load(shell.directory / "weights.npy"), expected, rtol=1e-9)
 
@@ -100,7 +99,7 @@ def test_the_torch_backend_needs_only_plain_srun(cluster):
     cluster.hpcdl("run", "-np", "2", sys.executable, TRAIN[1], "--steps=5")
     job = cluster.inside("job")
     srun = ("srun", "-N2", "--mpi=pmi2", sys.executable, TRAIN[1])
-    job.run(*srun, "--backend=hpcdl", "--ddp", "--steps=5", HPCDL_MPI_HOME=conda_prefix("mpich"))
+    job.run(*srun, "--ddp=hpcdl", "--steps=5", HPCDL_MPI_HOME=conda_prefix("mpich"))
     weights = [np.load(each.directory / "weights.npy") for each in (job, cluster)]
     np.testing.assert_allclose(*weights, rtol=1e-9)
 
