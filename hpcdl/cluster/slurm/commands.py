@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.slurm.directives import Directives, as_arguments
+from hpcdl.cluster.slurm.directives import Directives
+from hpcdl.system.launcher_variables import without
 
 _ALLOCATION_VARIABLE = re.compile(
     r"SLURM_(?!CONF|CLUSTERS$|JWT$)|SLURMD_|SRUN_|PMI_|PMIX_(?!MCA_)|(OMPI|MV2|MVP)_COMM_WORLD_"
-    r"|MPI_LOCAL|MPI(SPAWN|RUN)_|TORCHELASTIC_|HPCDL_((WARNING|VICTIM)_FILE|JOB_RANK)$"
-    r"|(LOCAL_)?(RANK|WORLD_SIZE)$"
+    r"|MPI_LOCAL|MPI(SPAWN|RUN)_|TORCHELASTIC_|(LOCAL_)?(RANK|WORLD_SIZE)$"
+    r"|HPCDL_((WARNING|VICTIM)_FILE|JOB_(RANK|DIR)|(LOCAL_)?(RANK|SIZE)|WORKER)$"
 )
 # These would drop the job's environment, or change what squeue and scancel select.
 _MISLEADING_VARIABLE = re.compile(r"SBATCH_(EXPORT|WAIT|ARRAY_INX)$|SQUEUE_|SINFO_|SCANCEL_|SACCT_")
@@ -154,7 +155,8 @@ def _sbatch(
     directives: Directives, *words: str, stdin: bytes = b""
 ) -> subprocess.CompletedProcess[str]:
     # The directives are repeated as arguments, or a stray SBATCH_PARTITION would beat them.
-    answer = _run(["sbatch", *as_arguments(directives), *words], stdin)
+    options = (f"--{n}" if value is None else f"--{n}={value}" for n, value in directives.items())
+    answer = _run(["sbatch", *options, *words], stdin)
     if answer.returncode == 0:
         return answer
     if _NOT_REACHED.search(answer.stderr):
@@ -193,15 +195,10 @@ def _run(
 
 def _environment() -> dict[str, str]:
     """A job submitted from inside another must not inherit that one's sizes and bindings."""
-    in_job = "SLURM_JOB_ID" in os.environ
-    inherited = dict(os.environ)
+    inherited = without(os.environ, _MISLEADING_VARIABLE)
     if "HPCDL_JOB_RANK" in inherited:  # or the new job would resume from this rank's state
         inherited.pop("HPCDL_ELASTIC_CHECKPOINT", None)
-    return {
-        name: text
-        for name, text in inherited.items()
-        if not (_MISLEADING_VARIABLE.match(name) or (in_job and _ALLOCATION_VARIABLE.match(name)))
-    }
+    return without(inherited, _ALLOCATION_VARIABLE) if "SLURM_JOB_ID" in inherited else inherited
 
 
 def _text_of(answer: subprocess.CompletedProcess[str]) -> str:

@@ -13,9 +13,3 @@ def gpus_in_gres(gres: str) -> int:
     items = re.sub(r"\(.*?\)|gres[:/]", "", gres).replace("=", ":").split(",")
     last_fields = (item.rpartition(":")[2] for item in items if item.partition(":")[0] == "gpu")
     return sum(int(field) if field.isdecimal() else 1 for field in last_fields)
-
-
-def as_arguments(directives: Directives) -> list[str]:
-    return [
-        f"--{name}" + ("" if value is None else f"={value}") for name, value in directives.items()
-    ]

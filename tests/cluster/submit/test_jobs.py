@@ -44,10 +44,13 @@ def test_flags_beat_stray_slurm_variables(cluster):
         SLURM_JOB_ID=999,
         SLURM_MEM_PER_CPU=99999,
         HPCDL_JOB_RANK=0,
+        HPCDL_RANK=0,
+        HPCDL_JOB_DIR="gone",
         HPCDL_ELASTIC_CHECKPOINT="state",
     )
     [rank] = cluster.reports()
-    assert rank["SLURM_JOB_PARTITION"] == "gpu" and "SLURM_MEM_PER_CPU" not in rank
+    assert rank["SLURM_JOB_PARTITION"] == "gpu"
+    assert not rank.keys() & {"SLURM_MEM_PER_CPU", "HPCDL_RANK", "HPCDL_JOB_DIR"}
     assert rank["NCCL_DEBUG"] == "INFO" and "HPCDL_ELASTIC_CHECKPOINT" not in rank
 
 
