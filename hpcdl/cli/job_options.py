@@ -17,24 +17,20 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def submit_options(command: Command) -> Command:
-    return _with_options(command, list(OPTIONS))
-
-
 def launch_options(command: Command) -> Command:
-    return _with_options(command, [name for name in OPTIONS if OPTIONS[name].in_run])
+    return submit_options(command, {name: each for name, each in OPTIONS.items() if each.in_run})
 
 
-def _with_options(command: Command, names: list[str]) -> Command:
-    for name in reversed(names):
-        option = OPTIONS[name]
+def submit_options(command: Command, options: dict[str, Option] = OPTIONS) -> Command:
+    for name, option in reversed(options.items()):
+        words = option.usage.split()
         is_switch = option.default is False
         kind: dict[str, Any] = {"is_flag": True} if is_switch else {"type": option.type}
         command = click.option(
-            *option.flags,
+            *(word for word in words if word.startswith("-")),
             name,
             help=option.help,
-            metavar=option.metavar,
+            metavar=None if words[-1].startswith("-") else words[-1],
             default=option.default,
             multiple=option.default == (),
             callback=partial(_parsed, option),

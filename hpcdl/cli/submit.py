@@ -46,7 +46,8 @@ def command(parsable: bool, dry_run: bool, test_only: bool, wait: bool, **fields
     if dry_run + test_only + wait > 1:
         raise click.UsageError("give only one of --dry-run, --test-only and --wait")
     for name, option in OPTIONS.items():
-        if option.needs and _was_given(name) and not fields[option.needs]:
+        source = click.get_current_context().get_parameter_source(name)
+        if option.needs and source is ParameterSource.COMMANDLINE and not fields[option.needs]:
             raise click.UsageError(f"--{option.name} needs --{OPTIONS[option.needs].name}")
     with refusals():
         request = JobRequest(directory=Path.cwd(), **fields)
@@ -56,10 +57,6 @@ def command(parsable: bool, dry_run: bool, test_only: bool, wait: bool, **fields
             click.echo(batch_script(job), nl=False)
         else:
             _give_to_slurm(job, test_only, parsable, wait)
-
-
-def _was_given(name: str) -> bool:
-    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
 
 
 def _give_to_slurm(job: Job, test_only: bool, parsable: bool, wait: bool) -> None:

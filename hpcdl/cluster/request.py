@@ -50,16 +50,8 @@ class Option:
     """`hpcdl run` takes it too, inside an allocation."""
 
     @property
-    def flags(self) -> list[str]:
-        return [word for word in self.usage.split() if word.startswith("-")]
-
-    @property
     def name(self) -> str:
-        return self.flags[-1].removeprefix("--")
-
-    @property
-    def metavar(self) -> str | None:
-        return next((word for word in self.usage.split() if not word.startswith("-")), None)
+        return self.usage.partition("--")[2].split()[0]
 
 
 def _option(*arguments: Any, **keywords: Any) -> Any:

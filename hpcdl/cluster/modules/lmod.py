@@ -27,7 +27,7 @@ def environment_with(modules: Sequence[str], environment: Mapping[str, str]) -> 
     for module in modules:
         if not module or module.startswith("-"):
             raise ClusterError(f"--module {module!r} is not the name of a module")
-    program = _program(environment)
+    program = module_command(environment)
     if program is None:
         raise ClusterError(
             "--module needs Lmod or Environment Modules, but neither LMOD_CMD nor MODULES_CMD "
@@ -46,10 +46,6 @@ def environment_with(modules: Sequence[str], environment: Mapping[str, str]) -> 
     return dict(entry.partition("=")[::2] for entry in output.split("\0")[:-1])
 
 
-def is_set_up(environment: Mapping[str, str]) -> bool:
-    return _program(environment) is not None
-
-
 def loaded_modules(environment: Mapping[str, str]) -> list[str]:
     return list(filter(None, environment.get("LOADEDMODULES", "").split(":")))
 
@@ -66,6 +62,6 @@ def family_member(family: str, environment: Mapping[str, str]) -> str | None:
     return loaded_name(name, environment) if name else None
 
 
-def _program(environment: Mapping[str, str]) -> str | None:
+def module_command(environment: Mapping[str, str]) -> str | None:
     programs = (environment.get(name, "") for name in ("LMOD_CMD", "MODULES_CMD"))
     return next((program for program in programs if os.access(program, os.X_OK)), None)

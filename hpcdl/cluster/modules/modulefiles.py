@@ -22,13 +22,6 @@ _SITES_OWN_MARKS = (".modulerc.lua", ".modulerc", ".version")
 
 
 @dataclass(frozen=True)
-class _Entry:
-    path: Path
-    contents: bytes | Path
-    """A path makes it a link."""
-
-
-@dataclass(frozen=True)
 class InstalledModule:
     module: Module
     paths: Sequence[Path]
@@ -40,11 +33,9 @@ def install_modules(
 ) -> list[InstalledModule]:
     """Refuses before it writes anything."""
     check_search_folder(tree, "MODULEPATH")
-    entries = [
-        entry for module in modules for entry in _entries(module, tree, formats, make_default)
-    ]
-    for entry in entries:
-        _put(entry)
+    files = [file for module in modules for file in _files(module, tree, formats, make_default)]
+    for path, contents in files:
+        _put(path, contents)
     return [_installed(module, tree, formats) for module in modules]
 
 
@@ -54,9 +45,10 @@ def _places(module: Module, tree: Path, language: str) -> tuple[Path, Path]:
     return folder / module.full_name / file, folder / module.short_name / file
 
 
-def _entries(
+def _files(
     module: Module, tree: Path, formats: Sequence[str], make_default: bool
-) -> Iterator[_Entry]:
+) -> Iterator[tuple[Path, bytes | Path]]:
+    """Each with its contents, or with its target if it is a link."""
     # As the templates' first comment has it.
     environment = f" Offers {lua_string(module.installation.programs)}\n".encode()
     for language in formats:
@@ -67,7 +59,7 @@ def _entries(
                 "give --suffix to keep both, or delete it"
             )
         text = render("modulefiles", f"hpcdl.{language}.j2", module=module, version=__version__)
-        yield _Entry(path, _sealed(text.encode(), b"--" if language == "lua" else b"#"))
+        yield path, _sealed(text.encode(), b"--" if language == "lua" else b"#")
         yield from _link(link, path, make_default)
 
     # Unmarked, the highest version would become the default as soon as it is installed. The mark
@@ -81,12 +73,12 @@ def _entries(
         yield from _link(version.with_name("default"), version, make_default)
 
 
-def _link(link: Path, target: Path, take_over: bool) -> Iterator[_Entry]:
+def _link(link: Path, target: Path, take_over: bool) -> Iterator[tuple[Path, Path]]:
     """A link whose target has been deleted counts as free."""
     if take_over and link.exists() and not link.is_symlink():
         raise _edited(link)
     if take_over or not link.exists():
-        yield _Entry(link, target)
+        yield link, target
 
 
 def _installed(module: Module, tree: Path, formats: Sequence[str]) -> InstalledModule:
@@ -118,19 +110,19 @@ def _edited(path: Path) -> ClusterError:
     )
 
 
-def _put(entry: _Entry) -> None:
-    folder = entry.path.parent
+def _put(path: Path, contents: bytes | Path) -> None:
+    folder = path.parent
     _make_public_folder(folder)
     # Renamed into place, so that a user who loads the module meanwhile never gets half of it.
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as drafts:
         draft = Path(drafts, "draft")
-        if isinstance(entry.contents, Path):
-            target = entry.contents.parent.resolve() / entry.contents.name
+        if isinstance(contents, Path):
+            target = contents.parent.resolve() / contents.name
             draft.symlink_to(os.path.relpath(target, folder.resolve()))
         else:
-            draft.write_bytes(entry.contents)
+            draft.write_bytes(contents)
             draft.chmod(0o644)
-        draft.replace(entry.path)
+        draft.replace(path)
 
 
 def _make_public_folder(folder: Path) -> None:

@@ -36,7 +36,3 @@ def compiler_part(compiler: str) -> str:
     """`gcc12` for CMake's `GNU 12.2.0`."""
     name, _, version = compiler.partition(" ")
     return _COMPILERS.get(name, name.lower()) + version.partition(".")[0]
-
-
-def accelerator_part(accelerator: str, toolkit_version: str) -> str:
-    return accelerator + ".".join(toolkit_version.split(".")[:2])

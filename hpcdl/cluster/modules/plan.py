@@ -13,7 +13,7 @@ from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.modules import lmod
 from hpcdl.cluster.modules.frameworks import FRAMEWORKS, Build
 from hpcdl.cluster.modules.installation import Installation
-from hpcdl.cluster.modules.names import accelerator_part, compiler_part, mpi_part
+from hpcdl.cluster.modules.names import compiler_part, mpi_part
 from hpcdl.cluster.mpi import Mpi, find_mpi
 from hpcdl.cluster.sites.profiles import chosen_profile, load_site, user_folder
 from hpcdl.cluster.sites.schema import Site
@@ -103,7 +103,7 @@ def _resolve(choices: Choices, site: Site, shell: Mapping[str, str]) -> tuple[Ch
         built_hpcdl = f"{_core.COMPILER.partition(' ')[2]}.".startswith(f"{Path(loaded).name}.")
         compiler = loaded if mpi_module or built_hpcdl else None
 
-    if lmod.is_set_up(shell):
+    if lmod.module_command(shell):
         names = [name for name in (compiler, *choices.modules, mpi_module) if name]
         shell = lmod.environment_with(names, shell)
     elif mpi_module and not home:
@@ -132,11 +132,8 @@ def _loaded_mpi_module(home: Path | None, shell: Mapping[str, str]) -> str | Non
 def _module(name: str, installation: Installation, choices: Choices, mpi: Mpi | None) -> Module:
     build = installation.frameworks[name]
     accelerator, toolkit_version = _accelerator(name, build, choices.accelerator)
-    stack = [
-        accelerator_part(accelerator, toolkit_version),
-        mpi_part(mpi),
-        compiler_part(_core.COMPILER),
-    ]
+    toolkit = accelerator + ".".join(toolkit_version.split(".")[:2])
+    stack = [toolkit, mpi_part(mpi), compiler_part(_core.COMPILER)]
     python = installation.python_version
     short_name = f"hpcdl-{name}"
     parts = [short_name, f"py{python.replace('.', '')}", *stack, choices.suffix]

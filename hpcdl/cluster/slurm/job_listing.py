@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.slurm import commands
@@ -104,14 +105,8 @@ def _parse(command: Sequence[str], timeout_seconds: float | None = None) -> list
         tasks = [f"{found[1]}_{index}" for index in array_indices(found[2] or "")]
         state = state.partition(" ")[0]  # as in "CANCELLED by 1000"
         time = int(submitted) if submitted.isdecimal() else 0
-        user, cluster, name, reason, elapsed, limit, nodes, directory, line = rest
-        listings += [
-            Listing(
-                *(job, state, _exit_code_in(ending), time, user, cluster, name, reason),
-                *(elapsed, limit, nodes, directory, line, bool(tasks)),
-            )
-            for job in tasks or [found[0]]
-        ]
+        fields: list[Any] = [state, _exit_code_in(ending), time, *rest, bool(tasks)]
+        listings += [Listing(job, *fields) for job in tasks or [found[0]]]
     return listings
 
 

@@ -31,10 +31,6 @@ _RECENT_JOBS = 10
 _CLOCK_SKEW_SECONDS = 5
 
 
-class UnknownJobError(ClusterError):
-    pass
-
-
 @dataclass(frozen=True)
 class FoundJob:
     id: JobId
@@ -64,7 +60,7 @@ def find_job(job: JobId, directory: Path) -> FoundJob:
                 sent = [job]  # this cluster once gave the number to another user
             found += filter(None, (lookup.by_record(each, record) for each in sent))
     if not found:
-        raise UnknownJobError(f"neither Slurm nor hpcdl knows a job {job.number}")
+        raise ClusterError(f"neither Slurm nor hpcdl knows a job {job.number}")
     # A job that was sent to this very cluster by name has been found twice.
     found = list({each.record: each for each in reversed(found)}.values())
     found = [each for each in found if not each.listing or each.listing.is_own] or found

@@ -11,8 +11,9 @@ import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import msgspec
 import platformdirs
 
 from hpcdl import __version__
@@ -97,11 +98,14 @@ class JobRecord:
     folder: Path
 
     @classmethod
-    def save(cls, folder: Path, settings: dict[str, Any], script: bytes) -> JobRecord:
+    def save(
+        cls, folder: Path, job: object, script: bytes, cluster: str | None = None
+    ) -> JobRecord:
         # Private, because --env values are in it. The job itself may have got here first.
         folder.mkdir(mode=0o700, exist_ok=True)
         (folder / "job.sbatch").write_bytes(script)
-        settings = {"format": FORMAT_VERSION, "hpcdl": __version__, **settings}
+        header = {"format": FORMAT_VERSION, "hpcdl": __version__, "cluster": cluster}
+        settings = header | msgspec.to_builtins(job, enc_hook=str)
         (folder / "job.json").write_text(json.dumps(settings, indent=2) + "\n")
         return cls(folder)
 

@@ -13,10 +13,10 @@ from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.sites.profiles import load_site
 from hpcdl.cluster.slurm import commands
 from hpcdl.cluster.slurm.directives import gpus_in_gres
-from hpcdl.cluster.slurm.job_record import prepare_jobs_folder
+from hpcdl.cluster.slurm.job_record import JobRecord, new_suffix, prepare_jobs_folder, with_suffix
 from hpcdl.cluster.submit.job import Job
 from hpcdl.cluster.submit.script import batch_script
-from hpcdl.cluster.submit.submission import check_launcher, save_record
+from hpcdl.cluster.submit.submission import check_launcher
 from hpcdl.system import ancestry
 from hpcdl.system.launcher_variables import OF_STEP, without
 
@@ -47,9 +47,10 @@ def request_in_allocation(ranks: int | None, shell: Mapping[str, str], **fields:
 def run_in_allocation(job: Job, shell: Mapping[str, str]) -> NoReturn:
     check_launcher(job)
     prepare_jobs_folder(job.jobs_folder)
-    name = f"{shell['SLURM_JOB_ID']}.{job.request.run_number}"
-    script = save_record(job, name, batch_script(job)).folder / "job.sbatch"
-    os.execve("/bin/bash", ["bash", str(script)], _as_in_batch_job(job, shell))
+    suffix = new_suffix()
+    folder = job.jobs_folder / f"{shell['SLURM_JOB_ID']}.{job.request.run_number}.{suffix}"
+    JobRecord.save(folder, job, with_suffix(batch_script(job), suffix))
+    os.execve("/bin/bash", ["bash", str(folder / "job.sbatch")], _as_in_batch_job(job, shell))
 
 
 def _gpus_per_node(site_choice: str | None, shell: Mapping[str, str]) -> int:

@@ -10,9 +10,6 @@ import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.modules import lmod
@@ -56,7 +53,7 @@ def submit(job: Job) -> Submission:
     folder = job.jobs_folder / f"{job_id.number}.{suffix}"
     try:
         # Without the suffix, so that plain sbatch makes another job of it, with another folder.
-        record = JobRecord.save(folder, {**_settings(job), "cluster": job_id.cluster}, script)
+        record = JobRecord.save(folder, job, script, job_id.cluster)
     except OSError as error:
         raise ClusterError(f"job {job_id} is queued, but was not recorded: {error}") from error
     record.remember()
@@ -67,13 +64,6 @@ def submit(job: Job) -> Submission:
     return Submission(job_id, record, remarks)
 
 
-def save_record(job: Job, name: str, script: bytes) -> JobRecord:
-    """For a run in an allocation, which starts from the saved script."""
-    suffix = job_record.new_suffix()
-    folder = job.jobs_folder / f"{name}.{suffix}"
-    return JobRecord.save(folder, _settings(job), job_record.with_suffix(script, suffix))
-
-
 def check_launcher(job: Job) -> None:
     if job.launcher.srun_plugin:
         commands.check_mpi_plugin(job.launcher.srun_plugin)
@@ -81,10 +71,6 @@ def check_launcher(job: Job) -> None:
         path = lmod.environment_with(job.modules.added, os.environ).get("PATH")
         if not shutil.which(job.launcher.command[0], path=path):
             raise ClusterError(f"the site's launcher {job.launcher.command[0]} is not on the PATH")
-
-
-def _settings(job: Job) -> dict[str, Any]:
-    return dict(msgspec.to_builtins(job, enc_hook=str))
 
 
 def _queue(job: Job, script: bytes, suffix: str) -> tuple[JobId, str]:
