@@ -19,6 +19,15 @@ from hpcdl.launch.local import refuse_separate_worlds, run_local
 from hpcdl.system import ancestry
 
 
+@contextlib.contextmanager
+def _start_failures() -> Iterator[None]:
+    try:
+        yield
+    except LaunchError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(error.exit_code)
+
+
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option(
     "-np",
@@ -35,6 +44,7 @@ from hpcdl.system import ancestry
 @host_options
 @launch_options
 @click.argument("words", metavar="COMMAND...", nargs=-1, type=click.UNPROCESSED)
+@_start_failures()
 def command(
     ranks: int | None, transport: str | None, words: tuple[str, ...], **launch: Any
 ) -> None:
@@ -52,8 +62,7 @@ def command(
     """
     if not words:
         raise click.UsageError("no command to run. Example: hpcdl run -np 2 python train.py")
-    with _start_failures():
-        refuse_separate_worlds("hpcdl run")
+    refuse_separate_worlds("hpcdl run")
     variables = {"HPCDL_TRANSPORT": transport} if transport else {}
     placement = take_host_options(launch)
     has_launch_options = any(launch.values())
@@ -69,17 +78,7 @@ def command(
         _run_in_allocation(words, ranks, **launch)
     if has_launch_options:
         raise click.UsageError("the options from --site on do not apply outside a Slurm allocation")
-    with _start_failures():
-        sys.exit(run_local(words, ranks or 1, env=variables))
-
-
-@contextlib.contextmanager
-def _start_failures() -> Iterator[None]:
-    try:
-        yield
-    except LaunchError as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(error.exit_code)
+    sys.exit(run_local(words, ranks or 1, env=variables))
 
 
 def _run_on_hosts(
@@ -90,15 +89,14 @@ def _run_on_hosts(
     is_elastic = placement.keys() & {"min_np", "host_discovery_script"}
     if not is_elastic and placement.keys() & ELASTIC_ONLY:
         raise click.UsageError("an elastic job needs --min-np or --host-discovery-script")
-    with _start_failures():
-        names_hosts = placement.keys() & {"hosts", "hostfile", "host_discovery_script"}
-        if _holds_allocation() and not names_hosts:
-            most = placement.get("max_np") or ranks
-            placement["default_slots"] = _allocated_slots(most, placement.get("slots_per_host"))
-        try:
-            return Request(ranks, **placement).run(Plan(words, variables)).exit_code
-        except ValueError as error:
-            raise click.UsageError(str(error)) from None
+    names_hosts = placement.keys() & {"hosts", "hostfile", "host_discovery_script"}
+    if _holds_allocation() and not names_hosts:
+        most = placement.get("max_np") or ranks
+        placement["default_slots"] = _allocated_slots(most, placement.get("slots_per_host"))
+    try:
+        return Request(ranks, **placement).run(Plan(words, variables)).exit_code
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
 
 
 def _allocated_slots(ranks: int | None, per_host: int | None) -> dict[str, int]:

@@ -240,7 +240,7 @@ class Output(_Struct):
 
 
 class StartFailed(_Struct):
-    reason: bytes
+    reason: str
     code: int
 
 

@@ -50,20 +50,16 @@ class Job:
 
         if self.mpi_arguments:
             say("the arguments for MPI are ignored, because no mpiexec starts this job; see --mpi")
-
-        def place_of(rank: int, hosts: list[str], slots: list[int] | None = None) -> dict[str, str]:
-            return place_variables(rank, hosts, "gloo", slots)
-
         if self.request.is_elastic or self.may_use_other_machines:
             if self.verbose:
                 say(f"starting an agent on each host, to run: {shlex.join(command)}")
-            return self.request.run(Plan(command, self.variables, style, place_variables=place_of))
+            return self.request.run(Plan(command, self.variables, style, place_variables))
         hosts = self.request.hosts_of_ranks()
         if self.verbose:
             say(f"starting {len(hosts)} ranks on this machine: {shlex.join(command)}")
         shared = {**self.variables, HOSTS_VARIABLE: ",".join(hosts)}
-        plan = Plan(command, shared, style, lambda rank, *_: place_of(rank, hosts))
-        return OneHostDriver(plan).run(["localhost"] * len(hosts))
+        plan = Plan(command, shared, style, lambda rank, *_: place_variables(rank, hosts))
+        return OneHostDriver(plan).run({"localhost": len(hosts)})
 
     def _run_through(self, found: Mpiexec, command: Sequence[str], style: OutputStyle) -> Ending:
         request, is_local = self.request, not self.may_use_other_machines

@@ -31,14 +31,14 @@ def _run(command: Sequence[str]) -> int:
     hosts, style = place_ranks(plan["slots"], None), OutputStyle(**plan["style"])
     rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
     hidden = plan["variables"] | plan["by_machine"].get(socket.gethostname(), {})
-    environment = {**hidden, **os.environ, **place_variables(rank, hosts, "mpi")}
+    environment = {**hidden, **os.environ, **place_variables(rank, hosts, controller="mpi")}
     on_host = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
     environment |= slurm_variables(environment, rank, len(hosts), *on_host)
     if len(plan["slots"]) > 1:
         environment[settings.HOSTNAME.variables[0]] = hosts[rank]
 
     console = Console(on_closed_pipe=lambda: os.killpg(0, signal.SIGKILL))
-    output, errors = (Stream(console, each, style, rank, len(hosts)) for each in (STDOUT, STDERR))
+    streams = {each: Stream(console, each, style, rank, len(hosts)) for each in (STDOUT, STDERR)}
     # mpiexec signals the whole process group, so this process only has to outlive the command.
     received: list[int] = []
     with signals.catching(received.append):
@@ -54,11 +54,8 @@ def _run(command: Sequence[str]) -> int:
             raise explain_start_failure(command, environment, error) from None
         assert process.stdout and process.stderr
         with Printer(console) as printer, PipeReader() as reader:
-            for descriptor, pipe, stream in (
-                (STDOUT, process.stdout, output),
-                (STDERR, process.stderr, errors),
-            ):
-                printer.add(rank, descriptor, stream)
+            for descriptor, pipe in ((STDOUT, process.stdout), (STDERR, process.stderr)):
+                printer.add(rank, descriptor, streams[descriptor])
                 show = functools.partial(printer.show, rank, descriptor, then=reader.make_room)
                 reader.add(pipe, show)
             code = process.wait()

@@ -8,7 +8,7 @@ RANK_VARIABLE = "HOROVOD_RANK"
 
 
 def place_variables(
-    rank: int, hosts: list[str], controller: str, slots: list[int] | None = None
+    rank: int, hosts: list[str], slots: list[int] | None = None, controller: str = "gloo"
 ) -> dict[str, str]:
     place = Place.of(rank, hosts, slots)
     return {

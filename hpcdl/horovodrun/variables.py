@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Callable
 
@@ -183,19 +182,3 @@ GROUPS: dict[str, list[Variable]] = {
     "Set to 1 for the ranks of an elastic job.": [Variable("ELASTIC")],
 }
 ALL = [variable for group in GROUPS.values() for variable in group]
-
-
-def reference_table() -> str:
-    """The Markdown table of docs/horovodrun.md."""
-    return "\n".join(
-        ["| `HOROVOD_` + | Flags | Config key | In hpcdl |", "|---|---|---|---|", *_rows()]
-    )
-
-
-def _rows() -> Iterator[str]:
-    for verdict, group in GROUPS.items():
-        for variable in group:
-            flags = ", ".join(f"`{flag}`" for flag in variable.flags + variable.off_flags)
-            key = f"`{variable.config_key}`" if variable.config_key else ""
-            said = verdict if variable is group[0] else "Likewise."
-            yield f"| `{variable.name}` | {flags} | {key} | {said} |"

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import secrets
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from hpcdl.common import settings
 from hpcdl.control import job_folder
+from hpcdl.launch.hosts import is_this_machine
+from hpcdl.system.interfaces import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
+_MASTER_PORTS = range(20000, 30000)
 # A name for each rank's host, where one machine is to count as several.
 HOSTS_VARIABLE = "HPCDL_HOSTS"
 
@@ -58,8 +61,14 @@ def rank_variables(rank: int, size: int, local_rank: int, local_size: int) -> di
     }
 
 
-def loopback_master() -> dict[str, str]:
+def master_variables(hosts: Sequence[str]) -> dict[str, str]:
     """Where the ranks of a plain `torch.distributed` script meet."""
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(probe.getsockname()[1])}
+    if all(map(is_this_machine, hosts)):
+        with socket.socket() as probe:
+            probe.bind((LOOPBACK, 0))
+            address, port = probe.getsockname()
+    else:
+        is_loopback = hosts[0] == "localhost" or hosts[0].startswith("127.")
+        address = socket.gethostname() if is_loopback else hosts[0]
+        port = secrets.choice(_MASTER_PORTS)
+    return {"MASTER_ADDR": address, "MASTER_PORT": str(port)}

@@ -31,4 +31,4 @@ def run_local(command: Sequence[str], ranks: int, env: Mapping[str, str] | None 
     if ranks < 1:
         raise ValueError(f"a job needs at least one rank, not {ranks}")
 
-    return OneHostDriver(Plan(command, env or {})).run(["localhost"] * ranks).exit_code
+    return OneHostDriver(Plan(command, env or {})).run({"localhost": ranks}).exit_code

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdl.common import settings
-from hpcdl.launch.driver.agent_command import Ssh
 from hpcdl.launch.driver.elastic import ElasticDriver, Elasticity
 from hpcdl.launch.driver.job import Ending, Plan
 from hpcdl.launch.driver.multi_host import MultiHostDriver
@@ -79,16 +79,18 @@ class Request:
         return place_ranks(self.slots(), self.ranks)
 
     def run(self, plan: Plan) -> Ending:
-        rules = self._elasticity() if self.is_elastic else None
-        hosts = [] if rules else self.hosts_of_ranks()
         variables = dict(plan.variables)
         if self.network_interfaces:
             variables[settings.NETWORK_INTERFACES.variables[0]] = self.network_interfaces
-        if rules:
+        if self.is_elastic:
             variables["HOROVOD_ELASTIC"] = "1"
-        plan = dataclasses.replace(plan, variables=variables)
-        ssh = Ssh(self.ssh_port, self.ssh_identity_file)
-        return (ElasticDriver(plan, ssh, rules) if rules else MultiHostDriver(plan, ssh)).run(hosts)
+        ssh_options = ["-p", str(self.ssh_port)] if self.ssh_port else []
+        ssh_options += ["-i", self.ssh_identity_file] if self.ssh_identity_file else []
+        plan = dataclasses.replace(plan, variables=variables, ssh_options=ssh_options)
+        if self.is_elastic:
+            return ElasticDriver(plan, self._elasticity()).run({})  # it starts its own ranks
+        ranks = Counter(self.hosts_of_ranks())
+        return MultiHostDriver(plan).run(ranks)
 
     def _elasticity(self) -> Elasticity:
         slots = self.slots()
@@ -98,12 +100,8 @@ class Request:
             raise ValueError("the sizes must be in order: --min-np <= -np <= --max-np")
         if slots:
             place_ranks(slots, first)
-        cooldown = None
         if self.blacklist_cooldown_range:
-            low, high = cooldown = (
-                self.blacklist_cooldown_range[0],
-                self.blacklist_cooldown_range[1],
-            )
+            low, high = self.blacklist_cooldown_range
             if not 1 <= low <= high <= _LONGEST_COOLDOWN:
                 raise ValueError(
                     f"the cooldown range needs 1 <= LOW <= HIGH <= {_LONGEST_COOLDOWN} seconds, "
@@ -116,7 +114,7 @@ class Request:
             max_size=most,
             timeout=settings.ELASTIC_TIMEOUT.get() if given_timeout is None else given_timeout,
             reset_limit=self.reset_limit,
-            cooldown=cooldown,
+            cooldown=self.blacklist_cooldown_range,
             slots=slots,
             discovery_script=self.host_discovery_script,
             slots_per_host=self.slots_per_host or 1,

@@ -8,6 +8,9 @@ import time
 
 import pytest
 
+from hpcdl.control import messages
+from hpcdl.launch.agent.supervisor import Agent
+
 from support import HPCDL
 from support.ranks import run_ranks
 from support.training import IMPATIENT
@@ -59,6 +62,42 @@ def test_a_missing_command_is_reported_once(training):
     training.start(HOSTS, command=["no-such-program"])
     training.ends_with(127)
     assert training.log.count("command not found: 'no-such-program'") == 1
+
+
+@pytest.mark.timeout(60)
+def test_the_reason_for_a_failed_start_can_be_passed_on_to_other_ranks():
+    heard = []
+    agent = Agent(heard.append)
+    agent.receive(messages.Configure([b"true"], [], directory=b"/no/such/\xff"))
+    agent.receive(messages.Start(0, messages.pack_variables({"HPCDL_LOCAL_SIZE": "1"})))
+    agent.receive(messages.End(0))
+    agent.run()
+    assert b"cannot change to /no/such/" in messages.encode(messages.Broken(heard[0].reason))
+
+
+@pytest.mark.timeout(60)
+def test_other_hosts_are_reached_through_srun_or_ssh(jobs, run_here, monkeypatch):
+    stand_ins = {
+        "scontrol": "echo in-job",
+        "srun": 'echo "$* $SLURM_HINT." > srun.log; until [ $1 = env ]; do shift; done; exec "$@"',
+        "ssh": 'echo "$*" > ssh.log; printf Welcome; shift 10; exec env -i PATH=$PATH sh -c "$1"',
+    }
+    for name, script in stand_ins.items():
+        (jobs.path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (jobs.path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(jobs.path), prepend=":")
+    job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "in-job", "SLURM_HINT": "nomultithread"}
+    for name, text in {**job, "WORD": "kept", "CUDA_VISIBLE_DEVICES": "3"}.items():
+        monkeypatch.setenv(name, text)
+    flags = ["-H", "in-job:1,outside:1", "--ssh-port", "2222", "--ssh-identity-file", "key"]
+    show = 'echo "$WORD $MASTER_ADDR $HPCDL_WORKER $(pwd -P) $CUDA_VISIBLE_DEVICES"'
+    result = run_here(2, words=[*flags, "sh", "-c", show])
+    assert (result.returncode, sorted(result.stdout.splitlines())) == (
+        0,
+        [f"[0] kept in-job 0 {os.getcwd()} 3", f"[1] kept in-job 1 {os.getcwd()} "],
+    )
+    assert " -p 2222 -i key -- outside exec env " in (jobs.path / "ssh.log").read_text()
+    assert re.search(r"--nodelist=in-job env .*agent \.$", (jobs.path / "srun.log").read_text())
 
 
 @pytest.mark.slow

@@ -8,9 +8,22 @@ from hpcdl.horovodrun import variables
 from support import ROOT
 
 
-@pytest.mark.parametrize(("page", "module"), [("settings", settings), ("horovodrun", variables)])
-def test_the_page_has_the_current_table(page, module):
-    table = module.reference_table()
+def horovod_table():
+    rows = ["| `HOROVOD_` + | Flags | Config key | In hpcdl |", "|---|---|---|---|"]
+    for verdict, group in variables.GROUPS.items():
+        for variable in group:
+            flags = ", ".join(f"`{flag}`" for flag in variable.flags + variable.off_flags)
+            key = f"`{variable.config_key}`" if variable.config_key else ""
+            said = verdict if variable is group[0] else "Likewise."
+            rows.append(f"| `{variable.name}` | {flags} | {key} | {said} |")
+    return "\n".join(rows)
+
+
+@pytest.mark.parametrize(
+    ("page", "make_table"), [("settings", settings.reference_table), ("horovodrun", horovod_table)]
+)
+def test_the_page_has_the_current_table(page, make_table):
+    table = make_table()
     text = (ROOT / "docs" / f"{page}.md").read_text()
     assert f"\n\n{table}\n\n" in text + "\n", f"put this into docs/{page}.md:\n{table}"
 

@@ -24,6 +24,8 @@ _POLL_SECONDS = 0.02
 # These remove what their dead clients left in /dev/shm and then exit, so they go last.
 _JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager", "hpcdl.launch.agent.watchdog")
 
+Children = dict[int, list[psutil.Process]]
+
 
 def is_alive(process: psutil.Process) -> bool:
     try:
@@ -34,7 +36,7 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def children_by_parent() -> dict[int, list[psutil.Process]]:
+def children_by_parent() -> Children:
     """All live processes, from one pass. `Process.children()` would make one for each call."""
     children = defaultdict(list)
     for pid in psutil.pids():

@@ -5,10 +5,17 @@ from __future__ import annotations
 import os
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 
+import psutil
+
 from hpcdl.control.messages import Exited
+from hpcdl.launch.agent import signals
+from hpcdl.launch.agent.processes import Children, is_alive
 from hpcdl.launch.command import explain_start_failure
+
+_POLL_SECONDS = 0.05
 
 
 class RankProcess:
@@ -37,8 +44,16 @@ class RankProcess:
         assert self._process.stdout and self._process.stderr
         self.pid = self._process.pid
         self.stdout, self.stderr = self._process.stdout, self._process.stderr
+        self._stopping: list[psutil.Process] = []
+        self._signalling = threading.Lock()
         self._waiter = threading.Thread(target=self._wait, args=(worker, on_exit), daemon=True)
         self._waiter.start()
+
+    def forward(self, number: int, children: Children) -> None:
+        with self._signalling:
+            programs = signals.forward(number, self.pid, children)
+            if number in signals.STOP_SIGNALS:
+                self._stopping += programs
 
     def reap(self) -> None:
         """For when the process has been killed. One that is stuck in the kernel is left."""
@@ -49,6 +64,11 @@ class RankProcess:
         # Left unreaped, the id stays ours, and signals to its group cannot hit a stranger.
         status = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         assert status
+        # A wrapper script dies at once, while the program that it started is still saving.
+        with self._signalling:
+            stopping = self._stopping
+        while any(map(is_alive, stopping)):
+            time.sleep(_POLL_SECONDS)
         if status.si_code == os.CLD_EXITED:
             on_exit(Exited(worker, status.si_status))
         else:

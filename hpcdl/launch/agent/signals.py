@@ -7,13 +7,13 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from signal import SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2
 
 import psutil
 
-from hpcdl.launch.agent.processes import children_by_parent, send_signal
+from hpcdl.launch.agent.processes import Children, send_signal
 
 STOP_SIGNALS = (SIGINT, SIGTERM, SIGHUP, SIGQUIT)
 _CAUGHT_SIGNALS = (*STOP_SIGNALS, SIGUSR1, SIGUSR2, SIGTSTP)
@@ -45,29 +45,23 @@ def catching(on_signal: Callable[[int], None]) -> Iterator[None]:
         yield
 
 
-def forward(number: int, rank_pids: Collection[int]) -> dict[int, list[psutil.Process]]:
-    """Signals every rank once, and returns the programs that were addressed in each.
+def forward(number: int, rank_pid: int, children: Children) -> list[psutil.Process]:
+    """Signals a rank once, and returns the programs that were addressed in it.
 
     What a terminal sends goes to the rank's whole process group, as it would from a terminal.
     The rest spares the program's children: a checkpoint still needs its loader workers.
     """
-    children = children_by_parent()
-    programs: dict[int, list[psutil.Process]] = {pid: [] for pid in rank_pids}
-    wrappers: list[int] = []
-    pending = [(p.pid, p) for some in children.values() for p in some if p.pid in programs]
+    programs, wrappers = [], []
+    pending = [each for each in children.get(os.getpid(), ()) if each.pid == rank_pid]
     while pending:
-        rank_pid, process = pending.pop()
+        process = pending.pop()
         if process.pid in children and _is_wrapper(process, number):
-            wrappers.append(process.pid)
-            pending += ((rank_pid, child) for child in children[process.pid])
+            wrappers.append(process)
+            pending += children[process.pid]
         else:
-            programs[rank_pid].append(process)
-
-    program_pids = [program.pid for some in programs.values() for program in some]
-    if number in _TERMINAL_SIGNALS:
-        send_signal([-pid for pid in rank_pids], number)
-    else:
-        send_signal(wrappers + program_pids if number == SIGTERM else program_pids, number)
+            programs.append(process)
+    addressed = wrappers + programs if number == SIGTERM else programs
+    send_signal([-rank_pid] if number in _TERMINAL_SIGNALS else [p.pid for p in addressed], number)
     return programs
 
 

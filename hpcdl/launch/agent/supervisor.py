@@ -18,18 +18,15 @@ import time
 from pathlib import Path
 from typing import Callable
 
-import psutil
-
 from hpcdl.control import messages
-from hpcdl.control.job_folder import JobFolder
+from hpcdl.control.job_folder import WORKER_VARIABLE, JobFolder
 from hpcdl.control.messages import Exited, Message
-from hpcdl.launch.agent import signals
 from hpcdl.launch.agent.heartbeat import Deadline
 from hpcdl.launch.agent.processes import (
     LINGER_SECONDS,
     TERMINATE_GRACE_SECONDS,
     JobProcesses,
-    is_alive,
+    children_by_parent,
     send_signal,
 )
 from hpcdl.launch.agent.rank import RankProcess
@@ -53,12 +50,11 @@ class Agent:
         self._job = messages.Configure([], [])
         self._is_elastic = False
         self._driver_deadline: Deadline | None = None
+        self._next_beat = math.inf
         self._links: RankLinks | None = None
         self._ranks: dict[int, RankProcess] = {}
         self._running: set[int] = set()
         """Those whose end the driver has yet to hear of."""
-        self._stopping_programs: dict[int, list[psutil.Process]] = {}
-        """By the process id of their rank."""
         self._root_causes: dict[int, int | None] = {}
         self._root_causes_lock = threading.Lock()
         self._job_is_failing = self._is_suspended = False
@@ -92,23 +88,19 @@ class Agent:
         self._events.put(functools.partial(action, *arguments))
 
     def _serve(self) -> None:
-        next_beat = 0.0
         while self._end_grace is None:
-            wait = math.inf
-            if self._driver_deadline:
-                if time.monotonic() >= next_beat:
-                    next_beat = time.monotonic() + self._driver_deadline.interval
-                    self._beat(self._driver_deadline)
-                    continue
-                wait = max(0, next_beat - time.monotonic())
-            # Only while it matters, since the folder may be on a shared file system.
-            for worker in filter(self._may_change_root_cause, self._running):
-                self._pass_on_root_cause(worker)
-                wait = min(wait, _POLL_SECONDS)
             with contextlib.suppress(queue.Empty):
-                self._events.get(timeout=wait if wait < math.inf else None)()
+                wait = min(max(0, self._next_beat - time.monotonic()), _POLL_SECONDS)
+                self._events.get(timeout=wait)()
+            if self._driver_deadline and time.monotonic() >= self._next_beat:
+                self._beat(self._driver_deadline)
+            for worker in self._running:
+                # Only while it matters, since the folder may be on a shared file system.
+                if self._job_is_failing or self._root_causes.get(worker) is not None:
+                    self._pass_on_root_cause(worker)
 
     def _beat(self, deadline: Deadline) -> None:
+        self._next_beat = time.monotonic() + deadline.interval
         self._send(messages.Heartbeat())
         if self._is_suspended:
             return
@@ -121,16 +113,16 @@ class Agent:
         if isinstance(message, messages.Configure):
             self._job = message
             if seconds := message.heartbeat_seconds:
-                self._driver_deadline = Deadline(seconds)
+                self._driver_deadline, self._next_beat = Deadline(seconds), 0
                 self._links = RankLinks(self._folder, seconds, self._send, self._later)
         elif isinstance(message, messages.Start):
             self._start(message)
         elif isinstance(message, (messages.ToRanks, messages.Measure)) and self._links:
             self._links.obey(message)
         elif isinstance(message, messages.Signal):
-            programs = signals.forward(message.number, [each.pid for each in self._ranks.values()])
-            for pid in programs if message.number in signals.STOP_SIGNALS else ():
-                self._stopping_programs.setdefault(pid, []).extend(programs[pid])
+            children = children_by_parent()
+            for process in self._ranks.values():
+                process.forward(message.number, children)
         elif isinstance(message, messages.Evict):
             self._evict(message.worker, message.fate)
         elif isinstance(message, messages.Failing):
@@ -140,20 +132,23 @@ class Agent:
 
     def _start(self, start: messages.Start) -> None:
         worker, job = start.worker, self._job
-        if start.configuration:
-            self._is_elastic = start.configuration.elastic
-            self._folder.write_configuration(start.configuration)
         # An enclosing job's hosts are not this one's.
         inherited = {name: text for name, text in os.environ.items() if name != HOSTS_VARIABLE}
         inherited |= messages.unpack_variables(job.environment + start.variables)
+        if start.configuration:
+            self._is_elastic = start.configuration.elastic
+            self._folder.write_configuration(start.configuration)
+            inherited[WORKER_VARIABLE] = str(worker)
         environment = host_environment(inherited, self._folder, int(inherited["HPCDL_LOCAL_SIZE"]))
         command = [os.fsdecode(word) for word in job.command]
+        on_exit = functools.partial(self._later, self._on_exit)
         try:
             if job.directory:
                 _change_directory(os.fsdecode(job.directory))
-            process = RankProcess(worker, command, environment, self._report_exit)
+            process = RankProcess(worker, command, environment, on_exit)
         except LaunchError as error:
-            self._send(messages.StartFailed(os.fsencode(str(error)), error.exit_code))
+            reason = str(error).encode(errors="backslashreplace").decode()  # it may quote a path
+            self._send(messages.StartFailed(reason, error.exit_code))
             return
         self._watchdog.add(process.pid)
         self._ranks[worker] = process
@@ -169,16 +164,12 @@ class Agent:
             self._pass_on_root_cause(worker)  # first, so that the driver holds the traceback back
         self._send(messages.Output(worker, descriptor, data))
 
-    def _may_change_root_cause(self, worker: int) -> bool:
-        return self._job_is_failing or self._root_causes.get(worker) is not None
-
     def _pass_on_root_cause(self, worker: int) -> None:
         with self._root_causes_lock:
             root_cause = self._folder.root_cause_of(worker)
             if root_cause != self._root_causes.get(worker):
                 self._root_causes[worker] = root_cause
                 self._send(messages.SecondaryFailure(worker, root_cause))
-                self._later(lambda: None)  # wakes the loop, to watch for its withdrawal
 
     def _evict(self, worker: int, fate: str) -> None:
         """Reported at once, since a process that is stuck in the kernel may never die."""
@@ -186,21 +177,11 @@ class Agent:
             send_signal([-self._ranks[worker].pid], signal.SIGKILL)
             self._tell_of_end(Exited(worker, 1, fate=fate))
 
-    def _report_exit(self, end: Exited) -> None:
-        self._later(self._on_exit, end)
-
     def _on_exit(self, end: Exited) -> None:
-        process = self._ranks[end.worker]
-        # A wrapper script dies at once, while the program that it started is still saving.
-        if any(map(is_alive, self._stopping_programs.get(process.pid, ()))):
-            timer = threading.Timer(_POLL_SECONDS, self._report_exit, (end,))
-            timer.daemon = True
-            timer.start()
-            return
         if end.worker in self._running:
             self._tell_of_end(end)
         if self._is_elastic:  # The job may go on for days.
-            del self._ranks[end.worker]
+            process = self._ranks.pop(end.worker)
             threading.Thread(target=self._clear_away, args=(process, end), daemon=True).start()
 
     def _tell_of_end(self, end: Exited) -> None:

@@ -8,7 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcdl.launch.agent.watchdog import PACKAGE_PARENT
@@ -42,28 +42,15 @@ class AgentCommand:
     """What the ranks would not inherit by themselves."""
 
 
-@dataclass(frozen=True)
-class Ssh:
-    port: int | None = None
-    identity_file: str | None = None
-
-
-def agent_command(host: str, options: Ssh) -> AgentCommand:
+def agent_command(host: str, ssh_options: Sequence[str]) -> AgentCommand:
     own = {name: text for name, text in os.environ.items() if name != HOSTS_VARIABLE}
     if is_this_machine(host) or host == own.get("SLURMD_NODENAME"):
         return AgentCommand("its agent", _AGENT, own, {})
     if host in allocated_nodes():
-        clean = {
-            name: text
-            for name, text in own.items()
-            if not _OF_ANOTHER_STEP.match(name) and name != "HPCDL_HOSTNAME"
-        }
-        return AgentCommand(
-            "srun", ["srun", *_STEP.split(), f"--nodelist={host}", *_AGENT], clean, {}
-        )
-    ssh = ["ssh", "-T", "-x", "-o", "BatchMode=yes"]
-    ssh += ["-p", str(options.port)] if options.port else []
-    ssh += ["-i", options.identity_file] if options.identity_file else []
+        srun = ["srun", *_STEP.split(), f"--nodelist={host}", *_AGENT]
+        own.pop("HPCDL_HOSTNAME", None)
+        return AgentCommand("srun", srun, without(own, _OF_ANOTHER_STEP), {})
+    ssh = ["ssh", "-T", "-x", "-o", "BatchMode=yes", *ssh_options]
     needed = [f"{name}={own[name]}" for name in _FOR_PYTHON if name in own]
     remote = shlex.join(["exec", "env", *needed, *_AGENT])
     forwarded = without(own, _OF_THIS_MACHINE)

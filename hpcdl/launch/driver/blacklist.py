@@ -6,6 +6,7 @@ import math
 import random
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Optional
 
 Place = tuple[str, Optional[int]]
@@ -13,7 +14,7 @@ Place = tuple[str, Optional[int]]
 
 
 class Blacklist:
-    def __init__(self, cooldown: tuple[int, int] | None) -> None:
+    def __init__(self, cooldown: Sequence[int] | None) -> None:
         self._cooldown = cooldown
         self._failures: Counter[Place] = Counter()
         self._until: dict[Place, float] = {}

@@ -13,12 +13,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcdl.common import settings
+from hpcdl.common.wording import counted
 from hpcdl.control import messages
 from hpcdl.launch.command import LaunchError
-from hpcdl.launch.driver.agent_command import Ssh
 from hpcdl.launch.driver.agent_process import AgentProcess
 from hpcdl.launch.driver.blacklist import Blacklist
-from hpcdl.launch.driver.failure_report import Exit, FailureReport
+from hpcdl.launch.driver.failure_report import FailureReport, describe
 from hpcdl.launch.driver.host_discovery import discovering
 from hpcdl.launch.driver.job import SETTLE_SECONDS, Ending, Plan, Worker
 from hpcdl.launch.driver.multi_host import MultiHostDriver
@@ -39,7 +39,7 @@ class Elasticity:
     max_size: int
     timeout: int
     reset_limit: int | None
-    cooldown: tuple[int, int] | None
+    cooldown: Sequence[int] | None
     slots: Mapping[str, int]
     discovery_script: str | None
     slots_per_host: int
@@ -48,8 +48,8 @@ class Elasticity:
 class ElasticDriver(MultiHostDriver):
     is_elastic = True
 
-    def __init__(self, plan: Plan, ssh: Ssh, rules: Elasticity) -> None:
-        super().__init__(plan, ssh)
+    def __init__(self, plan: Plan, rules: Elasticity) -> None:
+        super().__init__(plan)
         self._rules = rules
         self._slots: Mapping[str, int] | None = None if rules.discovery_script else rules.slots
         self._discovery_error: str | None = None
@@ -66,18 +66,18 @@ class ElasticDriver(MultiHostDriver):
         """For how long the awaited have not worked, counted in questions to skip a suspension."""
         self._awaited: list[Worker] = []
         """Those who were last reported to hold up a new world."""
-        self._failures: list[Exit] = []
+        self._failures: list[messages.Exited] = []
         """Those that no new world has followed."""
         self._short_since: float | None = None
         self._is_finishing = False
         self._verdict: str | None = None
         self._give_up_at = math.inf
 
-    def run(self, hosts: Sequence[str] = ()) -> Ending:
+    def run(self, ranks: Mapping[str, int]) -> Ending:
         report = functools.partial(self._later, self._on_discovery)
         script, per_host = self._rules.discovery_script, self._rules.slots_per_host
         with discovering(script, per_host, report) if script else contextlib.nullcontext():
-            return super().run(hosts)
+            return super().run(ranks)
 
     def _on_discovery(self, found: dict[str, int] | ValueError) -> None:
         if not isinstance(found, ValueError):
@@ -111,7 +111,7 @@ class ElasticDriver(MultiHostDriver):
             if not (self._unformed or self._failures) and self._generation > 1:
                 hosts = Counter(each.host for each in self._members)
                 where = ",".join(f"{host}:{count}" for host, count in hosts.items())
-                self._note(f"going on with {_count(len(self._members), 'rank')} on {where}")
+                self._note(f"going on with {counted(len(self._members), 'rank')} on {where}")
         else:
             super()._hear_rank(worker, message)
 
@@ -119,7 +119,7 @@ class ElasticDriver(MultiHostDriver):
         self._blacklist.bar(agent.host, None)
         super()._lose_host(agent, reason, code)
 
-    def _lose(self, worker: Worker, end: Exit) -> None:
+    def _lose(self, worker: Worker, end: messages.Exited) -> None:
         counts = not worker.is_leaving and (worker in self._members or not self._generation)
         if counts and end.code:
             self._failures.append(end)
@@ -127,12 +127,12 @@ class ElasticDriver(MultiHostDriver):
             self._is_finishing = True
         if not (worker.is_leaving or self._stop_signal or (counts and not end.code)):
             self._blacklist.bar(worker.host, worker.slot)
-            self._note(self._name(worker, end))
+            self._note(self._name(worker, describe(end)))
         super()._lose(worker, end)
         if not (counts and self._stop_signal):
             del self._errors[worker.number]
 
-    def _on_exit(self, end: Exit) -> None:
+    def _on_exit(self, end: messages.Exited) -> None:
         if self._stop_signal and (end in self._failures or not end.code):
             super()._on_exit(end)
 
@@ -191,10 +191,11 @@ class ElasticDriver(MultiHostDriver):
             self._start_workers(places)
         size = sum(not each.is_leaving for each in self._workers.values())
         if size >= needed:
-            if self._is_whole():  # or ranks that fail as they start would renew the wait for ever
+            # Otherwise ranks that fail as they start would renew the wait for ever.
+            if len(self._members) >= rules.min_size:
                 self._short_since = None
             return
-        lack = f"it has {_count(size or len(places), 'usable slot')} and needs {needed}"
+        lack = f"it has {counted(size or len(places), 'usable slot')} and needs {needed}"
         if not (rules.discovery_script or rules.cooldown):
             self._give_up(lack, SETTLE_SECONDS)
         elif self._short_since is None:
@@ -202,9 +203,6 @@ class ElasticDriver(MultiHostDriver):
             self._note(f"the job waits up to {rules.timeout} s: {lack}")
         elif time.monotonic() > self._short_since + rules.timeout:
             self._give_up(f"after {rules.timeout} s, {lack}")
-
-    def _is_whole(self) -> bool:
-        return len(self._members) >= self._rules.min_size
 
     def _form_world(self, staying: list[Worker], least: int) -> None:
         members = self._members
@@ -262,7 +260,7 @@ class ElasticDriver(MultiHostDriver):
     def _reset(self, workers: list[Worker]) -> None:
         limit = self._rules.reset_limit
         if limit is not None and self._generation > limit:
-            self._give_up(f"it has reached its limit of {_count(limit, 'reset')}")
+            self._give_up(f"it has reached its limit of {counted(limit, 'reset')}")
             return
         # One that is still trying to form the last world must stop.
         self._tell(self._members.keys() - workers, messages.Broken("the job goes on without it"))
@@ -297,7 +295,3 @@ class ElasticDriver(MultiHostDriver):
 
     def _note(self, line: str) -> None:
         self._printer.say(f"{self._program}: {line}")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -8,30 +8,14 @@ import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 
+from hpcdl.control.messages import Exited
 from hpcdl.launch.agent.signals import signal_name
 from hpcdl.launch.output.error_log import without_tracebacks
 from hpcdl.launch.output.streams import ErrorStream
 from hpcdl.launch.output.style import OutputStyle
 
 _FATES_SHOWN = 8
-
-
-@dataclass(frozen=True)
-class Exit:
-    rank: int
-    at: float
-    code: int  # As a shell gives it: 128 plus the number of a fatal signal.
-    signal: int | None = None
-    fate: str | None = None  # What became of one that was given up on.
-
-    def __str__(self) -> str:
-        if self.fate:
-            return self.fate
-        if self.signal:
-            return f"was killed by {signal_name(self.signal)}"
-        return f"exited with code {self.code}"
 
 
 class FailureReport:
@@ -42,31 +26,33 @@ class FailureReport:
 
     def __init__(
         self,
-        exits: Mapping[int, Exit],
+        exits: Mapping[int, Exited],
+        exited_at: Mapping[int, float],
         causes: Mapping[int, int],
         errors: Mapping[int, ErrorStream],
     ) -> None:
         self.exits, self._causes, self._errors = exits, causes, errors
-        self._ended_at = time.monotonic()
+        self._ended_at = {**dict.fromkeys(errors, time.monotonic()), **exited_at}
 
     @functools.cached_property
-    def _failures(self) -> list[Exit]:
+    def _failures(self) -> list[Exited]:
         """Earliest first. A traceback dates a failure better than a slow teardown does."""
 
-        def failed_at(end: Exit) -> float:
-            traceback = self._errors[end.rank].log.traceback_before(end.at)
-            return min(traceback.began_at, end.at) if traceback else end.at
+        def failed_at(end: Exited) -> float:
+            exited_at = self._ended_at[end.worker]
+            traceback = self._errors[end.worker].log.traceback_before(exited_at)
+            return min(traceback.began_at, exited_at) if traceback else exited_at
 
         return sorted((end for end in self.exits.values() if end.code), key=failed_at)
 
     @functools.cached_property
     def _root_cause(self) -> int | None:
-        return follow(self._failures[0].rank, self._causes) if self._failures else None
+        return follow(self._failures[0].worker, self._causes) if self._failures else None
 
     @property
     def exit_code(self) -> int:
         # A root cause that left early or hangs has no failing code to give.
-        own = (end.code for end in self._failures if end.rank == self._root_cause)
+        own = (end.code for end in self._failures if end.worker == self._root_cause)
         return next(own, self._failures[0].code if self._failures else 0)
 
     def show_held_errors(self) -> None:
@@ -80,15 +66,16 @@ class FailureReport:
         if (root := self._root_cause) is None:
             return
         yield f"{style.program}: rank {root} {_describe_root_cause(self.exits.get(root))}"
-        for line in self._errors[root].log.last_lines_before(self._end_of(root)):
+        for line in self._errors[root].log.last_lines_before(self._ended_at[root]):
             yield style.prefix(root, "stderr") + line
 
         followers: dict[str, list[int]] = defaultdict(list)
         for end in self._failures:
-            if end.rank != root:
-                is_secondary = self._is_secondary(end.rank)
+            if end.worker != root:
+                is_secondary = self._is_secondary(end.worker)
                 how = f"then failed because of rank {root}" if is_secondary else "also failed"
-                followers[f"{how}: {self._exception_of(end.rank) or end}"].append(end.rank)
+                what = self._exception_of(end.worker) or describe(end)
+                followers[f"{how}: {what}"].append(end.worker)
         fates = list(followers.items())
         for fate, ranks in fates[:_FATES_SHOWN]:
             yield f"{style.program}: {name_ranks(ranks)} {fate}"
@@ -101,18 +88,15 @@ class FailureReport:
         return rank != self._root_cause and follow(rank, self._causes) == self._root_cause
 
     def _echoes(self) -> set[int]:
-        secondary = [end.rank for end in self._failures if self._is_secondary(end.rank)]
+        secondary = [end.worker for end in self._failures if self._is_secondary(end.worker)]
         if self._root_cause is None or self._exception_of(self._root_cause):
             return set(secondary)
         # One shows where they waited. More would bury the stall report.
         stalled = [r for r in secondary if "StalledError: " in (self._exception_of(r) or "")]
         return set(stalled[1:])
 
-    def _end_of(self, rank: int) -> float:
-        return self.exits[rank].at if rank in self.exits else self._ended_at
-
     def _exception_of(self, rank: int) -> str | None:
-        traceback = self._errors[rank].log.traceback_before(self._end_of(rank))
+        traceback = self._errors[rank].log.traceback_before(self._ended_at[rank])
         return traceback.exception if traceback else None
 
 
@@ -135,10 +119,16 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
 
 
-def _describe_root_cause(end: Exit | None) -> str:
+def describe(end: Exited) -> str:
+    if end.signal:
+        return f"was killed by {signal_name(end.signal)}"
+    return end.fate or f"exited with code {end.code}"
+
+
+def _describe_root_cause(end: Exited | None) -> str:
     if end is None:
         return "stopped taking part, but did not exit"
     if end.code == 0:
         return "left early: it exited with code 0 while other ranks still needed it"
     hint = " (often a sign that memory ran out)" if end.signal == signal.SIGKILL else ""
-    return f"failed first: it {end}{hint}"
+    return f"failed first: it {describe(end)}{hint}"

@@ -18,11 +18,12 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from hpcdl.control import messages
-from hpcdl.control.messages import Message
+from hpcdl.control.messages import Exited, Message
 from hpcdl.launch.agent import signals
 from hpcdl.launch.agent.processes import TERMINATE_GRACE_SECONDS
-from hpcdl.launch.driver.failure_report import Exit, FailureReport, follow, name_ranks
-from hpcdl.launch.environment import rank_variables
+from hpcdl.launch.command import LaunchError
+from hpcdl.launch.driver.failure_report import FailureReport, follow, name_ranks
+from hpcdl.launch.environment import master_variables, rank_variables
 from hpcdl.launch.output.console import STDERR, STDOUT, Console
 from hpcdl.launch.output.printer import Printer
 from hpcdl.launch.output.streams import ErrorStream, Stream
@@ -39,6 +40,7 @@ _POLL_SECONDS = 0.1
 # A review looks at every worker, so one must serve for many workers' messages.
 _BATCH_SECONDS = 0.002
 _END_SECONDS = 15.0
+_SENDING_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Plan:
     style: OutputStyle = field(default_factory=OutputStyle)
     place_variables: Callable[[int, list[str], list[int]], Mapping[str, str]] | None = None
     """More variables for a rank, given each rank's host and its own slot."""
+    ssh_options: Sequence[str] = ()
 
     @property
     def environment(self) -> dict[str, str]:
@@ -101,20 +104,18 @@ class Driver(abc.ABC, Generic[Link]):
         """Those that are running."""
         self._started = 0
         self._errors: dict[int, ErrorStream] = {}
-        self._exits: dict[int, Exit] = {}
+        self._master: dict[str, str] = {}
+        self._exits: dict[int, Exited] = {}
+        self._exited_at: dict[int, float] = {}
         self._root_causes: dict[int, int] = {}
         self._failed_at = math.inf
         self._stop_signal: int | None = None
         self._stop_requested_at = math.inf
         self._must_end_now = False
 
-    def run(self, hosts: Sequence[str]) -> Ending:
-        """Starts a rank on each of `hosts`, and returns once no process is left."""
-        taken: Counter[str] = Counter()
-        places = []
-        for host in hosts:
-            places.append((host, taken[host]))
-            taken[host] += 1
+    def run(self, ranks: Mapping[str, int]) -> Ending:
+        """Starts so many ranks on each host, and returns once no process is left."""
+        places = [(host, slot) for host, count in ranks.items() for slot in range(count)]
         with self._printer, signals.catching(functools.partial(self._later, self._on_signal)):
             try:
                 self._start_workers(places)
@@ -122,7 +123,8 @@ class Driver(abc.ABC, Generic[Link]):
                 while not self._is_over():
                     self._take_events()
                     self._review()
-                report = FailureReport(self._exits, self._known_root_causes(), self._errors)
+                causes = self._known_root_causes()
+                report = FailureReport(self._exits, self._exited_at, causes, self._errors)
             finally:
                 self._end_agents()
         ending = self._conclude(report)
@@ -134,12 +136,9 @@ class Driver(abc.ABC, Generic[Link]):
     def _connect(self, host: str) -> Link:
         """Starts and configures an agent, whose messages are to go to `_receive`."""
 
-    @abc.abstractmethod
-    def _send_starts(self, variables: Mapping[Worker, dict[str, str]]) -> None:
-        """Has the agents start these workers."""
-
-    @abc.abstractmethod
-    def _on_start_failure(self, agent: Link, reason: str, code: int) -> None: ...
+    def _configuration(self, hosts: Sequence[str]) -> messages.LaunchConfiguration | None:
+        """For ranks that are to ask this driver for their world."""
+        return None
 
     def _review(self) -> None:
         """Called after events, and at least ten times a second."""
@@ -163,18 +162,21 @@ class Driver(abc.ABC, Generic[Link]):
         hosts = [each.host for each in self._workers.values()] + [host for host, _ in places]
         slots = [each.slot for each in self._workers.values()] + [slot for _, slot in places]
         sizes, size, more_variables = Counter(hosts), len(hosts), self._plan.place_variables
-        variables = {}
+        self._master = self._master or master_variables(list(sizes))
+        configuration = self._configuration(list(sizes))
         for rank, (host, slot) in enumerate(places, len(self._workers)):
-            worker = self._workers[self._started] = Worker(self._started, host, slot)
-            self._started += 1
-            self._open_streams(worker.number, size)
-            variables[worker] = {
+            number, self._started = self._started, self._started + 1
+            self._workers[number] = Worker(number, host, slot)
+            self._open_streams(number, size)
+            variables = {
                 **(more_variables(rank, hosts, slots) if more_variables else {}),
                 **rank_variables(rank, size, slot, max(sizes[host], slot + 1)),
+                **self._master,
             }
             if host not in self._agents:
                 self._agents[host] = self._connect(host)
-        self._send_starts(variables)
+            start = messages.Start(number, messages.pack_variables(variables), configuration)
+            self._agents[host].send(start)
 
     def _open_streams(self, number: int, size: int) -> None:
         console, style = self._console, self._plan.style
@@ -197,23 +199,22 @@ class Driver(abc.ABC, Generic[Link]):
 
     def _hear_agent(self, agent: Link, message: Message) -> None:
         if isinstance(message, messages.StartFailed):
-            self._on_start_failure(agent, os.fsdecode(message.reason), message.code)
-        elif isinstance(message, messages.Exited) and message.worker in self._workers:
-            end = Exit(message.worker, time.monotonic(), message.code, message.signal, message.fate)
-            self._lose(self._workers[message.worker], end)
+            raise LaunchError(message.reason, message.code)
+        if isinstance(message, Exited) and message.worker in self._workers:
+            self._lose(self._workers[message.worker], message)
 
     def _tell_agents(self, message: Message) -> None:
         for agent in self._agents.values():
             agent.send(message)
 
-    def _lose(self, worker: Worker, end: Exit) -> None:
+    def _lose(self, worker: Worker, end: Exited) -> None:
         del self._workers[worker.number]
         self._on_exit(end)
 
-    def _on_exit(self, end: Exit) -> None:
-        self._exits[end.rank] = end
+    def _on_exit(self, end: Exited) -> None:
+        self._exits[end.worker], self._exited_at[end.worker] = end, time.monotonic()
         if end.code and self._failed_at == math.inf:
-            self._failed_at = end.at
+            self._failed_at = time.monotonic()
             self._tell_agents(messages.Failing())
 
     def _on_signal(self, number: int) -> None:
@@ -234,10 +235,10 @@ class Driver(abc.ABC, Generic[Link]):
             self._stop_signal, self._stop_requested_at = number, time.monotonic()
             self._tell_agents(messages.Signal(number))
 
-    def _suspend(self, sending_seconds: float = 0) -> None:
+    def _suspend(self) -> None:
         """Ctrl-Z: stops the ranks and this process, and resumes them together."""
         self._tell_agents(messages.Suspend(True))
-        time.sleep(sending_seconds)
+        time.sleep(_SENDING_SECONDS)
         signals.suspend_this_process()
         self._tell_agents(messages.Suspend(False))
 

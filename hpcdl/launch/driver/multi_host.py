@@ -6,25 +6,20 @@ from __future__ import annotations
 
 import os
 import secrets
-import socket
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from hpcdl.common import settings
 from hpcdl.control import messages
-from hpcdl.control.job_folder import WORKER_VARIABLE
-from hpcdl.control.messages import Message
+from hpcdl.control.messages import Exited, Message
 from hpcdl.control.store import StoreServer
 from hpcdl.launch.agent.heartbeat import Deadline
 from hpcdl.launch.command import LaunchError
-from hpcdl.launch.driver.agent_command import Ssh, agent_command
+from hpcdl.launch.driver.agent_command import agent_command
 from hpcdl.launch.driver.agent_process import AgentProcess
-from hpcdl.launch.driver.failure_report import Exit, name_ranks
+from hpcdl.launch.driver.failure_report import describe, name_ranks
 from hpcdl.launch.driver.job import Driver, Plan, Worker
-from hpcdl.launch.environment import loopback_master
 from hpcdl.launch.hosts import is_this_machine
-
-_MASTER_PORTS = range(20000, 30000)
 
 
 class MultiHostDriver(Driver[AgentProcess]):
@@ -32,22 +27,20 @@ class MultiHostDriver(Driver[AgentProcess]):
 
     is_elastic = False
 
-    def __init__(self, plan: Plan, ssh: Ssh) -> None:
+    def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self._ssh = ssh
         self._members: dict[Worker, int] = {}
         """Those of the last world that are still running, with their ranks, in order."""
         self._generation = 0
         self._store: StoreServer | None = None
         self._broken: messages.Broken | None = None
         """What the last world has been told."""
-        self._master: dict[str, str] = {}
         self._start_timeout = settings.START_TIMEOUT.get(plan.environment)
         self._heartbeat = Deadline(settings.HEARTBEAT_TIMEOUT_SECONDS.get(plan.environment))
         self._next_beat = 0.0
 
     def _connect(self, host: str) -> AgentProcess:
-        command, seconds = agent_command(host, self._ssh), self._heartbeat.seconds
+        command, seconds = agent_command(host, self._plan.ssh_options), self._heartbeat.seconds
         configure = messages.Configure(
             [os.fsencode(word) for word in self._plan.command],
             messages.pack_variables({**command.forwarded, **self._plan.variables}),
@@ -59,20 +52,16 @@ class MultiHostDriver(Driver[AgentProcess]):
         agent.send(configure)
         return agent
 
-    def _send_starts(self, variables: Mapping[Worker, dict[str, str]]) -> None:
-        hosts = list(dict.fromkeys(each.host for each in self._workers.values()))
+    def _configuration(self, hosts: Sequence[str]) -> messages.LaunchConfiguration:
         several_machines = len({is_this_machine(host) or host for host in hosts}) > 1
-        configuration = messages.LaunchConfiguration(self.is_elastic, several_machines)
-        self._master = self._master or _master_for(hosts)
-        for worker, own in variables.items():
-            all_own = {**own, **self._master, WORKER_VARIABLE: str(worker.number)}
-            start = messages.Start(worker.number, messages.pack_variables(all_own), configuration)
-            self._agents[worker.host].send(start)
+        return messages.LaunchConfiguration(self.is_elastic, several_machines)
 
     def _hear_agent(self, agent: AgentProcess, message: Message) -> None:
         if self._agents.get(agent.host) is not agent:
             return
-        if not isinstance(message, messages.FromRank):
+        if isinstance(message, messages.StartFailed):
+            self._lose_host(agent, message.reason, message.code)
+        elif not isinstance(message, messages.FromRank):
             super()._hear_agent(agent, message)
         elif worker := self._workers.get(message.worker):
             self._hear_rank(worker, message.message)
@@ -101,9 +90,6 @@ class MultiHostDriver(Driver[AgentProcess]):
             self._broken = messages.Broken(reason, stops)
             self._tell(self._members, self._broken)
 
-    def _on_start_failure(self, agent: AgentProcess, reason: str, code: int) -> None:
-        self._lose_host(agent, reason, code)
-
     def _on_gone(self, agent: AgentProcess, reason: str) -> None:
         if self._agents.get(agent.host) is agent:
             self._lose_host(agent, reason)
@@ -118,20 +104,20 @@ class MultiHostDriver(Driver[AgentProcess]):
             raise LaunchError(f"cannot start ranks on {agent.host}: {reason}", code or 1)
         fate = f"was lost with {agent.host} ({reason})"
         for worker in [each for each in self._workers.values() if each.host == agent.host]:
-            self._lose(worker, Exit(worker.number, time.monotonic(), 1, fate=fate))
+            self._lose(worker, Exited(worker.number, 1, fate=fate))
 
     def _retire(self, agent: AgentProcess) -> None:
         agent.send(messages.End(0))
         self._retired.append(self._agents.pop(agent.host))
 
-    def _lose(self, worker: Worker, end: Exit) -> None:
+    def _lose(self, worker: Worker, end: Exited) -> None:
         if self._members.pop(worker, None) is not None:
             # Of an ordinary end the side channel tells the others, who may still finish a step.
             stops = bool(end.fate or (end.code and self.is_elastic))
-            self._break_world(self._name(worker, end), stops)
+            self._break_world(self._name(worker, describe(end)), stops)
         super()._lose(worker, end)
 
-    def _name(self, worker: Worker, event: object) -> str:
+    def _name(self, worker: Worker, event: str) -> str:
         noun = "worker" if self.is_elastic else "rank"
         return f"{noun} {worker.number} on {worker.host} {event}"
 
@@ -151,7 +137,7 @@ class MultiHostDriver(Driver[AgentProcess]):
         if self._exits:
             first = next(iter(self._exits.values()))
             fate = first.fate or "exited without calling init()"
-            self._refuse(waiting, f"rank {first.rank} {fate}", first.rank)
+            self._refuse(waiting, f"rank {first.worker} {fate}", first.worker)
         elif len(waiting) == len(workers):
             self._announce(workers)
         elif self._has_waited_too_long(waiting):
@@ -188,15 +174,3 @@ class MultiHostDriver(Driver[AgentProcess]):
         self._broken = None
         for worker in workers:
             worker.ready_since = None
-
-    def _suspend(self, sending_seconds: float = 0.2) -> None:
-        super()._suspend(sending_seconds)
-
-
-def _master_for(hosts: Sequence[str]) -> dict[str, str]:
-    """Where the ranks of a plain `torch.distributed` script meet."""
-    if all(map(is_this_machine, hosts)):
-        return loopback_master()
-    is_loopback = hosts[0] == "localhost" or hosts[0].startswith("127.")
-    address = socket.gethostname() if is_loopback else hosts[0]
-    return {"MASTER_ADDR": address, "MASTER_PORT": str(secrets.choice(_MASTER_PORTS))}

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
 from typing import Callable, NoReturn
 
 from hpcdl.control import messages
 from hpcdl.control.messages import Message
 from hpcdl.launch.agent.supervisor import Agent
-from hpcdl.launch.command import LaunchError
-from hpcdl.launch.driver.job import Driver, Worker
-from hpcdl.launch.environment import loopback_master
+from hpcdl.launch.driver.job import Driver
 
 
 class AgentThread:
@@ -46,15 +43,6 @@ class OneHostDriver(Driver[AgentThread]):
         agent = AgentThread(self._receive, lambda error: self._later(_raise, error))
         agent.send(configure)
         return agent
-
-    def _send_starts(self, variables: Mapping[Worker, dict[str, str]]) -> None:
-        master = loopback_master()
-        for worker, own in variables.items():
-            start = messages.Start(worker.number, messages.pack_variables(own | master))
-            self._agents[worker.host].send(start)
-
-    def _on_start_failure(self, agent: AgentThread, reason: str, code: int) -> None:
-        raise LaunchError(reason, code)
 
 
 def _raise(error: Exception) -> NoReturn:
