@@ -8,6 +8,7 @@ import importlib
 import click
 
 from hpcdl import __version__
+from hpcdl.cli.output import exiting_on_errors
 
 SUBCOMMANDS = (
     "run",
@@ -36,6 +37,10 @@ class _LazyGroup(click.Group):
         command: click.Command = importlib.import_module(f"hpcdl.cli.{cmd_name}").command
         gc.freeze()  # spares the collector the imported objects, at exit too
         return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        with exiting_on_errors():
+            return super().invoke(ctx)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import sys
@@ -32,6 +31,7 @@ from hpcdl.bench.suite import run_suite
 from hpcdl.bench.tuning import profile_lines, tune
 from hpcdl.bench.worker.plan import GPT, MODELS, RESNET
 from hpcdl.cli.bench_options import request_from
+from hpcdl.cli.output import json_option, print_json
 
 
 @click.command("bench")
@@ -115,7 +115,7 @@ from hpcdl.cli.bench_options import request_from
     metavar="FILE.svg",
     help="Also draw the allreduce times and the steps' overheads.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def command(tuning: bool, plot: Path | None, as_json: bool, **options: Any) -> None:
     """Time allreduce and training steps, and more on request, beside other libraries.
 
@@ -131,7 +131,7 @@ def command(tuning: bool, plot: Path | None, as_json: bool, **options: Any) -> N
 
     results = _measure(tune if tuning else run_suite, request)
     if as_json:
-        click.echo(json.dumps(results, indent=2))
+        print_json(results)
     elif tuning:
         click.echo("\n".join(profile_lines(results)), nl=False)
     else:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import click
 
-from hpcdl.cli.job_options import refusals
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.slurm import commands
 from hpcdl.cluster.slurm.job_lookup import FoundJob, find_job
@@ -18,15 +17,14 @@ from hpcdl.cluster.slurm.waiting import describe
 @click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
 def command(jobs: tuple[str, ...]) -> None:
     """End JOB, such as 123 or 123_4. It is not requeued."""
-    with refusals():
-        # All are looked up first, so that a mistyped id cancels nothing.
-        ids = dict.fromkeys(map(commands.JobId.parse, jobs))
-        for job in [commands.patiently(partial(_find, each)) for each in ids]:
-            if job.is_final:
-                click.echo(f"Job {job.id.number} had already ended as {describe(job.statuses)}")
-            else:
-                _cancel(job)
-                click.echo(f"Cancelled job {job.id.number}")
+    # All are looked up first, so that a mistyped id cancels nothing.
+    ids = dict.fromkeys(map(commands.JobId.parse, jobs))
+    for job in [commands.patiently(partial(_find, each)) for each in ids]:
+        if job.is_final:
+            click.echo(f"Job {job.id.number} had already ended as {describe(job.statuses)}")
+        else:
+            _cancel(job)
+            click.echo(f"Cancelled job {job.id.number}")
 
 
 def _find(job_id: commands.JobId) -> FoundJob:

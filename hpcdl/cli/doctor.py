@@ -11,7 +11,7 @@ from typing import NamedTuple
 import click
 from click.core import ParameterSource
 
-from hpcdl.cli.job_options import json_option, refusals, report
+from hpcdl.cli.output import exiting_on_errors, json_option, report
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.common.wording import counted
 from hpcdl.doctor import findings
@@ -22,10 +22,6 @@ from hpcdl.doctor.logs.diagnosis import Diagnosis
 from hpcdl.doctor.logs.job import Job
 
 _CHECK_OPTIONS = ("timeout", "no_collective", "accelerator")
-
-
-class _Refusal(click.ClickException):
-    exit_code = 2  # 1 says that errors were found
 
 
 class _Answer(NamedTuple):
@@ -86,23 +82,20 @@ def command(
         if source_of(name) is ParameterSource.COMMANDLINE:
             option = f"--{name.replace('_', '-')}"
             raise click.UsageError(f"{option} is for checking the environment, without a log")
-    try:
-        with refusals():
-            bundle = None if bundle_name is None else _new_bundle(bundle_name)
-            answer: _Answer | None
-            if reads_logs:
-                answer = _after_a_run(list(dict.fromkeys(logs)), job, bundle)
-            else:
-                answer = _before_a_run(timeout, not no_collective, accelerator)
-            if answer is None:
-                return
-            text = findings.as_json(answer.found, **answer.details) if as_json else answer.text
-            click.echo(_printable(text))
-            if bundle:
-                bundle.write(answer.found, answer.text)
-                report(f"wrote {bundle.path}; look through it before you pass it on")
-    except click.ClickException as error:
-        raise _Refusal(error.message) from None
+    with exiting_on_errors(exit_code=2):  # 1 says that errors were found
+        bundle = None if bundle_name is None else _new_bundle(bundle_name)
+        answer: _Answer | None
+        if reads_logs:
+            answer = _after_a_run(list(dict.fromkeys(logs)), job, bundle)
+        else:
+            answer = _before_a_run(timeout, not no_collective, accelerator)
+        if answer is None:
+            return
+        text = findings.as_json(answer.found, **answer.details) if as_json else answer.text
+        click.echo(_printable(text))
+        if bundle:
+            bundle.write(answer.found, answer.text)
+            report(f"wrote {bundle.path}; look through it before you pass it on")
     sys.exit(findings.exit_code(answer.found))
 
 

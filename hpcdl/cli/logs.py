@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from hpcdl.cli.job_options import refusals, report
+from hpcdl.cli.output import report
 from hpcdl.cluster.slurm.commands import JobId, patiently
 from hpcdl.cluster.slurm.job_lookup import FoundJob, find_job
 from hpcdl.cluster.slurm.waiting import PATIENCE_SECONDS, JobLogs, describe, wait_for
@@ -22,16 +22,15 @@ def command(job: str, follows: bool) -> None:
 
     With -f, exit with the job's exit code.
     """
-    with refusals():
-        job_id = JobId.parse(job)
-        if follows:
-            sys.exit(follow(job_id, lambda: find_job(job_id, Path.cwd())))
-        found = patiently(lambda: find_job(job_id, Path.cwd()))
-        logs, statuses = JobLogs(sys.stdout.buffer), found.statuses
-        if not patiently(lambda: logs.locate(found)):
-            expected = f" at {statuses[0].log}" if statuses[0].log else ""
-            raise click.ClickException(f"job {job} is {describe(statuses)}: no log{expected}")
-        logs.copy_news(statuses)
+    job_id = JobId.parse(job)
+    if follows:
+        sys.exit(follow(job_id, lambda: find_job(job_id, Path.cwd())))
+    found = patiently(lambda: find_job(job_id, Path.cwd()))
+    logs, statuses = JobLogs(sys.stdout.buffer), found.statuses
+    if not patiently(lambda: logs.locate(found)):
+        expected = f" at {statuses[0].log}" if statuses[0].log else ""
+        raise click.ClickException(f"job {job} is {describe(statuses)}: no log{expected}")
+    logs.copy_news(statuses)
 
 
 def follow(job: JobId, find: Callable[[], FoundJob]) -> int:

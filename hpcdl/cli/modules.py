@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from hpcdl import __version__, _core
-from hpcdl.cli.job_options import refusals, report
+from hpcdl.cli.output import report
 from hpcdl.cluster.modules.frameworks import FRAMEWORKS
 from hpcdl.cluster.modules.installation import closed_to_others, current_installation
 from hpcdl.cluster.modules.modulefiles import FORMATS, InstalledModule, install_modules
@@ -86,13 +86,12 @@ def install(
     tree = Path(os.path.abspath(tree))
     for name in ("mpi_home", "gdrcopy_lib"):
         options[name] = options[name] and Path(os.path.abspath(options[name]))
-    with refusals():
-        modules = plan_modules(current_installation(frameworks), Choices(**options), os.environ)
-        formats = [language] if language else list(FORMATS)
-        results = install_modules(modules, tree, formats, make_default)
-        closed = closed_to_others(
-            path for result in results for path in (*result.paths, *result.module.needed_paths)
-        )
+    modules = plan_modules(current_installation(frameworks), Choices(**options), os.environ)
+    formats = [language] if language else list(FORMATS)
+    results = install_modules(modules, tree, formats, make_default)
+    closed = closed_to_others(
+        path for result in results for path in (*result.paths, *result.module.needed_paths)
+    )
 
     for result in results:
         _report(result)

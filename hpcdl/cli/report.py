@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 from pathlib import Path
 
 import click
 
+from hpcdl.cli.output import print_json
 from hpcdl.doctor.report import page
 from hpcdl.doctor.report.analysis import summarise
-from hpcdl.doctor.report.events import TimelineError
 from hpcdl.doctor.report.finding import main_finding
 from hpcdl.doctor.report.summary import FORMAT
 
@@ -39,14 +37,10 @@ def command(timeline: Path, output: Path | None, as_json: bool) -> None:
         output = timeline.with_name(f"{stem}.report.html")
     if output and output.exists() and output.samefile(timeline):
         raise click.UsageError("the page would overwrite the timeline; give another -o")
-    try:
-        summary = summarise(timeline)
-    except TimelineError as error:
-        raise click.ClickException(str(error)) from None
+    summary = summarise(timeline)
     finding = main_finding(summary)
     if as_json:
-        report = {"format": FORMAT, "finding": finding, **vars(summary)}
-        click.echo(json.dumps(report, default=dataclasses.asdict, indent=2))
+        print_json({"format": FORMAT, "finding": finding, **vars(summary)})
     else:
         click.echo("\n".join(filter(None, [finding.sentence, finding.advice, *summary.remarks])))
     if output:

@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from hpcdl.cli.host_options import ELASTIC_ONLY, host_options, take_host_options
-from hpcdl.cli.job_options import launch_options, refusals
-from hpcdl.launch.command import LaunchError
+from hpcdl.cli.job_options import launch_options
 from hpcdl.launch.driver.job import Plan
 from hpcdl.launch.local import refuse_separate_worlds, run_local
 from hpcdl.system import ancestry
-
-
-@contextlib.contextmanager
-def _start_failures() -> Iterator[None]:
-    try:
-        yield
-    except LaunchError as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(error.exit_code)
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -44,7 +31,6 @@ def _start_failures() -> Iterator[None]:
 @host_options
 @launch_options
 @click.argument("words", metavar="COMMAND...", nargs=-1, type=click.UNPROCESSED)
-@_start_failures()
 def command(
     ranks: int | None, transport: str | None, words: tuple[str, ...], **launch: Any
 ) -> None:
@@ -100,19 +86,17 @@ def _run_on_hosts(
 
 
 def _allocated_slots(ranks: int | None, per_host: int | None) -> dict[str, int]:
+    from hpcdl.cluster.slurm.directives import counts_in
     from hpcdl.cluster.submit.allocation import request_in_allocation
     from hpcdl.launch.driver.agent_command import allocated_nodes
 
     nodes = allocated_nodes()
     if ranks and not per_host:
         return {node: len(range(index, ranks, len(nodes))) for index, node in enumerate(nodes)}
-    with refusals():
-        per_host = per_host or request_in_allocation(None, os.environ, command=()).ntasks_per_node
+    per_host = per_host or request_in_allocation(None, os.environ, command=()).ntasks_per_node
     if per_host:
         return dict.fromkeys(nodes, per_host)
-    # Slurm writes 2,2,1 as 2(x2),1.
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_TASKS_PER_NODE"])
-    return dict(zip(nodes, (int(tasks) for tasks, times in runs for _ in range(int(times or 1)))))
+    return dict(zip(nodes, counts_in(os.environ["SLURM_TASKS_PER_NODE"])))
 
 
 def _holds_allocation() -> bool:
@@ -132,8 +116,7 @@ def _run_in_allocation(words: tuple[str, ...], ranks: int | None, **launch: Any)
     from hpcdl.cluster.submit.allocation import request_in_allocation, run_in_allocation
     from hpcdl.cluster.submit.job import resolve
 
-    with refusals():
-        request = request_in_allocation(ranks, os.environ, command=words, **launch)
-        job = resolve(request, os.environ)
-        announce(job)
-        run_in_allocation(job, os.environ)
+    request = request_in_allocation(ranks, os.environ, command=words, **launch)
+    job = resolve(request, os.environ)
+    announce(job)
+    run_in_allocation(job, os.environ)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 
 import click
 import msgspec
 
-from hpcdl.cli.job_options import json_option, refusals
+from hpcdl.cli.output import json_option, print_json
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.sites import profiles, survey
 
@@ -35,7 +34,7 @@ def list_profiles(as_json: bool) -> None:
         for name, files in sorted(known.items())
     ]
     if as_json:
-        click.echo(json.dumps(entries, indent=2))
+        print_json(entries)
         return
     width = max(map(len, known))
     for entry in entries:
@@ -49,10 +48,9 @@ def list_profiles(as_json: bool) -> None:
 @click.argument("choice", metavar="[NAME|FILE]", required=False)
 def show(choice: str | None, as_json: bool) -> None:
     """Print a profile as hpcdl submit sees it from here, with all its layers merged."""
-    with refusals():
-        profile = profiles.load_site(choice, Path.cwd(), os.environ)
+    profile = profiles.load_site(choice, Path.cwd(), os.environ)
     if as_json:
-        click.echo(json.dumps(msgspec.to_builtins(profile, enc_hook=str), indent=2))
+        print_json(msgspec.to_builtins(profile, enc_hook=str))
         return
     for path in profile.files:
         click.echo(f"# from {click.format_filename(path)}")
@@ -70,15 +68,14 @@ def init(name: str, output: str | None, force: bool) -> None:
     if profiles.chosen_profile(name, {}) != (name, None):
         raise click.UsageError(f"{name!r} is not a plain name; give a file with --output")
     path = Path(output) if output else profiles.user_folder() / f"{name}.toml"
-    with refusals():
-        text = survey.draft_profile(os.environ)
-        if output == "-":
-            click.echo(text, nl=False)
-            return
-        if path.exists() and not force:
-            raise ClusterError(f"{path} exists; give --force to replace it")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+    text = survey.draft_profile(os.environ)
+    if output == "-":
+        click.echo(text, nl=False)
+        return
+    if path.exists() and not force:
+        raise ClusterError(f"{path} exists; give --force to replace it")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
     click.echo(f"Wrote {path}")
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 from pathlib import Path
 
 import click
 
-from hpcdl.cli.job_options import json_option, refusals
+from hpcdl.cli.output import json_option, print_json
 from hpcdl.cluster.slurm.commands import JobId, patiently
 from hpcdl.cluster.slurm.job_lookup import find_job, recent_statuses
 from hpcdl.cluster.slurm.job_status import JobStatus
@@ -22,14 +20,13 @@ _HEADINGS = ["JOB", "NAME", "STATE", "EXIT", "TIME", "LIMIT", "NODES", "LOG"]
 @click.argument("job", required=False)
 def command(job: str | None, as_json: bool) -> None:
     """Show JOB, such as 123 or 123_4, or your current and recent jobs."""
-    with refusals():
-        here = Path.cwd()
-        if job is None:
-            statuses = patiently(lambda: recent_statuses(here))
-        else:
-            statuses = patiently(lambda: find_job(JobId.parse(job), here)).statuses
+    here = Path.cwd()
+    if job is None:
+        statuses = patiently(lambda: recent_statuses(here))
+    else:
+        statuses = patiently(lambda: find_job(JobId.parse(job), here)).statuses
     if as_json:
-        click.echo(json.dumps([dataclasses.asdict(status) for status in statuses], indent=2))
+        print_json(statuses)
         return
     rows = [_HEADINGS, *map(_row, statuses)]
     widths = [max(map(len, column)) for column in zip(*rows)]

@@ -10,7 +10,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from hpcdl.cli.job_options import refusals, report, submit_options
+from hpcdl.cli.job_options import submit_options
+from hpcdl.cli.output import report
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.request import OPTIONS, JobRequest
 from hpcdl.cluster.submit.job import Job, resolve
@@ -49,14 +50,13 @@ def command(parsable: bool, dry_run: bool, test_only: bool, wait: bool, **fields
         source = click.get_current_context().get_parameter_source(name)
         if option.needs and source is ParameterSource.COMMANDLINE and not fields[option.needs]:
             raise click.UsageError(f"--{option.name} needs --{OPTIONS[option.needs].name}")
-    with refusals():
-        request = JobRequest(directory=Path.cwd(), **fields)
-        job = resolve(request, os.environ)
-        announce(job)
-        if dry_run:
-            click.echo(batch_script(job), nl=False)
-        else:
-            _give_to_slurm(job, test_only, parsable, wait)
+    request = JobRequest(directory=Path.cwd(), **fields)
+    job = resolve(request, os.environ)
+    announce(job)
+    if dry_run:
+        click.echo(batch_script(job), nl=False)
+    else:
+        _give_to_slurm(job, test_only, parsable, wait)
 
 
 def _give_to_slurm(job: Job, test_only: bool, parsable: bool, wait: bool) -> None:

@@ -1,5 +1,7 @@
 """The error that every refusal in this package raises."""
 
+from hpcdl.common.command_error import CommandError
 
-class ClusterError(Exception):
+
+class ClusterError(CommandError):
     """A request that cannot be met. The message names the cause and, where known, the cure."""

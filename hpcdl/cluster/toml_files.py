@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import platformdirs
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.common.wording import nearest
@@ -21,7 +23,15 @@ class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
     pass
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def config_folders(name: str) -> list[Path]:
+    """The folders of this name, weakest first: the system's, and then the user's."""
+    system = platformdirs.site_config_dir("hpcdl", multipath=True).split(os.pathsep)
+    folders = [*reversed(system), platformdirs.user_config_dir("hpcdl")]
+    return [Path(folder, name) for folder in folders]
+
+
+def read_toml(path: Path, version: int | None = None) -> dict[str, Any]:
+    """`version` is the one value that the key `format` may have."""
     try:
         tables: dict[str, Any] = msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -30,6 +40,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise ClusterError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except msgspec.DecodeError as error:
         raise ClusterError(f"{path} is not valid TOML: {error}") from None
+    if version and (found := tables.get("format", version)) != version:
+        raise ClusterError(f"{path} has format = {found!r}, and this hpcdl reads {version}")
     return tables
 
 

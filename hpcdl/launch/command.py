@@ -8,17 +8,15 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 
+from hpcdl.common.command_error import CommandError
+
 # A shell's exit codes for the same faults.
 CANNOT_EXECUTE = 126
 NOT_FOUND = 127
 
 
-class LaunchError(Exception):
+class LaunchError(CommandError):
     """The job could not be started."""
-
-    def __init__(self, message: str, exit_code: int = 1) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
 
 
 def explain_start_failure(

@@ -1,9 +1,10 @@
-"""Which shared libraries this process has loaded."""
+"""Which shared libraries this process has loaded, and which an environment preloads."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 
@@ -17,3 +18,12 @@ def all_loaded(stem: str) -> list[str]:
 
 def find_loaded(stem: str) -> str | None:
     return next(iter(all_loaded(stem)), None)
+
+
+def preloads(environment: Mapping[str, str]) -> list[str]:
+    return re.findall("[^: ]+", environment.get("LD_PRELOAD", ""))
+
+
+def preloaded_mpis(environment: Mapping[str, str]) -> list[str]:
+    """Without profilers such as libmpiP.so."""
+    return [entry for entry in preloads(environment) if Path(entry).name.startswith("libmpi.so")]

@@ -1,11 +1,12 @@
 """The shipped rules against their own test logs, a site's rules, and the page that lists them."""
 
 import re
+import runpy
 
 import pytest
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.doctor.logs import reference, rule_files
+from hpcdl.doctor.logs import rule_files
 from hpcdl.doctor.logs.rule_files import Kind
 from hpcdl.doctor.logs.scanner import Scanner
 
@@ -46,8 +47,9 @@ def test_each_cue_of_a_rule_is_tested_and_no_other_rule_takes_it(name):
 
 
 def test_the_page_lists_the_current_rules():
-    advice = "end the page with the output of: python -m hpcdl.doctor.logs.reference"
-    assert PAGE.endswith("-->\n\n" + reference.reference()), advice
+    advice = "end the page with the output of: python tests/doctor/rule_reference.py"
+    reference = runpy.run_path(str(ROOT / "tests/doctor/rule_reference.py"))["reference"]
+    assert PAGE.endswith("-->\n\n" + reference()), advice
     assert len(re.findall("^## Messages of", PAGE, re.MULTILINE)) == len(rule_files.shipped_files())
 
 

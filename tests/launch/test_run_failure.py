@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from hpcdl.common.wording import name_ranks
 from hpcdl.launch.driver import job
-from hpcdl.launch.driver.failure_report import follow, name_ranks
+from hpcdl.launch.driver.failure_report import follow
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import platformdirs
 
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.request import ACCELERATORS, FRAMEWORKS
 from hpcdl.cluster.sites import schema
 from hpcdl.cluster.sites.schema import FORMAT_VERSION, GPU_REQUESTS, Site
-from hpcdl.cluster.toml_files import checked, merged, read_toml
+from hpcdl.cluster.toml_files import checked, config_folders, merged, read_toml
 from hpcdl.common.wording import nearest
 
 SITE_VARIABLE = "HPCDL_SITE"
@@ -36,15 +35,13 @@ class Profile:
 
 
 def user_folder() -> Path:
-    return platformdirs.user_config_path("hpcdl") / "sites"
+    return config_folders("sites")[-1]
 
 
 def named_profiles() -> dict[str, list[Path]]:
     """The files of each name, weakest first: shipped example, system, user."""
-    strongest_first = platformdirs.site_config_dir("hpcdl", multipath=True).split(os.pathsep)
-    system = [Path(folder, "sites") for folder in reversed(strongest_first)]
     profiles: dict[str, list[Path]] = {}
-    for folder in (Path(__file__).parent, *system, user_folder()):
+    for folder in (Path(__file__).parent, *config_folders("sites")):
         for path in sorted(folder.glob("*.toml")):
             profiles.setdefault(path.stem, []).append(path)
     return profiles
@@ -81,11 +78,7 @@ def site_from(files: list[Path]) -> Site:
 
 def _read_layer(path: Path) -> dict[str, Any]:
     # To TOML, a time limit without quotes, such as 02:00:00, is a time of day.
-    keys: dict[str, Any] = msgspec.to_builtins(read_toml(path))
-    if keys.get("format", FORMAT_VERSION) != FORMAT_VERSION:
-        raise ClusterError(
-            f"{path} has format = {keys['format']!r}, and this hpcdl reads {FORMAT_VERSION}"
-        )
+    keys: dict[str, Any] = msgspec.to_builtins(read_toml(path, FORMAT_VERSION))
     site = checked(keys, Site, path, _TABLES)
     for key, choices in _CHOICES.items():
         if key in keys and keys[key] not in choices:

@@ -40,7 +40,9 @@ class FoundJob:
     """Of the whole array, for a task of one."""
     listing: Listing | None = None
     is_queued: bool = False
-    """The controller still lists the job, or another task of its array."""
+    """The controller still lists the job, or another task of its array. If not, a job of this
+    number that it lists is another one.
+    """
 
     @property
     def is_final(self) -> bool:

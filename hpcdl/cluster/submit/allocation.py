@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,7 +11,7 @@ from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.sites.profiles import load_site
 from hpcdl.cluster.slurm import commands
-from hpcdl.cluster.slurm.directives import gpus_in_gres
+from hpcdl.cluster.slurm.directives import counts_in, gpus_in_gres
 from hpcdl.cluster.slurm.job_record import JobRecord, new_suffix, prepare_jobs_folder, with_suffix
 from hpcdl.cluster.submit.job import Job
 from hpcdl.cluster.submit.script import batch_script
@@ -84,8 +83,7 @@ def _as_in_batch_job(job: Job, shell: Mapping[str, str]) -> dict[str, str]:
     if str(nodes * tasks) != shell.get("SLURM_NTASKS"):
         for name in ("SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK"):
             environment.pop(name, None)
-    cpus = re.findall(r"(?<![x0-9])[0-9]+", shell.get("SLURM_JOB_CPUS_PER_NODE", "1"))
-    if tasks > min(map(int, cpus)):
+    if tasks > min(counts_in(shell.get("SLURM_JOB_CPUS_PER_NODE", "1"))):
         environment["SLURM_OVERCOMMIT"] = "1"
     return environment | {
         "SLURM_NTASKS": str(nodes * tasks),

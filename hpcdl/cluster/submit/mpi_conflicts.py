@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,9 +12,8 @@ from hpcdl.cluster.modules import lmod
 from hpcdl.cluster.mpi import Mpi, identify
 from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.submit.launchers import Launcher
+from hpcdl.system.loaded_libraries import preloaded_mpis
 from hpcdl.system.mpi import NAMING_VARIABLES, family, is_open_mpi_launcher, of_library, on_path
-
-_LIBMPI = re.compile(r"/libmpi\.so[.0-9]*$")
 
 
 def check_modules_load_no_other(
@@ -62,8 +60,8 @@ def check_launcher_suits_library(
         )
     is_open_mpi: dict[str, bool | None] = {
         f"LD_PRELOAD has {name}": of_library(name).is_open_mpi
-        for name in re.split("[: ]", variables.get("LD_PRELOAD", ""))
-        if _LIBMPI.search(name) and os.path.isfile(name)
+        for name in preloaded_mpis(variables)
+        if "/" in name and os.path.isfile(name)
     }
     program = shutil.which(launcher.command[0], path=variables.get("PATH"))
     if program and launcher.kind == "site" and Path(program).name.startswith("mpi"):

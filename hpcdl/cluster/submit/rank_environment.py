@@ -15,11 +15,12 @@ from hpcdl.cluster.mpi_stacks import Rule
 from hpcdl.cluster.request import JobRequest
 from hpcdl.cluster.sites.schema import Site
 from hpcdl.cluster.submit import python_environment
+from hpcdl.common.wording import first_few
+from hpcdl.system.loaded_libraries import preloaded_mpis
 
 _MPI_VARIABLES = ("HPCDL_MPI_HOME", "HPCDL_MPI_LIBRARY", "MPI4PY_LIBMPI")
 _GDRCOPY_HOMES = ("GDRCOPY_HOME", "GDRCOPY_ROOT", "GDRCOPY_DIR", "EBROOTGDRCOPY")
 _GDRCOPY = "libgdrapi.so"
-_LIBMPI = re.compile(r"(?:^|[/: ])libmpi\.so")  # not a profiler such as libmpiP.so
 # The wrapper's bash would refuse, replace or evaluate the value.
 _BASH_VARIABLE = re.compile(
     r"_|E?UID|PPID|GROUPS|S?RANDOM|(EPOCH)?SECONDS|EPOCHREALTIME|LINENO|OPTIND|HISTCMD|FUNCNAME"
@@ -74,11 +75,10 @@ def _hide_user_site(ranks: RankEnvironment, python: Path | None, given: Mapping[
     ranks.variables["PYTHONNOUSERSITE"] = given.get("PYTHONNOUSERSITE", "1")
     if python and "PYTHONNOUSERSITE" not in given:
         hidden = python_environment.user_site_packages(python, given)
-        names = ", ".join(hidden[:8]) + (f" and {len(hidden) - 8} more" if hidden[8:] else "")
         if hidden:
             ranks.warnings.append(
                 f"in a conda environment the job does not see what pip installed with --user: "
-                f"{names}. To let it, give --env PYTHONNOUSERSITE="
+                f"{first_few(hidden, 8)}. To let it, give --env PYTHONNOUSERSITE="
             )
 
 
@@ -96,7 +96,7 @@ def _apply(
     if rule.warning:
         ranks.warnings.append(rule.warning)
     # Choosing another libmpi, or nothing at all, overrides the preload. Anything else adds to it.
-    overridden = chosen.get("LD_PRELOAD") == "" or _LIBMPI.search(chosen.get("LD_PRELOAD", ""))
+    overridden = chosen.get("LD_PRELOAD") == "" or preloaded_mpis(chosen)
     if rule.preload and not overridden:
         if re.search(r"[ :]", str(mpi.home)):
             raise ClusterError(f"LD_PRELOAD cannot hold {mpi.home}, which has a space or a colon")
@@ -138,7 +138,7 @@ def _conflicts(ranks: RankEnvironment, request: JobRequest, shell: Mapping[str, 
         if shell.get(name, value) != value and name not in (*request.variables, *_MPI_VARIABLES)
     ]
     final = {**{n: v for n, v in shell.items() if n not in ranks.unset}, **ranks.variables}
-    preloads = ranks.preload or _LIBMPI.search(final.get("LD_PRELOAD", ""))
+    preloads = ranks.preload or preloaded_mpis(final)
     if preloads and final.get("MV2_SUPPORT_DL", "0") not in ("", "0"):
         warnings.append(
             "MV2_SUPPORT_DL is set and libmpi is preloaded, but MVAPICH2-GDR wants only one: "

@@ -13,7 +13,7 @@ from hpcdl.cluster.mpi import Mpi
 from hpcdl.cluster.mpi_stacks import SITE_FILE_VARIABLE, stack_named
 from hpcdl.doctor.checks.node import Node, folders_in, identified
 from hpcdl.doctor.findings import Finding, Severity
-from hpcdl.system.loaded_libraries import all_loaded
+from hpcdl.system.loaded_libraries import all_loaded, preloads
 from hpcdl.system.mpi import beside, family, is_open_mpi_launcher, of_library, on_library_path
 
 _LAUNCHERS = ("mpiexec", "mpirun", "mpirun_rsh")
@@ -35,10 +35,6 @@ def _launcher_on_path() -> Path | None:
     return next((Path(path) for path in map(shutil.which, _LAUNCHERS) if path), None)
 
 
-def preloads() -> list[str]:
-    return list(filter(None, re.split("[: ]", os.environ.get("LD_PRELOAD", ""))))
-
-
 def _stacks_file() -> Iterator[Finding]:
     try:
         stack_named("other", os.environ)
@@ -54,7 +50,7 @@ def _stacks_file() -> Iterator[Finding]:
 
 def _missing_preloads(node: Node) -> Iterator[Finding]:
     loaded = {Path(path).name for path in all_loaded("[^/]*")}
-    for entry in preloads():
+    for entry in preloads(os.environ):
         if "/" not in entry or "$" in entry:  # the loader searches for it, or expands $LIB
             stem = Path(entry).name.partition(".so")[0]
             if any(name.startswith(stem) for name in loaded):

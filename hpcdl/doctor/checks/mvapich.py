@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
 from hpcdl.cluster.mpi import Mpi
-from hpcdl.doctor.checks.mpi_paths import preloads, twin_in_other_lib
+from hpcdl.doctor.checks.mpi_paths import twin_in_other_lib
 from hpcdl.doctor.checks.node import Node, folders_in, is_on
 from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.system.loaded_libraries import preloaded_mpis
 
 _GUIDES = "the MVAPICH2-GDR 2.3.7 user guide, and OSU's Horovod guide"
 _GPU_SWITCHES = {"cuda": "MV2_USE_CUDA", "rocm": "MV2_USE_ROCM"}
@@ -23,7 +23,7 @@ _ONE_OF_BOTH += "MV2_SUPPORT_DL=1. `hpcdl submit --framework` does that for its 
 
 
 def check(node: Node) -> Iterator[Finding]:
-    preloaded = [entry for entry in preloads() if re.search(r"(^|/)libmpi\.so", entry)]
+    preloaded = preloaded_mpis(os.environ)
     switches = list(filter(is_on, _DL_SWITCHES))
     if preloaded and switches:
         yield Finding(

@@ -1,4 +1,4 @@
-"""Turns the events of a job's logs into findings, the first cause first."""
+"""Turns the events of a job's logs into findings, the root cause first."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from hpcdl.common.wording import counted
+from hpcdl.common.wording import counted, name_ranks
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.doctor.logs.events import FACTS, Event
 from hpcdl.doctor.logs.reading import Blocks
 from hpcdl.doctor.logs.root_cause import Analysis, analyse, split_at_recovery
 from hpcdl.doctor.logs.rule_files import FIELD, Kind, Matcher
 from hpcdl.doctor.logs.scanner import Scanner
-from hpcdl.launch.driver.failure_report import name_ranks
 
 Tap = Callable[[str, Iterable[bytes]], Iterable[bytes]]
 """Sees a log's name and blocks on their way, and passes the blocks on."""

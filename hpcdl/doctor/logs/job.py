@@ -12,29 +12,21 @@ from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.slurm import commands
 from hpcdl.cluster.slurm.commands import JobId
 from hpcdl.cluster.slurm.job_log import logs_known_to_controller, logs_of
-from hpcdl.cluster.slurm.job_lookup import find_job
-from hpcdl.cluster.slurm.job_record import JobRecord
+from hpcdl.cluster.slurm.job_lookup import FoundJob, find_job
 from hpcdl.cluster.slurm.job_status import JobStatus
 from hpcdl.cluster.slurm.waiting import describe
+from hpcdl.common.wording import first_few
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.doctor.logs.diagnosis import Diagnosis
 
 
 @dataclass(frozen=True)
-class Job:
-    id: JobId
-    directory: Path
-    statuses: list[JobStatus]
-    record: JobRecord | None
-    """Of the whole array, for a task of one."""
-    is_queued: bool
-    """If not, a job of this number that the controller lists is another one."""
-
+class Job(FoundJob):
     @classmethod
     def find(cls, text: str, directory: Path) -> Job:
         job = commands.patiently(lambda: find_job(JobId.parse(text), directory))
         statuses = [status for status in job.statuses if status.has_script] or job.statuses
-        return cls(job.id, directory, statuses, job.record, job.is_queued)
+        return cls(job.id, statuses, job.record, job.listing, job.is_queued)
 
     @functools.cached_property
     def script(self) -> str:
@@ -75,7 +67,7 @@ class Job:
                 key = finding.id, finding.title.replace(status.job, "")
                 alike.setdefault(key, (finding, []))[1].append(status.job)
         return [
-            dataclasses.replace(finding, title=f"{_name_tasks(tasks)}: {finding.title}")
+            dataclasses.replace(finding, title=f"task {first_few(tasks, 1)}: {finding.title}")
             for finding, tasks in alike.values()
         ]
 
@@ -119,7 +111,3 @@ def _no_log(status: JobStatus, expected: list[Path]) -> Finding:
         "If the log has moved, give it as well: hpcdl doctor --job JOB LOG\n"
         "A job fails without one if the log's directory is missing or not writable on the node.",
     )
-
-
-def _name_tasks(tasks: list[str]) -> str:
-    return f"task {tasks[0]}" + (f" and {len(tasks) - 1} more" if tasks[1:] else "")

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Annotated, Any, Optional
 
 import msgspec
-import platformdirs
 
 from hpcdl.cluster.errors import ClusterError
-from hpcdl.cluster.toml_files import Table, checked, merged, read_toml
+from hpcdl.cluster.toml_files import Table, checked, config_folders, merged, read_toml
 from hpcdl.common.wording import nearest
 
 FORMAT_VERSION = 1
@@ -93,9 +92,7 @@ def shipped_files() -> list[Path]:
 
 def site_files(environment: Mapping[str, str]) -> list[Path]:
     """Weakest first: the system's, the user's, and those that the variable names."""
-    system = platformdirs.site_config_dir("hpcdl", multipath=True).split(os.pathsep)
-    folders = [*reversed(system), platformdirs.user_config_dir("hpcdl")]
-    found = [path for folder in folders for path in sorted(Path(folder, "rules").glob("*.toml"))]
+    found = [path for folder in config_folders("rules") for path in sorted(folder.glob("*.toml"))]
     named = environment.get(FILE_VARIABLE, "").split(os.pathsep)
     return found + [Path(name) for name in named if name]
 
@@ -126,11 +123,7 @@ def load_rules(files: list[Path]) -> dict[str, Matcher]:
 
 
 def _read_rules(path: Path) -> dict[str, dict[str, Any]]:
-    keys = read_toml(path)
-    if keys.get("format", FORMAT_VERSION) != FORMAT_VERSION:
-        raise ClusterError(
-            f"{path} has format = {keys['format']!r}, and this hpcdl reads {FORMAT_VERSION}"
-        )
+    keys = read_toml(path, FORMAT_VERSION)
     if strays := sorted(keys.keys() - {"format", "rules"}):
         raise ClusterError(f"{path}: unknown key {strays[0]}; a rule starts with [rules.NAME]")
     return checked(keys, _RuleFile, path, ()).rules

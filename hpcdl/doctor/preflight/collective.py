@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcdl.common.units import format_rate, format_seconds
-from hpcdl.common.wording import counted
+from hpcdl.common.wording import counted, first_few
 from hpcdl.doctor import children
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.doctor.logs.diagnosis import Diagnosis
 from hpcdl.doctor.logs.rule_files import load_rules
 from hpcdl.doctor.preflight.allocation import Allocation
-from hpcdl.doctor.preflight.comparison import NodeReport, host_list
+from hpcdl.doctor.preflight.comparison import NodeReport
 from hpcdl.doctor.preflight.slow_nodes import slow_nodes
 from hpcdl.system.launcher_variables import OF_ALLOCATION, OF_RANK, OPEN_MPI_UNRESTRICTED, without
 
@@ -118,9 +118,9 @@ def _failure(job: CollectiveJob, outcome: children.Outcome, where: str) -> Findi
             stages.setdefault(stage, []).append(topic.split()[1])
     started = {host for hosts in stages.values() for host in hosts}
     silent = [host for host in job.hosts if host not in started]
-    progress = [f"no rank started on {host_list(silent)}"] if silent else []
+    progress = [f"no rank started on {first_few(silent)}"] if silent else []
     progress += [
-        f"{counted(len(stages[stage]), 'rank')} {doing}, on {host_list(sorted(set(stages[stage])))}"
+        f"{counted(len(stages[stage]), 'rank')} {doing}, on {first_few(sorted(set(stages[stage])))}"
         for stage, doing in _STAGES.items()
         if stage in stages
     ]

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from hpcdl.common.wording import first_few
 from hpcdl.doctor.findings import Finding, Severity
 
-_MOST_HOSTS_NAMED = 6
 _SAME_SOFTWARE = "Keep it on a file system that all nodes share, or leave the odd nodes out."
 _REPORT_IT = "Tell the administrators, and meanwhile leave the odd nodes out."
 _SAME_VARIABLES = "Look for a prolog or a shell start-up file that sets it on some nodes."
@@ -44,11 +44,6 @@ class NodeReport:
     visible_gpus: int
 
 
-def host_list(hosts: Sequence[str]) -> str:
-    rest = len(hosts) - _MOST_HOSTS_NAMED
-    return ", ".join(hosts[:_MOST_HOSTS_NAMED]) + (f" and {rest} more" if rest > 0 else "")
-
-
 def merged_findings(reports: Sequence[NodeReport]) -> Iterator[Finding]:
     """Each once, with the evidence of the first node that has it."""
     groups: dict[tuple[str, str], list[tuple[str, Finding]]] = defaultdict(list)
@@ -59,7 +54,7 @@ def merged_findings(reports: Sequence[NodeReport]) -> Iterator[Finding]:
         hosts, finding = [host for host, _ in group], group[0][1]
         title = finding.title
         if len(reports) > 1:
-            title += f" (on {'all nodes' if len(hosts) == len(reports) else host_list(hosts)})"
+            title += f" (on {'all nodes' if len(hosts) == len(reports) else first_few(hosts)})"
         yield dataclasses.replace(finding, title=title, hosts=hosts)
 
 
@@ -80,7 +75,7 @@ def differences(reports: Sequence[NodeReport]) -> Iterator[Finding]:
             "nodes-differ",
             severity,
             f"the nodes differ in {trait.lstrip('$')}",
-            [f"{host_list(hosts)}: {value}" for value, hosts in groups],
+            [f"{first_few(hosts)}: {value}" for value, hosts in groups],
             fix,
             hosts=[host for _, hosts in groups[1:] for host in hosts],
         )

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from hpcdl.common.wording import first_few
 from hpcdl.doctor import children
 from hpcdl.doctor.findings import Finding, Severity
 from hpcdl.doctor.preflight import allocation as slurm
 from hpcdl.doctor.preflight import collective, comparison
-from hpcdl.doctor.preflight.comparison import NodeReport, host_list
+from hpcdl.doctor.preflight.comparison import NodeReport
 from hpcdl.system import ancestry
 from hpcdl.system.launcher_variables import OF_RANK, without
 
@@ -104,7 +105,7 @@ def _check_nodes(
     failure = Finding(
         "survey-failed",
         Severity.ERROR,
-        f"hpcdl does not run on {host_list(hosts)}: its checks {outcome.ending}",
+        f"hpcdl does not run on {first_few(hosts)}: its checks {outcome.ending}",
         [f"the Python is {sys.executable}", *(own or outcome.lines)[-4:]],
         "If the node is only slow, raise --timeout. Otherwise report it, and leave it out."
         if outcome.status is None

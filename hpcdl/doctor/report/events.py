@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hpcdl.common.command_error import CommandError
+
 # No event is longer, and at most twice this is held in memory.
 _WINDOW_CHARACTERS = 2 << 20
 _MOST_DAMAGED = 1000
@@ -19,7 +21,7 @@ _SEPARATOR = re.compile(r"[\s,]*")
 _EVENT_START = re.compile(r'\{\s*"(ph|name)"')
 
 
-class TimelineError(Exception):
+class TimelineError(CommandError):
     """The file cannot be reported on. The message says why."""
 
 

@@ -6,6 +6,7 @@ import statistics
 from dataclasses import dataclass
 
 from hpcdl.common.units import format_rate, format_seconds, format_size
+from hpcdl.common.wording import first_few
 from hpcdl.doctor.report.summary import Rank, Summary
 
 # Shares of the whole time.
@@ -63,10 +64,7 @@ def _late_ranks(summary: Summary) -> list[Rank]:
 def _straggler(summary: Summary, late: list[Rank]) -> MainFinding:
     worst, numbers = late[0], tuple(sorted(rank.rank for rank in late))
     hosts = {rank.host for rank in late}
-    who = f"Rank {worst.rank}"
-    if len(late) > 1:
-        rest = f" and {len(late) - 6} more" if late[6:] else ""
-        who = f"Ranks {', '.join(map(str, numbers[:6]))}{rest}"
+    who = f"Ranks {first_few(numbers)}" if len(late) > 1 else f"Rank {worst.rank}"
     who += f" on {worst.host}" if worst.host and len(hosts) == 1 else ""
     total, longest = summary.seconds.total, worst.longest_delay_seconds
     if 2 * longest > worst.delay_seconds:

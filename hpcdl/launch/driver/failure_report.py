@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
+from hpcdl.common.wording import name_ranks
 from hpcdl.control.messages import Exited
 from hpcdl.launch.agent.signals import signal_name
 from hpcdl.launch.output.error_log import without_tracebacks
@@ -107,16 +107,6 @@ def follow(rank: int, causes: Mapping[int, int]) -> int:
         seen.add(rank)
         rank = causes[rank]
     return rank
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """For example `rank 3` or `ranks 0, 2-5`."""
-    ordered = sorted(ranks)
-    spans = []
-    for _, run in itertools.groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
 
 
 def describe(end: Exited) -> str:

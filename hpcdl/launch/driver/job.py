@@ -17,12 +17,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
+from hpcdl.common.wording import name_ranks
 from hpcdl.control import messages
 from hpcdl.control.messages import Exited, Message
 from hpcdl.launch.agent import signals
 from hpcdl.launch.agent.processes import TERMINATE_GRACE_SECONDS
 from hpcdl.launch.command import LaunchError
-from hpcdl.launch.driver.failure_report import FailureReport, follow, name_ranks
+from hpcdl.launch.driver.failure_report import FailureReport, follow
 from hpcdl.launch.environment import master_variables, rank_variables
 from hpcdl.launch.output.console import STDERR, STDOUT, Console
 from hpcdl.launch.output.printer import Printer

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from hpcdl.common import settings
+from hpcdl.common.wording import name_ranks
 from hpcdl.control import messages
 from hpcdl.control.messages import Exited, Message
 from hpcdl.control.store import StoreServer
@@ -17,7 +18,7 @@ from hpcdl.launch.agent.heartbeat import Deadline
 from hpcdl.launch.command import LaunchError
 from hpcdl.launch.driver.agent_command import agent_command
 from hpcdl.launch.driver.agent_process import AgentProcess
-from hpcdl.launch.driver.failure_report import describe, name_ranks
+from hpcdl.launch.driver.failure_report import describe
 from hpcdl.launch.driver.job import Driver, Plan, Worker
 from hpcdl.launch.hosts import is_this_machine
 
