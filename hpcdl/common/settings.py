@@ -14,11 +14,18 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Kind(Generic[T]):
+    """The values that a setting takes, in words and as a parser that raises ValueError."""
+
+    takes: str
+    parse: Callable[[str], T]
+
+
+@dataclass(frozen=True)
 class Setting(Generic[T]):
     name: str
     default: T
-    parse: Callable[[str], T]
-    unit: str
+    kind: Kind[T]
     meaning: str
     horovod_name: str | None = None
 
@@ -36,10 +43,10 @@ class Setting(Generic[T]):
         if variable is None:
             return self.default
         try:
-            return self.parse(environment[variable].strip())
+            return self.kind.parse(environment[variable].strip())
         except ValueError:
             given = environment[variable]
-            raise InitError(f"{variable} is {given!r}, but takes: {self.unit}") from None
+            raise InitError(f"{variable} is {given!r}, but takes: {self.kind.takes}") from None
 
 
 class _StallIdle(Setting[int]):
@@ -50,42 +57,48 @@ class _StallIdle(Setting[int]):
         return super().get(environment)
 
 
-def _whole_number(least: int, most: int) -> Callable[[str], int]:
+def _whole_number(takes: str, least: int = 0, most: int = 1 << 30) -> Kind[int]:
+    """`takes` may have `{range}` in it."""
+
     def parse(text: str) -> int:
         if not least <= int(text) <= most:
             raise ValueError(text)
         return int(text)
 
-    return parse
+    return Kind(takes.format(range=f"{least} to {most}"), parse)
 
 
 def parse_switch(text: str) -> int:
     return ("0", "1", "false", "true", "no", "yes", "off", "on").index(text.lower()) % 2
 
 
-def _one_of(*choices: str) -> Callable[[str], str]:
-    return lambda text: choices[choices.index(text.lower())]
+def _one_of(*choices: str) -> Kind[str]:
+    takes = f"{', '.join(choices[:-1])} or {choices[-1]}"
+    return Kind(takes, lambda text: choices[choices.index(text.lower())])
 
+
+_FILE = Kind("a file", str)
+_SWITCH = Kind("0 or 1", parse_switch)
+_SECONDS_OR_NEVER = _whole_number("seconds, 0 for never")
+_SECONDS_FROM_1 = _whole_number("seconds from 1; more than a day counts as a day", 1, 1 << 62)
 
 TRANSPORT = Setting(
     "TRANSPORT",
     "auto",
     _one_of("auto", "shm", "mpi", "gloo"),
-    "auto, shm, mpi or gloo",
     "`auto` uses shared memory within a node, and between nodes MPI if it can, else Gloo. `shm` "
     "refuses a second node. `mpi` uses MPI within a node too. `gloo` does without MPI under srun.",
 )
-MPI_HOME = Setting("MPI_HOME", "", str, "a folder", "The prefix of the MPI to load.")
-MPI_LIBRARY = Setting("MPI_LIBRARY", "", str, "a file", "The libmpi to load. Beats the prefix.")
+MPI_HOME = Setting("MPI_HOME", "", Kind("a folder", str), "The prefix of the MPI to load.")
+MPI_LIBRARY = Setting("MPI_LIBRARY", "", _FILE, "The libmpi to load. Beats the prefix.")
 MPI_STACKS = Setting(
-    "MPI_STACKS", "", str, "a file", "A site's additions to what `hpcdl submit` knows of MPIs."
+    "MPI_STACKS", "", _FILE, "A site's additions to what `hpcdl submit` knows of MPIs."
 )
 LONGEST_START_SECONDS = 86400
 START_TIMEOUT = Setting(
     "START_TIMEOUT",
     300,
-    _whole_number(1, LONGEST_START_SECONDS),
-    f"seconds, 1 to {LONGEST_START_SECONDS}",
+    _whole_number("seconds, {range}", 1, LONGEST_START_SECONDS),
     "How long `init()` waits for the other ranks, and a launcher for a host. It does not limit "
     "`MPI_Init`. A longer `timeout=` in `init_process_group` raises it.",
     horovod_name="START_TIMEOUT",
@@ -93,15 +106,13 @@ START_TIMEOUT = Setting(
 HOSTNAME = Setting(
     "HOSTNAME",
     "",
-    str,
-    "a name",
+    Kind("a name", str),
     "Replaces the host's name. Ranks with equal names share memory and count as one node.",
 )
 HEARTBEAT_TIMEOUT_SECONDS = Setting(
     "HEARTBEAT_TIMEOUT_SECONDS",
     30,
-    lambda text: min(_whole_number(1, 1 << 62)(text), 86400),
-    "seconds from 1; more than a day counts as a day",
+    Kind(_SECONDS_FROM_1.takes, lambda text: min(_SECONDS_FROM_1.parse(text), 86400)),
     "How long a rank or host may be frozen or silent before it counts as lost, in an elastic job "
     "or one on several hosts without MPI. A rank that is busy is not silent.",
     horovod_name="GLOO_TIMEOUT_SECONDS",
@@ -109,76 +120,66 @@ HEARTBEAT_TIMEOUT_SECONDS = Setting(
 NETWORK_INTERFACES = Setting(
     "NETWORK_INTERFACES",
     "",
-    str,
-    "names, with commas",
+    Kind("names, with commas", str),
     "The interfaces that Gloo may use, the best first. Each host needs one of them.",
     horovod_name="GLOO_IFACE",
 )
 PORT = Setting(
     "PORT",
     0,
-    _whole_number(0, 65535),
-    "a port, 0 for one by the job's name",
+    _whole_number("a port, 0 for one by the job's name", 0, 65535),
     "Where the nodes meet under torchrun, or srun without MPI.",
 )
 KEY_FILE = Setting(
     "KEY_FILE",
     "",
-    str,
-    "a file",
+    _FILE,
     "Replaces `~/.config/hpcdl/key`, by which those nodes know each other.",
 )
 SEPARATE_WORLDS = Setting(
     "SEPARATE_WORLDS",
     0,
-    parse_switch,
-    "0 or 1",
+    _SWITCH,
     "1 lets each task of srun or mpiexec start a job of its own with torchrun, `hpcdl run` or "
     "`horovodrun`, as in a sweep. Otherwise that is refused.",
 )
 ELASTIC_TIMEOUT = Setting(
     "ELASTIC_TIMEOUT",
     600,
-    _whole_number(0, 1 << 30),
-    "seconds",
+    _whole_number("seconds"),
     "How long an elastic job waits while it has too few slots.",
     horovod_name="ELASTIC_TIMEOUT",
 )
 ELASTIC_CHECKPOINT = Setting(
     "ELASTIC_CHECKPOINT",
     "",
-    str,
-    "a file",
+    _FILE,
     "Where `elastic.run` keeps the committed state, and resumes from.",
 )
 ELASTIC_CHECKPOINT_SECONDS = Setting(
     "ELASTIC_CHECKPOINT_SECONDS",
     300,
-    _whole_number(0, 1 << 30),
-    "seconds, 0 for every commit",
+    _whole_number("seconds, 0 for every commit"),
     "How long after one write of that file a commit writes it again.",
 )
 CHUNK_BYTES = Setting(
     "CHUNK_BYTES",
     256 << 10,
-    _whole_number(64, 64 << 20),
-    "bytes, 64 to 67108864",
+    _whole_number("bytes, {range}", 64, 64 << 20),
     "How much passes through shared memory at a time. Two chunks and the data around them should "
     "fit a core's L2 cache. Rank 0's value applies.",
 )
 FUSION_BYTES = Setting(
     "FUSION_BYTES",
     4 << 20,
-    _whole_number(0, 1 << 40),
-    "bytes, 0 to 1099511627776",
+    _whole_number("bytes, {range}", 0, 1 << 40),
     "How many bytes of gradients gather before a background thread starts on them. It also starts "
     "after 10 ms. Rank 0's value applies.",
 )
 CACHE_CAPACITY = Setting(
     "CACHE_CAPACITY",
     32768,
-    _whole_number(0, 1 << 30),
-    "entries, 0 to 1073741824",
+    _whole_number("entries, {range}"),
     "How many different operations a process set remembers, so that repeating one sends only a "
     "number. Rank 0's value applies.",
     horovod_name="CACHE_CAPACITY",
@@ -187,41 +188,38 @@ GPU_ROUTE = Setting(
     "GPU_ROUTE",
     _core.GPU_ROUTE,
     _one_of("auto", "nccl", "mpi", "staged"),
-    "auto, nccl, mpi or staged",
     "How [GPU tensors](gpu.md) travel. All ranks must agree. A build may have another default.",
 )
 GPU_WINDOW_BYTES = Setting(
     "GPU_WINDOW_BYTES",
     32 << 20,
-    _whole_number(1024, 1 << 30),
-    "bytes, 1024 to 1073741824",
+    _whole_number("bytes, {range}", 1024, 1 << 30),
     "How much of the GPU tensors is fused and sent at a time. The first member's value applies.",
 )
 GPU_LIBRARY = Setting(
-    "GPU_LIBRARY", "", str, "a file", "The `libhpcdl_gpu.so` to load in place of this build's."
+    "GPU_LIBRARY", "", _FILE, "The `libhpcdl_gpu.so` to load in place of this build's."
 )
-NCCL_LIBRARY = Setting("NCCL_LIBRARY", "", str, "a file, or none", "The NCCL or RCCL to load.")
+NCCL_LIBRARY = Setting(
+    "NCCL_LIBRARY", "", Kind("a file, or none", str), "The NCCL or RCCL to load."
+)
 NCCL_TIMEOUT_SECONDS = Setting(
     "NCCL_TIMEOUT_SECONDS",
     600,
-    _whole_number(0, 1 << 30),
-    "seconds, 0 for never",
+    _SECONDS_OR_NEVER,
     "How long NCCL may take to connect, or over an operation that all ranks have submitted. A "
     "group's `timeout=` beats it.",
 )
 STALL_WARNING_SECONDS = Setting(
     "STALL_WARNING_SECONDS",
     60,
-    _whole_number(0, 1 << 30),
-    "seconds, 0 for never",
+    _SECONDS_OR_NEVER,
     "How long an operation waits before a warning names it and the ranks that have not called it.",
     horovod_name="STALL_CHECK_TIME_SECONDS",
 )
 STALL_SHUTDOWN_SECONDS = Setting(
     "STALL_SHUTDOWN_SECONDS",
     0,
-    _whole_number(0, 1 << 30),
-    "seconds, 0 for never",
+    _SECONDS_OR_NEVER,
     "How long an operation waits before the job fails, even if the missing ranks are working. A "
     "group's `timeout=` beats it.",
     horovod_name="STALL_SHUTDOWN_TIME_SECONDS",
@@ -229,8 +227,7 @@ STALL_SHUTDOWN_SECONDS = Setting(
 STALL_IDLE_SECONDS = _StallIdle(
     "STALL_IDLE_SECONDS",
     0,
-    _whole_number(0, 1 << 30),
-    "seconds, 0 for never",
+    _SECONDS_OR_NEVER,
     "How long an operation waits [while no rank works](hangs.md#when-a-stall-ends-the-job) before "
     "the job fails. Under Slurm the default is 1800, or twice the warning time if that is more, "
     "unless the shutdown time is set.",
@@ -238,24 +235,21 @@ STALL_IDLE_SECONDS = _StallIdle(
 STALL_CHECK_DISABLE = Setting(
     "STALL_CHECK_DISABLE",
     0,
-    parse_switch,
-    "0 or 1",
+    _SWITCH,
     "1 turns off the three settings above.",
     horovod_name="STALL_CHECK_DISABLE",
 )
 TIMELINE = Setting(
     "TIMELINE",
     "",
-    str,
-    "a file, or DYNAMIC",
+    Kind("a file, or DYNAMIC", str),
     "Where rank 0 writes the [timeline](timeline.md). `DYNAMIC` waits for `start_timeline()`.",
     horovod_name="TIMELINE",
 )
 TIMELINE_MARK_CYCLES = Setting(
     "TIMELINE_MARK_CYCLES",
     0,
-    parse_switch,
-    "0 or 1",
+    _SWITCH,
     "1 marks in the timeline where each batch of fused operations starts.",
     horovod_name="TIMELINE_MARK_CYCLES",
 )
@@ -267,12 +261,3 @@ def stall_limits() -> dict[str, int]:
     """As the engine takes them."""
     limits = STALL_WARNING_SECONDS, STALL_SHUTDOWN_SECONDS, STALL_IDLE_SECONDS
     return {each.name.lower(): 0 if STALL_CHECK_DISABLE.get() else each.get() for each in limits}
-
-
-def reference_table() -> str:
-    """The Markdown table of docs/settings.md."""
-    rows = ["| Variable | Takes | Default | Meaning |", "|---|---|---|---|"]
-    for setting in ALL:
-        names = ", ".join(f"`{name}`" for name in setting.variables)
-        rows.append(f"| {names} | {setting.unit} | {setting.default} | {setting.meaning} |")
-    return "\n".join(rows)

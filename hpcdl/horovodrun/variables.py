@@ -33,7 +33,7 @@ def _within(value: float, most: float = math.inf) -> float:
 
 
 def _like(setting: settings.Setting[int]) -> Kind:
-    return Kind(setting.unit, setting.parse)
+    return Kind(setting.kind.takes, setting.kind.parse)
 
 
 COUNT = Kind("a whole number from 0", lambda text: _within(int(text)))

@@ -8,6 +8,14 @@ from hpcdl.horovodrun import variables
 from support import ROOT
 
 
+def settings_table():
+    rows = ["| Variable | Takes | Default | Meaning |", "|---|---|---|---|"]
+    for setting in settings.ALL:
+        names = ", ".join(f"`{name}`" for name in setting.variables)
+        rows.append(f"| {names} | {setting.kind.takes} | {setting.default} | {setting.meaning} |")
+    return "\n".join(rows)
+
+
 def horovod_table():
     rows = ["| `HOROVOD_` + | Flags | Config key | In hpcdl |", "|---|---|---|---|"]
     for verdict, group in variables.GROUPS.items():
@@ -20,7 +28,7 @@ def horovod_table():
 
 
 @pytest.mark.parametrize(
-    ("page", "make_table"), [("settings", settings.reference_table), ("horovodrun", horovod_table)]
+    ("page", "make_table"), [("settings", settings_table), ("horovodrun", horovod_table)]
 )
 def test_the_page_has_the_current_table(page, make_table):
     table = make_table()

@@ -25,7 +25,7 @@ def test_a_bad_value_is_named_with_what_would_do(monkeypatch, setting, text):
     monkeypatch.setenv(f"HPCDL_{setting.name}", text)
     with pytest.raises(InitError) as caught:
         setting.get()
-    assert str(caught.value) == f"HPCDL_{setting.name} is {text!r}, but takes: {setting.unit}"
+    assert str(caught.value) == f"HPCDL_{setting.name} is {text!r}, but takes: {setting.kind.takes}"
 
 
 def test_hpcdl_beats_the_horovod_alias_unless_blank(monkeypatch):
