@@ -8,37 +8,23 @@ from typing import Any
 from hpcdl.runtime.ops.objects import broadcast_object
 
 
-class StateHandler:
-    """Saves, restores and broadcasts one attribute of a state."""
-
-    source = 0
-    """The rank from which `sync()` broadcasts."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
+class Restorable:
+    """A whole state, or one of its attributes."""
 
     def save(self) -> None:
+        """Keeps a copy of the live value in memory."""
         raise NotImplementedError
 
     def restore(self) -> None:
+        """Goes back to that copy."""
         raise NotImplementedError
 
     def sync(self) -> None:
+        """Gives all ranks the value of rank 0."""
         raise NotImplementedError
 
-    def set_value(self, value: Any) -> None:
-        self.value = value
-        self.save()
-
     def reset(self) -> None:
-        """Called in each new world."""
-
-    def has_local_gradients(self) -> bool:
-        """Whether a commit now would depend on what this rank alone has accumulated."""
-        return False
-
-    def pool_gradients(self) -> None:
-        """All ranks call it before `save()`, if any has local gradients."""
+        """Called in each new world, before the reset callbacks."""
 
     def commit_contents(self) -> Any:
         """What `save()` kept, as something that pickles."""
@@ -50,6 +36,27 @@ class StateHandler:
     def load_commit_contents(self, contents: Any) -> None:
         """Makes `contents` both the saved and the live value."""
         raise NotImplementedError
+
+
+class StateHandler(Restorable):
+    """Saves, restores and broadcasts one attribute of a state."""
+
+    source = 0
+    """The rank from which `sync()` broadcasts."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+    def has_local_gradients(self) -> bool:
+        """Whether a commit now would depend on what this rank alone has accumulated."""
+        return False
+
+    def pool_gradients(self) -> None:
+        """All ranks call it before `save()`, if any has local gradients."""
 
 
 class StateDictHandler(StateHandler):

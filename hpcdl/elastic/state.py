@@ -12,6 +12,7 @@ from hpcdl.elastic.disk import CommitFile
 from hpcdl.elastic.errors import InterruptAfterCommit
 from hpcdl.elastic.handlers import (
     CollectionHandler,
+    Restorable,
     SamplerStateHandler,
     StateDictHandler,
     StateHandler,
@@ -25,7 +26,7 @@ from hpcdl.runtime.ops.agreement import on_any_rank
 from hpcdl.runtime.training import preemption
 
 
-class State:
+class State(Restorable):
     """A subclass supplies `save`, `restore` and `sync`, and perhaps `reset`."""
 
     def __init__(
@@ -75,35 +76,12 @@ class State:
             self._save_together([])
             raise InterruptAfterCommit(skip_sync=True)
 
-    def save(self) -> None:
-        """Keeps a copy of the live state in memory."""
-        raise NotImplementedError
-
-    def restore(self) -> None:
-        """Goes back to that copy."""
-        raise NotImplementedError
-
-    def sync(self) -> None:
-        """Gives all ranks the state of rank 0."""
-        raise NotImplementedError
-
-    def reset(self) -> None:
-        """Called in each new world, before the reset callbacks."""
-
-    def commit_contents(self) -> Any:
-        """What `save()` kept, as something that pickles."""
-        raise NotImplementedError
-
-    def load_commit_contents(self, contents: Any) -> None:
-        """Makes `contents` both the saved and the live state."""
-        raise NotImplementedError
-
     def _all_handlers(self) -> list[StateHandler]:
         return []
 
     def _syncs_from_any_rank(self) -> bool:
         """A `sync()` written for Horovod broadcasts from rank 0."""
-        syncing: list[Any] = [self, *self._all_handlers()]
+        syncing: list[Restorable] = [self, *self._all_handlers()]
         return all(type(each).sync.__module__.startswith("hpcdl.") for each in syncing)
 
     def _save_together(self, flags: list[bool]) -> list[bool]:
