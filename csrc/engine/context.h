@@ -45,7 +45,7 @@ using Interrupt = std::function<bool()>;
 struct Context {
   explicit Context(EngineOptions engine_options);
 
-  // Leaves the job and ends all transfers. Returns the first cause, which may be an earlier one.
+  // Leaves the job and ends all transfers. Returns the root cause, which may be an earlier one.
   Failure stop(const Failure& cause, bool everyone);
 
   // The same, for the exception that is being handled.

@@ -38,7 +38,7 @@ class Membership {
   // Why this rank has left, if it has.
   std::optional<Failure> own_failure();
 
-  // A first cause at this rank: `event` completes "rank 3 on node1 ...".
+  // A root cause at this rank: `event` completes "rank 3 on node1 ...".
   Failure caused_here(const std::string& event) const { return caused_by(rank_, event); }
 
   // Stops this rank, and with `everyone` all others at once. Only the first call counts.

@@ -9,9 +9,9 @@ GpuContext::GpuContext(GpuOptions gpu_options, Membership& membership,
                                 options.free_cache)),
       nccl_watch(*gpu, membership, options.nccl_timeout,
                  [this, stop](const Failure& cause, bool results_are_spoiled) {
-                   const Failure first_cause = stop(cause);
+                   const Failure root_cause = stop(cause);
                    if (results_are_spoiled && options.on_spoiled_results)
-                     options.on_spoiled_results(first_cause);
+                     options.on_spoiled_results(root_cause);
                  }) {}
 
 void GpuContext::admit(Operation& operation) {
