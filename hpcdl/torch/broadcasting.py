@@ -16,7 +16,7 @@ from hpcdl.runtime import session
 from hpcdl.runtime.ops.objects import allgather_object, broadcast_object
 from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
-from hpcdl.runtime.training.consistency import digest
+from hpcdl.runtime.training.consistency import digest, with_names
 from hpcdl.torch.consistency import bits_of
 from hpcdl.torch.nested_optimizers import listed_parameters, load_in_place, omitted_state
 from hpcdl.torch.state_dicts import broadcast_state_dict, device_of, replace_each
@@ -37,10 +37,7 @@ def broadcast_parameters(
         extras = {key: params[key] for key in params if f".{key}".endswith(_EXTRA_STATE)}
         named = [(str(key), params[key]) for key in params if key not in extras]
     elif isinstance(params, Iterable) and not isinstance(params, Tensor):
-        named = [
-            each if isinstance(each, tuple) else (f"#{index}", each)
-            for index, each in enumerate(params)
-        ]
+        named = with_names(params)
     else:
         raise ValueError(
             f"params takes a model, its state_dict() or named_parameters(), not {type(params)}"
@@ -61,7 +58,7 @@ def broadcast_parameters(
     try:
         operations.broadcast(tensors, root_rank, "parameters", process_set, BLOCKING, True, False)
     except MismatchError as error:
-        raise MismatchError(_with_names(str(error), names, root_names)) from None
+        raise MismatchError(_naming_parameters(str(error), names, root_names)) from None
     if root_extras:
         _share_extra_state(module, extras, root_rank, process_set)
 
@@ -107,7 +104,7 @@ def _writable_parts(name: str, tensor: Tensor) -> list[Tensor]:
     return [tensor]
 
 
-def _with_names(message: str, names: list[str], root_names: list[str]) -> str:
+def _naming_parameters(message: str, names: list[str], root_names: list[str]) -> str:
     if names != root_names:
         odd = sorted(set(names) ^ set(root_names))
         return f"Mismatched parameters: only one of this rank and the root has {odd}"

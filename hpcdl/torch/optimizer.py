@@ -19,16 +19,16 @@ from torch.optim import Optimizer
 
 from hpcdl.common.errors import CollectiveError
 from hpcdl.runtime import session
-from hpcdl.runtime.ops.operations import BLOCKING, Adasum, Average
+from hpcdl.runtime.ops.operations import Adasum, Average
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
 from hpcdl.runtime.training.options import check_groups, check_reduction, checked_passes
+from hpcdl.torch.collectives import allreduce
 from hpcdl.torch.compression import Compression
 from hpcdl.torch.dynamo import never_compiled
 from hpcdl.torch.nested_optimizers import is_optimizer, listed_parameters, nest_of
 from hpcdl.torch.reduction.adasum import UpdateReducer
 from hpcdl.torch.reduction.parameters import Slot
 from hpcdl.torch.reduction.reducer import GradientReducer
-from hpcdl.torch.tensors import operations
 
 Closure = Callable[[], Any]
 
@@ -221,9 +221,7 @@ class _DistributedOptimizer(Optimizer):
                 if isinstance(loss, Tensor)
                 else torch.tensor(loss, dtype=torch.double)
             )
-            return operations.allreduce(
-                [local], name, self.op, 1, 1, self.process_set, BLOCKING, False, True
-            )
+            return allreduce(local, name=name, op=self.op, process_set=self.process_set)
 
         return evaluate
 

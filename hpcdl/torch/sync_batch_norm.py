@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hpcdl.runtime import session
-from hpcdl.runtime.ops.operations import BLOCKING, Sum
+from hpcdl.runtime.ops.operations import Sum
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
+from hpcdl.torch.collectives import allreduce_
 from hpcdl.torch.dynamo import never_compiled
-from hpcdl.torch.tensors import operations
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -79,13 +79,6 @@ def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
     return vector.to(like.dtype).view(-1, *[1] * (like.dim() - 2))
 
 
-def _summed(tensor: Tensor, name: str, process_set: ProcessSet) -> Tensor:
-    total: Tensor = operations.allreduce(
-        [tensor], name, Sum, 1, 1, process_set, BLOCKING, True, True
-    )
-    return total
-
-
 def _statistics(values: Tensor, process_set: ProcessSet) -> tuple[int, Tensor, Tensor]:
     """The count, mean and biased variance. Sums of squares are safe in float64."""
     moments = values.new_zeros((3, values.shape[1]), dtype=torch.float64)
@@ -93,7 +86,7 @@ def _statistics(values: Tensor, process_set: ProcessSet) -> tuple[int, Tensor, T
         variance, mean = torch.var_mean(values, _other_dimensions(values), correction=0)
         moments[0], moments[1], moments[2] = 1, mean, variance + mean.double() ** 2
         moments *= values.numel() // values.shape[1]
-    counts, sums, squares = _summed(moments, "SyncBatchNorm", process_set)
+    counts, sums, squares = allreduce_(moments, None, "SyncBatchNorm", Sum, process_set=process_set)
     count = int(counts[0])
     if count < 2:
         raise ValueError(f"expected more than 1 value per channel over all ranks, not {count}")
@@ -105,7 +98,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, process_set: ProcessSet) -> Tensor:
         ctx.process_set = process_set
-        return _summed(tensor.clone(), "SyncBatchNorm.grad", process_set)
+        return allreduce_(tensor.clone(), None, "SyncBatchNorm.grad", Sum, process_set=process_set)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpcdl.runtime.ops import arrays
-from hpcdl.runtime.ops.operations import BLOCKING, Max, Sum
+from hpcdl.runtime.ops.operations import Max, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.training import checksums
 from hpcdl.runtime.training.gradients import Gradients, Rows
@@ -26,9 +26,7 @@ def _checksum(gradient: Any) -> int:
 
 def equal_everywhere(gradients: Gradients, name: str | None, process_set: ProcessSet) -> list[bool]:
     table = np.array([checksums.bounds(_checksum(each)) for each in gradients], np.int64)
-    arrays.operations.allreduce(
-        [table], name and f"{name}.checksums", Max, 1, 1, process_set, BLOCKING, True, True
-    )
+    arrays.allreduce_(table, name=name and f"{name}.checksums", op=Max, process_set=process_set)
     return [not checksums.ranks_differ(*row) for row in table.tolist()]
 
 
@@ -40,9 +38,7 @@ def equal_but_for_rounding(
         sketches = np.array(list(map(_sketch, gradients)))
     sketches[~np.isfinite(sketches).all(1)] = _OVERFLOW  # which a loss scaler expects now and then
     sums = [np.ones(1), sketches, np.square(sketches)]
-    arrays.operations.allreduce(
-        sums, name and f"{name}.sketches", Sum, 1, 1, process_set, BLOCKING, True, False
-    )
+    arrays.grouped_allreduce_(sums, None, name and f"{name}.sketches", Sum, process_set=process_set)
     squared_mean = np.square(sums[1] / sums[0]).sum(1)
     variance = (sums[2] / sums[0]).sum(1) - squared_mean
     return list(map(bool, variance <= _ROUNDING**2 * squared_mean)), int(sums[0][0])

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hpcdl.runtime.ops.operations import BLOCKING, Adasum, Average, Max, Sum
+from hpcdl.runtime.ops.operations import Adasum, Average, Max, Sum
+from hpcdl.torch.collectives import allreduce
 from hpcdl.torch.nested_optimizers import listed_parameters
 from hpcdl.torch.optimizer import _DistributedOptimizer, distributed_in
 from hpcdl.torch.reduction import exchange, parameters
 from hpcdl.torch.reduction.parameters import Slot
-from hpcdl.torch.tensors import operations
 
 Gradients = list["Tensor | None"]
 """For each distributed parameter, the gradient over all ranks that no step has used yet."""
@@ -88,12 +89,7 @@ def _shares(optimizer: _DistributedOptimizer) -> int:
 
 
 def _averaged(optimizer: _DistributedOptimizer) -> Gradients:
-    def reduce(tensor: Tensor, op: int) -> Tensor:
-        name = "hpcdl.elastic.accumulated"
-        total: Tensor = operations.allreduce(
-            [tensor], name, op, 1, 1, optimizer.process_set, BLOCKING, False, True
-        )
-        return total
+    reduce = partial(allreduce, name="hpcdl.elastic.accumulated", process_set=optimizer.process_set)
 
     def form_of(gradient: Tensor | None) -> int:
         if gradient is None:
@@ -103,11 +99,11 @@ def _averaged(optimizer: _DistributedOptimizer) -> Gradients:
     listed = listed_parameters(optimizer)
     forms = torch.tensor([form_of(each.grad) for each in listed], dtype=torch.uint8, device="cpu")
     averages: Gradients = []
-    for parameter, form in zip(listed, reduce(forms, Max).tolist()):
+    for parameter, form in zip(listed, reduce(forms, op=Max).tolist()):
         if form == _ABSENT:
             averages.append(None)
             continue
         own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-        average = reduce(own.detach(), Average)
+        average = reduce(own.detach(), op=Average)
         averages.append(average if form == _DENSE else average.to_sparse(form))
     return averages
