@@ -14,19 +14,12 @@ from hpcdl.keras.library import inner, keras, multiply, value_of, velocities, we
 from hpcdl.keras.optimizer import distribution_of
 from hpcdl.keras.variables import build_optimizers_alike, shared_variables
 from hpcdl.runtime import driver_link
+from hpcdl.runtime.api import namespaces
 from hpcdl.runtime.api.lifecycle import rank, size
 from hpcdl.runtime.ops.objects import allgather_object
 from hpcdl.runtime.process_sets import global_process_set
 from hpcdl.runtime.training import consistency
 from hpcdl.runtime.training.gradients import name_of
-
-__all__ = [
-    "BestModelCheckpoint",
-    "BroadcastGlobalVariablesCallback",
-    "LearningRateScheduleCallback",
-    "LearningRateWarmupCallback",
-    "MetricAverageCallback",
-]
 
 Logs = dict[str, Any]
 
@@ -273,3 +266,6 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         if self.filepath is None:
             raise ValueError("set the filepath of BestModelCheckpoint before fit")
         super().on_train_begin(logs)
+
+
+namespaces.export_definitions(__name__)

@@ -10,22 +10,13 @@ from hpcdl.keras.backends import backend
 from hpcdl.keras.library import inner, keras, value_of
 from hpcdl.keras.optimizer import DistributedOptimizer, distribution_of
 from hpcdl.keras.variables import shared_variables
+from hpcdl.runtime.api import namespaces
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.ops.collectives import reduce_op
 from hpcdl.runtime.ops.operations import Average
 from hpcdl.runtime.process_sets import global_process_set
 from hpcdl.runtime.training import consistency
 from hpcdl.runtime.training.gradients import name_of
-
-__all__ = [
-    "allgather",
-    "allreduce",
-    "broadcast",
-    "broadcast_global_variables",
-    "check_consistency",
-    "load_model",
-    "reducescatter",
-]
 
 
 def allreduce(
@@ -98,3 +89,6 @@ def check_consistency(model: Any) -> None:
     process_set = distribution.reducer.process_set if distribution else global_process_set
     variables = shared_variables(model, model.trainable_weights)
     consistency.check([(name_of(each), each) for each in variables], value_of, process_set)
+
+
+namespaces.export_definitions(__name__)

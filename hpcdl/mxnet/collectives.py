@@ -10,24 +10,11 @@ from typing import Any
 
 from hpcdl.mxnet.errors import as_mxnet_errors
 from hpcdl.mxnet.tensors import operations
+from hpcdl.runtime.api import namespaces
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.ops.collectives import Collectives, reduce_op
 from hpcdl.runtime.ops.operations import Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
-
-__all__ = [
-    "allgather",
-    "allreduce",
-    "allreduce_",
-    "alltoall",
-    "broadcast",
-    "broadcast_",
-    "grouped_allgather",
-    "grouped_allreduce",
-    "grouped_allreduce_",
-    "grouped_reducescatter",
-    "reducescatter",
-]
 
 _collectives = Collectives(operations)
 
@@ -182,3 +169,6 @@ def grouped_reducescatter(
     """`reducescatter` of several arrays as one operation."""
     how = (op, process_set, prescale_factor, postscale_factor)
     return _collectives.grouped_reducescatter(tensors, name, NoneCompressor, *how)
+
+
+namespaces.export_definitions(__name__)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpcdl import keras as _front_end
 from hpcdl.keras import *  # noqa: F403
@@ -10,8 +10,8 @@ from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.ops.operations import Average
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 
-__all__ = []
-__all__ += _front_end.__all__
+if not TYPE_CHECKING:
+    __all__ = _front_end.__all__
 
 
 def DistributedOptimizer(  # type: ignore[no-redef]

@@ -7,18 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from hpcdl.runtime.api import namespaces
 from hpcdl.runtime.ops.operations import BLOCKING
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.gradients import naming_tensors
 from hpcdl.tensorflow_ops.graphs import Label, finished, no_autograph, run
 from hpcdl.tensorflow_ops.tensors import operations
-
-__all__ = [
-    "BroadcastGlobalVariablesHook",
-    "broadcast_",
-    "broadcast_global_variables",
-    "broadcast_variables",
-]
 
 
 @no_autograph
@@ -83,3 +77,6 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         session.run(self._broadcast)
+
+
+namespaces.export_definitions(__name__)

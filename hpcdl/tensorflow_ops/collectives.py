@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from hpcdl.runtime.api import lifecycle
+from hpcdl.runtime.api import lifecycle, namespaces
 from hpcdl.runtime.compression import NoneCompressor
 from hpcdl.runtime.ops import operations, set_registry
 from hpcdl.runtime.ops.collectives import reduce_op
@@ -21,24 +21,6 @@ from hpcdl.runtime.training.gradients import check_sparse_reduction
 from hpcdl.tensorflow_ops import differentiable
 from hpcdl.tensorflow_ops.graphs import Label, finished, no_autograph, run, world_scalar
 from hpcdl.tensorflow_ops.reduction import history
-
-__all__ = [
-    "allgather",
-    "allreduce",
-    "alltoall",
-    "barrier",
-    "broadcast",
-    "grouped_allgather",
-    "grouped_allreduce",
-    "grouped_reducescatter",
-    "join",
-    "local_rank_op",
-    "local_size_op",
-    "process_set_included_op",
-    "rank_op",
-    "reducescatter",
-    "size_op",
-]
 
 _NOT_INITIALIZED, _UNKNOWN_SET = -1, -3
 
@@ -262,3 +244,6 @@ def _number(kind: str, compute: Callable[[], int]) -> Any:
 
 def _converted(tensors: Iterable[Any]) -> list[Any]:
     return [tf.convert_to_tensor(tensor) for tensor in tensors]
+
+
+namespaces.export_definitions(__name__)

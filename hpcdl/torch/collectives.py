@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from torch import Tensor
 
+from hpcdl.runtime.ops.collectives import NAMES
 from hpcdl.runtime.ops.handles import hand_out, synchronize
 from hpcdl.runtime.ops.operations import PROMPT
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
@@ -58,32 +59,5 @@ def sparse_allreduce_async(
     return result
 
 
-__all__ = [
-    "allgather",
-    "allgather_async",
-    "allreduce",
-    "allreduce_",
-    "allreduce_async",
-    "allreduce_async_",
-    "alltoall",
-    "alltoall_async",
-    "broadcast",
-    "broadcast_",
-    "broadcast_async",
-    "broadcast_async_",
-    "grouped_allgather",
-    "grouped_allgather_async",
-    "grouped_allreduce",
-    "grouped_allreduce_",
-    "grouped_allreduce_async",
-    "grouped_allreduce_async_",
-    "grouped_reducescatter",
-    "grouped_reducescatter_async",
-    "recv",
-    "recv_async",
-    "reducescatter",
-    "reducescatter_async",
-    "send",
-    "send_async",
-    "sparse_allreduce_async",
-]
+if not TYPE_CHECKING:  # a type checker follows only a literal list
+    __all__ = [*NAMES, "sparse_allreduce_async"]

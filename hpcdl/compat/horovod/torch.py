@@ -1,6 +1,6 @@
 """`import horovod.torch as hvd` gives the objects of `hpcdl.torch`."""
 
-from hpcdl.runtime.api.submodules import add_submodules
+from hpcdl.runtime.api.namespaces import add_submodules
 from hpcdl.torch import *  # noqa: F403
 
 _NAMES = ["compression", "functions", "mpi_ops", "optimizer", "sync_batch_norm"]

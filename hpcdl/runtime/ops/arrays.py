@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpcdl import _core
-from hpcdl.runtime.ops.collectives import Collectives
+from hpcdl.runtime.ops.collectives import NAMES, Collectives
 from hpcdl.runtime.ops.handles import Layout
 from hpcdl.runtime.ops.operations import DTYPE_CODES, Description, Operations
 
@@ -95,31 +95,5 @@ reducescatter_async = _collectives.reducescatter_async
 send = _collectives.send
 send_async = _collectives.send_async
 
-__all__ = [
-    "allgather",
-    "allgather_async",
-    "allreduce",
-    "allreduce_",
-    "allreduce_async",
-    "allreduce_async_",
-    "alltoall",
-    "alltoall_async",
-    "broadcast",
-    "broadcast_",
-    "broadcast_async",
-    "broadcast_async_",
-    "grouped_allgather",
-    "grouped_allgather_async",
-    "grouped_allreduce",
-    "grouped_allreduce_",
-    "grouped_allreduce_async",
-    "grouped_allreduce_async_",
-    "grouped_reducescatter",
-    "grouped_reducescatter_async",
-    "recv",
-    "recv_async",
-    "reducescatter",
-    "reducescatter_async",
-    "send",
-    "send_async",
-]
+if not TYPE_CHECKING:  # a type checker follows only a literal list
+    __all__ = NAMES

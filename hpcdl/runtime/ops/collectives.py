@@ -424,3 +424,6 @@ class Collectives(Generic[T]):
     ) -> tuple[T, T]:
         output, received = self.operations.alltoall(tensor, splits, name, process_set, BLOCKING)
         return output, received
+
+
+NAMES = sorted(name for name in vars(Collectives) if not name.startswith("_"))

@@ -1,6 +1,6 @@
 """`import horovod.tensorflow as hvd` gives the objects of `hpcdl.tensorflow`."""
 
-from hpcdl.runtime.api.submodules import add_submodules
+from hpcdl.runtime.api.namespaces import add_submodules
 from hpcdl.tensorflow import *  # noqa: F403
 
 from . import mpi_ops, util  # noqa: F401
