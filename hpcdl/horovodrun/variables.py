@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Callable
 
 from hpcdl.common import settings
 
 _LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 
 
-@dataclass(frozen=True)
-class Kind:
-    takes: str
-    parse: Callable[[str], object]
-
+class Kind(settings.Kind[object]):
     def read(self, given: object, source: str) -> str:
         """The variable's text for a flag's or a config key's value."""
         try:
@@ -30,10 +25,6 @@ def _within(value: float, most: float = math.inf) -> float:
     if not 0 <= value <= most or value == math.inf:
         raise ValueError(value)
     return value
-
-
-def _like(setting: settings.Setting[int]) -> Kind:
-    return Kind(setting.kind.takes, setting.kind.parse)
 
 
 COUNT = Kind("a whole number from 0", lambda text: _within(int(text)))
@@ -75,9 +66,9 @@ def _switch(name: str, key: str) -> Variable:
 
 
 def _alias(setting: settings.Setting[int], key: str | None = None, flag: str = "") -> Variable:
-    name = setting.horovod_name
+    name, kind = setting.horovod_name, Kind(setting.kind.takes, setting.kind.parse)
     assert name
-    return Variable(name, _like(setting), (flag or _flag(name),), config_key=key, setting=setting)
+    return Variable(name, kind, (flag or _flag(name),), config_key=key, setting=setting)
 
 
 def _flag(name: str) -> str:

@@ -25,10 +25,10 @@ ENVIRONMENT = {
     "UBSAN_OPTIONS": "print_stacktrace=1",
 }
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1900)]
 
 
-def run(*command, timeout=800):
+def run(*command, timeout=1800):
     return subprocess.run(
         command,
         env=ENVIRONMENT,

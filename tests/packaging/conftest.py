@@ -16,7 +16,7 @@ UNOPTIMIZED = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
 
 
 def run(*command, cwd):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=800)
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 

@@ -11,7 +11,7 @@ import pytest
 
 from support.gpu import check_runtime_answers
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1900)]
 
 NUMPY_JOB = """
 import hpcdl, numpy

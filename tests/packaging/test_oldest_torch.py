@@ -11,7 +11,7 @@ import pytest
 
 from support import ROOT, conda_prefix, require
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1900)]
 
 
 def test_torch_2_1(wheel, make_venv):

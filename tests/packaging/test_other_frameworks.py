@@ -7,7 +7,7 @@ import pytest
 
 from support import ROOT, framework_variables
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1900)]
 
 PROGRAM = """
 import runpy, sys

@@ -140,6 +140,7 @@ class Operations(ABC, Generic[T]):
         return self.writable(tensor) if in_place else self.readable(tensor)
 
     def _describe(self, given: Any, source: T, target: T) -> Description:
+        """With the memory that the operation claims, which a subclass may narrow."""
         description = self.describe(source, target)
         layout = None if source is given else self.layout_of(given)
         return description if layout is None else (*description, layout)
@@ -152,7 +153,7 @@ class Operations(ABC, Generic[T]):
             source = self._source(tensor, in_place)
             if source is tensor:
                 target = tensor if in_place else self.empty_like(tensor)
-                return [self.describe(tensor, target)], (target, tensor), None
+                return [self._describe(tensor, tensor, target)], (target, tensor), None
             sources = [source]
         else:
             sources = [self._source(tensor, in_place) for tensor in tensors]

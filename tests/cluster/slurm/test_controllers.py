@@ -154,11 +154,15 @@ def test_jobs_that_only_the_database_remembers(shell):
     # So scattered that sacct would shorten its list of them.
     indices = [index**2 for index in range(30)]
     plain = sbatch(shell, "--hold", f"--array={','.join(map(str, indices))}%1", "--wrap=true")
-    parts = sbatch(shell, "-n1", ":", "-n1", "--wrap=echo both; exit 3")
+    parts = sbatch(shell, "-n1", ":", "-n1", f"--wrap=echo both; {UNTIL_GO}; exit 3")
     shell.wait_until((shell.directory / f"slurm-{array}_0.out").exists)
     shell.run("scancel", f"{array}_2")
     shell.run("scancel", "--state=PENDING", array)
     shell.run("scancel", plain)
+    # The database may not learn of the components of a job that ends before it hears of its start.
+    running = ("sacct", "-nPX", "-oJobID,State", f"--jobs={parts}")
+    components = {f"{parts}+0|RUNNING", f"{parts}+1|RUNNING"}
+    shell.wait_until(lambda: components <= set(shell.run(*running).stdout.split()))
     (shell.directory / "go").touch()
     assert shell.hpcdl("logs", "-f", parts, status=3).stdout == "both\n"
     wait_until_accounted(shell, killed, array, plain, parts)
