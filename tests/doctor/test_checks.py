@@ -350,7 +350,8 @@ def test_user_site_packages_and_another_horovod(check, tmp_path, monkeypatch):
 
 def test_limits_count_only_where_they_hurt(check, tmp_path, monkeypatch):
     limits = {resource.RLIMIT_MEMLOCK: 65536, resource.RLIMIT_NOFILE: 1024}
-    monkeypatch.setattr(resource, "getrlimit", lambda which: (limits.get(which, -1), -1))
+    none = resource.RLIM_INFINITY
+    monkeypatch.setattr(resource, "getrlimit", lambda which: (limits.get(which, none), none))
     assert list(check(resources)) == ["shm-small"]
     (tmp_path / "dev/shm").mkdir(parents=True)
     assert check(resources) == {}

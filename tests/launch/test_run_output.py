@@ -120,12 +120,13 @@ def test_output_that_found_no_room_follows_when_there_is(jobs):
         import resource
         print("x" * 2000)
         wait_until(lambda: os.path.getsize("log") == 1000)
-        resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, (-1, -1))
+        resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, [resource.RLIM_INFINITY] * 2)
         print("end")
     """
     log = jobs.path / "log"
     with log.open("wb") as file:
-        limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1000, -1))
+        limits = 1000, resource.RLIM_INFINITY
+        limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
         result = jobs.run(
             1, source, stdout=file, preexec_fn=limit, env={"PYTHONDONTWRITEBYTECODE": "1"}
         )

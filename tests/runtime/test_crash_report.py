@@ -50,7 +50,9 @@ def test_a_segfault_leaves_its_stack_in_the_log_and_the_summary():
             "on a thread outside Python. Python stack",
         ),
         (
-            "sys.setrecursionlimit(10**8); f = lambda _: list(map(f, [0])); f(0)",
+            # From 3.14 on, Python's own recursion raises before it overflows.
+            "import faulthandler; sys.setrecursionlimit(10**8); "
+            "f = lambda n: f(n - 1) if n else faulthandler._stack_overflow(); f(50_000)",
             signal.SIGSEGV,
             "more calls",
         ),

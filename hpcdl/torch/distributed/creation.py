@@ -17,9 +17,12 @@ from hpcdl.runtime.ops.set_registry import add_group, remove_process_set
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.distributed import joining
 from hpcdl.torch.distributed.collectives import Collectives
-from hpcdl.torch.distributed.group import ProcessGroupHpcdl
+from hpcdl.torch.distributed.group import NAME, ProcessGroupHpcdl
 from hpcdl.torch.dynamo import never_compiled
 from hpcdl.torch.tensors import operations
+
+# Newer torch attaches its flight recorder to any other group, and fails on one written in Python.
+getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
 
 
 class _Groups(list[ProcessGroupHpcdl]):

@@ -163,9 +163,7 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
         return [torch.device("cpu")]
 
     def _get_backend(self, device: torch.device) -> Any:
-        """Asked for after `init_process_group(device_id=...)`."""
-        if device.type == "cpu":
-            return super()._get_backend(device)
+        """torch asks what it supports, as for `device_id=` and in `batch_isend_irecv`."""
         return SimpleNamespace(
             supports_splitting=False, supports_tensor_alloc=lambda _: False, name=lambda: NAME
         )

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from support import HPCDL
 from support.slurm import SLURM_LAB, Cluster, on_lab, running_lab
 
-UNTIL_GO = "until [[ -e go ]]; do sleep 0.1; done"
+UNTIL_GO = "until [ -e go ]; do sleep 0.1; done"
 
 
 def submit(shell, *arguments, **options):

@@ -441,7 +441,8 @@ def case_loader_workers(setting):
     optimizer = sgd(setting, model)
     start = lambda _: hvd.rank()  # noqa: E731
     with torch.device("cpu"):
-        loader = iter(DataLoader(range(4), 2, num_workers=1, worker_init_fn=start))
+        workers = {"num_workers": 1, "worker_init_fn": start, "multiprocessing_context": "fork"}
+        loader = iter(DataLoader(range(4), 2, **workers))
     for steps in loader:
         train(setting, model, optimizer, steps.tolist())
     return model
