@@ -1,0 +1,1 @@
+"""Horovod's names that belong to no framework."""
