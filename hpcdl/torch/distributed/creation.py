@@ -22,7 +22,7 @@ from hpcdl.torch.dynamo import never_compiled
 from hpcdl.torch.tensors import operations
 
 # Newer torch attaches its flight recorder to any other group, and fails on one written in Python.
-getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
+getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(NAME)
 
 
 class _Groups(list[ProcessGroupHpcdl]):
