@@ -43,8 +43,7 @@ def expect(shell, job, first_line, status=1):
 def reaches_the_time_limit(shell):
     job = submit(shell, "endless", "--time=10")
     shell.wait_until((shell.directory / "started").exists)
-    # No limit can be under a minute, but its end can be moved. Slurm looks every 30 s.
-    shell.run("scontrol", "update", f"JobId={job}", "EndTime=now")
+    shell.reach_time_limit(job)
     expect(shell, job, "error: the job reached its time limit")
 
 

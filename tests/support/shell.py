@@ -133,6 +133,12 @@ class Shell:
             assert time.monotonic() < deadline, self.run("squeue", "--states=all").stdout
             time.sleep(0.3)
 
+    def reach_time_limit(self, job):
+        """No limit can be under a minute, but a job's end can be moved. Slurm looks every 30 s."""
+        # The controller refuses a time that has passed when the request reaches it.
+        move = ("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+        self.wait_until(lambda: self.run(*move, status=None).returncode == 0)
+
     def reports(self):
         """What the ranks of report.py wrote here, by rank."""
         found = [json.loads(path.read_text()) for path in self.directory.glob("report-*.json")]

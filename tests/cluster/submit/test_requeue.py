@@ -60,7 +60,7 @@ def test_what_does_and_does_not_requeue(cluster):
             "hpcdl.preempted(); print('dawdling'); time.sleep(999)"
         )
         job = submit_dawdler(shell, program=("python", "-c", program))
-        shell.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+        shell.reach_time_limit(job)
         shell.wait_until(lambda: "resumed" in (shell.directory / "log").read_text())
 
     def killed_by_a_signal(shell):
