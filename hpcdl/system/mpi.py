@@ -6,6 +6,7 @@ of 1 and trains alone.
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shutil
@@ -48,7 +49,7 @@ class Installation:
     reason: str
     """Why this one was taken, for messages."""
 
-    @property
+    @functools.cached_property
     def is_open_mpi(self) -> bool:
         # Searched rather than loaded: a login node may lack the GPU and network libraries it needs.
         try:
