@@ -1,4 +1,4 @@
-"""Chooses the chunk and fusion sizes for this machine, and writes them as a site profile."""
+"""Chooses the chunk and bucket sizes for this machine, and writes them as a site profile."""
 
 from __future__ import annotations
 
@@ -83,7 +83,8 @@ def profile_lines(results: Results) -> Iterator[str]:
             for case in found["cases"]
         )
         yield f"# Timed: {', '.join(cases)}."
-        yield f"# Gain over the default, {format_size(found['default'])}, with its 90% interval:"
+        default = format_size(found["default"]) if found["default"] else "0 (chosen by the route)"
+        yield f"# Gain over the default, {default}, with its 90% interval:"
         for row in found["candidates"]:
             wins = f"faster in {row['wins']} of {found['passes']} passes"
             yield f"# {format_size(row['value']):>9}  {format_change(row['speedup'])}, {wins}"

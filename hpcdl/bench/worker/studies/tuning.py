@@ -49,7 +49,8 @@ def _time_candidates(
 
     def prepare(value: int) -> None:
         restart(value)
-        call()  # Touches the new shared memory, and fills the cache of operations.
+        call()  # Touches the new shared memory. An optimizer plans its buckets.
+        call()  # Their first use fills the cache of operations.
 
     for value in plan.candidates[variable]:
         restart(value)
