@@ -33,6 +33,11 @@ def step_overheads(timings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def time_over_ddp(timings: Mapping[str, Any]) -> Estimate | None:
+    peer = next((timings[name] for name in _DDP_PEERS if name in timings), None)
+    return paired_ratio(timings["hpcdl"]["trials"], peer["trials"]) if peer else None
+
+
 def paired_ratio(own: Sequence[float], base: Sequence[float]) -> Estimate:
     ratios = [one / other for one, other in zip(own, base)]
     return _estimate(lambda trials: statistics.median(ratios[n] for n in trials), len(ratios))

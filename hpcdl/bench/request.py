@@ -19,9 +19,10 @@ SIZES = "4,1KiB,16KiB,64KiB,256KiB,1MiB,4MiB,16MiB,128MiB"
 QUICK_SIZES = "4,64KiB,1MiB,16MiB"
 PART_SIZES = "64KiB,256KiB,1MiB,16MiB"
 TUNING_SIZES = "1MiB,16MiB"
+DEFAULT_STEPS = ("wide", "deep")
 DEFAULT_PARTS = ("allreduce", "steps")
 EXTRA_PARTS = (
-    *("collectives", "reductions", "timeline", "waiting"),
+    *("memory", "collectives", "reductions", "timeline", "waiting"),
     *("startup", "growth", "scale", "recovery"),
 )
 PARTS = (*DEFAULT_PARTS, *EXTRA_PARTS)
@@ -43,6 +44,7 @@ class Request:
     device: str = "cpu"
     parts: Sequence[str] = ()
     part_sizes_bytes: Sequence[int] = ()
+    part_models: Sequence[str] = ()
     trials: int | None = None
     hosts: Sequence[str] = ()
 
@@ -63,6 +65,7 @@ class Request:
             case_seconds=None if self.trials else _CASE_SECONDS,
             parts=[part for part in parts if part in self.parts],
             part_sizes_bytes=list(self.part_sizes_bytes),
+            part_models=list(self.part_models),
         )
 
     def require_framework(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from hpcdl.bench.estimates import paired_ratio, step_overheads
+from hpcdl.bench.estimates import paired_ratio, step_overheads, time_over_ddp
 from hpcdl.bench.request import GPU_PEERS, PEERS
 from hpcdl.bench.worker.plan import (
     BACKEND,
@@ -31,6 +31,7 @@ def join_records(own: list[Record], horovod: list[Record], absent: dict[str, str
         "absent": absent | {r["peer"]: r["reason"] for r in _of_kind("absent", own)},
         "allreduce": _rows("bytes", _of_kind("allreduce", own), _of_kind("allreduce", horovod)),
         "steps": _rows("model", _of_kind("step", own), _of_kind("step", horovod)),
+        "step_memory": _step_memory(_of_kind("step_memory", own)),
         "collectives": [
             {"collective": kind, **row}
             for kind in COLLECTIVES
@@ -64,6 +65,7 @@ def _rows(case_name: str, own: list[Record], horovod: list[Record]) -> list[Resu
             row["backend_speedup"] = _ratios(timings, ["gloo"], BACKEND)
         if BARRIER in timings:
             row["overhead"] = step_overheads(timings)
+            row["time_over_ddp"] = time_over_ddp(timings)
         rows.append(row)
     return rows
 
@@ -77,6 +79,18 @@ def _reduction(record: Record) -> Results:
     timings = record["timings"]
     cost = _ratios(timings, list(timings), SUMS[0])
     return {"bytes": record["case"], "timings": timings, "cost": cost}
+
+
+def _step_memory(records: list[Record]) -> list[Results]:
+    rows: dict[str, Results] = {}
+    for record in records:
+        new = {
+            "model": record["case"],
+            "gradient_bytes": record["gradient_bytes"],
+            "peak_bytes": {},
+        }
+        rows.setdefault(record["case"], new)["peak_bytes"][record["library"]] = record["peak_bytes"]
+    return list(rows.values())
 
 
 def _link(records: list[Record]) -> list[Results]:

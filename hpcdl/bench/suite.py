@@ -15,7 +15,7 @@ from hpcdl.bench.job import BenchError, Launcher, job_folder, rank_environment
 from hpcdl.bench.recovery import measure_recovery
 from hpcdl.bench.request import GPU_PEERS, Request
 from hpcdl.bench.results import Results, join_records
-from hpcdl.bench.worker.plan import BACKEND, MULTI_WORKER
+from hpcdl.bench.worker.plan import BACKEND, MULTI_WORKER, NO_COMMUNICATION
 from hpcdl.bench.worker.records import Record
 
 OnProgress = Callable[[str], None]
@@ -30,6 +30,7 @@ def run_suite(request: Request, on_progress: OnProgress) -> Results:
     absent: dict[str, str] = {}
     with job_folder(shared=bool(request.hosts)) as links:
         launcher_name, own = _measure_hpcdl(request, links, absent, on_progress)
+        own += _measure_step_memory(request, links, on_progress)
         own += _count_link_bytes(request, links, on_progress)
     horovod = _measure_horovod(request, absent, on_progress)
     own += _measure_on_this_host(request, on_progress) + _count_at_scale(request, on_progress)
@@ -87,6 +88,18 @@ def _measure_horovod(
     except BenchError as error:
         absent["horovod"] = str(error)
         return []
+
+
+def _measure_step_memory(request: Request, links: Path, on_progress: OnProgress) -> list[Record]:
+    """A job for each figure, since a process keeps memory that it could use again unseen."""
+    libraries = ["hpcdl", *(["gloo"] if "gloo" in request.peers else []), NO_COMMUNICATION]
+    records: list[Record] = []
+    for model in request.part_models if "memory" in request.parts else ():
+        single = replace(request, sizes_bytes=[], models=[], part_models=[model])
+        for library in libraries:
+            plan = replace(single.plan([library], ["memory"]), program="studies.step_memory")
+            records += launchers.for_hpcdl(request, links).measure(plan, on_progress)
+    return records
 
 
 def _count_link_bytes(request: Request, links: Path, on_progress: OnProgress) -> list[Record]:

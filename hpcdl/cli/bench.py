@@ -18,6 +18,7 @@ from hpcdl.bench.output.tables import render
 from hpcdl.bench.request import (
     DEFAULT_PARTS,
     DEFAULT_PEERS,
+    DEFAULT_STEPS,
     PART_SIZES,
     PARTS,
     PEERS,
@@ -29,7 +30,7 @@ from hpcdl.bench.request import (
 from hpcdl.bench.results import Results
 from hpcdl.bench.suite import run_suite
 from hpcdl.bench.tuning import profile_lines, tune
-from hpcdl.bench.worker.plan import GPT, MODELS, RESNET
+from hpcdl.bench.worker.plan import GPT, MODELS, RESNET, TINY
 from hpcdl.cli.bench_options import request_from
 from hpcdl.cli.output import json_option, print_json
 
@@ -68,8 +69,9 @@ from hpcdl.cli.output import json_option, print_json
 @click.option(
     "--steps",
     metavar="LIST",
-    help=f"Training steps, all or none. {RESNET} and {GPT} are for pytorch.  "
-    f"[default: {','.join(MODELS)}; on cuda also {RESNET}; with --parts all, all]",
+    help=f"Models for the parts steps and memory: all, none, or some of {', '.join(MODELS)} and, "
+    f"for pytorch, {TINY}, {RESNET}, {GPT}.  "
+    f"[default: {','.join(DEFAULT_STEPS)}; on cuda also {RESNET}; with --parts all, all]",
 )
 @click.option(
     "--device",
@@ -107,7 +109,7 @@ from hpcdl.cli.output import json_option, print_json
     "--tune",
     "tuning",
     is_flag=True,
-    help="Find the chunk and fusion sizes, and print a site profile.",
+    help="Find the chunk and bucket sizes, and print a site profile.",
 )
 @click.option(
     "--plot",

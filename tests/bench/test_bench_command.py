@@ -87,7 +87,15 @@ def test_every_peer_is_measured_in_one_run(tmp_path):
     assert set(step["overhead"]["seconds"]) == {"hpcdl", "hpcdl_backend", "gloo"}
     assert {len(timing["trials"]) for timing in step["timings"].values()} == {3}
     assert step["backend_speedup"]["gloo"] > 0
-    for text in ("Barrier step", "Gloo", "One copy", "1 MiB", "extra peak memory"):
+    assert step["time_over_ddp"]["value"] > 0
+    for text in (
+        "Barrier step",
+        "time over DDP's",
+        "Gloo",
+        "One copy",
+        "1 MiB",
+        "extra peak memory",
+    ):
         assert text in shown(results)
     words = set(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
     assert {"Horovod", "mpi4py", "1 MiB", "DDP on Gloo", "DDP on hpcdl"} < words
@@ -175,7 +183,8 @@ def test_tuning_prints_a_profile_that_loads(tmp_path):
     assert site_from([profile]).variables == {
         each.variables[0]: each.default for each in (settings.CHUNK_BYTES, settings.FUSION_BYTES)
     }
-    assert profile.read_text().count("of 3 passes") == 8
+    assert profile.read_text().count("of 3 passes") == 9
+    assert "the default, 0 (chosen by the route)," in profile.read_text()
     assert profile.read_text().count("too few to prove a gain") == 2
 
 
@@ -206,6 +215,7 @@ def test_the_table_says_why_peers_are_absent(tmp_path, monkeypatch):
         (["--framework", "tensorflow", "--peers", "gloo"], "'gloo' is not one of multiworker"),
         (["--framework", "tensorflow", "--sizes", "4"], "need --framework pytorch"),
         (["--sizes", "none", "--steps", "none"], "nothing to measure"),
+        (["--framework", "tensorflow", "--steps", "tiny"], "not one of wide, deep, overlap\n"),
         (["--parts", "none"], "nothing to measure"),
         (["--parts", "collectives", "--sizes", "none"], "nothing to measure"),
         (["--parts", "allreduce", "--steps", "resnet50"], "--steps needs steps among"),

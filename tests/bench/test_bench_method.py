@@ -85,9 +85,10 @@ def test_slow_cases_end_early_and_drop_only_a_librarys_own_slower_forms(monkeypa
     }
 
 
-def test_unaveraged_gradients_are_not_timed():
+@pytest.mark.parametrize("model", ["deep", "tiny"])
+def test_unaveraged_gradients_are_not_timed(model):
     with pytest.raises(WrongResultError, match=r"idler .* other gradients"):
-        time_training("deep", [Idler()], Idler(), PLAN)
+        time_training(model, [Idler()], Idler(), PLAN)
 
 
 def test_trials_interleave():

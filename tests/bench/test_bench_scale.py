@@ -57,7 +57,7 @@ def test_a_failing_rank_ends_its_world():
             me.meet()
             if me.rank == 2:
                 raise ValueError("the cause")
-            me.allreduce("loss", numpy.ones(1, "float32"), BLOCKING)
+            me.allreduce("loss", BLOCKING, numpy.ones(1, "float32"))
 
         try:
             run_world(4, program)

@@ -17,6 +17,7 @@ from hpcdl.bench.worker.plan import (
     ADASUM,
     BACKEND,
     BARRIER,
+    BUCKETS,
     COPY,
     GRADIENTS,
     MULTI_WORKER,
@@ -50,8 +51,8 @@ _STEP_COLUMNS = {
 }
 _NAMES = {**LIBRARY_TITLES, BACKEND: "hpcdl's torch backend", NO_COMMUNICATION: "Alone"}
 _STEP_KINDS = {
-    "together": f"{GRADIENTS} empty gradients, submitted together",
-    "stragglers": f"{GRADIENTS} empty gradients, in bursts that differ from rank to rank",
+    "together": f"{GRADIENTS} empty gradients in {BUCKETS} buckets and a vote, submitted together",
+    "stragglers": "The same, with each rank's buckets coming at other times",
     "blocked": "Two empty allreduces, with all ranks blocked on a late one",
     "one_by_one": "Two empty allreduces in opposite orders, with the ranks spread over 100 ms",
     "data": f"One allreduce of {format_size(SHARD_BYTES)}",
@@ -68,6 +69,10 @@ def render(results: Results) -> Output:
         yield "\nTraining step; alone means without communication"
         yield _table("Model", [row["model"] for row in rows], rows, _STEP_COLUMNS)
     yield from _overheads([row for row in results["steps"] if "overhead" in row])
+    if rows := [row for row in results["steps"] if row.get("time_over_ddp")]:
+        yield "\nhpcdl's whole step time over DDP's (90% interval)"
+        cells = ([row["model"], format_estimate(row["time_over_ddp"])] for row in rows)
+        yield _grid(["Model", "Ratio"], cells)
     yield from _backend(results)
     if rows := results["collectives"]:
         yield "\nOther collectives: float32, by the size of a rank's input"
@@ -139,6 +144,16 @@ def _backend(results: Results) -> Output:
         yield "\nThe backends of torch.distributed"
         columns = {BACKEND: "hpcdl", "gloo": "Gloo"}
         yield _table("Case", list(rows), list(rows.values()), columns, "backend_speedup")
+
+
+def _step_memory(rows: Sequence[Results]) -> Output:
+    def cells(row: Results) -> list[str]:
+        sizes = (row["gradient_bytes"], *row["peak_bytes"].values())
+        return [row["model"], *(f"{each / 2**20:,.1f}" for each in sizes)]
+
+    yield "A rank's peak memory in training, beyond the model, in MiB; DDP has its default settings"
+    headings = (_STEP_COLUMNS[name] for name in rows[0]["peak_bytes"])
+    yield _grid(["Model", "Gradients", *headings], map(cells, rows))
 
 
 def _link(rows: Sequence[Results]) -> Output:
@@ -249,6 +264,7 @@ def _grid(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> Table:
 
 
 _STUDIES: dict[str, Callable[[Any], Output]] = {
+    "step_memory": _step_memory,
     "link": _link,
     "timeline": _timeline,
     "waiting": _waiting,

@@ -24,7 +24,7 @@ TIMELINE = "timeline"
 CHUNK_BYTES, FUSION_BYTES = "HPCDL_CHUNK_BYTES", "HPCDL_FUSION_BYTES"
 
 # A step of the simulated worlds, and a rank's part of a fused batch there.
-GRADIENTS, BURSTS, SHARD_BYTES = 200, 4, 1 << 20
+GRADIENTS, BUCKETS, SHARD_BYTES = 200, 4, 1 << 20
 
 
 class Model(NamedTuple):
@@ -33,11 +33,13 @@ class Model(NamedTuple):
     batch: int
 
 
-RESNET, GPT = "resnet50", "distilgpt2"
+TINY, RESNET, GPT = "tiny", "resnet50", "distilgpt2"
+TINY_TENSORS, TINY_ELEMENTS = 2000, 16
 PACKED_BYTES, PACKED_TENSORS = 100_000_000, 200
 MODELS = {
     "wide": Model(layers=6, width=2048, batch=16),
     "deep": Model(layers=100, width=128, batch=32),
+    "overlap": Model(layers=16, width=512, batch=2048),
 }
 
 
@@ -56,6 +58,7 @@ class Plan:
     case_seconds: float | None = None  # A slow case has fewer trials, to end in about this time.
     parts: list[str] = field(default_factory=list)
     part_sizes_bytes: list[int] = field(default_factory=list)
+    part_models: list[str] = field(default_factory=list)
     worlds: list[int] = field(default_factory=list)
     candidates: dict[str, list[int]] = field(default_factory=dict)  # Each begins with its default.
     shapes: dict[str, Model] = field(default_factory=MODELS.copy)
@@ -69,7 +72,12 @@ class Plan:
     def cases(self) -> int:
         """How many records with a `case` the ranks will write."""
         sizes = len(self.part_sizes_bytes)
-        of_part = {"collectives": len(COLLECTIVES) * sizes, "reductions": sizes, "growth": 4}
+        of_part = {
+            "collectives": len(COLLECTIVES) * sizes,
+            "reductions": sizes,
+            "growth": 4,
+            "memory": len(self.part_models),
+        }
         extra = sum(of_part.get(part, 1) for part in self.parts)
         return len(self.sizes_bytes) + len(self.models) + len(self.worlds) + extra
 

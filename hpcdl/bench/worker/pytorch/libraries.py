@@ -78,11 +78,13 @@ class HorovodStyle(Library):
         return {"allreduce_": partial(self.hvd.allreduce_, tensor, op=self.hvd.Sum)}
 
     def training_forms(self, new_model: Callable[[], torch.nn.Module]) -> dict[str, Trainer]:
-        model = new_model()
+        return {"DistributedOptimizer": self.trainer(new_model())}
+
+    def trainer(self, model: torch.nn.Module) -> Trainer:
         optimizer = self.hvd.DistributedOptimizer(
             local_trainer(model).optimizer, named_parameters=model.named_parameters()
         )
-        return {"DistributedOptimizer": Trainer(model, optimizer)}
+        return Trainer(model, optimizer)
 
     def close(self) -> None:
         self.hvd.shutdown()

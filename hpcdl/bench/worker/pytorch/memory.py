@@ -17,8 +17,7 @@ _RESET_PEAK = "5"  # See clear_refs in proc(5).
 def init_and_measure_memory(library: HorovodStyle, size_bytes: int) -> dict[str, int]:
     """Starts before `init()`, or the buffers that it maps would go uncounted."""
     tensor = torch.ones(size_bytes // FLOAT32_BYTES, dtype=torch.float32)
-    with contextlib.suppress(OSError):  # Without the reset, the result is an upper bound.
-        Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
+    reset_peak()
     resident_before, mapped_before = resident_bytes(), _shared_mapped_bytes()
 
     library.init()
@@ -26,13 +25,22 @@ def init_and_measure_memory(library: HorovodStyle, size_bytes: int) -> dict[str,
         for _ in range(_ALLREDUCES):
             call()
 
-    own = [_status_bytes("VmHWM") - resident_before, _shared_mapped_bytes() - mapped_before]
+    own = [peak_bytes() - resident_before, _shared_mapped_bytes() - mapped_before]
     peak, mapped = library.maximum(own)
     return {
         "tensor_bytes": size_bytes,
         "extra_peak_bytes": int(peak),  # Resident pages, private and shared alike.
         "shared_mapped_bytes": int(mapped),  # Whether touched or not.
     }
+
+
+def reset_peak() -> None:
+    with contextlib.suppress(OSError):  # Without the reset, the peak is an upper bound.
+        Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
+
+
+def peak_bytes() -> int:
+    return _status_bytes("VmHWM")
 
 
 def resident_bytes() -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..plan import GPT, RESNET, Model, Plan
+from ..plan import GPT, RESNET, TINY, TINY_ELEMENTS, TINY_TENSORS, Model, Plan
 
 _VOCABULARY, _POSITIONS, _WIDTH, _HEADS, _BLOCKS = 50257, 1024, 768, 12, 6  # of distilgpt2
 
@@ -19,6 +19,8 @@ def model_and_batches(name: str, plan: Plan) -> tuple[nn.Module, Tensor]:
     elif name == GPT:
         sequences, length = (8, 512) if on_gpu else (1, 32)
         model, batches = DistilGpt2(), torch.randint(_VOCABULARY, (ranks, sequences, length))
+    elif name == TINY:
+        model, batches = TinyTensors(TINY_TENSORS), torch.randn(ranks, TINY_ELEMENTS)
     else:
         shape = plan.shapes[name]
         model, batches = _linear_layers(shape), torch.randn(ranks, shape.batch, shape.width)
@@ -31,6 +33,18 @@ def _linear_layers(shape: Model) -> nn.Module:
         # Keeps the signal's size. By default it fades towards denormals, which are slow.
         nn.init.normal_(layer.weight, std=shape.width**-0.5)
     return nn.Sequential(*layers)
+
+
+class TinyTensors(nn.Module):
+    """Computes next to nothing, so a step shows the cost of each gradient."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.rows = nn.ParameterList(torch.randn(TINY_ELEMENTS) for _ in range(count))
+        self._listed = list(self.rows)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return torch.stack(self._listed) * batch
 
 
 def _normalized(*convolution: int) -> list[nn.Module]:

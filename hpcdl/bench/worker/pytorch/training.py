@@ -35,7 +35,7 @@ def time_training(
 def checked_trainers(
     model: torch.nn.Module, batches: torch.Tensor, libraries: Sequence[Library], world: World
 ) -> dict[Variant, Trainer]:
-    """Each has a copy of `model`, and has shown in one step that it averages the gradients."""
+    """Each has a copy of `model`, and has shown that it averages the gradients."""
     model.zero_grad()
     trainers = {
         Variant(library.name, form): trainer
@@ -49,8 +49,11 @@ def checked_trainers(
             assert parameter.grad is not None
             parameter.grad.div_(world.size)
         for who, trainer in trainers.items():
-            step(trainer, batches[world.rank])
-            _verify_gradients(who, trainer.model, reference=model)
+            for _ in range(2):  # Buckets are planned in the first step, and used from the second.
+                for own, start in zip(trainer.model.parameters(), model.parameters()):
+                    own.detach().copy_(start.detach())
+                step(trainer, batches[world.rank])
+                _verify_gradients(who, trainer.model, reference=model)
     return trainers
 
 

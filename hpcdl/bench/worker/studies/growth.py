@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ..plan import COPY, FLOAT32_BYTES, NO_COMMUNICATION, Plan
+from ..plan import COPY, FLOAT32_BYTES, NO_COMMUNICATION, TINY_ELEMENTS, TINY_TENSORS, Plan
 from ..pytorch.allreduce import verify_sums
 from ..pytorch.libraries import Hpcdl, Library, local_trainer
 from ..pytorch.memory import resident_bytes
+from ..pytorch.models import TinyTensors
 from ..pytorch.training import checked_trainers, step, verify_replicas
 from ..timing import Call, Variant, WrongResultError, time_interleaved
 
-_TENSORS, _TENSOR_ELEMENTS = 2000, 16
 _BYTES = 32 << 20  # Past the caches already, which would otherwise flatter the smaller case
 _OPERATIONS, _SAMPLES = 1_000_000, 10
 _QUICK_DIVISOR = 100
@@ -28,8 +28,8 @@ def time_growth(
     libraries: Sequence[Library], world: Hpcdl, plan: Plan
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     workloads: dict[str, tuple[int, Callable[[int], Workload]]] = {
-        "optimizer": (_TENSORS, partial(_optimizer, libraries, world)),
-        "async": (_TENSORS, partial(_async_calls, world)),
+        "optimizer": (TINY_TENSORS, partial(_optimizer, libraries, world)),
+        "async": (TINY_TENSORS, partial(_async_calls, world)),
         "bytes": (_BYTES, partial(_one_tensor, world)),
     }
     for name, (amount, make) in workloads.items():
@@ -68,19 +68,9 @@ def memory_over_names(world: Hpcdl, plan: Plan) -> dict[str, list[int]]:
     }
 
 
-class _ManyTensors(torch.nn.Module):
-    def __init__(self, count: int) -> None:
-        super().__init__()
-        self.rows = torch.nn.ParameterList(torch.randn(_TENSOR_ELEMENTS) for _ in range(count))
-        self._listed = list(self.rows)
-
-    def forward(self, batch: torch.Tensor) -> torch.Tensor:
-        return torch.stack(self._listed) * batch
-
-
 def _optimizer(libraries: Sequence[Library], world: Hpcdl, count: int) -> Workload:
     torch.manual_seed(0)
-    model, batches = _ManyTensors(count), torch.randn(world.size, _TENSOR_ELEMENTS)
+    model, batches = TinyTensors(count), torch.randn(world.size, TINY_ELEMENTS)
     trainers = checked_trainers(model, batches, libraries, world)
     everyone = {who.library: trainer for who, trainer in trainers.items()}
     everyone[NO_COMMUNICATION] = local_trainer(model)
@@ -91,7 +81,7 @@ def _optimizer(libraries: Sequence[Library], world: Hpcdl, count: int) -> Worklo
 
 
 def _async_calls(world: Hpcdl, count: int) -> Workload:
-    hvd, whole = world.hvd, torch.zeros(count * _TENSOR_ELEMENTS)
+    hvd, whole = world.hvd, torch.zeros(count * TINY_ELEMENTS)
     # Reversed, or neighbours in memory would be fused without any work.
     named = [(f"tensor {n}", tensor) for n, tensor in enumerate(whole.chunk(count)[::-1])]
 

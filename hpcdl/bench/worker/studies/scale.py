@@ -9,23 +9,24 @@ import random
 import statistics
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from hpcdl.runtime.ops.operations import BATCHED, BLOCKING, PROMPT
+from hpcdl.runtime.ops.operations import BLOCKING, PROMPT
 
-from ..plan import BURSTS, FLOAT32_BYTES, GRADIENTS, SHARD_BYTES, Plan
+from ..plan import BUCKETS, FLOAT32_BYTES, GRADIENTS, SHARD_BYTES, Plan
 from ..records import append_record
 from ..timing import WrongResultError
 from .thread_world import ThreadRank, run_world
 
 Counts = dict[str, int]
 
-_NAMES = [f"layers.{number}.weight" for number in range(GRADIENTS)]
 _EMPTY = np.empty(0, np.float32)
 _STEPS = 3
-_BURST_SPREAD_SECONDS, _ARRIVAL_SPREAD_SECONDS = 0.02, 0.1
+_BUCKET_SPREAD_SECONDS, _ARRIVAL_SPREAD_SECONDS = 0.02, 0.1
 
 
 def run_plan(plan: Plan, folder: Path) -> None:
@@ -64,57 +65,72 @@ def _count_steps(me: ThreadRank) -> dict[str, list[Counts]]:
     return found
 
 
+def _reduce_gradients(
+    me: ThreadRank,
+    gradients: Sequence[np.ndarray[Any, Any]],
+    compute: Callable[[int], None] = lambda _bucket: None,
+) -> None:
+    """As the optimizer does: all buckets but the last, then the vote, then the last."""
+    *early, last = (gradients[number::BUCKETS] for number in range(BUCKETS))
+    handles = []
+    for number, bucket in enumerate(early):
+        compute(number)
+        handles.append(me.allreduce(f"bucket {number}", PROMPT, *bucket))
+    compute(len(early))
+    me.wait_as_backward_does(me.allreduce("vote", PROMPT, _EMPTY))
+    me.allreduce(f"bucket {len(early)}", BLOCKING, *last)
+    for handle in handles:
+        handle.wait()
+
+
 def _verify_gradients(me: ThreadRank) -> None:
     own = np.arange(GRADIENTS, dtype=np.float32).reshape(-1, 1) + me.rank
     expected = (own - me.rank) * me.size + sum(range(me.size))
-    for handle in [me.allreduce(name, row, BATCHED) for name, row in zip(_NAMES, own)]:
-        handle.wait()
+    _reduce_gradients(me, list(own))
     if not np.array_equal(own, expected):
         raise WrongResultError(f"{me.size} ranks summed their gradients wrongly")
 
 
 def _together(me: ThreadRank) -> None:
-    for handle in [me.allreduce(name, _EMPTY, BATCHED) for name in _NAMES]:
-        me.wait_as_backward_does(handle)
+    _reduce_gradients(me, [_EMPTY] * GRADIENTS)
 
 
 def _stragglers(me: ThreadRank) -> None:
-    """Gradients come in bursts, whose times and lengths differ from rank to rank."""
-    generator, handles = random.Random(me.rank), []
-    cuts = [0, *sorted(generator.sample(range(1, GRADIENTS), BURSTS - 1)), GRADIENTS]
-    for start, end in zip(cuts, cuts[1:]):
-        if me.rank == 0 and start:
+    """Each bucket is full at another time on each rank."""
+    generator = random.Random(me.rank)
+
+    def compute(bucket: int) -> None:
+        if me.rank == 0 and bucket:
             me.wait_until_idle()
         me.meet()
-        time.sleep(generator.uniform(0, _BURST_SPREAD_SECONDS))
-        handles += [me.allreduce(name, _EMPTY, BATCHED) for name in _NAMES[start:end]]
-    for handle in handles:
-        me.wait_as_backward_does(handle)
+        time.sleep(generator.uniform(0, _BUCKET_SPREAD_SECONDS))
+
+    _reduce_gradients(me, [_EMPTY] * GRADIENTS, compute)
 
 
 def _blocked(me: ThreadRank) -> None:
     """All ranks but one are blocked in a call, through rounds that the late one takes part in."""
     if me.rank == 0:
-        pending = me.allreduce("accuracy", _EMPTY, PROMPT)
+        pending = me.allreduce("accuracy", PROMPT, _EMPTY)
         me.wait_until_idle()
-    me.allreduce("loss", _EMPTY, BLOCKING)
+    me.allreduce("loss", BLOCKING, _EMPTY)
     if me.rank != 0:
-        pending = me.allreduce("accuracy", _EMPTY, PROMPT)
+        pending = me.allreduce("accuracy", PROMPT, _EMPTY)
     pending.wait()
 
 
 def _one_by_one(me: ThreadRank) -> None:
     """The worst case: every rank has something pending, and each brings news at another time."""
     first, second = ("accuracy", "loss")[:: 1 if me.rank % 2 else -1]
-    pending = me.allreduce(first, _EMPTY, PROMPT)
+    pending = me.allreduce(first, PROMPT, _EMPTY)
     time.sleep((me.rank + 1) / me.size * _ARRIVAL_SPREAD_SECONDS)
-    me.wait_as_backward_does(me.allreduce(second, _EMPTY, PROMPT))
+    me.wait_as_backward_does(me.allreduce(second, PROMPT, _EMPTY))
     me.wait_as_backward_does(pending)
 
 
 def _data(me: ThreadRank) -> None:
     shard = np.full(SHARD_BYTES // FLOAT32_BYTES, me.rank, np.float32)
-    me.allreduce("shard", shard, BLOCKING)
+    me.allreduce("shard", BLOCKING, shard)
     if not (shard == sum(range(me.size))).all():
         raise WrongResultError(f"{me.size} ranks summed {SHARD_BYTES} B wrongly")
 

@@ -19,7 +19,7 @@ from .counting_network import Endpoint
 Result = TypeVar("Result")
 
 _ALLREDUCE, _FLOAT32 = _core.KINDS.index("allreduce"), _core.DTYPES.index("float32")
-_IDLE_SECONDS = 0.04  # Several times what the engine waits to fuse, or to call itself stuck
+_IDLE_SECONDS = 0.04  # Several times what the engine waits to call itself stuck
 
 
 class ThreadRank:
@@ -43,17 +43,18 @@ class ThreadRank:
     def join_world(self) -> None:
         self._queue = self.engine.add_set(range(self.size))
 
-    def allreduce(self, name: str, array: np.ndarray[Any, Any], urgency: int) -> _core.Handle:
-        """A float32 sum in place."""
-        address = array.ctypes.data
-        tensors: list[operations.Description] = [(address, address, _FLOAT32, array.shape, 0, 0)]
+    def allreduce(self, name: str, urgency: int, *arrays: np.ndarray[Any, Any]) -> _core.Handle:
+        """One operation, which sums float32 arrays in place."""
+        tensors: list[operations.Description] = [
+            (each.ctypes.data, each.ctypes.data, _FLOAT32, each.shape, 0, 0) for each in arrays
+        ]
         return self.engine.submit(
-            self._queue, _ALLREDUCE, urgency, name, tensors, array,
+            self._queue, _ALLREDUCE, urgency, name, tensors, arrays,
             operations.Sum, 1.0, 1.0, 0, 0, None, None,
         )  # fmt: skip
 
     def wait_as_backward_does(self, handle: _core.Handle) -> None:
-        self.engine.wait_or_give_way(self._queue, handle)
+        self.engine.wait_or_give_way([handle])
         handle.wait()
 
     def wait_until_idle(self) -> None:

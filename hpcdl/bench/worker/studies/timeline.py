@@ -1,4 +1,4 @@
-"""What the timeline adds to the deep step, which has the most operations a second."""
+"""What the timeline adds to the deep step."""
 
 from __future__ import annotations
 
@@ -36,6 +36,6 @@ def time_timeline(world: Hpcdl, plan: Plan, folder: Path) -> dict[Variant, list[
     verify_replicas(trainers, world)
     if world.rank == 0:
         written = sum(event.get("name") == "ALLREDUCE" for event in json.loads(path.read_text()))
-        if written < steps * len(list(model.parameters())):
+        if written < 2 * steps:  # A step has at least a vote and a bucket.
             raise WrongResultError(f"the timeline has only {written} allreduces of {steps} steps")
     return {who: [each / steps for each in trials] for who, trials in seconds.items()}
