@@ -14,6 +14,7 @@ import psutil
 from hpcdl.bench.request import (
     DEFAULT_PARTS,
     DEFAULT_PEERS,
+    DEFAULT_STEPS,
     EXTRA_PARTS,
     GPU_PEERS,
     PART_SIZES,
@@ -24,7 +25,7 @@ from hpcdl.bench.request import (
     TUNING_SIZES,
     Request,
 )
-from hpcdl.bench.worker.plan import FLOAT32_BYTES, GPT, MODELS, RESNET
+from hpcdl.bench.worker.plan import FLOAT32_BYTES, GPT, MODELS, RESNET, TINY
 from hpcdl.common.units import format_size, parse_size
 
 Item = TypeVar("Item")
@@ -60,8 +61,8 @@ def request_from(
         )
     if tuning and horovod_python:
         raise click.UsageError("--tune times no peer, so it goes without --horovod-python")
-    if steps not in (None, "none") and "steps" not in chosen:
-        raise click.UsageError("--steps needs steps among --parts")
+    if steps not in (None, "none") and not {"steps", "memory"} & set(chosen):
+        raise click.UsageError("--steps needs steps or memory among --parts")
     if sizes not in (None, "none") and not {"allreduce", "collectives", "reductions"} & set(chosen):
         raise click.UsageError("--sizes needs allreduce, collectives or reductions among --parts")
     host_names = [] if hosts is None else _parse_list("--hosts", hosts, _host_name)
@@ -71,12 +72,12 @@ def request_from(
     if device == "cuda" and (framework != "pytorch" or mpi_home or horovod_python):
         raise click.UsageError("--device cuda is for pytorch, and its only peer is torch's NCCL")
     known_peers = GPU_PEERS if device == "cuda" else PEERS[framework]
-    known_models = [*MODELS, RESNET, GPT] if framework == "pytorch" else list(MODELS)
+    known_models = [*MODELS, TINY, RESNET, GPT] if framework == "pytorch" else list(MODELS)
     if peers is None:
         usual_peers = GPU_PEERS if device == "cuda" else DEFAULT_PEERS[framework]
         peers = "mpi4py" if host_names else ",".join(usual_peers)
     if steps is None:
-        usual = [*MODELS, RESNET] if device == "cuda" else MODELS
+        usual = [*DEFAULT_STEPS, RESNET] if device == "cuda" else DEFAULT_STEPS
         steps = "all" if parts == "all" else ",".join(usual)
     sizes_bytes = _parse_sizes(sizes, TUNING_SIZES if tuning else QUICK_SIZES if quick else SIZES)
     models = _parse_choices("--steps", steps, known_models)
@@ -87,6 +88,7 @@ def request_from(
         peers=_parse_choices("--peers", peers, known_peers),
         parts=chosen,
         part_sizes_bytes=_parse_sizes(sizes, PART_SIZES),
+        part_models=models,
         trials=trials,
         hosts=host_names,
         quick=quick,

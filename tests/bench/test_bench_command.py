@@ -156,6 +156,19 @@ def test_the_other_parts_are_measured_and_shown():
         assert words in text
 
 
+def test_each_peak_of_memory_has_a_job_of_its_own(monkeypatch):
+    def measure(_launcher, plan, _progress):
+        (library,), (model,) = plan.libraries, plan.part_models
+        figures = {"library": library, "peak_bytes": len(library) << 20, "gradient_bytes": 1 << 19}
+        return [{"kind": "step_memory", "case": model, **figures}]
+
+    monkeypatch.setattr(Launcher, "measure", measure)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    output = CliRunner().invoke(command, ["--parts", "memory"], catch_exceptions=False).output
+    table = r"hpcdl DDP on Gloo Alone \S+ wide 0.5 5.0 4.0 16.0 deep 0.5 5.0 4.0 16.0$"
+    assert re.search(table, " ".join(output.split()))
+
+
 def test_a_recovery_is_shown(monkeypatch):
     figures = {"ranks": 4, "hpcdl_seconds": 0.5, "torchrun_seconds": 5, "ratio": 10}
     monkeypatch.setattr(suite, "measure_recovery", lambda **_: figures)
@@ -216,9 +229,10 @@ def test_the_table_says_why_peers_are_absent(tmp_path, monkeypatch):
         (["--framework", "tensorflow", "--sizes", "4"], "need --framework pytorch"),
         (["--sizes", "none", "--steps", "none"], "nothing to measure"),
         (["--framework", "tensorflow", "--steps", "tiny"], "not one of wide, deep, overlap\n"),
+        (["--parts", "memory", "--steps", "none"], "nothing to measure"),
         (["--parts", "none"], "nothing to measure"),
         (["--parts", "collectives", "--sizes", "none"], "nothing to measure"),
-        (["--parts", "allreduce", "--steps", "resnet50"], "--steps needs steps among"),
+        (["--parts", "allreduce", "--steps", "resnet50"], "--steps needs steps or memory among"),
         (["--parts", "growth", "--sizes", "1MiB"], "--sizes needs allreduce"),
         (["--parts", "speed"], "'speed' is not one of allreduce, steps"),
         (["--parts", "growth", "--device", "cuda"], "for pytorch on the cpu"),
