@@ -8,7 +8,6 @@ DTYPES: list[str]
 KINDS: list[str]
 BLOCKING: int
 PROMPT: int
-BATCHED: int
 SIMD: str
 COMPILER: str
 SITE_MPI_HOME: str
@@ -82,6 +81,9 @@ class Handle:
     @property
     def serial(self) -> int: ...
     def succeeded(self) -> bool: ...
+    def amend(self, input: bytes, /) -> bool:
+        """Replaces an allreduce's input, unless it has been matched. Returns whether it did."""
+    def joined_ranks(self) -> int: ...
     def hand_over_gpu_tensors(self) -> object: ...
     def take_result(self, index: int, /) -> tuple[Buffer, int]: ...
     def received_splits(self) -> list[int]: ...
@@ -101,7 +103,6 @@ class Engine:
         stall_warning_seconds: int = 0,
         stall_shutdown_seconds: int = 0,
         stall_idle_seconds: int = 0,
-        fusion_bytes: int = ...,
     ) -> None: ...
     def submit(
         self,
@@ -125,7 +126,8 @@ class Engine:
         """The serials of the uncollected operations that would make `submit` refuse."""
     def add_set(self, ranks: Sequence[int], timeout_seconds: float = 0) -> CollectiveQueue: ...
     def remove_set(self, queue: CollectiveQueue, /) -> None: ...
-    def wait_or_give_way(self, queue: CollectiveQueue, handle: Handle, /) -> bool: ...
+    def wait_or_give_way(self, handles: Sequence[Handle], /) -> bool:
+        """Returns True once one of them is done, or False if waiting would deadlock."""
     def use_gpu(
         self,
         runtime: DeviceRuntime,

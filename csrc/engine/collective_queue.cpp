@@ -108,11 +108,16 @@ void CollectiveQueue::run_round(Waiter& waiter) {
   pacing_.note_round(!matches_.empty());
   const int64_t matched = context_->timeline.now();
 
-  for (const Matcher::Match& match : matches_) {
-    if (match.own) {
+  {
+    const std::lock_guard lock(mutex_);  // for amend()
+    for (const Matcher::Match& match : matches_) {
+      if (!match.own) continue;
       match.own->matched = true;
+      match.own->joined_ranks = match.joined_ranks;
       finished_.push_back(match.own);
     }
+  }
+  for (const Matcher::Match& match : matches_) {
     std::optional<std::string> objection = objection_to(waiter, match);
     if (!objection) {
       const OperationPtr operation = match.own ? match.own : identity_for(match);

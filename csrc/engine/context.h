@@ -23,7 +23,6 @@ struct EngineOptions {
   StallLimits stall_limits;
   std::function<StackTrace()> read_stack;  // for stall reports; may be null
   // Waking the worker for every small gradient would cost more than overlapping it saves.
-  size_t fusion_bytes = 4 << 20;
 
   // Equal on all ranks.
   size_t chunk_bytes = 0;

@@ -201,26 +201,34 @@ std::vector<ProcessSet> Engine::sets() {
   return sets_;
 }
 
-bool Engine::wait_or_give_way(const ProcessSet& set, const Handle& handle,
-                              const Interrupt& interrupt) {
+bool Engine::wait_or_give_way(const std::vector<Handle>& handles, const Interrupt& interrupt) {
   using namespace std::chrono_literals;
-  Operation& operation = *handle.operation;
-  if (handle.queue->wait_for(operation, 10ms)) return true;
+  const auto has_any_done = [&] {
+    return std::any_of(handles.begin(), handles.end(),
+                       [](const Handle& each) { return each.operation->done.load(); }) ||
+           handles.at(0).queue->wait_for(*handles[0].operation, 10ms);
+  };
+  if (has_any_done()) return true;
 
   const std::vector<ProcessSet> all_sets = sets();
+  const auto is_held_up = [&](const Handle& handle) {
+    const std::vector<int> needed = handle.queue->ranks_needed(*handle.operation);
+    return std::any_of(all_sets.begin(), all_sets.end(),
+                       [&](const ProcessSet& each) { return each->holds_up(needed); }) &&
+           !handle.operation->matched;
+  };
   for (const ProcessSet& each : all_sets) each->add_listeners(1);
   const auto since = Clock::now();
   bool deadlocked = false;
   IdleWatch::Polling polling = context_->stall_watch.start_polling();
-  while (!deadlocked && !handle.queue->wait_for(operation, 10ms)) {
+  while (!deadlocked && !has_any_done()) {
     polling.go_on(Clock::now());
     context_->stop_if_interrupted(interrupt);
     // Two ranks may be here for different operations. That is rare, so they say so late.
-    if (Clock::now() - since > 1s) handle.queue->report_stuck(handle.operation);
-    deadlocked =
-        std::any_of(all_sets.begin(), all_sets.end(),
-                    [&](const ProcessSet& each) { return each->holds_up(set->ranks()); }) &&
-        !operation.matched;
+    for (const Handle& each : handles) {
+      if (Clock::now() - since > 1s) each.queue->report_stuck(each.operation);
+    }
+    deadlocked = std::all_of(handles.begin(), handles.end(), is_held_up);
   }
   for (const ProcessSet& each : all_sets) each->add_listeners(-1);
   return !deadlocked;

@@ -39,10 +39,9 @@ class Engine {
   // Throws std::invalid_argument for misuse, and Failure once the engine has stopped.
   Handle submit(const ProcessSet& set, OperationPtr operation, Urgency urgency);
 
-  // Waits until the operation is done and returns true, unless that would deadlock: returns false
-  // once a member of `set` is blocked in a collective that this rank has not submitted.
-  bool wait_or_give_way(const ProcessSet& set, const Handle& handle,
-                        const Interrupt& interrupt = {});
+  // Waits until one of the operations is done and returns true, unless that would deadlock: returns
+  // false once each needs a rank that is blocked in a collective that this one has not submitted.
+  bool wait_or_give_way(const std::vector<Handle>& handles, const Interrupt& interrupt = {});
 
   // Leaves without waiting for anybody, and fails what is pending here. `event` tells why: it
   // completes "rank 3 on node1 ...". After shutdown() peers fail when they next need this rank;

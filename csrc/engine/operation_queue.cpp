@@ -3,18 +3,15 @@
 #include <utility>
 
 #include "common/background_thread.h"
+#include "negotiation/inline_payload.h"
 #include "ops/signature.h"
 
 namespace hpcdl {
 namespace {
 
-constexpr std::chrono::milliseconds kBatchTime{10};
-
 constexpr std::chrono::milliseconds kStuckTime{10};
 constexpr std::chrono::milliseconds kInterruptPeriod{50};
 constexpr std::chrono::milliseconds kWatchPeriod{200};
-constexpr Clock::time_point kNow = Clock::time_point::min();
-constexpr Clock::time_point kNever = Clock::time_point::max();
 
 }  // namespace
 
@@ -56,16 +53,7 @@ void OperationQueue::submit(const OperationPtr& operation, Urgency urgency) {
   pending_.insert(operation);
   wanted_ = true;
   inbox_.push_back(operation);
-
-  if (urgency == Urgency::Batched) {
-    for (const Tensor& tensor : operation->tensors) batched_bytes_ += tensor.bytes();
-    if (batched_bytes_ < context_->options.fusion_bytes) {
-      if (inbox_due_.load() != kNever) return;
-      inbox_due_ = Clock::now() + kBatchTime;
-      return call_worker();
-    }
-  }
-  inbox_due_ = kNow;
+  has_inbox_ = true;
   if (is_driven()) {
     context_->doorbell.ring();
   } else if (urgency != Urgency::Blocking) {
@@ -77,12 +65,6 @@ void OperationQueue::call_worker() {
   if (closed_) return;
   if (!worker_.joinable()) worker_ = start_background_thread("hpcdl-worker", [this] { work(); });
   work_.notify_one();
-}
-
-void OperationQueue::hurry() {
-  if (inbox_.empty()) return;
-  inbox_due_ = kNow;
-  if (is_driven()) context_->doorbell.ring();
 }
 
 bool OperationQueue::is_driven_by_this_thread() {
@@ -127,7 +109,6 @@ void OperationQueue::wait(const OperationPtr& operation, const Interrupt& interr
   std::unique_lock lock(mutex_);
   ++blocked_callers_;
   while (!operation->done) {
-    hurry();
     if (!is_driven() && !pending_.empty()) {
       drive(lock, operation.get(), while_waiting);
     } else if (progress_.wait_for(lock, kStuckTime) == std::cv_status::timeout) {
@@ -153,11 +134,22 @@ bool OperationQueue::wait_for(Operation& operation, Clock::duration longest) {
   if (operation.done) return true;
   context_->timeline.note_blocked_on(operation);
   ++blocked_callers_;
-  hurry();
   if (!is_driven()) call_worker();
   progress_.wait_for(lock, longest, [&] { return operation.done.load(); });
   --blocked_callers_;
   return operation.done;
+}
+
+bool OperationQueue::amend(Operation& operation, std::string_view input) {
+  const Tensor& tensor = operation.tensors.at(0);
+  if (tensor.is_on_gpu() || tensor.input != tensor.output || input.size() != tensor.bytes() ||
+      input.size() <= kInlineBytes) {
+    refuse(operation, "its input cannot be replaced by these bytes");
+  }
+  const std::lock_guard lock(mutex_);
+  if (operation.matched || operation.done) return false;
+  input.copy(tensor.output, input.size());
+  return true;
 }
 
 void OperationQueue::report_stuck(const OperationPtr& operation) {
@@ -193,7 +185,6 @@ bool OperationQueue::poll(Operation& operation) {
     release(operation);
     return true;
   }
-  hurry();
   if (!is_driven()) call_worker();
   return false;
 }
@@ -246,9 +237,6 @@ void OperationQueue::work() {
   while (!closed_) {
     if (!wanted_ || is_driven()) {
       work_.wait(lock);
-    } else if (listeners_ == 0 && pending_.size() == inbox_.size() &&
-               Clock::now() < inbox_due_.load()) {
-      work_.wait_until(lock, inbox_due_.load());
     } else {
       drive(lock, nullptr, {});
     }
@@ -280,9 +268,7 @@ bool OperationQueue::is_ready(const Operation& operation) const {
 }
 
 bool OperationQueue::has_submissions() {
-  if (has_stuck_ || (awaits_events() && is_ready(*unready_.front()))) return true;
-  const Clock::time_point due = inbox_due_;
-  return due == kNow || (due != kNever && due <= Clock::now());
+  return has_inbox_ || has_stuck_ || (awaits_events() && is_ready(*unready_.front()));
 }
 
 const std::vector<OperationPtr>& OperationQueue::take_submissions() {
@@ -290,8 +276,7 @@ const std::vector<OperationPtr>& OperationQueue::take_submissions() {
     const std::lock_guard lock(mutex_);
     std::move(inbox_.begin(), inbox_.end(), std::back_inserter(unready_));
     inbox_.clear();
-    batched_bytes_ = 0;
-    inbox_due_ = kNever;
+    has_inbox_ = false;
   }
   // In order, as events on a stream happen, and as messages and joins need it.
   const auto first_unready = std::find_if(unready_.begin(), unready_.end(),
@@ -330,6 +315,7 @@ void OperationQueue::fail_all(const Failure& cause) {
     failed.assign(pending_.begin(), pending_.end());
     pending_.clear();
     inbox_.clear();
+    has_inbox_ = false;
     ignores_peers_ = true;
     update_wanted();
   }

@@ -15,7 +15,6 @@ namespace hpcdl {
 enum class Urgency {
   Blocking,  // the caller waits next
   Prompt,
-  Batched,  // more is coming: start when there is enough to fuse, or somebody waits
 };
 
 class OperationQueue {
@@ -35,6 +34,10 @@ class OperationQueue {
 
   // Waits without ever driving, and so can stop waiting. Returns whether the operation is done.
   bool wait_for(Operation& operation, Clock::duration longest);
+
+  // Replaces the bytes of an allreduce in place, unless it has been matched. Returns whether it
+  // did. They must be too many for an inline payload, which may have left already.
+  bool amend(Operation& operation, std::string_view input);
 
   // Lets the other members know that the program cannot go on without this operation.
   void report_stuck(const OperationPtr& operation);
@@ -88,8 +91,7 @@ class OperationQueue {
   // False once the driver has no reason left to wait.
   bool is_wanted() const { return wanted_; }
 
-  // With the lock held.
-  bool has_inbox() const { return !inbox_.empty(); }
+  bool has_inbox() const { return has_inbox_; }
 
   const std::shared_ptr<Context> context_;
   std::mutex mutex_;
@@ -104,7 +106,6 @@ class OperationQueue {
              const std::function<void()>& while_waiting);
   void fail_all(const Failure& cause);
   void watch_for_stall();
-  void hurry();
   void update_wanted() { wanted_ = !pending_.empty() || (listeners_ > 0 && !ignores_peers_); }
   void call_worker();
   bool is_driven() const { return driver_ != std::thread::id(); }
@@ -116,8 +117,7 @@ class OperationQueue {
   int listeners_ = 0;
   bool ignores_peers_ = false;  // once stopped or closed
   std::atomic<bool> wanted_{false};
-  size_t batched_bytes_ = 0;
-  std::atomic<Clock::time_point> inbox_due_{Clock::time_point::max()};
+  std::atomic<bool> has_inbox_{false};
 
   // Only for the driver.
   std::vector<OperationPtr> unready_, taken_;

@@ -6,9 +6,6 @@
 namespace hpcdl {
 namespace {
 
-// With its request, this fits the first message of a round between nodes.
-constexpr size_t kInlineBytes = 64;
-
 // On the wire, `partials` is cut to the length in use.
 struct InlinePayload {
   explicit InlinePayload(std::string_view text) : bytes(text.size() - 2) {

@@ -9,6 +9,9 @@
 
 namespace hpcdl {
 
+// With its request, this fits the first message of a round between nodes.
+constexpr size_t kInlineBytes = 64;
+
 // Empty if the operation cannot go inline.
 void write_inline_payload(const Operation& operation, std::string& payload);
 

@@ -142,6 +142,7 @@ struct Operation {
   std::optional<Failure> failure;
   std::vector<int64_t> received_splits;
   int last_joined = -1;
+  size_t joined_ranks = 0;  // that took part through join()
 
   // Set by the engine.
   Clock::time_point submitted;

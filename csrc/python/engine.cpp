@@ -25,8 +25,8 @@ using EnginePtr = std::unique_ptr<Engine, DeleteWithoutGil>;
 EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::string> hosts,
                       std::shared_ptr<SharedFile> memory, std::shared_ptr<Transport> network,
                       const std::map<int, int>& sockets, size_t chunk_bytes, size_t cache_capacity,
-                      int stall_warning_seconds, int stall_shutdown_seconds, int stall_idle_seconds,
-                      size_t fusion_bytes) {
+                      int stall_warning_seconds, int stall_shutdown_seconds,
+                      int stall_idle_seconds) {
   EngineOptions options;
   options.rank = rank;
   options.node_of_rank = std::move(node_of_rank);
@@ -35,7 +35,6 @@ EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::
   options.network = std::move(network);
   for (const auto& [peer, socket] : sockets) options.links.push_back({socket, peer});
   options.chunk_bytes = chunk_bytes;
-  options.fusion_bytes = fusion_bytes;
   options.cache_capacity = cache_capacity;
   options.stall_limits = {std::chrono::seconds(stall_warning_seconds),
                           std::chrono::seconds(stall_shutdown_seconds),
@@ -105,6 +104,12 @@ void bind_engine(py::module_& module) {
            [](const PythonHandle& self) {
              return self.handle.operation->done && !self.handle.operation->failure;
            })
+      .def("amend",
+           [](const PythonHandle& self, std::string_view input) {
+             return self.handle.queue->amend(*self.handle.operation, input);
+           })
+      .def("joined_ranks",
+           [](const PythonHandle& self) { return self.handle.operation->joined_ranks; })
       .def("hand_over_gpu_tensors",
            [](PythonHandle& self) -> py::object {
              return self.on_gpu ? self.on_gpu->hand_over(self.keep_alive) : py::none();
@@ -125,8 +130,7 @@ void bind_engine(py::module_& module) {
       .def(py::init(&make_engine), py::arg("rank"), py::arg("node_of_rank"), py::arg("hosts"),
            py::arg("memory"), py::arg("network"), py::arg("sockets"), py::arg("chunk_bytes"),
            py::arg("cache_capacity"), py::arg("stall_warning_seconds") = 0,
-           py::arg("stall_shutdown_seconds") = 0, py::arg("stall_idle_seconds") = 0,
-           py::arg("fusion_bytes") = EngineOptions().fusion_bytes)
+           py::arg("stall_shutdown_seconds") = 0, py::arg("stall_idle_seconds") = 0)
       .def(
           "add_set",
           [](Engine& engine, const std::vector<int>& ranks, double timeout_seconds) {
@@ -151,12 +155,12 @@ void bind_engine(py::module_& module) {
              run_interruptibly([&](const Interrupt& stop) { engine.remove_set(set, stop); });
            })
       .def("wait_or_give_way",
-           [](Engine& engine, const ProcessSet& set, const PythonHandle& self) {
-             bool done = self.handle.operation->done;
-             if (done) return true;
-             run_interruptibly([&](const Interrupt& stop) {
-               done = engine.wait_or_give_way(set, self.handle, stop);
-             });
+           [](Engine& engine, const std::vector<const PythonHandle*>& given) {
+             std::vector<Handle> handles;
+             for (const PythonHandle* each : given) handles.push_back(each->handle);
+             bool done = false;
+             run_interruptibly(
+                 [&](const Interrupt& stop) { done = engine.wait_or_give_way(handles, stop); });
              return done;
            })
       .def("set_autograd_thread",

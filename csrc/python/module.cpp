@@ -76,7 +76,6 @@ PYBIND11_MODULE(_core, module) {
   module.attr("KINDS") = kinds;
   module.attr("BLOCKING") = static_cast<int>(Urgency::Blocking);
   module.attr("PROMPT") = static_cast<int>(Urgency::Prompt);
-  module.attr("BATCHED") = static_cast<int>(Urgency::Batched);
   module.attr("SIMD") = simd_name();
   module.attr("COMPILER") = HPCDL_COMPILER;
   module.attr("GPU") = HPCDL_GPU;

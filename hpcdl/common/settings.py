@@ -171,10 +171,16 @@ CHUNK_BYTES = Setting(
 )
 FUSION_BYTES = Setting(
     "FUSION_BYTES",
-    4 << 20,
+    0,
     _whole_number("bytes, {range}", 0, 1 << 40),
-    "How many bytes of gradients gather before a background thread starts on them. It also starts "
-    "after 10 ms. Rank 0's value applies.",
+    "The size of the [buckets](pytorch.md#buckets) in which PyTorch's gradients travel during the "
+    "backward pass. 0 chooses by the route. The first member's value applies.",
+)
+DRIFT_CHECK = Setting(
+    "DRIFT_CHECK",
+    1,
+    _SWITCH,
+    "Whether PyTorch's optimizer [reports weights](pytorch.md#drift) that differ between ranks.",
 )
 CACHE_CAPACITY = Setting(
     "CACHE_CAPACITY",

@@ -20,7 +20,7 @@ from hpcdl.runtime.api import lifecycle
 from hpcdl.runtime.ops import arrays, set_registry
 from hpcdl.runtime.ops.handles import Pending
 from hpcdl.runtime.ops.objects import allgather_object
-from hpcdl.runtime.ops.operations import BATCHED, Sum
+from hpcdl.runtime.ops.operations import PROMPT, Sum
 from hpcdl.runtime.process_sets import global_process_set
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -104,12 +104,10 @@ def _wait_for_the_others() -> None:
 
 def _barrier_unless_deadlocked(name: str) -> Pending | None:
     """Returns the unfinished barrier if a rank is blocked in another collective."""
-    queue, zero = global_process_set._queue, np.zeros(1, np.int32)
     pending: Pending = arrays.operations.allreduce_in_place(
-        zero, f"hpcdl.elastic.{name}", Sum, 1, 1, global_process_set, BATCHED
+        np.zeros(1, np.int32), f"hpcdl.elastic.{name}", Sum, 1, 1, global_process_set, PROMPT
     )
-    assert queue is not None
-    if not session.current().engine.wait_or_give_way(queue, pending.handle):
+    if not session.current().engine.wait_or_give_way([pending.handle]):
         return pending
     pending.wait()
     return None

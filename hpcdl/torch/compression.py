@@ -54,6 +54,14 @@ def escapes_float16(tensor: Tensor, growth: float, shrinkage: float) -> bool:
     return is_wide(tensor) and float16.escapes(_largest(tensor), growth, shrinkage)
 
 
+def largest_magnitudes(tensors: list[Tensor]) -> list[float]:
+    """Of tensors that are not empty. The host waits for a GPU only once."""
+    if not tensors or not all(each.is_cuda for each in tensors):
+        return list(map(_largest, tensors))
+    with torch.no_grad():
+        return torch.stack(torch._foreach_norm(tensors, float("inf"))).tolist()
+
+
 def is_wide(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() > 2
 

@@ -27,6 +27,7 @@ from hpcdl.torch.compression import Compression
 from hpcdl.torch.dynamo import never_compiled
 from hpcdl.torch.nested_optimizers import is_optimizer, listed_parameters, nest_of
 from hpcdl.torch.reduction.adasum import UpdateReducer
+from hpcdl.torch.reduction.buckets import Sender
 from hpcdl.torch.reduction.parameters import Slot
 from hpcdl.torch.reduction.reducer import GradientReducer
 
@@ -44,12 +45,11 @@ class _Options:
     sparse_as_dense: bool
 
     def make_reducer(self) -> GradientReducer | UpdateReducer:
-        common = (self.process_set, self.passes_per_step, self.wait_in_backward)
+        timing = self.passes_per_step, self.wait_in_backward
         if self.op == Adasum:
-            return UpdateReducer(*common, self.compression)
-        return GradientReducer(
-            *common, self.op, self.compression, self.predivide_factor, self.sparse_as_dense
-        )
+            return UpdateReducer(self.process_set, *timing, self.compression)
+        sender = Sender(self.process_set, self.op, self.compression, self.predivide_factor)
+        return GradientReducer(sender, *timing, self.sparse_as_dense)
 
 
 class _DistributedOptimizer(Optimizer):
@@ -126,7 +126,7 @@ class _DistributedOptimizer(Optimizer):
             reducer.raise_if_left_unreduced()
         if self._skips_synchronize:
             self._reducer.raise_if_stopped()
-        if not self._skips_synchronize or any(reducer.is_busy() for reducer in reducers):
+        if not self._skips_synchronize or any(reducer.is_unfinished() for reducer in reducers):
             for reducer in reducers:
                 reducer.synchronize()
         if closure is None:
@@ -137,27 +137,16 @@ class _DistributedOptimizer(Optimizer):
                 loss = local_step(self._synchronizing(closure, bool(searching)), *args, **kwargs)
         for reducer in reducers:
             reducer.note_step()
-            reducer.is_accumulating = False
         return loss
 
     @never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Discards the gradients, and the count of accumulated passes."""
         self._adopt_parameters()
-        for reducer in self._gradient_reducers():
-            reducer.notice_stop()
-            if reducer.is_busy():
-                reducer.finish_interrupted_pass()
-                if reducer.is_busy():
-                    raise AssertionError(
-                        "optimizer.zero_grad() was called after loss.backward() while gradients "
-                        "were still being reduced; call optimizer.synchronize() or step() on all "
-                        "ranks first"
-                    )
-            reducer.release_latest(may_send=False)
-        self._reducer.passes, self._reducer.is_accumulating = 0, False
         for slot in self._reducer.slots:
-            slot.note_discard()
+            slot.discard()
+        for reducer in self._gradient_reducers() or [self._reducer]:
+            reducer.note_zero_grad()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-
 import torch
 from torch import Tensor
 
 from hpcdl.runtime.ops.handles import Pending
-from hpcdl.runtime.ops.operations import Average, Callback, Sum
+from hpcdl.runtime.ops.operations import BLOCKING, Average, Callback, Sum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.tensors import operations
 
@@ -41,29 +39,24 @@ def start_sparse_allreduce(
 
 
 def sparse_allreduce_under_join(
-    tensor: Tensor, name: str, op: int, process_set: ProcessSet, urgency: int
-) -> Generator[Pending, None, Pending]:
+    tensor: Tensor, name: str, op: int, process_set: ProcessSet
+) -> Tensor:
     """A rank that has joined takes part in allreduces only. So each of the others writes its
     entries into its own rows of a table of zeros, and they sum that.
     """
     entries, place = _entries(tensor, op), process_set.rank()
     assert place is not None
-    how = (name, Sum, 1, 1, process_set, urgency, True, False)
+    how = (name, Sum, 1, 1, process_set, BLOCKING, True, False)
     counts = torch.zeros(len(process_set.ranks), dtype=torch.int64, device="cpu")
     counts[place] = entries._nnz()
-    yield operations.allreduce([counts], *how)
+    operations.allreduce([counts], *how)
 
     start, tables = int(counts[:place].sum()), []
     for own in (entries.indices().T, entries.values()):
         tables.append(own.new_zeros((int(counts.sum()), *own.shape[1:])))
         tables[-1][start : start + len(own)] = own
-    summing = operations.allreduce(tables, *how)
-
-    def assemble(_: object) -> Tensor:
-        indices, values = summing.wait()
-        return _assembled(indices, values, tensor.shape, op, process_set)
-
-    return Pending(summing.handle, assemble)
+    indices, values = operations.allreduce(tables, *how)
+    return _assembled(indices, values, tensor.shape, op, process_set)
 
 
 def _entries(tensor: Tensor, op: int) -> Tensor:

@@ -5,14 +5,14 @@ namespace hpcdl::testing {
 
 TEST(operations_finish_though_nobody_waits) {
   run_on(four_rank_topologies(), [](Rank& me) {
-    for (const Urgency urgency : {Urgency::Prompt, Urgency::Batched, Urgency::Batched}) {
+    for (int turn = 0; turn < 3; ++turn) {
       Latch called;
       Call call(Kind::Allreduce, {1}, "same name");
       call.operation->on_done = [&](Operation& operation) {
         CHECK(operation.done && !operation.failure);
         called.signal();
       };
-      const Call started = me.start(std::move(call), urgency);
+      const Call started = me.start(std::move(call));
       called.wait();
       CHECK(started.output == Values{4});
     }
@@ -27,7 +27,7 @@ TEST(operations_that_are_ready_together_share_a_pass) {
     for (int index = 0; index < 20; ++index) {
       Call call(Kind::Allreduce, values_of(me.rank, 77, index));
       if (index == 0) call.operation->inputs_ready = &ready;
-      calls.push_back(me.start(std::move(call), Urgency::Batched));
+      calls.push_back(me.start(std::move(call)));
     }
     ready = true;
     for (int index = 0; index < 20; ++index)

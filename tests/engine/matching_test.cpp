@@ -31,8 +31,7 @@ TEST(names_match_in_any_order_from_several_threads) {
           Call call(index % 3 ? Kind::Allreduce : Kind::Broadcast,
                     values_of(me.rank, id * 13, step), std::to_string(id));
           if (index % 3 == 0) call.operation->peer = id % me.size;
-          calls.emplace(
-              id, me.start(std::move(call), random() % 2 ? Urgency::Prompt : Urgency::Batched));
+          calls.emplace(id, me.start(std::move(call), Urgency::Prompt));
         }
         for (const int index : shuffled_numbers(6, random)) {
           const int id = thread * 6 + index;
@@ -73,7 +72,7 @@ TEST(a_set_can_be_removed_and_added_again) {
   run_on(four_rank_topologies(), [](Rank& me) {
     for (int step = 0; step < 5 && me.rank > 0; ++step) {
       const ProcessSet set = me.engine.add_set({1, 2, 3});
-      const Call call = me.start({Kind::Allreduce, {1}}, Urgency::Batched, set);
+      const Call call = me.start({Kind::Allreduce, {1}}, Urgency::Prompt, set);
       me.engine.remove_set(set);
       CHECK(call.result() == Values{3});
       CHECK_CONTAINS(THROWN(std::invalid_argument, me.run({Kind::Barrier}, set)).what(), "removed");
@@ -107,7 +106,7 @@ TEST(a_name_stays_taken_until_its_handle_is_waited_on) {
 TEST(a_mismatch_fails_on_all_ranks_and_the_engine_goes_on) {
   run_on(four_rank_topologies(), [](Rank& me) {
     const bool odd_one = me.rank == 2;
-    const Call bystander = me.start({Kind::Allreduce, {1}, "fine"}, Urgency::Batched);
+    const Call bystander = me.start({Kind::Allreduce, {1}, "fine"}, Urgency::Prompt);
     CHECK_CONTAINS(mismatch_from(me, {Kind::Allreduce, Values(odd_one ? 3 : 2), "x"}),
                    "shapes for allreduce 'x': ranks 0-1, 3 gave (2,); rank 2 gave (3,)");
     CHECK(bystander.result() == Values{4});
@@ -173,8 +172,8 @@ TEST(a_wait_gives_way_to_a_peer_that_is_blocked_elsewhere) {
         CHECK(me.run({Kind::Allreduce, {2}, "gradient"}) == Values{8});
         continue;
       }
-      const Call gradient = me.start({Kind::Allreduce, {2}, "gradient"}, Urgency::Batched);
-      CHECK(!me.engine.wait_or_give_way(me.world, gradient.handle));
+      const Call gradient = me.start({Kind::Allreduce, {2}, "gradient"}, Urgency::Prompt);
+      CHECK(!me.engine.wait_or_give_way({gradient.handle}));
       CHECK(me.run({Kind::Allreduce, {1}, "loss"}, loss_set) == Values{4});
       CHECK(gradient.result() == Values{8});
     }
@@ -224,8 +223,8 @@ TEST(a_wait_does_not_give_way_to_a_peer_that_is_merely_slow) {
   run_on(four_rank_topologies(), [](Rank& me) {
     for (int slow = 0; slow < me.size; ++slow) {
       if (me.rank == slow) std::this_thread::sleep_for(std::chrono::milliseconds(40));
-      const Call gradient = me.start({Kind::Allreduce, {2}, "gradient"}, Urgency::Batched);
-      CHECK(me.engine.wait_or_give_way(me.world, gradient.handle));
+      const Call gradient = me.start({Kind::Allreduce, {2}, "gradient"}, Urgency::Prompt);
+      CHECK(me.engine.wait_or_give_way({gradient.handle}));
       CHECK(gradient.result() == Values{8});
     }
   });

@@ -147,7 +147,7 @@ TEST(shutdown_fails_what_is_pending_and_calls_back) {
       call.operation->on_done = [&](Operation& operation) {
         failures += operation.failure.has_value();
       };
-      calls.push_back(me.start(std::move(call), Urgency::Batched));
+      calls.push_back(me.start(std::move(call), Urgency::Prompt));
     }
     me.engine.shutdown();
     CHECK(failures == 4);

@@ -62,7 +62,7 @@ def test_how_often_a_step_makes_the_host_wait():
         if simulation := sys.modules.get("simulated_kernels"):
             assert simulation.number("device synchronisations") == 0
     """
-    expected = {"none": 1, "bf16": 1, "fp16": 2, "clipped": 1, "ddp": 0}
+    expected = {"none": 0, "bf16": 0, "fp16": 1, "clipped": 1, "ddp": 0}
     assert run("nccl", program).results == [expected] * 2
 
 

@@ -12,7 +12,17 @@ from support.gpu import torch_gpus
 from support.ranks import run_ranks
 
 CASES = Path(__file__).parent / "cases"
-MODULES = ("idioms", "edits", "optimizer", "lifetime", "layers", "wrappers")
+MODULES = (
+    "idioms",
+    "edits",
+    "optimizer",
+    "lifetime",
+    "layers",
+    "wrappers",
+    "buckets",
+    "drift",
+    "programs",
+)
 NAMES = [
     name
     for module in MODULES

@@ -6,7 +6,7 @@ from support.ranks import run_ranks
 
 PRELUDE = """
 from hpcdl.runtime.ops.arrays import operations
-from hpcdl.runtime.ops.operations import BATCHED, PROMPT
+from hpcdl.runtime.ops.operations import PROMPT
 
 def start(array, on_done, name=None, urgency=PROMPT):
     how = (hpcdl.Sum, 1, 1, hpcdl.global_process_set, urgency)
@@ -25,7 +25,7 @@ def test_each_callback_runs_once_with_the_result_in_place_though_nobody_waits():
         arrays, seen = np.ones((20, 3)), []
         for index, array in enumerate(arrays):
             on_done = lambda index=index: seen.append([index, arrays[index].sum()])
-            start(array, on_done, urgency=BATCHED if index >= 10 else PROMPT)
+            start(array, on_done)
         wait_until(lambda: len(seen) >= 20)
         hpcdl.barrier()
         report(sorted(seen))

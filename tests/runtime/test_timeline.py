@@ -176,13 +176,13 @@ def test_only_rank_0s_starts_and_stops_count_and_it_is_readable_meanwhile(tmp_pa
 
 def test_fused_operations_share_a_batch(tmp_path):
     program = """
-        from hpcdl.runtime.ops.arrays import operations
-        from hpcdl.runtime.ops.operations import BATCHED
         init()
-        how = (hpcdl.Sum, 1, 1, hpcdl.global_process_set, BATCHED, False, True)
-        handles = [operations.allreduce([np.ones(n + 1)], f"g{n}", *how) for n in range(100)]
+        if RANK == 1:
+            wait_for("submitted")
+        handles = [hpcdl.allreduce_async(np.ones(n + 1), name=f"g{n}") for n in range(100)]
+        announce("submitted")
         for handle in handles:
-            handle.wait()
+            hpcdl.synchronize(handle)
     """
     run_ranks(2, program, env={"HPCDL_TIMELINE": str(tmp_path / "t.json")})
     batches = defaultdict(list)

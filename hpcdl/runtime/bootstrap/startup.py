@@ -85,7 +85,6 @@ def _rank_list(comm: Any, launch: discovery.Launch) -> list[int]:
 def _tuning() -> dict[str, int]:
     return {
         "chunk_bytes": settings.CHUNK_BYTES.get(),
-        "fusion_bytes": settings.FUSION_BYTES.get(),
         "cache_capacity": settings.CACHE_CAPACITY.get(),
         **settings.stall_limits(),
     }

@@ -24,7 +24,7 @@ Callback = Callable[[], object]
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
-BLOCKING, PROMPT, BATCHED = _core.BLOCKING, _core.PROMPT, _core.BATCHED
+BLOCKING, PROMPT = _core.BLOCKING, _core.PROMPT
 DTYPE_CODES = {name: code for code, name in enumerate(_core.DTYPES)}
 _ALLREDUCE, _ALLGATHER, _BROADCAST, _ALLTOALL, _REDUCESCATTER, _BARRIER, _JOIN, _SEND, _RECV = map(
     _core.KINDS.index,
@@ -67,6 +67,8 @@ def barrier(process_set: ProcessSet, urgency: int, on_done: Callback | None = No
 
 def join(process_set: ProcessSet) -> int:
     last: int = submit(_JOIN, process_set, BLOCKING, None, [], None, _core.Handle.last_joined, None)
+    for call in session.after_join:
+        call(process_set)
     return last
 
 

@@ -35,12 +35,14 @@ Gradients = list[Any]
 
 
 @contextlib.contextmanager
-def naming_tensors(variables: Sequence[Any]) -> Iterator[None]:
+def naming_tensors(
+    variables: Sequence[Any], name: Callable[[Any], str] | None = None
+) -> Iterator[None]:
     """Makes a mismatch in a group name the variable, and not its place."""
     try:
         yield
     except MismatchError as error:
-        names = {str(at): name_of(variable) for at, variable in enumerate(variables)}
+        names = {str(at): (name or name_of)(variable) for at, variable in enumerate(variables)}
         named = re.sub(r"tensor (\d+)", lambda found: names.get(found[1], found[0]), str(error))
         if len(variables) == 1:  # the core gives no place then
             named = re.sub(

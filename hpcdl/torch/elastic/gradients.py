@@ -12,8 +12,8 @@ from hpcdl.runtime.ops.operations import Adasum, Average, Max, Sum
 from hpcdl.torch.collectives import allreduce
 from hpcdl.torch.nested_optimizers import listed_parameters
 from hpcdl.torch.optimizer import _DistributedOptimizer, distributed_in
-from hpcdl.torch.reduction import exchange, parameters
-from hpcdl.torch.reduction.parameters import Slot
+from hpcdl.torch.reduction import parameters, voting
+from hpcdl.torch.reduction.parameters import NO_TOTAL, REDUCED, Slot
 
 Gradients = list["Tensor | None"]
 """For each distributed parameter, the gradient over all ranks that no step has used yet."""
@@ -23,11 +23,15 @@ _ABSENT, _DENSE = 0, 255  # between them lies a sparse gradient's number of spar
 
 def forget_unfinished_step() -> None:
     """For all distributed optimizers, in the state or not. The old engine must have stopped."""
-    exchange.forget_backward_pass()
-    for owner in exchange.all_exchangers():
-        owner.forget_step()
+    voting.forget_backward_pass()
+    for voter in voting.all_voters():
+        voter.start_afresh()
+        voter.note_zero_grad()
     for slot in parameters.all_slots():
-        slot.forget_gradient()
+        slot.discard()
+        slot.fate = NO_TOTAL
+        if slot.owner is not None and (parameter := slot.parameter()) is not None:
+            parameter.grad = None
 
 
 def is_accumulating(optimizer: Any) -> bool:
@@ -59,7 +63,7 @@ def install(optimizer: Any, gradients: Gradients | None) -> None:
         for parameter, total in zip(listed_parameters(each), totals):
             if total is not None:
                 parameter.grad = total.to(parameter.device) / _shares(each)
-                Slot.of(parameter).has_news = True
+                Slot.of(parameter).arrival = 1
         # Any further pass may be the last. To reduce after each is right, and only slower.
         reducer = each._reducer
         reducer.is_accumulating, reducer.passes = True, reducer.passes_per_step - 1
@@ -78,7 +82,7 @@ def _copied(optimizer: _DistributedOptimizer) -> Gradients:
     def total(parameter: Tensor) -> Tensor | None:
         if parameter.grad is None:
             return None
-        is_total = Slot.of(parameter).total is not None
+        is_total = Slot.of(parameter).state is REDUCED
         return parameter.grad.detach() * (1 if is_total else _shares(optimizer))
 
     return list(map(total, listed_parameters(optimizer)))

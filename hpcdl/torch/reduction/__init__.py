@@ -1,1 +1,1 @@
-"""Reduces an optimizer's gradients during the backward pass: hooks, buckets and Adasum."""
+"""Reduces an optimizer's gradients: hooks, buckets, the ranks' vote, and Adasum."""

@@ -10,13 +10,17 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from hpcdl.common.errors import CollectiveError
-from hpcdl.runtime.ops.operations import Adasum
+from hpcdl.runtime.ops.operations import BLOCKING, Adasum
 from hpcdl.runtime.process_sets import ProcessSet
-from hpcdl.torch.reduction.exchange import Exchange, Exchanger
-from hpcdl.torch.reduction.parameters import Slot
+from hpcdl.runtime.training.gradients import naming_tensors
+from hpcdl.torch.reduction import backward
+from hpcdl.torch.reduction.drift import DriftCheck
+from hpcdl.torch.reduction.parameters import Slot, gradients_of
+from hpcdl.torch.reduction.voting import Vote, Voter
+from hpcdl.torch.tensors import operations
 
 
-class UpdateReducer(Exchanger):
+class UpdateReducer(Voter):
     """Gradients stay local. Ranks only tell each other of an overflow, for the loss scaler."""
 
     op = Adasum
@@ -27,39 +31,34 @@ class UpdateReducer(Exchanger):
         super().__init__(process_set, passes_per_step, wait)
         self._compression = compression
 
-    def before_accumulation(self, slot: Slot, parameter: Tensor) -> None:
-        pass
+    def note_gradient(self, slot: Slot) -> None:
+        if backward.current_pass() != self._pass:
+            self._enter_pass()
 
-    def release_latest(self) -> None:
-        pass
+    def _values(self) -> list[Tensor]:
+        return [g._values() if g.is_sparse else g for g in gradients_of(self.slots).values()]
 
-    def after_accumulation(self, slot: Slot) -> None:
-        if self.has_peers():
-            self.note_gradient()
-
-    def exchange(self, stepping: bool) -> Exchange:
-        gradients = [slot.gradient() for slot in self.slots]
-        values = [
-            each._values() if each.is_sparse else each for each in gradients if each is not None
-        ]
+    def _offer(self, stepping: bool) -> int:
         # All are launched before the first is read, which waits for the GPU.
-        finite = [] if stepping else [each.isfinite().all() for each in values]
-        flags = bytearray([not all(finite)])
-        rank_is_late = yield from self.pool(flags, [], stepping)
-        if flags[0]:
+        finite = [] if stepping else [each.isfinite().all() for each in self._values()]
+        return not all(finite)
+
+    def _exchange(self, most: Vote, differs: Vote, stepping: bool) -> None:
+        if most.gradients:
             # A scaler that skipped the step on one rank only would leave the others waiting.
-            for each in values:
+            for each in self._values():
                 each.detach().fill_(float("inf"))
-        return rank_is_late
 
     def step(self, local_step: Callable[[], Any]) -> Any:
         if not self.has_peers():
             return local_step()
         self.raise_if_stopped()
         self.note_use()
+        self._drift = drift = self._drift or DriftCheck(self.labels)
+        drift.look()
         trained = {
-            label: parameter
-            for slot, label in self.labels.items()
+            self.labels[slot]: parameter
+            for slot in self.slots
             if (parameter := slot.parameter()) is not None and parameter.requires_grad
             if not is_lazy(parameter)
         }
@@ -74,6 +73,7 @@ class UpdateReducer(Exchanger):
                 raise
             for parameter, start, total in zip(trained.values(), starts, totals):
                 parameter.copy_(start.add_(total))
+        drift.report(self.process_set)
         return loss
 
     def _combine(self, trained: dict[str, Tensor], starts: list[Tensor]) -> Iterator[Tensor]:
@@ -83,9 +83,7 @@ class UpdateReducer(Exchanger):
             self._compression.compress(parameter - start)
             for parameter, start in zip(trained.values(), starts)
         ]
-        pending = [
-            self.pool_tensor(update, f"update of {label}", Adasum)
-            for label, (update, _) in zip(trained, packed)
-        ]
-        totals = [each.wait() for each in pending]
+        how = f"{self.name} updates", Adasum, 1.0, 1.0, self.process_set, BLOCKING, True, False
+        with naming_tensors(list(trained), repr):
+            totals = operations.allreduce([update for update, _ in packed], *how) if packed else ()
         return map(self._compression.decompress, totals, (context for _, context in packed))

@@ -1,4 +1,4 @@
-"""Tells when the outermost `backward()` is about to return."""
+"""What autograd is doing, and when the outermost `backward()` is about to return."""
 
 from __future__ import annotations
 
@@ -7,6 +7,28 @@ from typing import Any, Callable
 import torch
 from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle
+
+current_pass = torch._C._current_graph_task_id
+
+
+def is_accumulating() -> bool:
+    """In a parameter's hook, which `autograd.grad()` calls as well."""
+    try:
+        return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node()))
+    except RuntimeError:  # its answer under autograd.grad()
+        return False
+
+
+def after_accumulation(action: Callable[[], None]) -> None:
+    """In a parameter's hook. The program's own hooks on that parameter run before `action`."""
+    this_pass = current_pass()
+
+    def run(*_: object) -> None:
+        handle.remove()
+        if current_pass() == this_pass:  # not if one of those hooks has raised
+            action()
+
+    handle = torch._C._current_autograd_node().register_hook(run)
 
 
 class BackwardEnd:
@@ -21,7 +43,7 @@ class BackwardEnd:
         self._hooks: list[RemovableHandle] = []
 
     def watch(self, *_: Any) -> None:
-        current = torch._C._current_graph_task_id()
+        current = current_pass()
         if current not in self._watched_passes:
             self._watched_passes.add(current)
             Variable._execution_engine.queue_callback(self._on_end)

@@ -1,9 +1,11 @@
-"""The checksums of tensors."""
+"""The checksums of tensors: from 1 to LARGEST, or 0 for one that is all zeros."""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
+from typing import Callable
 
 import torch
 from torch import Tensor
@@ -14,9 +16,10 @@ from hpcdl.runtime.training.checksums import LARGEST
 from hpcdl.torch.gpu import cuda, is_native
 from hpcdl.torch.tensors import operations
 
+Reader = Callable[[], list[int]]
+
 
 def fingerprint(tensor: Tensor) -> int:
-    """From 1 to LARGEST for a tensor, or 0 if it is all zeros."""
     if tensor.layout is not torch.strided:
         entries = tensor.detach().coalesce()
         values = fingerprint(entries.values())
@@ -24,19 +27,30 @@ def fingerprint(tensor: Tensor) -> int:
     tensor = operations.readable(tensor)
     if tensor.is_cpu:
         return _core.checksum(tensor.data_ptr(), tensor.nbytes)
-    return _on_gpu([tensor])[0]
+    return _start_on_gpu([tensor])()[0]
 
 
-def fingerprints(tensors: list[Tensor]) -> list[int]:
-    """As `fingerprint` for each, but the host waits for the GPU only once."""
+def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
+    return start_fingerprints(tensors)()
+
+
+def start_fingerprints(tensors: Iterable[Tensor]) -> Reader:
+    """The host waits for a GPU only to read them, and only for the work that came before this."""
+    tensors = list(tensors)
     together = [each.is_cuda and not each.is_sparse and is_native(each.device) for each in tensors]
-    numbers = iter(_on_gpu([*map(operations.readable, itertools.compress(tensors, together))]))
-    return [next(numbers) if done else fingerprint(each) for each, done in zip(tensors, together)]
+    known = [0 if later else fingerprint(each) for each, later in zip(tensors, together)]
+    if not any(together):
+        return lambda: known
+    read_gpu = _start_on_gpu([*map(operations.readable, itertools.compress(tensors, together))])
+
+    def read() -> list[int]:
+        numbers = iter(read_gpu())
+        return [next(numbers) if later else number for number, later in zip(known, together)]
+
+    return read
 
 
-def _on_gpu(tensors: list[Tensor]) -> list[int]:
-    if not tensors:
-        return []
+def _start_on_gpu(tensors: list[Tensor]) -> Reader:
     index = tensors[0].get_device()
     gpu.use(index)
     sums = tensors[0].new_zeros(len(tensors), dtype=torch.int64)
@@ -46,4 +60,12 @@ def _on_gpu(tensors: list[Tensor]) -> list[int]:
         by_word[word].append((tensor.data_ptr(), tensor.nbytes // word, place))
     for word, pieces in by_word.items():
         session.current().engine.add_gpu_checksums(cuda.current_stream(index), word, pieces)
-    return [number and number % LARGEST + 1 for number in sums.tolist()]
+    on_host = sums.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(index).record_event()
+
+    def read() -> list[int]:
+        if not copied.query():
+            copied.synchronize()
+        return [number and number % LARGEST + 1 for number in on_host.tolist()]
+
+    return read

@@ -15,14 +15,13 @@ from torch.nn.parameter import is_lazy
 
 from hpcdl.runtime import session
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
-from hpcdl.runtime.training.checksums import LARGEST, bounds, ranks_differ
+from hpcdl.runtime.training.checksums import LARGEST
 from hpcdl.torch.reduction.fingerprint import fingerprint
 
 ADVICE = (
     "Ranks pair their optimizers by the first of named_parameters, and then by order of first "
     "use. If they begin with different ones, call synchronize() on each right after making it"
 )
-INTRODUCTION_LENGTH = 5
 _SAMPLE_SIZE = 16
 
 
@@ -42,22 +41,26 @@ class Identity:
         counts.made[self._kind] += 1
         self._named_in: _Counts | None = None
         self.name = ""
-        self.introduction: list[int] = []
-        """For the first exchange to reduce with Max, and pass to `is_mistaken`."""
+        self.introduction: dict[str, int] = {}
+        """For the first vote, by which ranks find out if they have paired the wrong ones."""
 
     def is_named(self) -> bool:
         return self._named_in is session.state[_Counts]
 
-    def is_rival_of(self, other: Identity) -> bool:
+    def competes_with(self, other: Identity) -> bool:
         """Whether this one would get the name that `other` is about to take."""
         return self is not other and self._kind == other._kind and not self.is_named()
 
-    def take_name(self, weights: int, has_twin: bool) -> None:
-        """A twin is a rival with the same weights."""
+    def take_name(self, weights: int, is_unique: bool) -> None:
+        """`is_unique` if no competitor for the name has the same weights."""
         self._named_in = counts = session.state[_Counts]
         self.name = f"optimizer{counts.used[self._kind]}({self._kind[1]})"
         counts.used[self._kind] += 1
-        self.introduction = [*bounds(self._number_made), *bounds(weights), not has_twin]
+        self.introduction = {
+            "number_made": self._number_made,
+            "first_weights": weights,
+            "is_unique": is_unique,
+        }
 
 
 def sample_of(parameters: Iterable[Tensor | None]) -> int:
@@ -68,12 +71,3 @@ def sample_of(parameters: Iterable[Tensor | None]) -> int:
         if each is not None and not is_lazy(each) and each.layout is torch.strided
     )
     return sum(checksums) % LARGEST
-
-
-def is_mistaken(introductions: list[int]) -> bool:
-    """Either difference alone is innocent: a spare optimizer, or weights not yet broadcast.
-
-    But equal weights prove nothing if every rank has a twin.
-    """
-    may_differ = ranks_differ(*introductions[2:4]) or not introductions[4]
-    return ranks_differ(*introductions[:2]) and may_differ

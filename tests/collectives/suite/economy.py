@@ -7,8 +7,6 @@ from harness import NODES
 from world import case, on_cpu
 
 from hpcdl.common import settings
-from hpcdl.runtime.ops import operations
-from hpcdl.runtime.ops.arrays import operations as arrays
 
 
 def node_of_each_rank(world):
@@ -48,23 +46,6 @@ def small_operations_are_fused(world):
     with world.counting() as rise:
         world.api.grouped_allreduce(tensors)
     assert rise["passes"] == 2, rise
-
-
-@case(ranks=2)
-def operations_that_become_ready_together_are_fused(world):
-    everyone, values = world.api.global_process_set, np.ones((200, 3))
-    with world.counting() as rise:
-        pending = [
-            arrays.allreduce(
-                [row], None, world.api.Sum, 1, 1, everyone, operations.BATCHED, True, True
-            )
-            for row in values
-        ]
-        for each in pending:
-            each.wait()
-    assert (values == world.size).all()
-    # Batches also end by the clock, so a stalled rank may need a few.
-    assert rise["passes"] <= len(values) / 4, rise
 
 
 @case(ranks=2, when=on_cpu)

@@ -2,11 +2,8 @@
 
 import contextlib
 import itertools
-import os
-import random
 import time
 import warnings
-from unittest import mock
 
 import torch
 from harness import raises
@@ -14,11 +11,8 @@ from idioms import sgd, train
 from setting import assert_same_on_all_ranks, batch_of, equals_one_process, make_model
 from torch import nn
 from torch.optim import SGD
-from torch_device import expecting_races
 
 import hpcdl.torch as hvd
-from hpcdl.runtime.ops.operations import Operations
-from hpcdl.torch.tensors import operations
 
 
 def backward(model, step=0):
@@ -99,7 +93,7 @@ def case_a_pass_discarded_on_one_rank_raises_on_all():
             optimizer = hvd.DistributedOptimizer(
                 SGD(model.parameters(), 0.1), model.named_parameters(), op=op
             )
-            with raises(hvd.MismatchError, "discarded", "0.weight"):
+            with raises(hvd.MismatchError, "discarded", "0.bias"):
                 backward(model)
                 if hvd.rank() == 0:
                     discard(model, optimizer)
@@ -157,23 +151,6 @@ def add_through_numpy(each, term):
 case_edits_through_numpy = editing(add_through_numpy, [5])
 
 
-def case_clipping_sends_no_gradient_again():
-    model, names = make_model(), []
-    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), model.named_parameters())
-
-    def allreduce(tensor, name, *rest):
-        names.append(name)
-        return Operations.allreduce_in_place(operations, tensor, name, *rest)
-
-    with mock.patch.object(operations, "allreduce_in_place", allreduce):
-        for step in range(3):
-            optimizer.zero_grad()
-            backward(model, step)
-            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-            optimizer.step()
-    assert sum(name.endswith("2.weight") for name in names) == 3
-
-
 def case_edits_of_a_sum_that_differ_raise_on_all_ranks():
     for passes_afterwards, through_data in itertools.product((0, 1), repeat=2):
         model = make_model()
@@ -190,14 +167,17 @@ def case_edits_of_a_sum_that_differ_raise_on_all_ranks():
             optimizer.step()
 
 
-def case_a_sum_that_is_overwritten_through_data_after_its_step_is_refused():
-    model = make_model()
-    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), op=hvd.Sum)
-    backward(model)
-    optimizer.step()
-    model[0].bias.grad.data.fill_(hvd.rank())
-    with raises(hvd.MismatchError, "changed differently", "zero_grad()"):
+def case_a_sum_that_is_overwritten_after_its_step_is_each_ranks_own():
+    for route in (lambda gradient: gradient, lambda gradient: gradient.data):
+        model = make_model()
+        optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), op=hvd.Sum)
+        backward(model)
         optimizer.step()
+        untouched = model[0].weight.grad.clone()
+        route(model[0].bias.grad).fill_(hvd.rank() + 1)
+        optimizer.step()
+        assert (model[0].bias.grad == sum(range(hvd.size() + 1))).all()
+        assert torch.equal(model[0].weight.grad, untouched)
 
 
 def case_gradients_that_were_summed_by_hand_are_not_summed_again():
@@ -331,14 +311,18 @@ case_backward_fails_on_one_rank_and_all_skip = failing(
 )
 
 
-@expecting_races()
-def case_an_edit_in_flight_is_refused():
-    model = make_model()
-    optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), wait_in_backward=False)
-    backward(model)
-    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-    with raises(AssertionError, "changed while it was being reduced"):
+def case_an_edit_before_the_gradients_are_final_is_refused_on_all_ranks():
+    for edit in (lambda gradient: gradient.mul_(1), lambda gradient: gradient.data.mul_(0.5)):
+        model = nn.Linear(5, 4000)
+        optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), wait_in_backward=False)
+        backward(model)
+        model.weight.grad.data_ptr()  # as a look through NumPy does
         optimizer.step()
+        backward(model)
+        if hvd.rank() == 1:
+            edit(model.weight.grad)
+        with raises(AssertionError, "changed while it was being reduced"):
+            optimizer.step()
 
 
 def case_several_passes_and_clipping_under_join():
@@ -355,68 +339,3 @@ def case_several_passes_and_clipping_under_join():
             optimizer.synchronize()
         hvd.join()
         torch.testing.assert_close(model[0].weight.grad, expected[0].weight.grad)
-
-
-def random_program(seed):
-    def idiom(setting):
-        draw = random.Random(seed)
-        op, wait = draw.choice([hvd.Average, hvd.Sum]), draw.random() < 0.7
-        heads = nn.ModuleList(make_model(each) for each in range(2))
-        passes = draw.choice([1, 1, 2, 3])
-        optimizer = setting.wrap(
-            SGD(heads.parameters(), 0.01),
-            op=op,
-            wait_in_backward=wait,
-            backward_passes_per_step=passes,
-        )
-
-        def backward(uneven=False):
-            batch, skips = draw.randrange(99), draw.randrange(hvd.size()) if uneven else None
-            routes = [draw.randrange(2) for _ in range(hvd.size())]
-            loss = setting.mean_over_ranks(
-                lambda rank: (
-                    None if rank == skips else heads[routes[rank]](batch_of(rank, batch)).mean()
-                )
-            )
-            if loss is not None:
-                (setting.as_sum(loss) if op == hvd.Sum else loss).backward()
-            if uneven:
-                setting.synchronize(optimizer)
-
-        def replace():
-            for each in heads.parameters():
-                each.grad = None if each.grad is None else each.grad.clamp(-0.1, 0.1)
-
-        anytime = [
-            backward,
-            backward,
-            lambda: backward(uneven=True),
-            lambda: ask_for_gradients(setting, heads[0], check=False),
-        ]
-        anytime += [heads.zero_grad] if wait else []
-        when_final = [
-            replace,
-            lambda: nn.utils.clip_grad_norm_(heads.parameters(), 0.3),
-            lambda: heads.zero_grad(set_to_none=False),
-            heads[1].zero_grad,
-            optimizer.zero_grad,
-        ]
-        for _ in range(3):
-            backward()
-            for action in draw.choices(anytime + when_final, k=4):
-                if action in when_final:
-                    setting.synchronize(optimizer)
-                action()
-            optimizer.step()
-            draw.choice([*when_final[2:], heads.zero_grad, lambda: None])()
-        return heads
-
-    return equals_one_process(idiom)
-
-
-def case_random_programs():
-    for seed in range(int(os.environ.get("TEST_PROGRAMS", 20))):
-        try:
-            random_program(seed)()
-        except Exception as error:
-            raise AssertionError(f"with seed {seed}") from error

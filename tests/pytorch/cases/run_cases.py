@@ -10,10 +10,9 @@ import torch_device  # noqa: F401
 from harness import SIZE, init, report
 
 import hpcdl.torch as hvd
-from hpcdl.torch.reduction import reducer
 
 if SIZE > 2:  # so that these tiny gradients travel during the backward pass, as large ones do
-    reducer._BURST_ELEMENTS = 0
+    os.environ["HPCDL_FUSION_BYTES"] = "100"
 warnings.filterwarnings("error", "backward.. returns before")
 for module in map(importlib.import_module, os.environ["TEST_MODULES"].split()):
     for name, case in list(vars(module).items()):

@@ -21,7 +21,7 @@ simulated_gpu.number("the host is the framework's stream", 1)
 
 _stream = SimpleNamespace(
     cuda_stream=0,
-    record_event=lambda: SimpleNamespace(query=lambda: True),
+    record_event=lambda: SimpleNamespace(query=lambda: True, synchronize=lambda: None),
     wait_event=lambda _: None,
 )
 torch.cuda.current_stream = torch.cuda.default_stream = lambda _: _stream
