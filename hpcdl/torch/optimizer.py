@@ -27,9 +27,9 @@ from hpcdl.torch.compression import Compression
 from hpcdl.torch.dynamo import never_compiled
 from hpcdl.torch.nested_optimizers import is_optimizer, listed_parameters, nest_of
 from hpcdl.torch.reduction.adasum import UpdateReducer
-from hpcdl.torch.reduction.buckets import Sender
 from hpcdl.torch.reduction.parameters import Slot
 from hpcdl.torch.reduction.reducer import GradientReducer
+from hpcdl.torch.reduction.sending import Sender
 
 Closure = Callable[[], Any]
 
@@ -175,7 +175,9 @@ class _DistributedOptimizer(Optimizer):
 
     def _gradient_reducers(self) -> list[GradientReducer]:
         """Its own, and those of newer optimizers that have some of its parameters."""
-        owners = {slot.owner: None for slot in self._reducer.slots}
+        own = self._reducer
+        has_all = len(own.own_slots) == len(own.slots)
+        owners = {slot.owner: None for slot in (own.slots[:1] if has_all else own.slots)}
         if None in owners:  # a newer optimizer has let go of one
             self._reducer.adopt(self._reducer.labels)
             return self._gradient_reducers()

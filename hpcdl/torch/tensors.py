@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +20,18 @@ _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if ha
 _REAL_CODES = {dtype: code for dtype, code in _CODES.items() if not dtype.is_complex}
 _STRIDED, _CONTIGUOUS = torch.strided, torch.contiguous_format
 _LARGEST_GUESS_BYTES = 16 << 20
+
+
+def are_plain(tensors: Sequence[Any]) -> bool:
+    """Whether the core can take them all on the CPU as they lie. This runs no Python for each."""
+    return (
+        {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+        and all(map(attrgetter("is_cpu"), tensors))
+        and {_STRIDED}.issuperset(map(attrgetter("layout"), tensors))
+        and _REAL_CODES.keys() >= set(map(attrgetter("dtype"), tensors))
+        and all(map(Tensor.is_contiguous, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+    )
 
 
 class TensorOperations(Operations[Tensor]):
@@ -59,6 +74,14 @@ class TensorOperations(Operations[Tensor]):
             address = tensor.data_ptr()
             return address, address, code, tensor.shape, 0, 0
         return None
+
+    def describe_all_plain(self, tensors: Sequence[Any]) -> list[Description] | None:
+        if not are_plain(tensors):
+            return None
+        addresses = list(map(Tensor.data_ptr, tensors))
+        codes = map(_CODES.get, map(attrgetter("dtype"), tensors))
+        shapes = map(attrgetter("shape"), tensors)
+        return list(zip(addresses, addresses, codes, shapes, repeat(0), repeat(0)))
 
     def layout_of(self, tensor: Any) -> Layout | None:
         if not isinstance(tensor, Tensor) or tensor.layout is not _STRIDED:

@@ -117,6 +117,10 @@ class Operations(ABC, Generic[T]):
         """A shortcut for `writable` and `describe`, where it applies and a microsecond counts."""
         return None
 
+    def describe_all_plain(self, tensors: Sequence[Any]) -> list[Description] | None:
+        """Likewise, for a group that may have thousands."""
+        return None
+
     def layout_of(self, tensor: Any) -> Layout | None:
         """For a front end whose operations can work in place, and so spoil each other's input."""
         return None
@@ -157,6 +161,13 @@ class Operations(ABC, Generic[T]):
                 target = tensor if in_place else self.empty_like(tensor)
                 return [self._describe(tensor, tensor, target)], (target, tensor), None
             sources = [source]
+        elif (
+            in_place
+            and not getattr(session.active, "dropped", None)
+            and (described := self.describe_all_plain(tensors))
+        ):
+            results = tuple(tensors)
+            return described, results, lambda _: results
         else:
             sources = [self._source(tensor, in_place) for tensor in tensors]
         tensors = list(tensors)

@@ -14,13 +14,21 @@ _storage_of = getattr(torch._C, "_storage_address", None)
 _count_users = getattr(torch._C, "_storage_Use_Count", None)
 
 
-def aliased(gradients: Gradients) -> list[Slot]:
-    """Those whose storage is also another tensor's than these. All on an old torch."""
+def storages_of(gradients: Gradients) -> dict[Slot, int]:
+    """Their addresses, or 0 on an old torch. Nothing if one of them has none, being sparse."""
     if _storage_of is None or _count_users is None:
-        return list(gradients)
-    storages = list(map(_storage_of, gradients.values()))
-    shared = {each for each, known in Counter(storages).items() if _count_users(each) > known}
-    return [slot for slot, each in zip(gradients, storages) if each in shared] if shared else []
+        return dict.fromkeys(gradients, 0)
+    try:
+        return dict(zip(gradients, map(_storage_of, gradients.values())))
+    except RuntimeError:
+        return {}
+
+
+def aliased(storages: dict[Slot, int]) -> list[Slot]:
+    """Those whose storage may also be another tensor's than these."""
+    counts = Counter(storages.values()).items()
+    shared = {each for each, known in counts if not each or _count_users(each) > known}  # type: ignore[misc]
+    return [slot for slot, each in storages.items() if each in shared] if shared else []
 
 
 def make_writable(gradients: Gradients) -> None:
@@ -28,16 +36,14 @@ def make_writable(gradients: Gradients) -> None:
 
     Autograd may hand on a view of any tensor. Slices of the program's own buffer may stay.
     """
-    borrowed = {slot for slot in aliased(gradients) if slot.is_new}
+    borrowed = {slot for slot in aliased(storages_of(gradients)) if slot.is_new}
     slots, tensors = list(gradients), gradients.values()
     starts = np.fromiter(map(Tensor.data_ptr, tensors), np.int64)
     spans = np.fromiter((t.nbytes if t.is_contiguous() else _span(t) for t in tensors), np.int64)
     order = starts.argsort()
     overlaps = starts[order][1:] < np.maximum.accumulate((starts + spans)[order])[:-1]
     for slot in borrowed.union(slots[at] for at in (*order[1:][overlaps], *np.where(spans < 0)[0])):
-        parameter = slot.parameter()
-        assert parameter is not None
-        parameter.grad = gradients[slot] = gradients[slot].clone()
+        slot.live_parameter().grad = gradients[slot] = gradients[slot].clone()
 
 
 def _span(tensor: Tensor) -> int:

@@ -1,30 +1,22 @@
-"""Divides gradients into buckets, and sends a group of them as one allreduce."""
+"""The fixed buckets in which copies of gradients travel during the backward pass."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Callable
 
+import numpy as np
 import torch
-from torch import Tensor
 
+from hpcdl.common import settings
 from hpcdl.runtime import session
 from hpcdl.runtime.ops.handles import Pending
-from hpcdl.runtime.ops.operations import PROMPT
 from hpcdl.runtime.process_sets import ProcessSet
-from hpcdl.runtime.training import float16
-from hpcdl.torch.compression import (
-    BF16Compressor,
-    FP16Compressor,
-    NoneCompressor,
-    is_wide,
-    largest_magnitudes,
-)
-from hpcdl.torch.gpu import note_use
-from hpcdl.torch.reduction.edits import ChangeWatch
-from hpcdl.torch.reduction.parameters import Gradients, Slot
-from hpcdl.torch.tensors import operations
+from hpcdl.torch.gpu import cuda
+from hpcdl.torch.reduction.edits import Watch
+from hpcdl.torch.reduction.parameters import IN_FLIGHT, LOCAL, Gradients, Slot, gradients_of
+from hpcdl.torch.reduction.sending import Sender, Transfer
 
 # The smallest and the largest size to aim at. A GPU pays more for each operation.
 _NETWORK_BYTES, _GPU_BYTES = (1 << 20, 8 << 20), (2 << 20, 25 << 20)
@@ -32,16 +24,88 @@ _NETWORK_BYTES, _GPU_BYTES = (1 << 20, 8 << 20), (2 << 20, 25 << 20)
 
 @dataclass(eq=False)
 class Bucket:
-    """Gradients of one dtype and device that travel during the backward pass."""
+    """Gradients of one dtype and device."""
 
-    slots: list[Slot]
     gpu: int | None
+    slots: list[Slot] = field(default_factory=list)
+    column: int = 0
+    """In a table, counted from the end."""
     missing: int = 0
     """How many have yet to arrive in this pass."""
     streams: set[int] = field(default_factory=set)
     """Those on which the others have arrived."""
     pending: Pending | None = None
-    watch: ChangeWatch | None = None
+    watch: Watch | None = None
+
+    def is_filled_by_one_more(self) -> bool:
+        if self.gpu is not None:
+            self.streams.add(cuda.current_stream(self.gpu))
+        self.missing -= 1
+        return not self.missing
+
+    def send_early(self, sender: Sender, name: str) -> None:
+        gradients = gradients_of(self.slots)
+        if len(gradients) < len(self.slots) or any(each.is_sparse for each in gradients.values()):
+            return
+        if self.gpu is not None:
+            for stream in self.streams - {cuda.current_stream(self.gpu)}:
+                cuda.follow(self.gpu, stream)
+        self.pending = self._send(sender, name, gradients)
+        self.watch = Watch(gradients, remembers=True)
+        for slot in self.slots:
+            slot.state = IN_FLIGHT
+
+    def look_for_edits(self) -> None:
+        if self.watch is not None:
+            for slot in self.watch.changed(s for s in self.slots if s.state is IN_FLIGHT):
+                slot.state = LOCAL
+
+    def complete(self, sender: Sender, name: str, current: Gradients) -> Transfer:
+        """Since some rank has sent it. Only the `current` gradients get their totals from it."""
+        pending = self.pending or self._send(sender, name, current)
+        self.pending = self.watch = None
+        return pending, self.slots, current
+
+    def _send(self, sender: Sender, name: str, known: Gradients) -> Pending:
+        terms = [
+            known[s] if s in known else torch.zeros_like(s.live_parameter()) for s in self.slots
+        ]
+        return sender.send_copies(f"{name} bucket {~self.column}", terms)
+
+
+class Buckets(list[Bucket]):
+    """In the order in which they fill. All ranks have the same."""
+
+    def __init__(self) -> None:
+        self._planned: list[Slot] = []
+        self._latest: list[Slot] = []
+
+    def sent(self) -> list[Bucket]:
+        return [bucket for bucket in self if bucket.pending is not None]
+
+    def awaited(self) -> dict[Slot, Bucket]:
+        """Begins a backward pass."""
+        free = [bucket for bucket in self if bucket.pending is None]
+        for bucket in free:
+            bucket.missing, bucket.streams = len(bucket.slots), set()
+        return {slot: bucket for bucket in free for slot in bucket.slots}
+
+    def follow(
+        self, arrived: Iterable[Slot], process_set: ProcessSet, largest: Callable[[Any], Any]
+    ) -> None:
+        """Plans for the first exchange's gradients, and for others that come twice in a row."""
+        slots, before = list(arrived), self._latest
+        self._latest = slots or before
+        if not slots or slots == self._planned or (self._planned and slots != before):
+            return
+        places = np.array([slot.arrival for slot in slots]).argsort().argsort()
+        wanted_bytes = settings.FUSION_BYTES.get() if process_set.rank() == 0 else 0
+        wanted_bytes, *latest = largest(np.append(wanted_bytes, places)).tolist()
+        in_order = gradients_of(slots[at] for at in np.argsort(latest, kind="stable"))
+        dense = {slot: each for slot, each in in_order.items() if not each.is_sparse}
+        self[:], self._planned = plan_buckets(dense, process_set, wanted_bytes), slots
+        for number, bucket in enumerate(self):
+            bucket.column = ~number
 
 
 def plan_buckets(arrivals: Gradients, process_set: ProcessSet, wanted_bytes: int) -> list[Bucket]:
@@ -61,80 +125,9 @@ def plan_buckets(arrivals: Gradients, process_set: ProcessSet, wanted_bytes: int
         kind, size = (gradient.dtype, gradient.device), gradient.nbytes
         bucket, filled, limit = filling.get(kind, (None, 0, 0))
         if bucket is None or filled >= limit or filled + size > 2 * limit:
-            bucket = Bucket([], gradient.get_device() if gradient.is_cuda else None)
+            bucket = Bucket(gradient.get_device() if gradient.is_cuda else None)
             filled, limit = 0, min(max(later_bytes // 2, least), most)
             buckets.append(bucket)
         bucket.slots.append(slot)
         filling[kind], later_bytes = (bucket, filled + size, limit), later_bytes + size
     return buckets[:0:-1]
-
-
-@dataclass(frozen=True)
-class Sender:
-    process_set: ProcessSet
-    op: int
-    compression: Any
-    predivide_factor: float
-
-    def send_copies(self, name: str, gradients: list[Tensor]) -> Pending:
-        """The core never sees the gradients themselves. The result is the totals."""
-        with torch.no_grad():
-            flat = torch._utils._flatten_dense_tensors(gradients)  # type: ignore[no-untyped-call]
-            flat = self._narrowed(flat).to(copy=len(gradients) == 1)  # one alone is only viewed
-            copies = torch._utils._unflatten_dense_tensors(flat, gradients)  # type: ignore[no-untyped-call]
-        pending = self.send(name, list(copies), [True] * len(copies))
-
-        def finish(_: object) -> Any:
-            note_use(flat)
-            return pending.wait()
-
-        return Pending(pending.handle, finish)
-
-    def send(self, name: str, tensors: list[Tensor], compresses: list[bool]) -> Pending:
-        """In place, unless compressed. The result is the totals."""
-        if self.compression is NoneCompressor:
-            return self._allreduce(name, tensors)
-        if self.compression in (FP16Compressor, BF16Compressor):
-            narrow = [self._narrowed(t.detach()) if c else t for t, c in zip(tensors, compresses)]
-            return self._allreduce(name, narrow)
-        packed = [
-            self.compression.compress(each.detach()) if chosen else (each, None)
-            for each, chosen in zip(tensors, compresses)
-        ]
-        pending = self._allreduce(name, [each for each, _ in packed])
-
-        def decompress(_: object) -> list[Tensor]:
-            for total in (totals := pending.wait()):
-                note_use(total)
-            return [
-                self.compression.decompress(total, context) if chosen else total
-                for total, (_, context), chosen in zip(totals, packed, compresses)
-            ]
-
-        return Pending(pending.handle, decompress)
-
-    def incompressible(self, gradients: Gradients, warns: bool) -> list[Slot]:
-        """Those that float16 would spoil. To warn of single lost values makes a GPU's host wait."""
-        if self.compression is not FP16Compressor:
-            return []
-        wide = {s: g for s, g in gradients.items() if is_wide(g) and not g.is_sparse and g.numel()}
-        how = self.op, 1 / self.predivide_factor, self.process_set
-        found = []
-        for (slot, each), largest in zip(wide.items(), largest_magnitudes([*wide.values()])):
-            if float16.escapes(largest, *float16.growth_and_shrinkage(*how, each.is_cuda)):
-                found.append(slot)
-            elif "zero" in float16.unreported and (warns or each.is_cpu) and math.isfinite(largest):
-                FP16Compressor.compress(each.detach())
-        return found
-
-    def _narrowed(self, tensor: Tensor) -> Tensor:
-        if self.compression is FP16Compressor:
-            return tensor.half() if is_wide(tensor) else tensor
-        return BF16Compressor.compress(tensor)[0] if self.compression is BF16Compressor else tensor
-
-    def _allreduce(self, name: str, tensors: list[Tensor]) -> Pending:
-        factors = 1 / self.predivide_factor, self.predivide_factor
-        pending: Pending = operations.allreduce(
-            tensors, name, self.op, *factors, self.process_set, PROMPT, in_place=True, single=False
-        )
-        return pending

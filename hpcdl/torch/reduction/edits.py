@@ -8,93 +8,68 @@ the mark has gone, and the host need not wait for a GPU to learn that nothing wa
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from hpcdl.torch.reduction.aliasing import aliased
+from hpcdl.torch.reduction.aliasing import aliased, storages_of
 from hpcdl.torch.reduction.fingerprint import fingerprints, start_fingerprints
 from hpcdl.torch.reduction.parameters import Gradients, Slot, gradients_of
 
-_is_marked = getattr(torch._C, "_is_cow_tensor", None)
-_CHEAPER_TO_CHECKSUM_BYTES = 16 << 10
+_is_marked = getattr(torch._C, "_is_cow_tensor", lambda _: False)
 
 
-class WriteWatch:
-    """Rules out writes to these gradients, where it can."""
+class Watch:
+    """Without `marks`, or where torch cannot set them, all gradients are suspects."""
 
-    def __init__(self, gradients: Gradients) -> None:
-        large = {
-            slot: each
-            for slot, each in gradients.items()
-            if _can_be_marked(each) and (each.is_cuda or each.nbytes > _CHEAPER_TO_CHECKSUM_BYTES)
-        }
-        for slot in aliased(large):
+    def __init__(self, gradients: Gradients, remembers: bool = False, marks: bool = True) -> None:
+        self._versions = {s: g._version for s, g in gradients.items()} if remembers else {}
+        self._read_checksums = start_fingerprints(gradients.values() if remembers else ())
+        storages = storages_of(gradients) if marks else {}
+        for slot in aliased(storages):
             if not slot.is_new:  # the program may have had a pointer for long, as NumPy does
-                del large[slot]
-        self._marked = {slot: _place(each) for slot, each in large.items() if _mark(each)}
+                del storages[slot]
+        self._identities = dict(zip(storages, map(id, map(gradients.get, storages))))
+        self._marked = dict(zip(storages.values(), storages)).values()
+        for tensor in map(gradients.__getitem__, self._marked):
+            if not tensor.is_cpu:
+                _unmark_in_record_stream()
+            try:  # noqa: SIM105 - this is quicker
+                tensor._lazy_clone()
+            except (RuntimeError, AttributeError):  # memory that is not torch's, or an old torch
+                pass
 
     def suspects(self, gradients: Gradients) -> Gradients:
-        marked = self._marked
+        identity_of = self._identities.get
         return {
             slot: each
             for slot, each in gradients.items()
-            if slot not in marked or not _has_mark(each) or _place(each) != marked[slot]
+            if identity_of(slot) != id(each) or each.is_sparse or not _is_marked(each)
         }
+
+    def changed(self, slots: Iterable[Slot]) -> dict[Slot, int]:
+        """Of these that it remembers, with their checksums now. None counts as zeros."""
+        found = {slot: 0 for slot in slots if slot in self._versions}
+        gradients = gradients_of(found)
+        found = {slot: 0 for slot in found if slot not in gradients}
+        suspects = self.suspects(gradients)
+        before = dict(zip(self._versions, self._read_checksums())) if suspects else {}
+        for (slot, each), now in zip(suspects.items(), fingerprints(suspects.values())):
+            # Clipping counts even where it changes nothing. But slices share one version.
+            is_edited = each._version != self._versions[slot]
+            if now != before[slot] or (is_edited and not aliased(storages_of({slot: each}))):
+                found[slot] = now
+        return found
 
     def end(self) -> None:
         for gradient in gradients_of(self._marked).values():
             _unmark(gradient)
-        self._marked = {}
-
-
-class ChangeWatch(WriteWatch):
-    """Also knows what they held."""
-
-    def __init__(self, gradients: Gradients, marks: bool = True) -> None:
-        self.versions = {slot: each._version for slot, each in gradients.items()}
-        self._read_before = start_fingerprints(gradients.values())
-        super().__init__(gradients if marks else {})
-
-    def changed(self, slots: list[Slot]) -> dict[Slot, int]:
-        """Of these, with their checksums now. None counts as zeros."""
-        slots = [slot for slot in slots if slot in self.versions]
-        gradients = gradients_of(slots)
-        found = {slot: 0 for slot in slots if slot not in gradients}
-        suspects = self.suspects(gradients)
-        before = dict(zip(self.versions, self._read_before())) if suspects else {}
-        for (slot, each), now in zip(suspects.items(), fingerprints(suspects.values())):
-            # Clipping counts even where it changes nothing. But slices share one version.
-            is_edited = each._version != self.versions[slot] and not each.is_sparse
-            if now != before[slot] or (is_edited and not aliased({slot: each})):
-                found[slot] = now
-        return found
-
-
-def _can_be_marked(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout is torch.strided and _is_marked is not None
-
-
-def _has_mark(tensor: Tensor) -> bool:
-    return _can_be_marked(tensor) and _is_marked(tensor)  # type: ignore[misc]
-
-
-def _place(tensor: Tensor) -> tuple[int, int]:
-    return torch._C._storage_address(tensor), tensor._version  # type: ignore[attr-defined]
-
-
-def _mark(tensor: Tensor) -> bool:
-    if tensor.is_cuda:
-        _unmark_in_record_stream()
-    try:
-        tensor._lazy_clone()
-    except RuntimeError:  # memory that torch has not allocated
-        return False
-    return True
+        self._identities, self._marked = {}, {}.values()
 
 
 def _unmark(tensor: Tensor) -> None:
-    if _has_mark(tensor):
+    if type(tensor) is Tensor and not tensor.is_sparse and _is_marked(tensor):
         tensor.data_ptr()
 
 

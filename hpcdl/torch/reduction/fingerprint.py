@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Callable
@@ -14,9 +15,10 @@ from hpcdl import _core
 from hpcdl.runtime import gpu, session
 from hpcdl.runtime.training.checksums import LARGEST
 from hpcdl.torch.gpu import cuda, is_native
-from hpcdl.torch.tensors import operations
+from hpcdl.torch.tensors import are_plain, operations
 
 Reader = Callable[[], list[int]]
+_bytes_of = operator.attrgetter("nbytes")
 
 
 def fingerprint(tensor: Tensor) -> int:
@@ -37,6 +39,9 @@ def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
 def start_fingerprints(tensors: Iterable[Tensor]) -> Reader:
     """The host waits for a GPU only to read them, and only for the work that came before this."""
     tensors = list(tensors)
+    if are_plain(tensors):
+        numbers = list(map(_core.checksum, map(Tensor.data_ptr, tensors), map(_bytes_of, tensors)))
+        return lambda: numbers
     together = [each.is_cuda and not each.is_sparse and is_native(each.device) for each in tensors]
     known = [0 if later else fingerprint(each) for each, later in zip(tensors, together)]
     if not any(together):
@@ -44,8 +49,8 @@ def start_fingerprints(tensors: Iterable[Tensor]) -> Reader:
     read_gpu = _start_on_gpu([*map(operations.readable, itertools.compress(tensors, together))])
 
     def read() -> list[int]:
-        numbers = iter(read_gpu())
-        return [next(numbers) if later else number for number, later in zip(known, together)]
+        on_gpu = iter(read_gpu())
+        return [next(on_gpu) if later else number for number, later in zip(known, together)]
 
     return read
 

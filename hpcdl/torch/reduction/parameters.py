@@ -31,6 +31,8 @@ class Slot:
         # Weakly: the garbage collector cannot see a cycle that leads through a tensor's hooks.
         self.parameter = weakref.ref(parameter)
         self.owner: Owner | None = None
+        self.column = 0
+        """Its place among the owner's parameters."""
         self.state = LOCAL
         self.fate = NO_TOTAL
         self.arrival = 0
@@ -59,6 +61,11 @@ class Slot:
         parameter = self.parameter()
         return None if parameter is None else parameter.grad
 
+    def live_parameter(self) -> Tensor:
+        if (parameter := self.parameter()) is None:
+            raise ValueError("other ranks still train a parameter that this one has deleted")
+        return parameter
+
     def discard(self) -> None:
         self.state, self.arrival = LOCAL, 0
         if self.fate == KEPT:
@@ -74,7 +81,11 @@ Gradients = dict[Slot, Tensor]
 
 def gradients_of(slots: Iterable[Slot]) -> Gradients:
     """Without those that are None."""
-    return {slot: gradient for slot in slots if (gradient := slot.gradient()) is not None}
+    return {
+        slot: gradient
+        for slot in slots
+        if (parameter := slot.parameter()) is not None and (gradient := parameter.grad) is not None
+    }
 
 
 def all_slots() -> list[Slot]:

@@ -31,7 +31,7 @@ from hpcdl.torch.gpu import note_thread
 from hpcdl.torch.reduction import backward
 from hpcdl.torch.reduction.drift import DriftCheck
 from hpcdl.torch.reduction.identity import ADVICE, Identity, sample_of
-from hpcdl.torch.reduction.parameters import Slot, all_slots
+from hpcdl.torch.reduction.parameters import IN_FLIGHT, LOCAL, Slot, all_slots
 
 
 class Place(enum.Enum):
@@ -73,12 +73,13 @@ class Voter(ABC):
         self.labels: dict[Slot, str] = {}
         self.slots: list[Slot] = []
         """By label, since ranks may list them in different orders."""
-        self.columns: dict[Slot, int] = {}
-        self.present = len(process_set.ranks)
-        """How many ranks had not joined at the latest exchange."""
+        self.own_slots: list[Slot] = []
+        """Without those that a newer optimizer has."""
         self.look_for_parameters: Callable[[], None] = lambda: None
         self._waits_in_backward = wait
         self._vote: Pending | None = None
+        self._joined = 0
+        """How many ranks had, at the latest exchange."""
         self._zero_grads = 0
         self._drift: DriftCheck | None = None
         self._pass, self._listens = -1, False
@@ -125,21 +126,27 @@ class Voter(ABC):
 
     def _succeed(self, older: Voter) -> None:
         """The other ranks need not know that one optimizer has taken another's place."""
-        self._identity, self._drift, self.present = older._identity, older._drift, older.present
+        self._identity, self._drift, self._joined = older._identity, older._drift, older._joined
         self._vote, older._vote = older._vote, None
 
     def adopt(self, labels: dict[Slot, str]) -> None:
         """Lets go of the slots that are no longer listed, and owns the new and the ownerless."""
+        owners: set[Any] = {slot.owner for slot in labels}
         for slot in self.slots:
             if slot not in labels and slot.owner is self:
                 slot.owner = None
         for slot in labels:
             if slot not in self.labels or slot.owner is None:
                 slot.owner = self
+                slot.state = LOCAL if slot.state is IN_FLIGHT else slot.state
         if self._drift is not None and labels != self.labels:
             self._drift = DriftCheck(labels)
         self.labels, self.slots = labels, sorted(labels, key=labels.__getitem__)
-        self.columns = {slot: at for at, slot in enumerate(self.slots)}
+        for voter in {self, *filter(None, owners)}:
+            voter.own_slots = [slot for slot in voter.slots if slot.owner is voter]
+        for column, slot in enumerate(self.slots):
+            if slot.owner is self:
+                slot.column = column
         self._checksum_of_labels = zlib.crc32(ascii(sorted(labels.values())).encode())
 
     def note_use(self) -> None:
@@ -206,7 +213,7 @@ class Voter(ABC):
         if self._vote is not None:
             self._vote.handle.poll()  # frees the name
         self._vote = self._drift = None
-        self._zero_grads, self.present = 0, len(self.process_set.ranks)
+        self._zero_grads = self._joined = 0
 
     def _largest(self, what: str, numbers: NDArray[np.int64], urgency: int = BLOCKING) -> Any:
         """Replaces each number by the largest of all ranks."""
@@ -253,10 +260,9 @@ class Voter(ABC):
                 f"{self.name} has other parameters on other ranks, or has other names for them; "
                 f"here it has {len(self.slots)}"
             )
-        absent = vote.handle.joined_ranks()
-        self.present = len(self.process_set.ranks) - absent
+        self._joined = vote.handle.joined_ranks()
         if self._drift is not None and not most.is_in_backward:
-            self._drift.note_vote(bool(differs.weights) and not absent)
+            self._drift.note_vote(bool(differs.weights) and not self._joined)
         self._exchange(most, differs, place is Place.STEP)
         if place is Place.STEP and most.is_in_backward:
             self._cast(place)
@@ -328,5 +334,5 @@ _HAS_LEFT = Vote(has_left=True).encoded().tobytes()
 _in_this_pass: dict[Voter, None] = {}
 _backward_end = backward.BackwardEnd(_end_backward_pass)
 _entering = threading.RLock()
-session.before_init.append(_start_afresh)
+session.before_init += [forget_backward_pass, _start_afresh]
 session.after_join.append(_start_afresh)

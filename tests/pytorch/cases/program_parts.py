@@ -32,8 +32,6 @@ def halve(parameter):
 
 
 class Model(nn.Module):
-    """Weights of 12 x 400 are over 32 KiB, where hpcdl notices edits in another way."""
-
     def __init__(self, tied, sparse):
         super().__init__()
         self.first = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)

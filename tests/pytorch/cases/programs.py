@@ -54,7 +54,6 @@ class Program:
         self.final, self.travelling = True, False
         self.by_hand = False  # a rank's own change, which a pass that misses it does not reduce
         self.reduced = False  # whether `.grad` may hold the result of an exchange
-        self.left_over = False  # whether a `.grad` may exist that no pass of this step has reached
         for _ in range(STEPS):
             self.draw_step()
 
@@ -104,7 +103,7 @@ class Program:
         self.random.choices([lambda: None, self.uneven, self.skip], [8, 2, 1])[0]()
         order = self.random.sample(range(len(self.optimizers)), len(self.optimizers))
         self.call("step", order=order)
-        self.counted, self.left_over = 0, True
+        self.counted = 0
         self.now_final()
         if self.chance(0.85):
             self.zero(self.random.choice(ZEROING))
@@ -202,16 +201,11 @@ class Program:
         if way == "optimizer":
             self.counted = 0
         if way in ("optimizer", "model"):
-            self.final, self.left_over = True, False
-        self.left_over |= way == "flat buffer"
-
-    def changeable(self, prefixes):
-        """With op=Sum, a change to a gradient that no pass of this step reached is summed."""
-        return ALWAYS_USED if self.op == "Sum" and self.left_over else prefixes
+            self.final = True
 
     def clip(self):
         self.make_final()
-        self.call("clip", prefixes=self.changeable(""))
+        self.call("clip", prefixes="")
 
     def edit(self):
         self.make_final()
@@ -223,7 +217,7 @@ class Program:
         way, element = self.random.choice(list(EDITS)), self.random.randrange(4800)
         prefixes = self.random.choice(["", "last.weight", self.some(ALWAYS_USED + OTHERS)])
         element = self.random.choice([element, None])
-        self.call("edit", way=way, prefixes=self.changeable(prefixes), element=element, ranks=ranks)
+        self.call("edit", way=way, prefixes=prefixes, element=element, ranks=ranks)
         self.final, self.by_hand = ranks is None, ranks is not None
         self.reduced |= self.op == "Sum"  # even zeros that were changed count as a sum
 
