@@ -8,6 +8,7 @@ DTYPES: list[str]
 KINDS: list[str]
 BLOCKING: int
 PROMPT: int
+AWAITED: int
 SIMD: str
 COMPILER: str
 SITE_MPI_HOME: str

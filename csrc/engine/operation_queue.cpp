@@ -56,7 +56,7 @@ void OperationQueue::submit(const OperationPtr& operation, Urgency urgency) {
   has_inbox_ = true;
   if (is_driven()) {
     context_->doorbell.ring();
-  } else if (urgency != Urgency::Blocking) {
+  } else if (urgency == Urgency::Prompt) {
     call_worker();
   }
 }

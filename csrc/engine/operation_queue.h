@@ -13,8 +13,9 @@
 namespace hpcdl {
 
 enum class Urgency {
-  Blocking,  // the caller waits next
+  Blocking,  // the call that submits also waits
   Prompt,
+  Awaited,  // the caller waits next, so no worker need wake
 };
 
 class OperationQueue {

@@ -75,6 +75,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("DTYPES") = dtypes;
   module.attr("KINDS") = kinds;
   module.attr("BLOCKING") = static_cast<int>(Urgency::Blocking);
+  module.attr("AWAITED") = static_cast<int>(Urgency::Awaited);
   module.attr("PROMPT") = static_cast<int>(Urgency::Prompt);
   module.attr("SIMD") = simd_name();
   module.attr("COMPILER") = HPCDL_COMPILER;

@@ -180,7 +180,8 @@ DRIFT_CHECK = Setting(
     "DRIFT_CHECK",
     1,
     _SWITCH,
-    "Whether PyTorch's optimizer [reports weights](pytorch.md#drift) that differ between ranks.",
+    "Whether PyTorch's optimizer [reports weights](pytorch.md#drift) that differ between ranks. "
+    "All ranks must agree.",
 )
 CACHE_CAPACITY = Setting(
     "CACHE_CAPACITY",

@@ -23,12 +23,11 @@ _LARGEST_GUESS_BYTES = 16 << 20
 
 
 def are_plain(tensors: Sequence[Any]) -> bool:
-    """Whether the core can take them all on the CPU as they lie. This runs no Python for each."""
+    """Whether the core can take them all on the CPU as they lie, if they are real."""
     return (
         {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
         and all(map(attrgetter("is_cpu"), tensors))
         and {_STRIDED}.issuperset(map(attrgetter("layout"), tensors))
-        and _REAL_CODES.keys() >= set(map(attrgetter("dtype"), tensors))
         and all(map(Tensor.is_contiguous, tensors))
         and not any(map(Tensor.is_neg, tensors))
     )
@@ -78,8 +77,10 @@ class TensorOperations(Operations[Tensor]):
     def describe_all_plain(self, tensors: Sequence[Any]) -> list[Description] | None:
         if not are_plain(tensors):
             return None
+        codes = list(map(_REAL_CODES.get, map(attrgetter("dtype"), tensors)))
+        if None in codes:
+            return None
         addresses = list(map(Tensor.data_ptr, tensors))
-        codes = map(_CODES.get, map(attrgetter("dtype"), tensors))
         shapes = map(attrgetter("shape"), tensors)
         return list(zip(addresses, addresses, codes, shapes, repeat(0), repeat(0)))
 

@@ -24,7 +24,7 @@ Callback = Callable[[], object]
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
-BLOCKING, PROMPT = _core.BLOCKING, _core.PROMPT
+BLOCKING, PROMPT, AWAITED = _core.BLOCKING, _core.PROMPT, _core.AWAITED
 DTYPE_CODES = {name: code for code, name in enumerate(_core.DTYPES)}
 _ALLREDUCE, _ALLGATHER, _BROADCAST, _ALLTOALL, _REDUCESCATTER, _BARRIER, _JOIN, _SEND, _RECV = map(
     _core.KINDS.index,

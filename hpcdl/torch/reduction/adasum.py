@@ -13,9 +13,8 @@ from hpcdl.common.errors import CollectiveError
 from hpcdl.runtime.ops.operations import BLOCKING, Adasum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.training.gradients import naming_tensors
-from hpcdl.torch.reduction import backward
 from hpcdl.torch.reduction.drift import DriftCheck
-from hpcdl.torch.reduction.parameters import Slot, gradients_of
+from hpcdl.torch.reduction.parameters import gradients_of
 from hpcdl.torch.reduction.voting import Vote, Voter
 from hpcdl.torch.tensors import operations
 
@@ -30,10 +29,6 @@ class UpdateReducer(Voter):
     ) -> None:
         super().__init__(process_set, passes_per_step, wait)
         self._compression = compression
-
-    def note_gradient(self, slot: Slot) -> None:
-        if backward.current_pass() != self._pass:
-            self._enter_pass()
 
     def _values(self) -> list[Tensor]:
         return [g._values() if g.is_sparse else g for g in gradients_of(self.slots).values()]

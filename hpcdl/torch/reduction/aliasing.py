@@ -3,47 +3,47 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hpcdl.torch.reduction.parameters import Gradients, Slot
+from hpcdl.torch.reduction.parameters import Gradients
 
-_storage_of = getattr(torch._C, "_storage_address", None)
-_count_users = getattr(torch._C, "_storage_Use_Count", None)
+_storage_of: Any = getattr(torch._C, "_storage_address", None)
+_count_users: Any = getattr(torch._C, "_storage_Use_Count", None)
 
 
-def storages_of(gradients: Gradients) -> dict[Slot, int]:
-    """Their addresses, or 0 on an old torch. Nothing if one of them has none, being sparse."""
-    if _storage_of is None or _count_users is None:
-        return dict.fromkeys(gradients, 0)
+def sole_storages(gradients: Gradients) -> list[int]:
+    """Each one's storage, or 0 if a tensor other than these may have it too."""
     try:
-        return dict(zip(gradients, map(_storage_of, gradients.values())))
-    except RuntimeError:
-        return {}
+        storages = list(map(_storage_of, gradients.values()))
+        shared = {each for each, known in Counter(storages).items() if _count_users(each) > known}
+    except (RuntimeError, TypeError):  # one is sparse, or torch is too old to tell
+        return [0] * len(gradients)
+    return [0 if each in shared else each for each in storages] if shared else storages
 
 
-def aliased(storages: dict[Slot, int]) -> list[Slot]:
-    """Those whose storage may also be another tensor's than these."""
-    counts = Counter(storages.values()).items()
-    shared = {each for each, known in counts if not each or _count_users(each) > known}  # type: ignore[misc]
-    return [slot for slot, each in storages.items() if each in shared] if shared else []
-
-
-def make_writable(gradients: Gradients) -> None:
-    """Replaces dense gradients by copies, in the parameters and in `gradients`, where necessary.
+def make_writable(gradients: Gradients) -> list[int]:
+    """Replaces dense gradients by copies where necessary, and returns their `sole_storages`.
 
     Autograd may hand on a view of any tensor. Slices of the program's own buffer may stay.
     """
-    borrowed = {slot for slot in aliased(storages_of(gradients)) if slot.is_new}
-    slots, tensors = list(gradients), gradients.values()
-    starts = np.fromiter(map(Tensor.data_ptr, tensors), np.int64)
-    spans = np.fromiter((t.nbytes if t.is_contiguous() else _span(t) for t in tensors), np.int64)
-    order = starts.argsort()
-    overlaps = starts[order][1:] < np.maximum.accumulate((starts + spans)[order])[:-1]
-    for slot in borrowed.union(slots[at] for at in (*order[1:][overlaps], *np.where(spans < 0)[0])):
+    storages, tensors = sole_storages(gradients), gradients.values()
+    spans = [each.nbytes if each.is_contiguous() else _span(each) for each in tensors]
+    unfit = set()
+    if 0 in storages or -1 in spans:
+        places = zip(gradients, storages, spans)
+        unfit = {slot for slot, sole, span in places if span < 0 or (slot.is_new and not sole)}
+    if 0 in storages or len(set(storages)) < len(storages):
+        starts = np.fromiter(map(Tensor.data_ptr, tensors), np.int64)
+        order = starts.argsort()
+        overlaps = starts[order][1:] < np.maximum.accumulate((starts + spans)[order])[:-1]
+        unfit.update(map(list(gradients).__getitem__, order[1:][overlaps]))
+    for slot in unfit:
         slot.live_parameter().grad = gradients[slot] = gradients[slot].clone()
+    return sole_storages(gradients) if unfit else storages
 
 
 def _span(tensor: Tensor) -> int:

@@ -51,7 +51,7 @@ class Bucket:
             for stream in self.streams - {cuda.current_stream(self.gpu)}:
                 cuda.follow(self.gpu, stream)
         self.pending = self._send(sender, name, gradients)
-        self.watch = Watch(gradients, remembers=True)
+        self.watch = Watch(gradients).mark(gradients)
         for slot in self.slots:
             slot.state = IN_FLIGHT
 

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from hpcdl.common import settings
 from hpcdl.common.errors import DriftError
 from hpcdl.runtime.process_sets import ProcessSet
-from hpcdl.runtime.training.checksums import combined
+from hpcdl.runtime.training.checksums import LARGEST
 from hpcdl.torch.consistency import check_consistency
 from hpcdl.torch.reduction.fingerprint import Reader, start_fingerprints
 from hpcdl.torch.reduction.parameters import Slot
@@ -25,7 +25,8 @@ _GPU_DELAY = 16
 
 class DriftCheck:
     def __init__(self, labels: dict[Slot, str]) -> None:
-        self._labels = {slot: labels[slot] for slot in sorted(labels, key=labels.__getitem__)}
+        slots = sorted(labels, key=labels.__getitem__) if settings.DRIFT_CHECK.get() else []
+        self._labels = {slot: labels[slot] for slot in slots}
         self._parts = self._each_part()
         self._started: deque[Reader] = deque()
         self.checksum: int | None = None
@@ -35,12 +36,12 @@ class DriftCheck:
 
     def look(self) -> None:
         """While the weights should be equal. Only the first call before a step's vote counts."""
-        if self._has_looked or not settings.DRIFT_CHECK.get():
+        if self._has_looked:
             return
         self._has_looked, part = True, next(self._parts)
         self._started.append(start_fingerprints(part))
         is_due = len(self._started) > _GPU_DELAY or not any(each.is_cuda for each in part)
-        self.checksum = combined(self._started.popleft()()) if is_due else None
+        self.checksum = hash(tuple(self._started.popleft()())) % LARGEST if is_due else None
 
     def note_vote(self, differs: bool) -> None:
         self._differs, self._has_looked, self.checksum = differs, False, None

@@ -7,13 +7,16 @@ the mark has gone, and the host need not wait for a GPU to learn that nothing wa
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
 from collections.abc import Iterable
+from itertools import compress
 
 import torch
 from torch import Tensor
 
-from hpcdl.torch.reduction.aliasing import aliased, storages_of
+from hpcdl.torch.reduction.aliasing import sole_storages
 from hpcdl.torch.reduction.fingerprint import fingerprints, start_fingerprints
 from hpcdl.torch.reduction.parameters import Gradients, Slot, gradients_of
 
@@ -21,55 +24,65 @@ _is_marked = getattr(torch._C, "_is_cow_tensor", lambda _: False)
 
 
 class Watch:
-    """Without `marks`, or where torch cannot set them, all gradients are suspects."""
+    def __init__(self, remembered: Gradients | None = None) -> None:
+        """All gradients are suspects until they are marked."""
+        gradients = remembered or {}
+        self._versions = {slot: each._version for slot, each in gradients.items()}
+        self._read_checksums = start_fingerprints(gradients.values())
+        self._identities: dict[Slot, int] = {}
+        self._marked_on_gpu: list[Slot] = []
 
-    def __init__(self, gradients: Gradients, remembers: bool = False, marks: bool = True) -> None:
-        self._versions = {s: g._version for s, g in gradients.items()} if remembers else {}
-        self._read_checksums = start_fingerprints(gradients.values() if remembers else ())
-        storages = storages_of(gradients) if marks else {}
-        for slot in aliased(storages):
-            if not slot.is_new:  # the program may have had a pointer for long, as NumPy does
-                del storages[slot]
-        self._identities = dict(zip(storages, map(id, map(gradients.get, storages))))
-        self._marked = dict(zip(storages.values(), storages)).values()
-        for tensor in map(gradients.__getitem__, self._marked):
-            if not tensor.is_cpu:
+    def mark(self, gradients: Gradients, storages: list[int] | None = None) -> Watch:
+        """Not where the program may have had a pointer for long, as NumPy does."""
+        if storages is None:  # a new one's other user may be autograd, and only for now
+            pairs = zip(gradients, sole_storages(gradients))
+            storages = [storage or slot.is_new * id(slot) for slot, storage in pairs]
+        self._identities.update(compress(zip(gradients, map(id, gradients.values())), storages))
+        for slot in dict(compress(zip(storages, gradients), storages)).values():
+            if not (tensor := gradients[slot]).is_cpu:
                 _unmark_in_record_stream()
+                self._marked_on_gpu.append(slot)
             try:  # noqa: SIM105 - this is quicker
                 tensor._lazy_clone()
             except (RuntimeError, AttributeError):  # memory that is not torch's, or an old torch
                 pass
+        return self
 
     def suspects(self, gradients: Gradients) -> Gradients:
-        identity_of = self._identities.get
-        return {
-            slot: each
-            for slot, each in gradients.items()
-            if identity_of(slot) != id(each) or each.is_sparse or not _is_marked(each)
-        }
+        tensors = gradients.values()
+        same = list(map(operator.eq, map(self._identities.get, gradients), map(id, tensors)))
+        with contextlib.suppress(RuntimeError):  # one has no storage
+            if all(same) and all(map(_is_marked, tensors)):
+                return {}
+        pairs = zip(gradients.items(), same)
+        return {slot: each for (slot, each), known in pairs if not (known and _has_mark(each))}
 
     def changed(self, slots: Iterable[Slot]) -> dict[Slot, int]:
         """Of these that it remembers, with their checksums now. None counts as zeros."""
-        found = {slot: 0 for slot in slots if slot in self._versions}
-        gradients = gradients_of(found)
-        found = {slot: 0 for slot in found if slot not in gradients}
+        slots = [slot for slot in slots if slot in self._versions]
+        gradients = gradients_of(slots)
+        found = {slot: 0 for slot in slots if slot not in gradients}
         suspects = self.suspects(gradients)
         before = dict(zip(self._versions, self._read_checksums())) if suspects else {}
         for (slot, each), now in zip(suspects.items(), fingerprints(suspects.values())):
             # Clipping counts even where it changes nothing. But slices share one version.
             is_edited = each._version != self._versions[slot]
-            if now != before[slot] or (is_edited and not aliased(storages_of({slot: each}))):
+            if now != before[slot] or (is_edited and any(sole_storages({slot: each}))):
                 found[slot] = now
         return found
 
     def end(self) -> None:
-        for gradient in gradients_of(self._marked).values():
+        for gradient in gradients_of(self._marked_on_gpu).values():
             _unmark(gradient)
-        self._identities, self._marked = {}, {}.values()
+        self._identities, self._marked_on_gpu = {}, []
+
+
+def _has_mark(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not tensor.is_sparse and _is_marked(tensor)
 
 
 def _unmark(tensor: Tensor) -> None:
-    if type(tensor) is Tensor and not tensor.is_sparse and _is_marked(tensor):
+    if _has_mark(tensor):
         tensor.data_ptr()
 
 

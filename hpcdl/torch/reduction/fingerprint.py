@@ -39,7 +39,7 @@ def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
 def start_fingerprints(tensors: Iterable[Tensor]) -> Reader:
     """The host waits for a GPU only to read them, and only for the work that came before this."""
     tensors = list(tensors)
-    if are_plain(tensors):
+    if are_plain(tensors) and not any(map(Tensor.is_conj, tensors)):
         numbers = list(map(_core.checksum, map(Tensor.data_ptr, tensors), map(_bytes_of, tensors)))
         return lambda: numbers
     together = [each.is_cuda and not each.is_sparse and is_native(each.device) for each in tensors]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from hpcdl.torch.reduction.backward import current_pass
 
 LOCAL = "local"
 """`.grad` is this rank's own term, or None."""
@@ -20,12 +23,22 @@ REDUCED = "reduced"
 NO_TOTAL, KEPT, DISCARDED = range(3)
 
 
+_clock = itertools.count(2)
+
+
 class Owner(Protocol):
-    def note_gradient(self, slot: Slot) -> None: ...
+    current_pass: int
+    awaited: dict[Slot, Any]
+
+    def enter_pass(self) -> bool: ...
+    def share_total(self, slot: Slot) -> None: ...
+    def fill_bucket(self, slot: Slot) -> None: ...
 
 
 class Slot:
     """There is one for a parameter, however many optimizers have it. The newest owns it."""
+
+    __slots__ = "__weakref__", "arrival", "column", "fate", "is_new", "owner", "parameter", "state"
 
     def __init__(self, parameter: Tensor) -> None:
         # Weakly: the garbage collector cannot see a cycle that leads through a tensor's hooks.
@@ -72,8 +85,19 @@ class Slot:
             self.fate = DISCARDED
 
     def _before_accumulation(self, gradient: Tensor | None) -> None:
-        if self.owner is not None and gradient is not None:
-            self.owner.note_gradient(self)
+        """All the Python that a gradient runs, unless it is the first or belongs to a bucket."""
+        owner = self.owner
+        if owner is None or gradient is None:
+            return
+        if current_pass() != owner.current_pass and not owner.enter_pass():
+            return
+        if self.parameter().grad is None:  # type: ignore[union-attr]
+            self.is_new = True
+        elif self.state is REDUCED:
+            owner.share_total(self)
+        self.state, self.arrival = LOCAL, next(_clock)
+        if self in owner.awaited:
+            owner.fill_bucket(self)
 
 
 Gradients = dict[Slot, Tensor]

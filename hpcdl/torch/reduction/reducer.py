@@ -7,8 +7,6 @@ first divided among the ranks.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -17,12 +15,12 @@ from torch import Tensor
 
 from hpcdl.common.errors import StoppedError
 from hpcdl.runtime import session
-from hpcdl.runtime.ops.operations import BLOCKING, PROMPT, Max, Sum
+from hpcdl.runtime.ops.operations import AWAITED, BLOCKING, PROMPT, Max, Sum
 from hpcdl.runtime.training.checksums import LARGEST
 from hpcdl.runtime.training.gradients import second_sum_error
 from hpcdl.torch.reduction import by_hand
 from hpcdl.torch.reduction.aliasing import make_writable
-from hpcdl.torch.reduction.backward import after_accumulation, current_pass
+from hpcdl.torch.reduction.backward import after_accumulation
 from hpcdl.torch.reduction.buckets import Bucket, Buckets
 from hpcdl.torch.reduction.drift import DriftCheck
 from hpcdl.torch.reduction.edits import Watch
@@ -39,12 +37,9 @@ from hpcdl.torch.reduction.parameters import (
     gradients_of,
 )
 from hpcdl.torch.reduction.sending import Sender, receive
-from hpcdl.torch.reduction.table import DENSE, UNCOMPRESSED, Row, Table, sum_edited_unevenly
+from hpcdl.torch.reduction.table import Table, sum_edited_unevenly
 from hpcdl.torch.reduction.voting import Vote, Voter
-from hpcdl.torch.sparse import sparse_allreduce_under_join, start_sparse_allreduce
 from hpcdl.torch.tensors import operations
-
-_clock = itertools.count(2)
 
 
 class GradientReducer(Voter):
@@ -52,14 +47,13 @@ class GradientReducer(Voter):
         super().__init__(sender.process_set, passes, wait)
         self.op, self._sender, self._sparse_as_dense = sender.op, sender, sparse_as_dense
         self._buckets = Buckets()
-        self._awaited: dict[Slot, Bucket] = {}
         self._offered: Gradients = {}
-        self._totals = Watch({})
+        self._totals = Watch()
         self._unfinished: Watch | None = None
         """On gradients that the program may take for final, and which are not."""
         self._edited_early: list[Slot] = []
-        self._stepped = Watch({})
-        """On sums that a step has used. One that is overwritten, with no pass, is the rank's own."""
+        self._stepped = Watch()
+        """On sums that a step has used. Overwritten before any pass, one is the rank's own."""
         self._sums: dict[Slot, int] = {}
         """The checksums of sums, just before more was accumulated."""
         self._has_waited_in_step = False
@@ -67,17 +61,9 @@ class GradientReducer(Voter):
         if self.op == Sum:
             by_hand.note_sums()
 
-    def note_gradient(self, slot: Slot) -> None:
-        if current_pass() != self._pass:
-            self._enter_pass()
-        if not self._listens:
-            return
-        if slot.parameter().grad is None:  # type: ignore[union-attr]
-            slot.is_new = True
-        elif slot.state is REDUCED:
-            self._share_total(slot)
-        slot.state, slot.arrival = LOCAL, next(_clock)
-        if (bucket := self._awaited.pop(slot, None)) and bucket.is_filled_by_one_more():
+    def fill_bucket(self, slot: Slot) -> None:
+        bucket = self.awaited.pop(slot)
+        if bucket.is_filled_by_one_more():
             after_accumulation(partial(self._send_early, bucket))
 
     def note_step(self) -> None:
@@ -88,7 +74,7 @@ class GradientReducer(Voter):
             if self.op != Sum:
                 slot.state = LOCAL
         if self.op == Sum and self.has_peers():
-            self._stepped = Watch(self._reduced(), remembers=True, marks=False)
+            self._stepped = Watch(self._reduced())
 
     def note_zero_grad(self) -> None:
         self._unfinished, self._edited_early, self._sums = None, [], {}
@@ -111,7 +97,7 @@ class GradientReducer(Voter):
         super().start_afresh()
         for bucket in self._buckets.sent():
             bucket.complete(self._sender, self.name, {})[0].handle.poll()  # frees the name
-        self._buckets, self._awaited, self._offered = Buckets(), {}, {}
+        self._buckets, self.awaited, self._offered = Buckets(), {}, {}
 
     def _succeed(self, older: Voter) -> None:
         super()._succeed(older)
@@ -132,9 +118,9 @@ class GradientReducer(Voter):
         self._look_for_edits()
         checksums = self._examine_totals(all_of_them=self.op == Sum)
         if self.op == Sum:
-            self._sums, self._stepped = self._sums | checksums, Watch({})
+            self._sums, self._stepped = self._sums | checksums, Watch()
         is_last = self.passes + 1 >= self.passes_per_step
-        self._awaited = self._buckets.awaited() if is_last and not self._joined else {}
+        self.awaited = self._buckets.awaited() if is_last and not self._joined else {}
 
     def _send_early(self, bucket: Bucket) -> None:
         with self.deferring_stop():
@@ -143,7 +129,7 @@ class GradientReducer(Voter):
     def _leave_unfinished(self) -> None:
         self._look_for_edits()
         arrived = gradients_of(slot for slot in self.own_slots if slot.arrival)
-        self._unfinished, self._offered = Watch(arrived, remembers=True), {}
+        self._unfinished, self._offered = Watch(arrived).mark(arrived), {}
 
     def _look_for_edits(self) -> None:
         """To gradients that have yet to be reduced."""
@@ -159,15 +145,16 @@ class GradientReducer(Voter):
         totals = gradients_of(slots)
         for slot in set(slots).difference(totals) if len(totals) < len(slots) else ():
             slot.discard()
-        suspects = self._totals.suspects(totals)
-        chosen = totals if all_of_them else suspects
-        checksums = dict(zip(chosen, fingerprints(chosen.values())))
-        # Among other changes, zeros say nothing: a total may have been zero all along.
-        for slot in () if any(map(checksums.get, suspects)) else suspects:
-            slot.fate = slot.fate and DISCARDED
+        suspects = totals if all_of_them else self._totals.suspects(totals)
+        checksums = dict(zip(suspects, fingerprints(suspects.values())))
+        # Only if all are zeros, since some may have been so all along.
+        if checksums and not any(checksums.values()):
+            kept = [slot for slot in self.own_slots if slot.fate == KEPT]
+            for slot in kept if checksums.keys() >= {*kept} else ():
+                slot.fate = DISCARDED
         return checksums
 
-    def _share_total(self, slot: Slot) -> None:
+    def share_total(self, slot: Slot) -> None:
         """Whatever the program has made of a total, as by clipping, still counts as one."""
         size = len(self.process_set.ranks)
         if (self.op == Sum or self._joined) and (total := slot.gradient()) is not None:
@@ -193,22 +180,23 @@ class GradientReducer(Voter):
         self._offered = offered = gradients_of(due)
         for slot in set(due).difference(offered) if len(offered) < len(due) else ():
             slot.discard()
+        sparse, sent = _sparse_of(offered), self._buckets.sent()
         is_routine = self._steps & (self._steps + 1) == 0  # steps 1, 2, 4, 8 and so on
-        incompressible = self._sender.incompressible(offered, warns=is_routine)
-        sent = self._buckets.sent()
-        is_stale = {slot: slot.state is not IN_FLIGHT for each in sent for slot in each.slots}
+        stale = (slot for each in sent for slot in each.slots if slot.state is not IN_FLIGHT)
         return Table(
-            forms=_forms(offered, DENSE) | dict.fromkeys(incompressible, UNCOMPRESSED),
-            arrived=_row([slot for slot in offered if slot.arrival]),
-            sent=_row(sent),
-            stale=_row(slot for slot in filter(is_stale.get, is_stale) if slot.owner is self),
-            edited_early=_row(slot for slot in self._edited_early if slot in offered),
-            kept=_row([slot for slot in own if slot.fate == KEPT]),
-            discarded=_row([slot for slot in own if slot.fate == DISCARDED]),
+            dense=[slot for slot in offered if slot not in sparse] if sparse else [*offered],
+            sparse=sparse,
+            uncompressed=self._sender.incompressible(offered, warns=is_routine),
+            arrived=[slot for slot in offered if slot.arrival],
+            sent=sent,
+            stale=[slot for slot in stale if slot.owner is self],
+            edited_early=[slot for slot in self._edited_early if slot in offered],
+            kept=[slot for slot in own if slot.fate == KEPT],
+            discarded=[slot for slot in own if slot.fate == DISCARDED],
             most=checksums,
             complement_of_least={slot: LARGEST - number for slot, number in checksums.items()},
-            forms_of_totals=_forms(totals, UNCOMPRESSED),
-            unseen=_row(totals if self._has_waited_in_step else ()),
+            sparse_totals=_sparse_of(totals),
+            unseen=[*totals] if self._has_waited_in_step else [],
         )
 
     def _exchange(self, most: Vote, differs: Vote, stepping: bool) -> None:
@@ -217,26 +205,33 @@ class GradientReducer(Voter):
             columns, largest = [*self.slots, *self._buckets[::-1]], partial(self._largest, "table")
             table = self._own_table(stepping, all_totals=True).of_all_ranks(columns, largest)
             edited = table.edited_unevenly()
-        offered, self._offered, self._sums, self._edited_early = self._offered, {}, {}, []
+        dense, self._offered, self._sums, self._edited_early = self._offered, {}, {}, []
         self._has_waited_in_step = stepping and bool(most.is_in_backward)
         for slot in table.discarded:
             slot.fate = NO_TOTAL  # the others have been told
         table.raise_if_wrong(edited, self.labels)
-        for slot in edited:
-            form = table.forms.get(slot) or table.forms_of_totals.get(slot, DENSE)
-            is_dense_total = slot not in table.forms and form == UNCOMPRESSED
-            if self.op == Sum and not (is_dense_total and self._differs_by_rounding(slot)):
+        for slot in edited if self.op == Sum else ():
+            is_other = slot in table.dense or slot in table.sparse or slot in table.sparse_totals
+            if is_other or not self._differs_by_rounding(slot):
                 raise sum_edited_unevenly(self.labels[slot])
-            table.forms[slot] = form
-        if table.forms or table.sent:
-            if self.op == Sum and len(table.arrived) < len(table.forms):
-                self._refuse_second_sum(offered)
-            self._reduce(table, offered)
-            self._drift = self._drift or DriftCheck(self.labels)
+        if self.op == Sum and len(table.arrived) < len({*table.dense, *table.sparse}):
+            self._refuse_second_sum(dense)
+
+        sparse = {slot: table.sparse_totals.get(slot, 0) for slot in edited} | table.sparse
+        if sparse or differs.gradients:
+            forms = sparse | dict.fromkeys(table.dense, 0)
+            sparse = {slot: form for slot, form in forms.items() if form}
+            terms = {slot: self._term_of(slot, form) for slot, form in forms.items()}
+            dense = {slot: term for slot, term in terms.items() if not term.is_sparse}
+        self._totals.end()
         if most.is_in_backward:
-            self._totals = Watch(self._reduced())
-        else:
-            self._totals.end()
+            self._totals.mark(self._reduced())
+        if dense or sparse or table.sent:
+            storages = make_writable(dense)
+            self._reduce(table, dense, sparse, {*table.uncompressed, *edited})
+            if most.is_in_backward:
+                self._totals.mark(dense, storages)
+            self._drift = self._drift or DriftCheck(self.labels)
         if self._drift is not None:
             self._drift.report(self.process_set)
 
@@ -257,12 +252,12 @@ class GradientReducer(Voter):
             raise second_sum_error()
 
     def _term_of(self, slot: Slot, form: int) -> Tensor:
-        """Gives `.grad` that form, from whatever this rank has, which may be nothing."""
+        """What this rank has, which may be nothing, with so many sparse dimensions."""
         if slot.state is REDUCED:
-            self._share_total(slot)
+            self.share_total(slot)
         parameter = slot.live_parameter()
         term = parameter.grad
-        if form >= DENSE or self._sparse_as_dense:
+        if not form or self._sparse_as_dense:
             term = torch.zeros_like(parameter) if term is None else term.to_dense()
         elif term is None:
             indices = torch.empty((form, 0), dtype=torch.int64, device=parameter.device)
@@ -271,45 +266,30 @@ class GradientReducer(Voter):
         parameter.grad = term
         return term
 
-    def _reduce(self, table: Table, dense: Gradients) -> None:
-        forms, sender = table.forms, self._sender
-        sparse = {slot: form for slot, form in forms.items() if form < DENSE}
-        if sparse or table is not self._table:
-            terms = {slot: self._term_of(slot, form) for slot, form in forms.items()}
-            dense = {slot: term for slot, term in terms.items() if not term.is_sparse}
-        make_writable(dense)
+    def _reduce(
+        self, table: Table, dense: Gradients, sparse: dict[Slot, int], uncompressed: set[Slot]
+    ) -> None:
+        rest, unfit = dense.copy(), uncompressed.union(table.stale, sparse)
         transfers = []
         for bucket in sorted(table.sent, key=self._buckets.index):
             # A rank that has joined cannot tell if it has left a stale bucket behind.
             slots = () if self._joined else bucket.slots
-            current = (s for s in slots if forms.get(s) == DENSE and s not in table.stale)
-            transfers.append(bucket.complete(sender, self.name, {s: dense.pop(s) for s in current}))
-        if dense:
-            compresses = (forms[slot] != UNCOMPRESSED for slot in dense)
-            pending = sender.send(f"{self.name} last bucket", [*dense.values()], compresses)
-            transfers.append((pending, [*dense], dense))
+            current = {slot: rest.pop(slot) for slot in slots if slot in rest and slot not in unfit}
+            transfers.append(bucket.complete(self._sender, self.name, current))
+        if rest:
+            compresses = (slot not in uncompressed for slot in rest)
+            name, urgency = f"{self.name} last bucket", PROMPT if transfers else AWAITED
+            pending = self._sender.send(name, [*rest.values()], compresses, urgency)
+            transfers.append((pending, [*rest], rest))
         receive(transfers, self.labels)
         for slot, form in sparse.items():
-            total = terms[slot]
-            how = total, f"{self.name}.{self.labels[slot]}", self.op, self.process_set
-            if total.is_sparse and self._joined:
-                total = sparse_allreduce_under_join(*how)
-            elif total.is_sparse:
-                total = start_sparse_allreduce(*how, PROMPT).wait()
-            slot.live_parameter().grad = (
-                total.coalesce() if total.is_sparse else total.to_sparse(form)
-            )
+            name = f"{self.name}.{self.labels[slot]}"
+            self._sender.reduce_sparse(name, slot.live_parameter(), form, bool(self._joined))
         if not self._joined:
             self._buckets.follow(table.arrived, self.process_set, partial(self._largest, "order"))
-        for slot in forms:
+        for slot in (*dense, *sparse):
             slot.state, slot.fate, slot.arrival, slot.is_new = REDUCED, KEPT, 0, False
 
 
-def _row(keys: Iterable[object]) -> Row:
-    return dict.fromkeys(keys, 1)
-
-
-def _forms(gradients: Gradients, dense: int) -> Row:
-    return {
-        slot: each.sparse_dim() if each.is_sparse else dense for slot, each in gradients.items()
-    }
+def _sparse_of(gradients: Gradients) -> dict[Slot, int]:
+    return {slot: each.sparse_dim() for slot, each in gradients.items() if each.is_sparse}

@@ -27,6 +27,7 @@ from hpcdl.torch.compression import (
 )
 from hpcdl.torch.gpu import note_use
 from hpcdl.torch.reduction.parameters import Gradients, Slot
+from hpcdl.torch.sparse import sparse_allreduce_under_join, start_sparse_allreduce
 from hpcdl.torch.tensors import operations
 
 Transfer = tuple[Pending, list[Slot], Gradients]
@@ -46,7 +47,7 @@ class Sender:
             flat = torch._utils._flatten_dense_tensors(gradients)  # type: ignore[no-untyped-call]
             flat = self._narrowed(flat).to(copy=len(gradients) == 1)  # one alone is only viewed
             copies = torch._utils._unflatten_dense_tensors(flat, gradients)  # type: ignore[no-untyped-call]
-        pending = self.send(name, list(copies), [True] * len(copies))
+        pending = self.send(name, list(copies), [True] * len(copies), PROMPT)
 
         def finish(_: object) -> Any:
             note_use(flat)
@@ -54,19 +55,21 @@ class Sender:
 
         return Pending(pending.handle, finish)
 
-    def send(self, name: str, tensors: list[Tensor], compresses: Iterable[bool]) -> Pending:
+    def send(
+        self, name: str, tensors: list[Tensor], compresses: Iterable[bool], urgency: int
+    ) -> Pending:
         """In place, unless compressed. The result is the totals."""
         if self.compression is NoneCompressor:
-            return self._allreduce(name, tensors)
+            return self._allreduce(name, tensors, urgency)
         if self.compression in (FP16Compressor, BF16Compressor):
             narrow = [self._narrowed(t.detach()) if c else t for t, c in zip(tensors, compresses)]
-            return self._allreduce(name, narrow)
+            return self._allreduce(name, narrow, urgency)
         compresses = list(compresses)
         packed = [
             self.compression.compress(each.detach()) if chosen else (each, None)
             for each, chosen in zip(tensors, compresses)
         ]
-        pending = self._allreduce(name, [each for each, _ in packed])
+        pending = self._allreduce(name, [each for each, _ in packed], urgency)
 
         def decompress(_: object) -> list[Tensor]:
             for total in (totals := pending.wait()):
@@ -77,6 +80,18 @@ class Sender:
             ]
 
         return Pending(pending.handle, decompress)
+
+    def reduce_sparse(self, name: str, parameter: Tensor, dimensions: int, joined: bool) -> None:
+        """A gradient that is dense has been reduced as such."""
+        total = parameter.grad
+        assert total is not None
+        how = total, name, self.op, self.process_set
+        if not total.is_sparse:
+            parameter.grad = total.to_sparse(dimensions)
+        elif joined:
+            parameter.grad = sparse_allreduce_under_join(*how).coalesce()
+        else:
+            parameter.grad = start_sparse_allreduce(*how, PROMPT).wait().coalesce()
 
     def incompressible(self, gradients: Gradients, warns: bool) -> list[Slot]:
         """Those that float16 would spoil. To warn of single lost values makes a GPU's host wait."""
@@ -97,10 +112,10 @@ class Sender:
             return tensor.half() if is_wide(tensor) else tensor
         return BF16Compressor.compress(tensor)[0] if self.compression is BF16Compressor else tensor
 
-    def _allreduce(self, name: str, tensors: list[Tensor]) -> Pending:
+    def _allreduce(self, name: str, tensors: list[Tensor], urgency: int) -> Pending:
         factors = 1 / self.predivide_factor, self.predivide_factor
         pending: Pending = operations.allreduce(
-            tensors, name, self.op, *factors, self.process_set, PROMPT, in_place=True, single=False
+            tensors, name, self.op, *factors, self.process_set, urgency, True, False
         )
         return pending
 

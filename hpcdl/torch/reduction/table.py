@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
@@ -12,43 +11,38 @@ from hpcdl.common.errors import MismatchError
 from hpcdl.runtime.training.checksums import ranks_differ
 from hpcdl.torch.reduction.parameters import Slot
 
-Row = dict[Any, int]
-"""By slot or bucket. What is not listed is 0."""
-
-# The form of a gradient is a sparse one's number of sparse dimensions, or one of these.
-DENSE, UNCOMPRESSED = 254, 255
-
-_column_of = operator.attrgetter("column")
-
 
 class Table(NamedTuple):
-    forms: Row
-    """Of the gradients that have to be reduced."""
-    arrived: Row
+    dense: Collection[Slot]
+    sparse: dict[Slot, int]
+    """The gradients that have to be reduced. A sparse one has its number of sparse dimensions."""
+    uncompressed: Collection[Slot]
+    arrived: Collection[Slot]
     """Those from a backward pass, and not merely set by hand."""
-    sent: Row
+    sent: Collection[Any]
     """The buckets that have left."""
-    stale: Row
+    stale: Collection[Slot]
     """What has changed since its bucket left."""
-    edited_early: Row
+    edited_early: Collection[Slot]
     """What the program has changed after `backward()`, although it was not final."""
-    kept: Row
-    discarded: Row
-    most: Row
-    """With the next, the bounds of the totals' checksums."""
-    complement_of_least: Row
-    forms_of_totals: Row
-    unseen: Row
+    kept: Collection[Slot]
+    discarded: Collection[Slot]
+    most: dict[Slot, int]
+    complement_of_least: dict[Slot, int]
+    """The bounds of the totals' checksums."""
+    sparse_totals: dict[Slot, int]
+    unseen: Collection[Slot]
     """The totals that came while the rank waited in `step()`, where its program cannot act."""
 
     def digest(self) -> int:
         """Python hashes integers alike in every process."""
-        return hash(tuple((*map(_column_of, row), *row.values()) for row in self)) % 2**32
+        rows = ((*[each.column for each in row], *_values_of(row, ())) for row in self)
+        return hash(tuple(rows)) % 2**32
 
     def of_all_ranks(self, columns: Sequence[Any], largest: Callable[[Any], Any]) -> Table:
         numbers = np.zeros((len(self), len(columns)), np.int64)
         for line, row in zip(numbers, self):
-            line[[*map(_column_of, row)]] = [*row.values()]
+            line[[each.column for each in row]] = _values_of(row, 1)
         lines = largest(numbers).tolist()
         return Table(*({key: n for key, n in zip(columns, line) if n} for line in lines))
 
@@ -62,19 +56,23 @@ class Table(NamedTuple):
                 f"the gradient of '{labels[slot]}' was changed while it was being reduced; "
                 "call optimizer.synchronize() on all ranks first"
             )
-        for slot in filter(self.kept.get, self.discarded):
+        for slot in filter(set(self.discarded).__contains__, self.kept if self.discarded else ()):
             raise MismatchError(
                 f"some ranks discarded the gradient of '{labels[slot]}' after it was reduced, and "
                 "others kept it with those ranks' share inside. All ranks have to discard a "
                 "backward pass together; for a gradient that only one rank wants, use "
                 "torch.autograd.grad()"
             )
-        for slot in filter(self.unseen.get, edited):
+        for slot in filter(self.unseen.__contains__, edited):
             raise MismatchError(
                 f"the gradient of '{labels[slot]}' was changed, as by clipping, while a rank that "
                 "had run fewer backward passes was in step() already. Call "
                 "optimizer.synchronize() on all ranks before the change"
             )
+
+
+def _values_of(row: Collection[Any], otherwise: Any) -> Any:
+    return [*row.values()] if isinstance(row, dict) else otherwise
 
 
 def sum_edited_unevenly(label: str) -> MismatchError:

@@ -24,7 +24,7 @@ from hpcdl.common.errors import MismatchError, StoppedError
 from hpcdl.runtime import session
 from hpcdl.runtime.ops import arrays
 from hpcdl.runtime.ops.handles import Pending
-from hpcdl.runtime.ops.operations import BLOCKING, PROMPT, Max
+from hpcdl.runtime.ops.operations import AWAITED, BLOCKING, PROMPT, Max
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.training.checksums import bounds, ranks_differ
 from hpcdl.torch.gpu import note_thread
@@ -82,16 +82,13 @@ class Voter(ABC):
         """How many ranks had, at the latest exchange."""
         self._zero_grads = 0
         self._drift: DriftCheck | None = None
-        self._pass, self._listens = -1, False
-        """Autograd's latest pass, and whether its gradients are for the other ranks."""
+        self.current_pass = self._ignored_pass = -1
+        self.awaited: dict[Slot, Any] = {}
+        """The gradients that have yet to fill a bucket in this pass."""
 
     @property
     def name(self) -> str:
         return self._identity.name
-
-    @abstractmethod
-    def note_gradient(self, slot: Slot) -> None:
-        """Just before autograd accumulates it, or would."""
 
     @abstractmethod
     def _offer(self, stepping: bool) -> int:
@@ -99,6 +96,12 @@ class Voter(ABC):
 
     @abstractmethod
     def _exchange(self, most: Vote, differs: Vote, stepping: bool) -> None: ...
+
+    def share_total(self, slot: Slot) -> None:  # noqa: B027
+        """Before more is accumulated on top of it."""
+
+    def fill_bucket(self, slot: Slot) -> None:  # noqa: B027
+        """Before an awaited gradient is accumulated."""
 
     def _begin_pass(self) -> None:  # noqa: B027
         """Before the first gradient of an outermost backward pass."""
@@ -158,19 +161,24 @@ class Voter(ABC):
     def _sample_of_weights(self) -> int:
         return sample_of(slot.parameter() for slot in self.slots)
 
-    def _enter_pass(self) -> None:
+    def enter_pass(self) -> bool:
+        """Returns whether the gradients of autograd's current pass are for the other ranks."""
         with _entering:  # a pass has a thread for each device
-            accumulates = backward.is_accumulating()
-            self.is_accumulating |= accumulates
-            if accumulates and self not in _in_this_pass:
-                self.look_for_parameters()
-                self._begin_pass()
-            self._listens = accumulates and self.has_peers()
-            if self._listens:
-                self.note_use()
-                _in_this_pass[self] = None
-                _backward_end.watch()
-            self._pass = backward.current_pass()
+            if backward.current_pass() == self._ignored_pass:
+                return False
+            if backward.is_accumulating():
+                self.is_accumulating = True
+                if self not in _in_this_pass:
+                    self.look_for_parameters()
+                    self._begin_pass()
+                if self.has_peers():
+                    self.note_use()
+                    _in_this_pass[self] = None
+                    _backward_end.watch()
+                    self.current_pass = backward.current_pass()
+                    return True
+            self._ignored_pass = backward.current_pass()
+            return False
 
     def synchronize(self) -> None:
         self.passes = 0
@@ -236,7 +244,9 @@ class Voter(ABC):
                 weights=self._drift and self._drift.checksum,
                 **self._identity.introduction,
             )
-        self._vote = self._largest("vote", vote.encoded(), PROMPT)
+        self._vote = self._largest(
+            "vote", vote.encoded(), AWAITED if place is Place.STEP else PROMPT
+        )
 
     def _count(self, place: Place) -> bool:
         """Returns whether an exchange has run. Casts another vote if this rank has to go on."""
@@ -303,7 +313,6 @@ def _end_backward_pass() -> None:
     touched = sorted(_in_this_pass, key=lambda each: (each.process_set.ranks, each.name))
     _in_this_pass.clear()
     for voter in touched:
-        voter.look_for_parameters()
         voter.passes += 1
     due = [each for each in touched if each.passes >= each.passes_per_step and each.has_peers()]
     if due:
