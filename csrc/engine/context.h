@@ -22,7 +22,6 @@ struct EngineOptions {
   std::function<void()> before_data;  // tests strike here, between a match and its data
   StallLimits stall_limits;
   std::function<StackTrace()> read_stack;  // for stall reports; may be null
-  // Waking the worker for every small gradient would cost more than overlapping it saves.
 
   // Equal on all ranks.
   size_t chunk_bytes = 0;

@@ -40,8 +40,11 @@ class Waiter {
     }
 
     // Yielding hands the core to a peer when ranks outnumber cores, and costs little otherwise.
-    // Some MPIs move data only while they are polled.
-    const auto yield_time = polled_ && awaited == Awaited::Data ? 20ms : core_is_free ? 1ms : 0ms;
+    // Some MPIs move data only while they are polled. Beside a program that computes, that may last
+    // as long as a fast network takes over a window.
+    const bool moves_data = polled_ && awaited == Awaited::Data;
+    const std::chrono::microseconds yield_time =
+        core_is_free ? (moves_data ? 20ms : 1ms) : (moves_data ? 200us : 0us);
     for (auto now = Clock::now(); now - start < yield_time && (polled_ || now > crowded_until_);) {
       sched_yield();
       // A busy stranger keeps a yielded core for its whole time slice, but gives way to a wake-up.

@@ -117,7 +117,7 @@ GROUPS: dict[str, list[Variable]] = {
         ),
     ],
     "Not needed: tensors of any size are fused as they pass through fixed chunks. "
-    "`HPCDL_FUSION_BYTES` says how many bytes of gradients gather first.": [
+    "`HPCDL_FUSION_BYTES` sets the size of PyTorch's buckets.": [
         _valued(
             "FUSION_THRESHOLD", MEBIBYTES, "params.fusion_threshold_mb", "--fusion-threshold-mb"
         ),

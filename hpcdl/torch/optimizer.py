@@ -145,7 +145,7 @@ class _DistributedOptimizer(Optimizer):
         self._adopt_parameters()
         for slot in self._reducer.slots:
             slot.discard()
-        for reducer in self._gradient_reducers() or [self._reducer]:
+        for reducer in tuple(self._gradient_reducers()) or (self._reducer,):
             reducer.note_zero_grad()
         super().zero_grad(*args, **kwargs)
 

@@ -125,7 +125,9 @@ TEST(joined_ranks_add_nothing_until_all_have_joined) {
   run_on(all_topologies(), [](Rank& me) {
     for (int epoch = 0; epoch < 2; ++epoch) {
       for (int step = 0; step < me.rank; ++step) {
-        CHECK(me.run({Kind::Allreduce, Values(100, 1)}) == Values(100, me.size - 1 - step));
+        const Call call = me.start({Kind::Allreduce, Values(100, 1)}, Urgency::Blocking);
+        CHECK(call.result() == Values(100, me.size - 1 - step));
+        CHECK(call.operation->joined_ranks == static_cast<size_t>(step + 1));
       }
       const Call join = me.start({Kind::Join}, Urgency::Blocking);
       join.result();
@@ -176,6 +178,28 @@ TEST(a_wait_gives_way_to_a_peer_that_is_blocked_elsewhere) {
       CHECK(!me.engine.wait_or_give_way({gradient.handle}));
       CHECK(me.run({Kind::Allreduce, {1}, "loss"}, loss_set) == Values{4});
       CHECK(gradient.result() == Values{8});
+    }
+  });
+}
+
+TEST(an_amended_input_counts_exactly_if_it_came_before_the_match) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    const Values amended(20, 100);
+    const std::string_view bytes(reinterpret_cast<const char*>(amended.data()),
+                                 amended.size() * sizeof amended[0]);
+    for (int trial = 0; trial < 50; ++trial) {
+      if (trial == 0 && me.rank > 0) me.barrier();  // so the first is amended in time
+      Call call(Kind::Allreduce, Values(amended.size(), 1), "vote");
+      call.output = call.input;
+      call.tensor().input = call.tensor().output = reinterpret_cast<char*>(call.output.data());
+      const Call vote = me.start(std::move(call));
+      const bool in_time = vote.handle.queue->amend(*vote.operation, bytes);
+      if (trial == 0 && me.rank == 0) {
+        CHECK(in_time);
+        me.barrier();
+      }
+      const Values total = me.run({Kind::Allreduce, Values(1, in_time ? 100 : 1)});
+      CHECK(vote.result() == Values(amended.size(), total[0]));
     }
   });
 }

@@ -1,7 +1,11 @@
 """PyTorch on the simulated GPU. The cases share a job, since importing torch takes longer."""
 
+import contextlib
+import io
+import os
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import simulated_gpu
 import torch
@@ -10,8 +14,9 @@ import torch_on_simulated_gpu  # noqa: F401
 from harness import RANK
 
 import hpcdl.torch as hvd
-from hpcdl.torch.reduction.fingerprint import fingerprint, fingerprints
-from hpcdl.torch.tensors import operations
+from hpcdl.torch.gpu import cuda
+from hpcdl.torch.reduction import fingerprint as fingerprinting
+from hpcdl.torch.reduction.fingerprint import _start_on_gpu, fingerprint, fingerprints
 
 
 def float16_is_given_up_only_where_the_route_would_spoil_it():
@@ -44,28 +49,62 @@ def checksums_see_each_bit_and_its_place_but_not_the_address():
         assert len({0, *numbers[:4]}) == 5 and numbers[4:7] == [numbers[0], 0, 0]
 
 
-def a_gradient_is_sent_on_the_stream_that_made_it():
-    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(3)))
-    made_on, sent_on = {}, {}
-    for name, weight in model.named_parameters():
-        made_on[name] = stream = simulated_gpu.new_stream()
+def wrapped_layers(count, streams=()):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(count)))
+    for layer, stream in zip(model, streams):
         # As autograd does for a layer that ran on a side stream.
-        weight.register_hook(lambda _, stream=stream: simulated_gpu.set_stream(stream))
-    optimizer = torch.optim.SGD(model.parameters(), 1)
-    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-    allreduce = operations.allreduce_in_place
+        layer.weight.register_hook(lambda _, stream=stream: simulated_gpu.set_stream(stream))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    return model, hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
-    def spy(tensor, name, *rest):
-        if name.endswith("weight"):
-            sent_on[name[-8:]] = simulated_gpu.current_stream()
-        return allreduce(tensor, name, *rest)
 
-    operations.allreduce_in_place = spy
-    for _ in range(2):
-        optimizer.zero_grad()
-        model(torch.ones(2)).sum().backward()
-        optimizer.step()
-    assert sent_on == made_on
+def take_step(model, optimizer, after_backward=lambda: None):
+    optimizer.zero_grad()
+    model(torch.ones(2)).sum().backward()
+    after_backward()
+    optimizer.step()
+
+
+@mock.patch.dict(os.environ, HPCDL_FUSION_BYTES="32")  # two gradients
+def a_bucket_leaves_after_the_streams_that_made_its_gradients():
+    streams = [simulated_gpu.new_stream() for _ in range(4)]
+    model, optimizer = wrapped_layers(4, streams)
+    take_step(model, optimizer)
+    followed = []
+    note = lambda _, stream: followed.append((simulated_gpu.current_stream(), stream))  # noqa: E731
+    with mock.patch.object(cuda, "follow", note):
+        take_step(model, optimizer)
+    assert followed[0] == (streams[2], streams[3])
+
+
+def the_host_reads_checksums_only_of_gradients_that_were_touched():
+    model, optimizer = wrapped_layers(3)
+    gradient = lambda: model[1].weight.grad  # noqa: E731
+    with mock.patch.dict(os.environ, HPCDL_DRIFT_CHECK="0"):
+        take_step(model, optimizer)
+    for edit, expected in [
+        (lambda: None, 0),
+        (lambda: gradient().norm(), 0),
+        (lambda: gradient().data.mul_(0.5), 1),
+    ]:
+        with mock.patch.object(fingerprinting, "_start_on_gpu", wraps=_start_on_gpu) as start:
+            take_step(model, optimizer, edit)
+        assert sum(len(call.args[0]) for call in start.call_args_list) == expected
+    take_step(model, optimizer, lambda: gradient().data.fill_(RANK))
+    assert (gradient() == 0.5).all()
+
+
+def drift_is_reported_from_checksums_that_are_steps_old():
+    model, optimizer = wrapped_layers(3)
+    model[1].weight.data[0, 0] += RANK
+    with contextlib.redirect_stderr(io.StringIO()) as output:
+        for _ in range(16):
+            take_step(model, optimizer)
+            assert not output.getvalue()
+        for _ in range(2):
+            take_step(model, optimizer)
+    assert RANK > 0 or "1.weight on ranks [1]" in output.getvalue()
 
 
 def a_device_id_is_accepted():
@@ -82,6 +121,8 @@ checksums_see_each_bit_and_its_place_but_not_the_address()  # before anything ha
 runpy.run_path(str(Path(__file__).with_name("train.py")))
 dist.destroy_process_group()
 float16_is_given_up_only_where_the_route_would_spoil_it()
+the_host_reads_checksums_only_of_gradients_that_were_touched()
+drift_is_reported_from_checksums_that_are_steps_old()
 if hvd.gpu_route() == "nccl":
-    a_gradient_is_sent_on_the_stream_that_made_it()
+    a_bucket_leaves_after_the_streams_that_made_its_gradients()
     a_device_id_is_accepted()

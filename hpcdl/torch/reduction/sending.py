@@ -129,9 +129,9 @@ def receive(transfers: list[Transfer], labels: dict[Slot, str]) -> None:
                 totals = pending.wait()
             targets = list(map(wanted.get, slots, totals))
             if any(map(operator.is_not, targets, totals)):
-                pairs = (pair for pair in zip(targets, totals) if pair[0] is not pair[1])
+                into, of = zip(*(pair for pair in zip(targets, totals) if pair[0] is not pair[1]))
                 with torch.no_grad():
-                    torch._foreach_copy_(*map(list, zip(*pairs)))
+                    torch._foreach_copy_(into, of)
     finally:
         for pending, _, _ in transfers:  # none may go on writing, or keep its name
             with contextlib.suppress(CollectiveError):

@@ -241,7 +241,7 @@ class Voter(ABC):
                 is_in_backward=place is Place.BACKWARD,
                 labels=self._checksum_of_labels,
                 gradients=self._offer(place is Place.STEP),
-                weights=self._drift and self._drift.checksum,
+                weights=self._drift.checksum if self._drift else None,
                 **self._identity.introduction,
             )
         self._vote = self._largest(
@@ -288,12 +288,12 @@ def _vote_unless_deadlocked(voters: list[Voter], place: Place) -> list[Voter]:
     while votes := {voter: voter._vote.handle for voter in voters if voter._vote is not None}:
         session.current().engine.wait_or_give_way([*votes.values()])
         # To take one out of its turn, a rank leaves the earlier ones.
-        voter = next((each for each in votes if not votes[each].amend(_HAS_LEFT)), None)
-        if voter is None:
+        matched = next((each for each in votes if not votes[each].amend(_HAS_LEFT)), None)
+        if matched is None:
             break
         try:
-            with voter.deferring_stop():
-                exchanged += [voter] if voter._count(place) else []
+            with matched.deferring_stop():
+                exchanged += [matched] if matched._count(place) else []
         except (MismatchError, AssertionError) as error:
             errors.append(error)  # the other votes are cast, and promise an exchange
     if errors:

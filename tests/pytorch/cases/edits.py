@@ -151,6 +151,29 @@ def add_through_numpy(each, term):
 case_edits_through_numpy = editing(add_through_numpy, [5])
 
 
+@equals_one_process
+def case_a_total_of_zeros_is_not_taken_for_a_discarded_one(setting):
+    model = make_model()
+    optimizer = sgd(setting, model)
+    model[4].bias.register_hook(torch.zeros_like)
+    setting.loss(model, 0).backward()
+    model[4].bias.grad.add_(sum(setting.ranks) / len(setting.ranks))
+    optimizer.step()
+    return model
+
+
+@equals_one_process
+def case_a_sum_that_the_last_pass_misses_is_clipped_once(setting):
+    model = make_model()
+    optimizer = sgd(setting, model, op=hvd.Sum, backward_passes_per_step=2)
+    model[4].bias.grad = torch.full((2,), float(len(setting.ranks)))
+    for step in range(2):
+        setting.as_sum(setting.loss(model[:3], step)).backward()
+    nn.utils.clip_grad_value_(model.parameters(), 0.01)
+    optimizer.step()
+    return model
+
+
 def case_edits_of_a_sum_that_differ_raise_on_all_ranks():
     for passes_afterwards, through_data in itertools.product((0, 1), repeat=2):
         model = make_model()

@@ -157,6 +157,20 @@ def case_an_optimizer_outlives_the_job(setting):
     return train(setting, model, optimizer)
 
 
+@equals_one_process
+def case_a_backward_pass_that_raised_does_not_outlive_the_job(setting):
+    abandoned, model = make_model(), make_model()
+    sgd(setting, abandoned)
+    abandoned[0].weight.register_hook(lambda _: 1 / 0)
+    with raises(ZeroDivisionError):
+        abandoned(batch_of(0, 0)).sum().backward()
+    if hvd.rank() == 0:
+        abandoned.zero_grad()
+    hvd.shutdown()
+    hvd.init()
+    return train(setting, model, sgd(setting, model), after_backward=clipping(model))
+
+
 def case_a_sparse_embedding_under_join():
     def make():
         torch.manual_seed(0)
