@@ -35,6 +35,12 @@ def run(route, program, start=START, **options):
 
 def test_how_often_a_step_makes_the_host_wait():
     program = """
+        def wait_for_event(event, wait=torch.cuda.Event.synchronize):
+            warnings.warn("called a synchronizing method of an event")  # torch's mode misses it
+            wait(event)
+
+        torch.cuda.Event.synchronize, torch.cuda.Event.query = wait_for_event, lambda _: False
+
         def waits(model, optimizer, clip=False):
             batch = torch.ones(2, 8, device="cuda")
             for step in range(6):  # the sixth does not look for values that float16 loses

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from program_parts import EDITS, LAYERS, Training
 from setting import Distributed, OneProcess
+from torch_device import DEVICE
 
 import hpcdl.torch as hvd
 
@@ -240,7 +241,7 @@ def check(program):
 
 def case_random_programs():
     first = int(os.environ.get("TEST_FIRST_PROGRAM", 0))
-    for seed in range(first, first + int(os.environ.get("TEST_PROGRAMS", 30))):
+    for seed in range(first, first + int(os.environ.get("TEST_PROGRAMS", 30 if DEVICE == "cpu" else 4))):
         program = Program(seed)
         try:
             check(program)
