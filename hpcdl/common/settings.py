@@ -180,8 +180,7 @@ DRIFT_CHECK = Setting(
     "DRIFT_CHECK",
     1,
     _SWITCH,
-    "Whether PyTorch's optimizer [reports weights](pytorch.md#drift) that differ between ranks. "
-    "All ranks must agree.",
+    "Whether PyTorch's optimizer [reports weights](pytorch.md#drift) that differ between ranks.",
 )
 CACHE_CAPACITY = Setting(
     "CACHE_CAPACITY",

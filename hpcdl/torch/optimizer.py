@@ -117,7 +117,7 @@ class _DistributedOptimizer(Optimizer):
             self._adopt_parameters()
             arguments = args if closure is None else (closure, *args)
             loss = self._reducer.step(lambda: local_step(*arguments, **kwargs))
-            self._reducer.is_accumulating = False
+            self._reducer.note_step()
             return loss
 
         self._adopt_parameters()
@@ -256,9 +256,9 @@ def DistributedOptimizer(
 ) -> _DistributedOptimizer:
     """Returns an optimizer of the same class that steps with all ranks' gradients.
 
-    Gradients travel during the backward pass, and are final when the last of
-    `backward_passes_per_step` returns; with `wait_in_backward=False`, after `synchronize()`.
-    `groups` and `num_groups` are checked, but hpcdl fuses by itself.
+    Gradients are final when the last of `backward_passes_per_step` returns; with
+    `wait_in_backward=False`, after `synchronize()`. `groups` and `num_groups` are checked, but
+    hpcdl makes its own buckets.
     """
     _check_optimizer(optimizer)
     check_reduction(op, gradient_predivide_factor, process_set)

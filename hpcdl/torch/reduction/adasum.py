@@ -13,7 +13,6 @@ from hpcdl.common.errors import CollectiveError
 from hpcdl.runtime.ops.operations import BLOCKING, Adasum
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.training.gradients import naming_tensors
-from hpcdl.torch.reduction.drift import DriftCheck
 from hpcdl.torch.reduction.parameters import gradients_of
 from hpcdl.torch.reduction.voting import Vote, Voter
 from hpcdl.torch.tensors import operations
@@ -49,8 +48,6 @@ class UpdateReducer(Voter):
             return local_step()
         self.raise_if_stopped()
         self.note_use()
-        self._drift = drift = self._drift or DriftCheck(self.labels)
-        drift.look()
         trained = {
             self.labels[slot]: parameter
             for slot in self.slots
@@ -68,7 +65,6 @@ class UpdateReducer(Voter):
                 raise
             for parameter, start, total in zip(trained.values(), starts, totals):
                 parameter.copy_(start.add_(total))
-        drift.report(self.process_set)
         return loss
 
     def _combine(self, trained: dict[str, Tensor], starts: list[Tensor]) -> Iterator[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Callable
 
 import torch
@@ -17,6 +18,16 @@ def is_accumulating() -> bool:
         return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node()))
     except RuntimeError:  # its answer under autograd.grad()
         return False
+
+
+def refuse_compiled_autograd() -> None:
+    """It calls the hooks before it accumulates, and has no end of the pass to wait at."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    if getattr(module, "in_compiled_autograd_region", False):
+        raise RuntimeError(
+            "DistributedOptimizer cannot follow a backward pass under compiled autograd. Turn "
+            "torch._dynamo.config.compiled_autograd off; torch.compile works without it"
+        )
 
 
 def after_accumulation(action: Callable[[], None]) -> None:

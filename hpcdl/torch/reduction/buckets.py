@@ -51,7 +51,7 @@ class Bucket:
             for stream in self.streams - {cuda.current_stream(self.gpu)}:
                 cuda.follow(self.gpu, stream)
         self.pending = self._send(sender, name, gradients)
-        self.watch = Watch(gradients).mark(gradients)
+        self.watch = Watch(gradients)
         for slot in self.slots:
             slot.state = IN_FLIGHT
 
@@ -130,4 +130,4 @@ def plan_buckets(arrivals: Gradients, process_set: ProcessSet, wanted_bytes: int
             buckets.append(bucket)
         bucket.slots.append(slot)
         filling[kind], later_bytes = (bucket, filled + size, limit), later_bytes + size
-    return buckets[:0:-1]
+    return list(reversed(buckets[1:]))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from hpcdl.common import settings
-from hpcdl.common.errors import DriftError
+from hpcdl.common.errors import DriftError, MismatchError
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.training.checksums import LARGEST
 from hpcdl.torch.consistency import check_consistency
@@ -24,44 +24,58 @@ _GPU_DELAY = 16
 
 
 class DriftCheck:
+    """Checksums that differ only lead to a full comparison, after which the parts begin anew. So
+    ranks that have lost count of each other's steps, as through `join()`, find together again.
+    """
+
     def __init__(self, labels: dict[Slot, str]) -> None:
-        slots = sorted(labels, key=labels.__getitem__) if settings.DRIFT_CHECK.get() else []
-        self._labels = {slot: labels[slot] for slot in slots}
-        self._parts = self._each_part()
-        self._started: deque[Reader] = deque()
+        self._labels = dict(sorted(labels.items(), key=lambda pair: pair[1]))
+        self._is_on = settings.DRIFT_CHECK.get()
+        self._reported: set[str] = set()
+        self._steps_between_rechecks = _PARTS
+        """Reported weights are left out of the parts, until a recheck finds them equal."""
+        self._begin_anew()
         self.checksum: int | None = None
-        """For the coming step's vote."""
-        self._has_looked = False
-        self._differs = False
+        """For the votes before the next step."""
+        self.has_differed = False
 
-    def look(self) -> None:
-        """While the weights should be equal. Only the first call before a step's vote counts."""
-        if self._has_looked:
-            return
-        self._has_looked, part = True, next(self._parts)
-        self._started.append(start_fingerprints(part))
-        is_due = len(self._started) > _GPU_DELAY or not any(each.is_cuda for each in part)
-        self.checksum = hash(tuple(self._started.popleft()())) % LARGEST if is_due else None
+    def after_step(self, process_set: ProcessSet) -> None:
+        """Only now: between steps, a program may give each rank other weights for a while."""
+        if self.has_differed:
+            self.has_differed = False
+            self._compare_all(process_set)
+            self._begin_anew()
+        self._steps += 1
+        if self._reported and self._steps > self._steps_between_rechecks:
+            self.checksum = process_set.rank()
+        elif self._is_on:
+            part = next(self._parts)
+            self._started.append(start_fingerprints(part))
+            is_due = len(self._started) > _GPU_DELAY or not any(each.is_cuda for each in part)
+            self.checksum = hash(tuple(self._started.popleft()())) % LARGEST if is_due else None
 
-    def note_vote(self, differs: bool) -> None:
-        self._differs, self._has_looked, self.checksum = differs, False, None
+    def _begin_anew(self) -> None:
+        self._steps, self._parts = 0, self._each_part()
+        self._started: deque[Reader] = deque()
 
-    def report(self, process_set: ProcessSet) -> None:
-        """While the weights should be equal. Those that are reported are not checked again."""
-        if not self._differs:
-            return
-        self._differs, labels = False, self._labels
+    def _compare_all(self, process_set: ProcessSet) -> None:
+        weights = {label: slot.parameter() for slot, label in self._labels.items()}
         try:
-            check_consistency({labels[s]: s.parameter() for s in labels}, None, process_set)
+            check_consistency(weights, None, process_set)
+            self._reported, self._steps_between_rechecks = set(), _PARTS
         except DriftError as error:
-            self._labels = {slot: name for slot, name in labels.items() if name not in error.ranks}
-            if process_set.rank() == 0:  # not as a warning, which many scripts filter out
+            if self._reported >= error.ranks.keys():
+                self._steps_between_rechecks *= 2
+            elif process_set.rank() == 0:  # not as a warning, which many scripts filter out
                 print(f"hpcdl: the replicas have drifted apart; {error}", file=sys.stderr)
-        self._parts, self._started = self._each_part(), deque()
+            self._reported = set(error.ranks)
+        except MismatchError:  # a rank has joined since the vote
+            pass
 
     def _each_part(self) -> Iterator[list[Tensor]]:
         while True:
-            sizes = {slot: _size_of(slot.parameter()) for slot in self._labels}
+            slots = (slot for slot, label in self._labels.items() if label not in self._reported)
+            sizes = {slot: _size_of(slot.parameter()) for slot in slots}
             room = length = max(sum(sizes.values()) // _PARTS + 1, _SMALLEST_PART)
             pieces: list[tuple[Slot, slice]] = []
             for slot, size in sizes.items():

@@ -12,6 +12,7 @@ import functools
 import operator
 from collections.abc import Iterable
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,30 +24,24 @@ from hpcdl.torch.reduction.parameters import Gradients, Slot, gradients_of
 _is_marked = getattr(torch._C, "_is_cow_tensor", lambda _: False)
 
 
-class Watch:
-    def __init__(self, remembered: Gradients | None = None) -> None:
-        """All gradients are suspects until they are marked."""
-        gradients = remembered or {}
-        self._versions = {slot: each._version for slot, each in gradients.items()}
-        self._read_checksums = start_fingerprints(gradients.values())
-        self._identities: dict[Slot, int] = {}
-        self._marked_on_gpu: list[Slot] = []
+class Marks:
+    """All gradients are suspects until they are marked."""
 
-    def mark(self, gradients: Gradients, storages: list[int] | None = None) -> Watch:
+    def __init__(self) -> None:
+        self._identities: dict[Slot, int] = {}
+
+    def add(self, gradients: Gradients, storages: list[int] | None = None) -> None:
         """Not where the program may have had a pointer for long, as NumPy does."""
         if storages is None:  # a new one's other user may be autograd, and only for now
-            pairs = zip(gradients, sole_storages(gradients))
-            storages = [storage or slot.is_new * id(slot) for slot, storage in pairs]
+            pairs = zip(gradients.items(), sole_storages(gradients))
+            storages = [sole or (id(each) if slot.is_new else 0) for (slot, each), sole in pairs]
+        _guard_against_marks()
         self._identities.update(compress(zip(gradients, map(id, gradients.values())), storages))
-        for slot in dict(compress(zip(storages, gradients), storages)).values():
-            if not (tensor := gradients[slot]).is_cpu:
-                _unmark_in_record_stream()
-                self._marked_on_gpu.append(slot)
+        for tensor in dict(compress(zip(storages, gradients.values()), storages)).values():
             try:  # noqa: SIM105 - this is quicker
                 tensor._lazy_clone()
             except (RuntimeError, AttributeError):  # memory that is not torch's, or an old torch
                 pass
-        return self
 
     def suspects(self, gradients: Gradients) -> Gradients:
         tensors = gradients.values()
@@ -57,12 +52,29 @@ class Watch:
         pairs = zip(gradients.items(), same)
         return {slot: each for (slot, each), known in pairs if not (known and _has_mark(each))}
 
+    def remove(self) -> None:
+        for gradient in gradients_of(self._identities).values():
+            if not gradient.is_sparse:
+                gradient.data_ptr()
+        self._identities = {}
+
+
+class Watch:
+    """Remembers gradients as they are now."""
+
+    def __init__(self, gradients: Gradients, marks_them: bool = True) -> None:
+        self._versions = {slot: each._version for slot, each in gradients.items()}
+        self._read_checksums = start_fingerprints(gradients.values())
+        self._marks = Marks()
+        if marks_them:
+            self._marks.add(gradients)
+
     def changed(self, slots: Iterable[Slot]) -> dict[Slot, int]:
         """Of these that it remembers, with their checksums now. None counts as zeros."""
         slots = [slot for slot in slots if slot in self._versions]
         gradients = gradients_of(slots)
         found = {slot: 0 for slot in slots if slot not in gradients}
-        suspects = self.suspects(gradients)
+        suspects = self._marks.suspects(gradients)
         before = dict(zip(self._versions, self._read_checksums())) if suspects else {}
         for (slot, each), now in zip(suspects.items(), fingerprints(suspects.values())):
             # Clipping counts even where it changes nothing. But slices share one version.
@@ -71,29 +83,27 @@ class Watch:
                 found[slot] = now
         return found
 
-    def end(self) -> None:
-        for gradient in gradients_of(self._marked_on_gpu).values():
-            _unmark(gradient)
-        self._identities, self._marked_on_gpu = {}, []
-
 
 def _has_mark(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_sparse and _is_marked(tensor)
 
 
-def _unmark(tensor: Tensor) -> None:
-    if _has_mark(tensor):
-        tensor.data_ptr()
-
-
 @functools.cache
-def _unmark_in_record_stream() -> None:
-    """torch's allocator does not know marked memory for its own, and would ignore the call."""
-    original = Tensor.record_stream
+def _guard_against_marks() -> None:
+    """torch would ignore `record_stream` on marked memory, and fail after resizing it."""
+    record, resize = Tensor.record_stream, torch.UntypedStorage.resize_
 
-    @functools.wraps(original)
+    @functools.wraps(record)
     def record_stream(tensor: Tensor, stream: torch.Stream) -> None:
-        _unmark(tensor)
-        original(tensor, stream)
+        if _has_mark(tensor):
+            tensor.data_ptr()
+        record(tensor, stream)
+
+    @functools.wraps(resize)
+    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+        with contextlib.suppress(RuntimeError):  # a fake tensor's
+            storage.data_ptr()
+        return resize(storage, size)
 
     Tensor.record_stream = record_stream  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
 from hpcdl.torch.reduction.backward import current_pass
 
@@ -84,6 +85,7 @@ class Slot:
         if self.fate == KEPT:
             self.fate = DISCARDED
 
+    @unserializable_hook  # type: ignore[untyped-decorator]
     def _before_accumulation(self, gradient: Tensor | None) -> None:
         """All the Python that a gradient runs, unless it is the first or belongs to a bucket."""
         owner = self.owner

@@ -8,6 +8,7 @@ first divided among the ranks.
 from __future__ import annotations
 
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -16,14 +17,14 @@ from torch import Tensor
 from hpcdl.common.errors import StoppedError
 from hpcdl.runtime import session
 from hpcdl.runtime.ops.operations import AWAITED, BLOCKING, PROMPT, Max, Sum
-from hpcdl.runtime.training.checksums import LARGEST
+from hpcdl.runtime.training.checksums import LARGEST, bounds, ranks_differ
 from hpcdl.runtime.training.gradients import second_sum_error
+from hpcdl.torch.dynamo import never_compiled
 from hpcdl.torch.reduction import by_hand
 from hpcdl.torch.reduction.aliasing import make_writable
 from hpcdl.torch.reduction.backward import after_accumulation
 from hpcdl.torch.reduction.buckets import Bucket, Buckets
-from hpcdl.torch.reduction.drift import DriftCheck
-from hpcdl.torch.reduction.edits import Watch
+from hpcdl.torch.reduction.edits import Marks, Watch
 from hpcdl.torch.reduction.fingerprint import fingerprint, fingerprints
 from hpcdl.torch.reduction.parameters import (
     DISCARDED,
@@ -37,7 +38,7 @@ from hpcdl.torch.reduction.parameters import (
     gradients_of,
 )
 from hpcdl.torch.reduction.sending import Sender, receive
-from hpcdl.torch.reduction.table import Table, sum_edited_unevenly
+from hpcdl.torch.reduction.table import Table, sum_edited_unevenly, zeros_edited_alike
 from hpcdl.torch.reduction.voting import Vote, Voter
 from hpcdl.torch.tensors import operations
 
@@ -47,15 +48,19 @@ class GradientReducer(Voter):
         super().__init__(sender.process_set, passes, wait)
         self.op, self._sender, self._sparse_as_dense = sender.op, sender, sparse_as_dense
         self._buckets = Buckets()
+        self._table: Table
         self._offered: Gradients = {}
-        self._totals = Watch()
+        """What the open vote is about."""
+        self._totals = Marks()
         self._unfinished: Watch | None = None
         """On gradients that the program may take for final, and which are not."""
         self._edited_early: list[Slot] = []
-        self._stepped = Watch()
+        self._stepped = Watch({})
         """On sums that a step has used. Overwritten before any pass, one is the rank's own."""
         self._sums: dict[Slot, int] = {}
         """The checksums of sums, just before more was accumulated."""
+        self._zeros: set[Slot] = set()
+        """With Sum, the gradients that the latest pass has missed and left local."""
         self._has_waited_in_step = False
         self._steps = 0
         if self.op == Sum:
@@ -67,17 +72,18 @@ class GradientReducer(Voter):
             after_accumulation(partial(self._send_early, bucket))
 
     def note_step(self) -> None:
-        self._steps, self.is_accumulating = self._steps + 1, False
-        self._totals.end()
+        super().note_step()
+        self._steps, self._zeros = self._steps + 1, set()
+        self._totals.remove()
         for slot in self.own_slots:
             slot.fate = NO_TOTAL
             if self.op != Sum:
                 slot.state = LOCAL
         if self.op == Sum and self.has_peers():
-            self._stepped = Watch(self._reduced())
+            self._stepped = Watch(self._reduced(), marks_them=False)
 
     def note_zero_grad(self) -> None:
-        self._unfinished, self._edited_early, self._sums = None, [], {}
+        self._unfinished, self._edited_early, self._sums, self._zeros = None, [], {}, set()
         super().note_zero_grad()
 
     def is_unfinished(self) -> bool:
@@ -95,8 +101,9 @@ class GradientReducer(Voter):
 
     def start_afresh(self) -> None:
         super().start_afresh()
-        for bucket in self._buckets.sent():
-            bucket.complete(self._sender, self.name, {})[0].handle.poll()  # frees the name
+        for bucket in self._buckets:
+            if bucket.pending is not None:
+                bucket.pending.handle.poll()  # frees the name
         self._buckets, self.awaited, self._offered = Buckets(), {}, {}
 
     def _succeed(self, older: Voter) -> None:
@@ -109,19 +116,24 @@ class GradientReducer(Voter):
 
     def _begin_pass(self) -> None:
         if not self.has_peers():
-            for slot in self.slots if session.active is None else ():
-                if slot.arrival and (
-                    (own := slot.gradient()) is None or not fingerprint(own.cpu())
-                ):
-                    slot.discard()
+            if session.active is None:
+                for slot in filter(lambda slot: slot.arrival, self.slots):
+                    if (own := slot.gradient()) is None or not fingerprint(own.cpu()):
+                        slot.discard()
             return
         self._look_for_edits()
         checksums = self._examine_totals(all_of_them=self.op == Sum)
         if self.op == Sum:
-            self._sums, self._stepped = self._sums | checksums, Watch()
+            self._stepped = Watch({})
+            for slot, checksum in checksums.items():
+                if checksum or slot.fate == KEPT:
+                    self._sums[slot] = checksum
+                else:
+                    slot.discard()
         is_last = self.passes + 1 >= self.passes_per_step
         self.awaited = self._buckets.awaited() if is_last and not self._joined else {}
 
+    @never_compiled
     def _send_early(self, bucket: Bucket) -> None:
         with self.deferring_stop():
             bucket.send_early(self._sender, self.name)
@@ -129,7 +141,7 @@ class GradientReducer(Voter):
     def _leave_unfinished(self) -> None:
         self._look_for_edits()
         arrived = gradients_of(slot for slot in self.own_slots if slot.arrival)
-        self._unfinished, self._offered = Watch(arrived).mark(arrived), {}
+        self._unfinished, self._offered = Watch(arrived), {}
 
     def _look_for_edits(self) -> None:
         """To gradients that have yet to be reduced."""
@@ -143,15 +155,15 @@ class GradientReducer(Voter):
         """Notes discards, and returns the checksums of the totals that may have been changed."""
         slots = [slot for slot in self.own_slots if slot.state is REDUCED]
         totals = gradients_of(slots)
-        for slot in set(slots).difference(totals) if len(totals) < len(slots) else ():
-            slot.discard()
+        _discard_absent(slots, totals)
         suspects = totals if all_of_them else self._totals.suspects(totals)
         checksums = dict(zip(suspects, fingerprints(suspects.values())))
         # Only if all are zeros, since some may have been so all along.
         if checksums and not any(checksums.values()):
             kept = [slot for slot in self.own_slots if slot.fate == KEPT]
-            for slot in kept if checksums.keys() >= {*kept} else ():
-                slot.fate = DISCARDED
+            if checksums.keys() >= {*kept}:
+                for slot in kept:
+                    slot.fate = DISCARDED
         return checksums
 
     def share_total(self, slot: Slot) -> None:
@@ -174,12 +186,14 @@ class GradientReducer(Voter):
         checksums, own = self._examine_totals(all_totals), self.own_slots
         totals = gradients_of(checksums if all_totals else ())
         checksums = {s: n for s, n in self._sums.items() if s.owner is self} | checksums
-        # An average may wait for the step. What is done alike to a sum's terms would count N times.
-        takes_all = stepping or self.op == Sum
-        due = [slot for slot in own if slot.state is not REDUCED and (takes_all or slot.arrival)]
+        due = [slot for slot in own if slot.state is not REDUCED and (stepping or slot.arrival)]
+        if self.op == Sum and not stepping:
+            # What is done alike to a sum's terms would count N times. But zeros stand for None.
+            missed = gradients_of(s for s in own if s.state is not REDUCED and not s.arrival)
+            due += compress(missed, fingerprints(missed.values()))
+            self._zeros = set(missed).difference(due)
         self._offered = offered = gradients_of(due)
-        for slot in set(due).difference(offered) if len(offered) < len(due) else ():
-            slot.discard()
+        _discard_absent(due, offered)
         sparse, sent = _sparse_of(offered), self._buckets.sent()
         is_routine = self._steps & (self._steps + 1) == 0  # steps 1, 2, 4, 8 and so on
         stale = (slot for each in sent for slot in each.slots if slot.state is not IN_FLIGHT)
@@ -215,7 +229,9 @@ class GradientReducer(Voter):
             if is_other or not self._differs_by_rounding(slot):
                 raise sum_edited_unevenly(self.labels[slot])
         if self.op == Sum and len(table.arrived) < len({*table.dense, *table.sparse}):
-            self._refuse_second_sum(dense)
+            self._refuse_unclear_sums(
+                sorted({*table.dense} - {*table.arrived}, key=self.labels.__getitem__), dense
+            )
 
         sparse = {slot: table.sparse_totals.get(slot, 0) for slot in edited} | table.sparse
         if sparse or differs.gradients:
@@ -223,17 +239,14 @@ class GradientReducer(Voter):
             sparse = {slot: form for slot, form in forms.items() if form}
             terms = {slot: self._term_of(slot, form) for slot, form in forms.items()}
             dense = {slot: term for slot, term in terms.items() if not term.is_sparse}
-        self._totals.end()
+        self._totals.remove()
         if most.is_in_backward:
-            self._totals.mark(self._reduced())
+            self._totals.add(self._reduced())
         if dense or sparse or table.sent:
             storages = make_writable(dense)
             self._reduce(table, dense, sparse, {*table.uncompressed, *edited})
             if most.is_in_backward:
-                self._totals.mark(dense, storages)
-            self._drift = self._drift or DriftCheck(self.labels)
-        if self._drift is not None:
-            self._drift.report(self.process_set)
+                self._totals.add(dense, storages)
 
     def _differs_by_rounding(self, slot: Slot) -> bool:
         """A norm, and so clipping, can depend on a rank's CPU and its number of threads."""
@@ -245,11 +258,20 @@ class GradientReducer(Voter):
         operations.allreduce_in_place(extremes, *how)
         return bool(extremes.sum(0).max() <= torch.finfo(values.dtype).eps ** 0.5 * extremes.max())
 
-    def _refuse_second_sum(self, offered: Gradients) -> None:
+    def _refuse_unclear_sums(self, missed: list[Slot], offered: Gradients) -> None:
+        """Of gradients that were set by hand, and may be totals already."""
         votes = by_hand.vote([each for slot, each in offered.items() if not slot.arrival])
-        votes = self._largest("sums", np.array(votes, np.int64)).tolist()
-        if len(self.process_set.ranks) - self._joined > 1 and by_hand.were_summed(votes):
+        zeros = {slot: offered[slot] for slot in self._zeros if slot in offered}
+        now = dict(zip(zeros, fingerprints(zeros.values())))
+        numbers = np.array([*votes, *(n for s in missed for n in bounds(now.get(s, 0)))], np.int64)
+        most_votes, extremes = np.split(self._largest("sums", numbers), [len(votes)])
+        if len(self.process_set.ranks) - self._joined == 1:
+            return
+        if by_hand.were_summed(most_votes.tolist()):
             raise second_sum_error()
+        for slot, (most, complement) in zip(missed, extremes.reshape(-1, 2).tolist()):
+            if most and not ranks_differ(most, complement):
+                raise zeros_edited_alike(self.labels[slot])
 
     def _term_of(self, slot: Slot, form: int) -> Tensor:
         """What this rank has, which may be nothing, with so many sparse dimensions."""
@@ -289,6 +311,12 @@ class GradientReducer(Voter):
             self._buckets.follow(table.arrived, self.process_set, partial(self._largest, "order"))
         for slot in (*dense, *sparse):
             slot.state, slot.fate, slot.arrival, slot.is_new = REDUCED, KEPT, 0, False
+
+
+def _discard_absent(slots: list[Slot], gradients: Gradients) -> None:
+    if len(gradients) < len(slots):
+        for slot in set(slots).difference(gradients):
+            slot.discard()
 
 
 def _sparse_of(gradients: Gradients) -> dict[Slot, int]:

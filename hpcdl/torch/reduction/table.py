@@ -81,3 +81,12 @@ def sum_edited_unevenly(label: str) -> MismatchError:
         "op=Sum there is no telling a rank's own term from a change to the sum. Add such a term "
         "to the loss, or call optimizer.zero_grad() before setting gradients by hand"
     )
+
+
+def zeros_edited_alike(label: str) -> MismatchError:
+    return MismatchError(
+        f"backward() did not reach the zeroed gradient of '{label}', and all ranks then gave it "
+        "the same values. With op=Sum those may be each rank's term or the sum. For the first, "
+        "zero gradients with set_to_none=True; for the second, call optimizer.synchronize() "
+        "before the change"
+    )

@@ -27,6 +27,7 @@ from hpcdl.runtime.ops.handles import Pending
 from hpcdl.runtime.ops.operations import AWAITED, BLOCKING, PROMPT, Max
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.training.checksums import bounds, ranks_differ
+from hpcdl.torch.dynamo import never_compiled
 from hpcdl.torch.gpu import note_thread
 from hpcdl.torch.reduction import backward
 from hpcdl.torch.reduction.drift import DriftCheck
@@ -81,7 +82,7 @@ class Voter(ABC):
         self._joined = 0
         """How many ranks had, at the latest exchange."""
         self._zero_grads = 0
-        self._drift: DriftCheck | None = None
+        self.drift = DriftCheck({})
         self.current_pass = self._ignored_pass = -1
         self.awaited: dict[Slot, Any] = {}
         """The gradients that have yet to fill a bucket in this pass."""
@@ -129,7 +130,7 @@ class Voter(ABC):
 
     def _succeed(self, older: Voter) -> None:
         """The other ranks need not know that one optimizer has taken another's place."""
-        self._identity, self._drift, self._joined = older._identity, older._drift, older._joined
+        self._identity, self.drift, self._joined = older._identity, older.drift, older._joined
         self._vote, older._vote = older._vote, None
 
     def adopt(self, labels: dict[Slot, str]) -> None:
@@ -142,8 +143,8 @@ class Voter(ABC):
             if slot not in self.labels or slot.owner is None:
                 slot.owner = self
                 slot.state = LOCAL if slot.state is IN_FLIGHT else slot.state
-        if self._drift is not None and labels != self.labels:
-            self._drift = DriftCheck(labels)
+        if labels != self.labels:
+            self.drift = DriftCheck(labels)
         self.labels, self.slots = labels, sorted(labels, key=labels.__getitem__)
         for voter in {self, *filter(None, owners)}:
             voter.own_slots = [slot for slot in voter.slots if slot.owner is voter]
@@ -161,8 +162,11 @@ class Voter(ABC):
     def _sample_of_weights(self) -> int:
         return sample_of(slot.parameter() for slot in self.slots)
 
+    @never_compiled
     def enter_pass(self) -> bool:
         """Returns whether the gradients of autograd's current pass are for the other ranks."""
+        if self.has_peers():
+            backward.refuse_compiled_autograd()
         with _entering:  # a pass has a thread for each device
             if backward.current_pass() == self._ignored_pass:
                 return False
@@ -188,6 +192,12 @@ class Voter(ABC):
             self._cast(Place.STEP)
             while self._vote is not None:
                 self._count(Place.STEP)
+
+    def note_step(self) -> None:
+        self.is_accumulating = False
+        if self.has_peers():
+            with self.deferring_stop():
+                self.drift.after_step(self.process_set)
 
     def was_interrupted(self) -> bool:
         """Outside `backward()`: whether the latest has raised."""
@@ -220,7 +230,7 @@ class Voter(ABC):
         """Forgets what the ranks have agreed on. Its operations have ended, or never will."""
         if self._vote is not None:
             self._vote.handle.poll()  # frees the name
-        self._vote = self._drift = None
+        self._vote, self.drift.has_differed = None, False
         self._zero_grads = self._joined = 0
 
     def _largest(self, what: str, numbers: NDArray[np.int64], urgency: int = BLOCKING) -> Any:
@@ -235,13 +245,11 @@ class Voter(ABC):
         if place is Place.ZERO_GRAD:
             vote = Vote(zero_grads=self._zero_grads)
         else:
-            if place is Place.STEP and self._drift is not None:
-                self._drift.look()
             vote = Vote(
                 is_in_backward=place is Place.BACKWARD,
                 labels=self._checksum_of_labels,
                 gradients=self._offer(place is Place.STEP),
-                weights=self._drift.checksum if self._drift else None,
+                weights=self.drift.checksum,
                 **self._identity.introduction,
             )
         self._vote = self._largest(
@@ -271,8 +279,7 @@ class Voter(ABC):
                 f"here it has {len(self.slots)}"
             )
         self._joined = vote.handle.joined_ranks()
-        if self._drift is not None and not most.is_in_backward:
-            self._drift.note_vote(bool(differs.weights) and not self._joined)
+        self.drift.has_differed = bool(differs.weights) and not self._joined
         self._exchange(most, differs, place is Place.STEP)
         if place is Place.STEP and most.is_in_backward:
             self._cast(place)
@@ -309,6 +316,7 @@ def _vote_unless_deadlocked(voters: list[Voter], place: Place) -> list[Voter]:
     return exchanged
 
 
+@never_compiled
 def _end_backward_pass() -> None:
     touched = sorted(_in_this_pass, key=lambda each: (each.process_set.ranks, each.name))
     _in_this_pass.clear()
@@ -327,10 +335,17 @@ def all_voters() -> set[Voter]:
     return {slot.owner for slot in all_slots() if isinstance(slot.owner, Voter)}
 
 
-def _start_afresh(process_set: ProcessSet | None = None) -> None:
+def _after_join(process_set: ProcessSet) -> None:
     for voter in all_voters():
-        if process_set is None or voter.process_set is process_set:
+        if voter.process_set is process_set:
             voter.start_afresh()
+
+
+def _before_init() -> None:
+    forget_backward_pass()
+    for voter in all_voters():
+        voter.start_afresh()
+        voter.drift = DriftCheck(voter.labels)  # as a new worker has
 
 
 def forget_backward_pass() -> None:
@@ -343,5 +358,5 @@ _HAS_LEFT = Vote(has_left=True).encoded().tobytes()
 _in_this_pass: dict[Voter, None] = {}
 _backward_end = backward.BackwardEnd(_end_backward_pass)
 _entering = threading.RLock()
-session.before_init += [forget_backward_pass, _start_afresh]
-session.after_join.append(_start_afresh)
+session.before_init.append(_before_init)
+session.after_join.append(_after_join)

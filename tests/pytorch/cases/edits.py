@@ -174,6 +174,45 @@ def case_a_sum_that_the_last_pass_misses_is_clipped_once(setting):
     return model
 
 
+def case_zeros_that_a_pass_misses_take_each_ranks_term_of_a_sum():
+    for zeroes_itself in (True, False):
+        model = make_model()
+        optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), op=hvd.Sum)
+        backward(model)
+        optimizer.step()
+
+        def step_with(term, model=model, optimizer=optimizer, own=zeroes_itself):
+            (optimizer if own else model).zero_grad(set_to_none=False)
+            backward(model[:3])
+            model[4].bias.grad.add_(term)
+            optimizer.step()
+
+        step_with(hvd.rank())
+        assert (model[4].bias.grad == sum(range(hvd.size()))).all()
+        with raises(hvd.MismatchError, "each rank's term or the sum"):
+            step_with(1)
+
+
+@equals_one_process
+def case_gradients_are_offloaded_and_resized(setting):
+    model = make_model()
+
+    def offload():
+        for gradient in (each.grad for each in model.parameters()):
+            kept, storage = gradient.clone(), gradient.untyped_storage()
+            size = storage.nbytes()
+            storage.resize_(0)
+            storage.resize_(size)
+            gradient.copy_(kept)
+
+    optimizer = sgd(setting, model)
+    train(setting, model, optimizer, after_backward=offload)
+    setting.loss(model, 0).backward()
+    optimizer.step()
+    model[0].bias.grad.resize_(100).zero_()
+    return model
+
+
 def case_edits_of_a_sum_that_differ_raise_on_all_ranks():
     for passes_afterwards, through_data in itertools.product((0, 1), repeat=2):
         model = make_model()

@@ -5,7 +5,8 @@ import io
 import warnings
 
 import torch
-from setting import batch_of, equals_one_process, make_model
+from harness import raises
+from setting import Distributed, batch_of, equals_one_process, make_model
 from torch import nn
 from torch.optim import LBFGS, SGD, AdamW, SparseAdam
 from torch.utils.checkpoint import checkpoint
@@ -446,6 +447,31 @@ def case_loader_workers(setting):
     for steps in loader:
         train(setting, model, optimizer, steps.tolist())
     return model
+
+
+@equals_one_process
+def case_backward_inside_a_compiled_function(setting):
+    model = make_model()
+    optimizer = sgd(setting, model)
+    backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+    for step in range(3):
+        optimizer.zero_grad()
+        backward(setting.loss(model, step))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+    return model
+
+
+def case_compiled_autograd_is_refused():
+    if torch.__version__ >= "2.6":
+        model = make_model()
+        sgd(Distributed(), model)
+        loss = Distributed().loss(model, 0)
+        with (
+            raises(RuntimeError, "compiled autograd"),
+            torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")),
+        ):
+            loss.backward()
 
 
 @equals_one_process

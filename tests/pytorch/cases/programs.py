@@ -55,6 +55,7 @@ class Program:
         self.final, self.travelling = True, False
         self.by_hand = False  # a rank's own change, which a pass that misses it does not reduce
         self.reduced = False  # whether `.grad` may hold the result of an exchange
+        self.zeros = False  # whether gradients were zeroed in place, and a pass may miss some
         for _ in range(STEPS):
             self.draw_step()
 
@@ -199,6 +200,7 @@ class Program:
         self.call("zero", way=way)
         self.accumulated, self.travelling = 0, False
         self.reduced = self.reduced and way == "branches"
+        self.zeros = way not in ("optimizer", "model")
         if way == "optimizer":
             self.counted = 0
         if way in ("optimizer", "model"):
@@ -209,6 +211,7 @@ class Program:
         self.call("clip", prefixes="")
 
     def edit(self):
+        self.final &= not (self.op == "Sum" and self.zeros)
         self.make_final()
         ranks = None
         if self.op == "Average" and self.chance(0.6):
@@ -241,7 +244,9 @@ def check(program):
 
 def case_random_programs():
     first = int(os.environ.get("TEST_FIRST_PROGRAM", 0))
-    for seed in range(first, first + int(os.environ.get("TEST_PROGRAMS", 30 if DEVICE == "cpu" else 4))):
+    for seed in range(
+        first, first + int(os.environ.get("TEST_PROGRAMS", 30 if DEVICE == "cpu" else 4))
+    ):
         program = Program(seed)
         try:
             check(program)
