@@ -111,7 +111,8 @@ class Buckets(list[Bucket]):
 def plan_buckets(arrivals: Gradients, process_set: ProcessSet, wanted_bytes: int) -> list[Bucket]:
     """In the order of arrival, and without the last one, which has nothing to overlap with.
 
-    Buckets shrink towards the end, so that the rest of the pass can hide each.
+    Buckets are small at first, so that the link starts early, and shrink again towards the end, so
+    that the rest of the pass can hide each.
     """
     on_cpu = all(each.is_cpu for each in arrivals.values())
     hosts = session.current().hosts
@@ -120,13 +121,14 @@ def plan_buckets(arrivals: Gradients, process_set: ProcessSet, wanted_bytes: int
     least, most = (wanted_bytes,) * 2 if wanted_bytes else _NETWORK_BYTES if on_cpu else _GPU_BYTES
     buckets: list[Bucket] = []
     filling: dict[object, tuple[Bucket, int, int]] = {}
-    later_bytes = 0
+    later_bytes, all_bytes = 0, sum(each.nbytes for each in arrivals.values())
     for slot, gradient in reversed(arrivals.items()):
         kind, size = (gradient.dtype, gradient.device), gradient.nbytes
         bucket, filled, limit = filling.get(kind, (None, 0, 0))
         if bucket is None or filled >= limit or filled + size > 2 * limit:
             bucket = Bucket(gradient.get_device() if gradient.is_cuda else None)
-            filled, limit = 0, min(max(later_bytes // 2, least), most)
+            wanted = min(later_bytes // 2, (all_bytes - later_bytes) // 3)
+            filled, limit = 0, min(max(wanted, least), most)
             buckets.append(bucket)
         bucket.slots.append(slot)
         filling[kind], later_bytes = (bucket, filled + size, limit), later_bytes + size

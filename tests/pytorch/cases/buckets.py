@@ -68,9 +68,9 @@ def case_a_bucket_travels_during_backward_and_leaves_grad_alone():
     assert_same_on_all_ranks(each.grad for each in model.parameters())
 
 
-def case_buckets_fit_the_route_and_shrink_towards_the_end():
+def case_buckets_fit_the_route_and_are_small_at_both_ends():
     def mebibytes(hosts, device):
-        arrivals = {n: torch.empty(1 << 16, dtype=torch.float32, device=device) for n in range(400)}
+        arrivals = {n: torch.empty(1 << 16, dtype=torch.float32, device=device) for n in range(800)}
         with mock.patch.object(session.active, "hosts", hosts):
             buckets = plan_buckets(arrivals, hvd.global_process_set, 0)
         assert [n for each in buckets for n in sorted(each.slots)] == [*arrivals][
@@ -84,8 +84,8 @@ def case_buckets_fit_the_route_and_shrink_towards_the_end():
         (mebibytes(["b", *one_host], "cpu"), 1, 8),
         (mebibytes(one_host, "meta"), 2, 25),
     ):
-        assert (100 - sum(sizes), max(sizes)) == (last, largest), sizes
-        assert sizes[1:] == sorted(sizes[1:], reverse=True)
+        assert (200 - sum(sizes), max(sizes)) == (last, largest), sizes
+        assert sizes[0] <= last == sizes[-1], sizes
 
 
 @buckets_of(1)
