@@ -2,6 +2,7 @@
 
 import importlib.util
 import mmap
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -20,7 +21,14 @@ from hpcdl.bench.worker.pytorch.models import DistilGpt2
 from hpcdl.bench.worker.pytorch.training import time_training
 from hpcdl.bench.worker.studies.collectives import time_collective
 from hpcdl.bench.worker.studies.reductions import time_reductions
-from hpcdl.bench.worker.timing import Variant, WrongResultError, fastest_forms, time_interleaved
+from hpcdl.bench.worker.timing import (
+    SingleCalls,
+    Trial,
+    Variant,
+    WrongResultError,
+    fastest_forms,
+    time_interleaved,
+)
 
 from support import conda_prefix, require
 
@@ -42,7 +50,7 @@ class Idler(Library):
         return {"nothing": lambda: None}
 
     def collective_forms(self, kind, source):
-        return {"nothing": Collective(lambda: None, lambda: source + 1)}
+        return {"nothing": Collective(lambda: source + 1, source)}
 
     def training_forms(self, new_model):
         return {"nothing": local_trainer(new_model())}
@@ -72,7 +80,7 @@ def test_distilgpt2_has_the_published_number_of_parameters():
 
 
 def test_slow_cases_end_early_and_drop_only_a_librarys_own_slower_forms(monkeypatch):
-    monkeypatch.setattr(timing, "_trial", lambda call, count, world: call() * count)
+    monkeypatch.setattr(timing, "_time_loop", lambda call, count, _: Trial(call() * count, call()))
     calls = {
         Variant("a", "fast"): lambda: 1.0,
         Variant("a", "slow"): lambda: 2.0,
@@ -97,6 +105,43 @@ def test_trials_interleave():
     seconds = time_interleaved(variants, Idler(), replace(PLAN, trials=10))
     assert [len(trials) for trials in seconds.values()] == [10, 10]
     assert sum(one != following for one, following in zip(calls, calls[1:])) >= 10
+
+
+def test_a_trial_is_the_median_of_each_calls_slowest_rank(monkeypatch):
+    now, own, peers = [0], iter([1, 5, 900]), [7, 2, 3]
+
+    def spend(seconds):
+        now[0] += seconds
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    work = SingleCalls(lambda: spend(next(own)), lambda: spend(1000), lambda: spend(500))
+    world = SimpleNamespace(maximum=lambda values: list(map(max, values, [0, *peers])))
+    assert timing._time_singly(work, 3, world) == Trial(elapsed=6906, call_seconds=7)
+
+
+def test_each_call_has_fresh_input_and_its_own_librarys_barriers():
+    events = []
+
+    class Noting(Idler):
+        def __init__(self, name):
+            self.name = name
+
+        def barrier(self):
+            events.append(self.name.upper())
+
+        def collective_forms(self, kind, source):
+            own = source.clone()  # Like MPI's allgather in place
+
+            def call():
+                events.append(self.name if own.all() else "stale")
+                result = own.clone()
+                own.zero_()
+                return result
+
+            return {"": Collective(call, own)}
+
+    time_collective("broadcast", 64, [Noting("a"), Noting("b")], Idler(), PLAN)
+    assert re.fullmatch("ab(AaA|BbB){6,}ab", "".join(events))  # Checked before and after
 
 
 def test_a_library_is_credited_with_its_best_median():

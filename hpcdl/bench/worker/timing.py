@@ -32,6 +32,20 @@ class Variant(NamedTuple):
     form: str
 
 
+class SingleCalls(NamedTuple):
+    """Work that is timed call by call, on input that its rank has just written."""
+
+    call: Call
+    rewrite: Call
+    # The called library's own. After another's, it would start cold and beside spinning threads.
+    barrier: Call
+
+
+class Trial(NamedTuple):
+    elapsed: float  # With the untimed work between calls
+    call_seconds: float
+
+
 class World(Protocol):
     """The ranks that are timed together."""
 
@@ -48,24 +62,31 @@ wait_for_device: Callable[[], None] | None = None
 
 
 def time_interleaved(
-    calls: Mapping[Variant, Call], world: World, plan: Plan, prepare: Mapping[str, Call] = {}
+    calls: Mapping[Variant, Call | SingleCalls],
+    world: World,
+    plan: Plan,
+    prepare: Mapping[str, Call] = {},
 ) -> dict[Variant, list[float]]:
-    """Each variant's seconds per call in every trial, on that trial's slowest rank.
+    """Each variant's seconds per call in every trial, on the slowest rank.
 
+    That is the median of `SingleCalls`, and the mean of a loop over any other call.
     A library's entry in `prepare` is called, untimed, before each of its trials.
     """
 
-    def trial(who: Variant, count: int) -> float:
+    def trial(who: Variant, count: int) -> Trial:
         prepare.get(who.library, lambda: None)()
-        return _trial(calls[who], count, world)
+        world.barrier()
+        if isinstance(work := calls[who], SingleCalls):
+            return _time_singly(work, count, world)
+        return _time_loop(work, count, world)
 
-    counts = {who: _calls_per_trial(partial(trial, who), world, plan) for who in calls}
+    counts = {who: _calls_per_trial(partial(trial, who), plan) for who in calls}
     seconds: dict[Variant, list[float]] = {who: [] for who in calls}
     same_on_every_rank, spent = random.Random(0), 0.0
     for number in range(1, plan.trials + 1):
-        order = same_on_every_rank.sample(list(seconds), len(seconds))
-        for who, elapsed in zip(order, world.maximum([trial(who, counts[who]) for who in order])):
-            seconds[who].append(elapsed / counts[who])
+        for who in same_on_every_rank.sample(list(seconds), len(seconds)):
+            elapsed, call_seconds = trial(who, counts[who])
+            seconds[who].append(call_seconds)
             spent += elapsed
         is_slow = plan.case_seconds is not None and spent > plan.case_seconds
         if number == _SCREENING_TRIALS or (
@@ -99,20 +120,19 @@ def _is_beaten(who: Variant, seconds: Mapping[Variant, list[float]]) -> bool:
     return any(all(map(operator.lt, times, seconds[who])) for times in own_forms)
 
 
-def _calls_per_trial(trial: Callable[[int], float], world: World, plan: Plan) -> int:
-    if min(world.maximum([trial(1) for _ in range(_WARM_UP_CALLS)])) > 8 * plan.trial_seconds:
+def _calls_per_trial(trial: Callable[[int], Trial], plan: Plan) -> int:
+    if min(trial(1).elapsed for _ in range(_WARM_UP_CALLS)) > 8 * plan.trial_seconds:
         return 1
     count = 1
     while True:
         # The better of two, or one hiccup would leave every trial too short.
-        elapsed = min(world.maximum([trial(count) for _ in range(2)]))
+        elapsed = min(trial(count).elapsed for _ in range(2))
         if elapsed > plan.trial_seconds / 4:
             return max(1, round(count * plan.trial_seconds / elapsed))
         count *= 4
 
 
-def _trial(call: Call, count: int, world: World) -> float:
-    world.barrier()
+def _time_loop(call: Call, count: int, world: World) -> Trial:
     if count > 1:
         call()  # Wakes the library's threads, and absorbs the skew that the barrier leaves.
     if wait_for_device:
@@ -122,4 +142,25 @@ def _trial(call: Call, count: int, world: World) -> float:
         call()
     if wait_for_device:
         wait_for_device()
-    return time.perf_counter() - started
+    (elapsed,) = world.maximum([time.perf_counter() - started])
+    return Trial(elapsed, elapsed / count)
+
+
+def _time_singly(work: SingleCalls, count: int, world: World) -> Trial:
+    call, rewrite, barrier = work
+    own, began = [], time.perf_counter()
+    for _ in range(count):
+        rewrite()
+        if wait_for_device:
+            wait_for_device()
+        barrier()
+        started = time.perf_counter()
+        call()
+        if wait_for_device:
+            wait_for_device()
+        own.append(time.perf_counter() - started)
+        # A rank that is done early, such as a broadcast's root, may still have data to push out,
+        # and its next rewrite would compete with the others' calls.
+        barrier()
+    elapsed, *slowest = world.maximum([time.perf_counter() - began, *own])
+    return Trial(elapsed, statistics.median(slowest))

@@ -19,16 +19,17 @@ def time_allreduce(
     size_bytes: int, libraries: Sequence[Library], world: World, plan: Plan
 ) -> dict[Variant, list[float]]:
     tensor = torch.empty(size_bytes // FLOAT32_BYTES, dtype=torch.float32, device=plan.device)
-    sums = {
-        Variant(library.name, form): call
+    works = {
+        Variant(library.name, form): library.single_calls(call, tensor)
         for library in libraries
         for form, call in library.allreduce_forms(tensor).items()
     }
-    copy = {Variant(COPY, "Tensor.copy_"): partial(torch.empty_like(tensor).copy_, tensor)}
+    sums = {who: work.call for who, work in works.items()}
+    copy = partial(torch.empty_like(tensor).copy_, tensor)
+    works[Variant(COPY, "Tensor.copy_")] = libraries[0].single_calls(copy, tensor)
 
     verify_sums(sums, tensor, world)
-    tensor.zero_()  # Any other value would overflow under repeated sums.
-    seconds = time_interleaved({**sums, **copy}, world, plan)
+    seconds = time_interleaved(works, world, plan)
     verify_sums(sums, tensor, world)  # Again, now that the libraries' caches are warm.
     return seconds
 

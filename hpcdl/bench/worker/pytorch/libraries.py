@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ..plan import BACKEND, LEARNING_RATE
-from ..timing import Call
+from ..timing import Call, SingleCalls
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,9 @@ class Trainer:
 
 @dataclass(frozen=True)
 class Collective:
-    call: Call
-    result: Callable[[], torch.Tensor]  # Makes one call, and returns its output.
+    call: Callable[[], Any]
+    source: torch.Tensor
+    output: torch.Tensor | None = None  # None where the call returns it
 
 
 def local_trainer(model: torch.nn.Module) -> Trainer:
@@ -36,6 +37,12 @@ def local_trainer(model: torch.nn.Module) -> Trainer:
 class Library:
     name: str
     version: str
+
+    def barrier(self) -> None:
+        raise NotImplementedError
+
+    def single_calls(self, call: Call, source: torch.Tensor) -> SingleCalls:
+        return SingleCalls(call, partial(source.fill_, 1), self.barrier)
 
     def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
         """Calls that each sum `tensor` over the ranks, in place."""
@@ -100,7 +107,7 @@ class Hpcdl(HorovodStyle):
             "alltoall": partial(self.hvd.alltoall, source),
             "reducescatter": partial(self.hvd.reducescatter, source, op=self.hvd.Sum),
         }[kind]
-        return {call.func.__name__: Collective(call, call)}
+        return {call.func.__name__: Collective(call, source)}
 
 
 class Horovod(HorovodStyle):
@@ -124,6 +131,9 @@ class Gloo(Library):
     def __init__(self, rank: int, size: int, folder: Path) -> None:
         self.version = f"torch {torch.__version__}"
         dist.init_process_group(self.name, f"file://{folder}/store", rank=rank, world_size=size)
+
+    def barrier(self) -> None:
+        dist.barrier(self._group)
 
     def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
         return {"all_reduce": partial(dist.all_reduce, tensor, group=self._group)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,6 +22,9 @@ class Mpi4py(Library):
         library = " ".join(self._mpi.Get_library_version().splitlines()[0].split(",")[0].split())
         self.version = f"{importlib.import_module('mpi4py').__version__} on {library}"
 
+    def barrier(self) -> None:
+        self._world.Barrier()
+
     def allreduce_forms(self, tensor: torch.Tensor) -> dict[str, Call]:
         self.close()
         return self._calls("Allreduce", self._mpi.IN_PLACE, self._buffer(tensor), self._mpi.SUM)
@@ -30,7 +32,7 @@ class Mpi4py(Library):
     def collective_forms(self, kind: str, source: torch.Tensor) -> dict[str, Collective]:
         self.close()
         if kind == "broadcast":
-            return self._forms("Bcast", [self._buffer(source), 0], source)
+            return self._forms("Bcast", [self._buffer(source), 0], source, source)
         rank, size = self._world.rank, self._world.size
         method, output, extra = {
             "allgather": ("Allgather", source.numel() * size, []),
@@ -38,36 +40,21 @@ class Mpi4py(Library):
             "reducescatter": ("Reduce_scatter_block", source.numel() // size, [self._mpi.SUM]),
         }[kind]
         target = torch.empty(output)
-        apart = self._forms(method, [self._buffer(source), self._buffer(target), *extra], target)
-        both = target if kind == "allgather" else source
-
-        def load() -> None:
-            if kind == "allgather":
-                target.chunk(size)[rank].copy_(source)
-
+        arguments = [self._buffer(source), self._buffer(target), *extra]
+        apart = self._forms(method, arguments, source, target)
+        both, own = (target, target.chunk(size)[rank]) if kind == "allgather" else (source, source)
         arguments = [self._mpi.IN_PLACE, self._buffer(both), *extra]
-        in_place = self._forms(method, arguments, both[:output], load)
+        in_place = self._forms(method, arguments, own, both[:output])
         return {**apart, **{f"{name} in place": form for name, form in in_place.items()}}
 
     def _buffer(self, tensor: torch.Tensor) -> list[Any]:
         return [tensor.numpy(), self._mpi.FLOAT]  # The tensor would cost a DLPack export a call.
 
     def _forms(
-        self,
-        method: str,
-        arguments: list[Any],
-        output: torch.Tensor,
-        load: Callable[[], None] = lambda: None,
+        self, method: str, arguments: list[Any], source: torch.Tensor, output: torch.Tensor
     ) -> dict[str, Collective]:
-        def result(call: Call) -> torch.Tensor:
-            load()
-            call()
-            found = output.clone()
-            output.zero_()  # Or the next form could pass by doing nothing.
-            return found
-
         calls = self._calls(method, *arguments)
-        return {name: Collective(call, partial(result, call)) for name, call in calls.items()}
+        return {name: Collective(call, source, output) for name, call in calls.items()}
 
     def _calls(self, method: str, *arguments: Any) -> dict[str, Call]:
         """The plain call, and the persistent request."""

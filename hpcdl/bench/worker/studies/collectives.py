@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 
 from ..plan import FLOAT32_BYTES, Plan
 from ..pytorch.allreduce import pattern
 from ..pytorch.libraries import Collective, Library
-from ..timing import Variant, World, WrongResultError, time_interleaved
+from ..timing import SingleCalls, Variant, World, WrongResultError, time_interleaved
 
 
 def time_collective(
     kind: str, size_bytes: int, libraries: Sequence[Library], world: World, plan: Plan
 ) -> dict[Variant, list[float]]:
-    share = max(1, size_bytes // FLOAT32_BYTES // world.size)
-    source = torch.empty(share * world.size)
-    forms = {
-        Variant(library.name, form): collective
-        for library in libraries
-        for form, collective in library.collective_forms(kind, source).items()
-    }
-    _verify(kind, forms, source, world)
-    source.zero_()  # A reduction in place would overflow.
-    calls = {who: form.call for who, form in forms.items()}
-    seconds = time_interleaved(calls, world, plan.shortened(2))
-    _verify(kind, forms, source, world)
+    works, verify = checked_collectives(kind, size_bytes, libraries, world)
+    seconds = time_interleaved(works, world, plan.shortened(2))
+    verify()
     return seconds
 
 
-def _verify(
-    kind: str, forms: Mapping[Variant, Collective], source: torch.Tensor, world: World
-) -> None:
-    first = pattern(source.numel())  # Rank 0's input. Each other rank adds its number.
+def checked_collectives(
+    kind: str, size_bytes: int, libraries: Sequence[Library], world: World
+) -> tuple[dict[Variant, SingleCalls], Callable[[], None]]:
+    """Every form has given the right result. The function checks that again."""
+    elements = max(1, size_bytes // FLOAT32_BYTES // world.size) * world.size
+    source, forms, works = torch.empty(elements), {}, {}
+    for library in libraries:
+        for name, form in library.collective_forms(kind, source).items():
+            who = Variant(library.name, name)
+            forms[who], works[who] = form, library.single_calls(form.call, form.source)
+    verify = partial(_verify, kind, forms, elements, world)
+    verify()
+    return works, verify
+
+
+def _verify(kind: str, forms: Mapping[Variant, Collective], elements: int, world: World) -> None:
+    first = pattern(elements)  # Rank 0's input. Each other rank adds its number.
     share, ranks = first.chunk(world.size)[world.rank], torch.arange(world.size).unsqueeze(1)
     if kind == "broadcast":
         expected = first
@@ -42,6 +47,10 @@ def _verify(
     else:
         expected = ((first if kind == "allgather" else share) + ranks).flatten()
     for who, form in forms.items():
-        torch.add(first, world.rank, out=source)
-        if not torch.equal(form.result(), expected):
+        if form.output is not None:
+            form.output.zero_()  # Or a form could pass on what the one before it left.
+        torch.add(first, world.rank, out=form.source)
+        returned = form.call()
+        output = torch.as_tensor(returned) if form.output is None else form.output
+        if not torch.equal(output, expected):
             raise WrongResultError(f"{who.library} ({who.form}) gave a wrong {kind}")

@@ -28,10 +28,11 @@ def time_reductions(size_bytes: int, world: Hpcdl, plan: Plan) -> dict[Variant, 
         _verify_adasum(adasum, memory, world)
 
     verify()
-    calls = {Variant(name, "allreduce_"): call for name, call in {**sums, ADASUM: adasum}.items()}
-    # Zeros never overflow in a sum. Adasum, which could skip them, leaves equal inputs as they are.
-    prepare = {name: partial(memory.fill_, float(name == ADASUM)) for name in (*SUMS, ADASUM)}
-    seconds = time_interleaved(calls, world, plan.shortened(2), prepare)
+    works = {
+        Variant(name, "allreduce_"): world.single_calls(call, tensors.get(name, memory))
+        for name, call in {**sums, ADASUM: adasum}.items()
+    }
+    seconds = time_interleaved(works, world, plan.shortened(2))
     verify()
     return seconds
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Union
 
 import torch
 
@@ -16,9 +17,9 @@ from ..pytorch.libraries import Hpcdl
 from ..pytorch.models import model_and_batches
 from ..pytorch.training import checked_trainers, step, verify_replicas
 from ..records import append_record
-from ..timing import Call, Variant, time_interleaved
+from ..timing import Call, SingleCalls, Variant, time_interleaved
 
-Workload = tuple[Call, Call]  # What is timed, and a check for afterwards
+Workload = tuple[Union[Call, SingleCalls], Call]  # What is timed, and a check for afterwards
 
 
 def run_plan(plan: Plan, folder: Path) -> None:
@@ -49,13 +50,14 @@ def _time_candidates(
 
     def prepare(value: int) -> None:
         restart(value)
+        call = work.call if isinstance(work, SingleCalls) else work
         call()  # Touches the new shared memory. An optimizer plans its buckets.
         call()  # Their first use fills the cache of operations.
 
     for value in plan.candidates[variable]:
         restart(value)
-        call, verify = make()
-    calls = {Variant(str(value), ""): call for value in plan.candidates[variable]}
+        work, verify = make()
+    calls = {Variant(str(value), ""): work for value in plan.candidates[variable]}
     before = {str(value): partial(prepare, value) for value in plan.candidates[variable]}
     seconds = time_interleaved(calls, world, plan, before)
     verify()
@@ -67,8 +69,7 @@ def _allreduce(size_bytes: int, world: Hpcdl) -> Workload:
     ((form, call),) = world.allreduce_forms(tensor).items()
     verify = partial(verify_sums, {Variant(world.name, form): call}, tensor, world)
     verify()
-    tensor.zero_()
-    return call, verify
+    return world.single_calls(call, tensor), verify
 
 
 def _training(name: str, world: Hpcdl, plan: Plan) -> Workload:
