@@ -17,7 +17,7 @@ DEFAULT_PEERS = {**PEERS, "tensorflow": ("none",)}
 GPU_PEERS = ("nccl",)
 SIZES = "4,1KiB,16KiB,64KiB,256KiB,1MiB,4MiB,16MiB,128MiB"
 QUICK_SIZES = "4,64KiB,1MiB,16MiB"
-PART_SIZES = "64KiB,256KiB,1MiB,16MiB"
+PART_SIZES = "8,1KiB,64KiB,1MiB,16MiB"
 TUNING_SIZES = "1MiB,16MiB"
 DEFAULT_STEPS = ("wide", "deep")
 DEFAULT_PARTS = ("allreduce", "steps")
@@ -47,6 +47,7 @@ class Request:
     part_models: Sequence[str] = ()
     trials: int | None = None
     hosts: Sequence[str] = ()
+    link_bits_per_second: int | None = None
 
     def plan(self, libraries: list[str], parts: Sequence[str] = ()) -> Plan:
         """`parts` are those that the job can measure, besides allreduce and steps."""

@@ -5,22 +5,26 @@ from __future__ import annotations
 from typing import Any
 
 from hpcdl.bench.estimates import paired_ratio, step_overheads, time_over_ddp
-from hpcdl.bench.request import GPU_PEERS, PEERS
+from hpcdl.bench.request import GPU_PEERS, PEERS, Request
 from hpcdl.bench.worker.plan import (
     BACKEND,
     BARRIER,
     COLLECTIVES,
     COPY,
+    FLOAT32_BYTES,
     NO_COMMUNICATION,
     SUMS,
     TIMELINE,
+    input_elements,
 )
 from hpcdl.bench.worker.records import Record
 
 Results = dict[str, Any]
 
 
-def join_records(own: list[Record], horovod: list[Record], absent: dict[str, str]) -> Results:
+def join_records(
+    request: Request, own: list[Record], horovod: list[Record], absent: dict[str, str]
+) -> Results:
     """A part that was not measured is empty or None."""
 
     def first(kind: str, field: str) -> Any:
@@ -33,9 +37,10 @@ def join_records(own: list[Record], horovod: list[Record], absent: dict[str, str
         "steps": _rows("model", _of_kind("step", own), _of_kind("step", horovod)),
         "step_memory": _step_memory(_of_kind("step_memory", own)),
         "collectives": [
-            {"collective": kind, **row}
+            _collective(record, request)
             for kind in COLLECTIVES
-            for row in _rows("bytes", _of_kind(kind, own), [])
+            for record in _of_kind("collective", own)
+            if record["collective"] == kind
         ],
         "reductions": list(map(_reduction, _of_kind("reductions", own))),
         "link": _link(_of_kind("link", own)),
@@ -73,6 +78,30 @@ def _rows(case_name: str, own: list[Record], horovod: list[Record]) -> list[Resu
 def _ratios(timings: Results, names: list[str], base: str) -> dict[str, float]:
     present = (name for name in names if name in timings and name != base)
     return {name: timings[name]["seconds"] / timings[base]["seconds"] for name in present}
+
+
+def _collective(record: Record, request: Request) -> Results:
+    kind, timings = record["collective"], record["timings"]
+    row = {"collective": kind, "bytes": record["case"], "timings": timings}
+    if "mpi4py" in timings:
+        row["ratio"] = paired_ratio(timings["mpi4py"]["trials"], timings["hpcdl"]["trials"])
+    if rate := request.link_bits_per_second:
+        least = least_link_bytes(kind, record["case"], request.ranks, len(request.hosts))
+        row["link_share"] = 8 * least / rate / timings["hpcdl"]["seconds"]
+    return row
+
+
+def least_link_bytes(kind: str, size_bytes: int, ranks: int, nodes: int) -> float:
+    """What the busiest node must send, or receive, whatever the algorithm."""
+    elsewhere = (nodes - 1) / nodes
+    inputs = {
+        "allreduce": 2 * elsewhere,
+        "broadcast": 1,
+        "allgather": ranks * elsewhere,
+        "reducescatter": elsewhere,
+        "alltoall": ranks / nodes * elsewhere,
+    }[kind]
+    return inputs * input_elements(kind, size_bytes, ranks) * FLOAT32_BYTES
 
 
 def _reduction(record: Record) -> Results:

@@ -50,7 +50,8 @@ def run_suite(request: Request, on_progress: OnProgress) -> Results:
         "launcher": launcher_name,
         "host": {"cpu": _cpu_name(), "cpus": len(os.sched_getaffinity(0))},
         "hosts": list(request.hosts),
-        **join_records(own, horovod, absent),
+        "link_bits_per_second": request.link_bits_per_second,
+        **join_records(request, own, horovod, absent),
         "recovery": recovery,
     }
 

@@ -49,6 +49,11 @@ from hpcdl.cli.output import json_option, print_json
     help="Spread the ranks evenly over these, through mpiexec. They must share this folder.",
 )
 @click.option(
+    "--link",
+    metavar="RATE",
+    help="The hosts' link rate, such as 200mbit. Adds each collective's share of that limit.",
+)
+@click.option(
     "--framework",
     type=click.Choice(list(PEERS)),
     default=default_framework,

@@ -35,6 +35,7 @@ def request_from(
     *,
     ranks: int | None,
     hosts: str | None,
+    link: str | None,
     framework: str,
     parts: str | None,
     sizes: str | None,
@@ -69,6 +70,8 @@ def request_from(
     ranks = ranks or max(2, len(host_names))
     if host_names and ranks % len(host_names):
         raise click.UsageError(f"-np {ranks} does not divide evenly among {len(host_names)} hosts")
+    if link is not None and (len(host_names) < 2 or "collectives" not in chosen):
+        raise click.UsageError("--link needs two or more --hosts, and collectives among --parts")
     if device == "cuda" and (framework != "pytorch" or mpi_home or horovod_python):
         raise click.UsageError("--device cuda is for pytorch, and its only peer is torch's NCCL")
     known_peers = GPU_PEERS if device == "cuda" else PEERS[framework]
@@ -91,6 +94,7 @@ def request_from(
         part_models=models,
         trials=trials,
         hosts=host_names,
+        link_bits_per_second=None if link is None else _bits_per_second(link),
         quick=quick,
         mpi_home=mpi_home.absolute() if mpi_home else None,
         horovod_python=_program("--horovod-python", horovod_python) if horovod_python else None,
@@ -114,6 +118,15 @@ def _check_memory(size_bytes: int, ranks: int) -> None:
             f"{ranks} ranks cannot each hold that in this host's {format_size(memory_bytes)}",
             param_hint="--sizes",
         )
+
+
+def _bits_per_second(text: str) -> int:
+    match = re.fullmatch(r"([1-9]\d*)([kmg])bit", text.lower())
+    if not match:
+        raise click.BadParameter(
+            f"{text!r} is not a rate like 200mbit or 25gbit", param_hint="--link"
+        )
+    return int(match[1]) * {"k": 10**3, "m": 10**6, "g": 10**9}[match[2]]
 
 
 def _host_name(word: str) -> str:

@@ -1,5 +1,6 @@
 """`hpcdl bench` runs and reports. No test judges a time."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -137,8 +138,9 @@ def test_the_other_parts_are_measured_and_shown():
     )
     results = json.loads(output)
     assert results["allreduce"] == results["steps"] == []
-    assert [(row["collective"], *row["speedup"]) for row in results["collectives"]] == [
-        (kind, "mpi4py") for kind in ("allgather", "broadcast", "alltoall", "reducescatter")
+    assert [(row["collective"], *sorted(row["timings"])) for row in results["collectives"]] == [
+        (kind, "hpcdl", "mpi4py")
+        for kind in ("allreduce", "broadcast", "allgather", "reducescatter", "alltoall")
     ]
     assert set(results["reductions"][0]["cost"]) == {"bfloat16", "float16", "adasum"}
     assert set(results["waiting"]["core_share"]) == {"hpcdl", "hpcdl_backend", "gloo", "mpi4py"}
@@ -167,6 +169,24 @@ def test_each_peak_of_memory_has_a_job_of_its_own(monkeypatch):
     output = CliRunner().invoke(command, ["--parts", "memory"], catch_exceptions=False).output
     table = r"hpcdl DDP on Gloo Alone \S+ wide 0.5 5.0 4.0 16.0 deep 0.5 5.0 4.0 16.0$"
     assert re.search(table, " ".join(output.split()))
+
+
+def test_collectives_are_shown_with_their_ratio_and_share_of_the_link(monkeypatch):
+    timings = {
+        "mpi4py": {"seconds": 3, "trials": [1, 3, 6]},
+        "hpcdl": {"seconds": 2, "trials": [1, 2, 3]},
+    }
+    records = [
+        {"kind": "collective", "collective": kind, "case": 25_000_000, "timings": timings}
+        for kind in ("allgather", "broadcast")
+    ]
+    monkeypatch.setattr(suite, "_measure_hpcdl", lambda *_: ("mpiexec", records))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(suite, "job_folder", lambda shared: contextlib.nullcontext())
+    words = ["--parts", "collectives", "--hosts", "a,b,c", "--link", "200mbit"]
+    output = CliRunner().invoke(command, words, catch_exceptions=False).output
+    times = "23.84 MiB 2.00 s 3.00 s 1.50 (1.00 to 2.00)"
+    assert f"broadcast {times} 50% allgather {times} 100%" in " ".join(output.split())
 
 
 def test_a_recovery_is_shown(monkeypatch):
@@ -238,6 +258,9 @@ def test_the_table_says_why_peers_are_absent(tmp_path, monkeypatch):
         (["--parts", "growth", "--device", "cuda"], "for pytorch on the cpu"),
         (["--hosts", "a:2,b:2"], "'a:2' is not a host's name"),
         (["--hosts", "a,b", "-np", "3"], "does not divide evenly among 2 hosts"),
+        (["--parts", "collectives", "--link", "1gbit"], "--link needs two or more --hosts"),
+        (["--hosts", "a,b", "--link", "1gbit"], "collectives among --parts"),
+        (["--parts", "collectives", "--hosts", "a,b", "--link", "0mbit"], "'0mbit' is not a rate"),
         (["--tune", "--parts", "all"], "--tune goes without"),
         (["--tune", "--horovod-python", sys.executable], "--tune times no peer"),
         (["--parts", ""], "'' is not one of allreduce"),

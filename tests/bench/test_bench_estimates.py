@@ -3,7 +3,9 @@
 import random
 
 from hpcdl.bench.estimates import step_overheads
+from hpcdl.bench.results import least_link_bytes
 from hpcdl.bench.tuning import choose
+from hpcdl.bench.worker.plan import COLLECTIVES
 
 
 def timings(**trials):
@@ -22,6 +24,16 @@ def test_pairing_cancels_a_drifting_machine():
 def test_there_is_no_ratio_to_an_overhead_within_the_noise():
     found = step_overheads(timings(barrier=[10] * 5, hpcdl=[11] * 5, gloo=[8, 9, 11, 12, 13]))
     assert found["ratio"] is None
+
+
+def test_a_links_limit_counts_only_what_must_cross_it():
+    assert {kind: least_link_bytes(kind, 800, ranks=8, nodes=4) for kind in COLLECTIVES} == {
+        "allreduce": 2 * 600,  # The other nodes' shares go out, and come back reduced.
+        "broadcast": 800,
+        "allgather": 6 * 800,
+        "reducescatter": 600,
+        "alltoall": 2 * 600,  # Each of the node's two ranks has 100 B for six others.
+    }
 
 
 def tuned(speed_of_value, noise, seed=0):

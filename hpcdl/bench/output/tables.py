@@ -34,10 +34,10 @@ Output = Iterator[RenderableType]
 
 LIBRARY_TITLES = {
     "hpcdl": "hpcdl",
+    "mpi4py": "mpi4py",
     "horovod": "Horovod",
     "gloo": "Gloo",
     "nccl": "NCCL",
-    "mpi4py": "mpi4py",
     COPY: "One copy",
 }
 _STEP_COLUMNS = {
@@ -75,9 +75,7 @@ def render(results: Results) -> Output:
         yield _grid(["Model", "Ratio"], cells)
     yield from _backend(results)
     if rows := results["collectives"]:
-        yield "\nOther collectives: float32, by the size of a rank's input"
-        labels = [f"{row['collective']} {format_size(row['bytes'])}" for row in rows]
-        yield _table("Collective", labels, rows, LIBRARY_TITLES)
+        yield from _collectives(rows)
     if rows := results["reductions"]:
         yield "\nOther reductions; a ratio is the time over a float32 sum's of as many bytes"
         columns = {**{name: name for name in SUMS}, ADASUM: "Adasum"}
@@ -144,6 +142,21 @@ def _backend(results: Results) -> Output:
         yield "\nThe backends of torch.distributed"
         columns = {BACKEND: "hpcdl", "gloo": "Gloo"}
         yield _table("Case", list(rows), list(rows.values()), columns, "backend_speedup")
+
+
+def _collectives(rows: Sequence[Results]) -> Output:
+    def cells(row: Results) -> dict[str, str]:
+        found = {"Collective": row["collective"], "Size": format_size(row["bytes"])}
+        for name, timing in sorted(row["timings"].items()):
+            found[LIBRARY_TITLES[name]] = format_seconds(timing["seconds"])
+        if "ratio" in row:
+            found["Ratio (90% interval)"] = format_estimate(row["ratio"])
+        if "link_share" in row:
+            found["Of the link"] = f"{row['link_share']:.0%}"
+        return found
+
+    yield "\nCollectives: float32, by the size of a rank's input"
+    yield _grid(list(cells(rows[0])), (cells(row).values() for row in rows))
 
 
 def _step_memory(rows: Sequence[Results]) -> Output:

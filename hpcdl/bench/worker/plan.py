@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,8 @@ COPY = "copy"
 NO_COMMUNICATION = "no_communication"
 BARRIER = "barrier"  # It only waits for the other ranks, once a step.
 
-COLLECTIVES = ("allgather", "broadcast", "alltoall", "reducescatter")
+COLLECTIVES = ("allreduce", "broadcast", "allgather", "reducescatter", "alltoall")
+SHARED_OUT = ("reducescatter", "alltoall")  # Each rank gets a share of every input.
 SUMS = ("float32", "bfloat16", "float16")
 ADASUM = "adasum"
 TIMELINE = "timeline"
@@ -41,6 +43,12 @@ MODELS = {
     "deep": Model(layers=100, width=128, batch=32),
     "overlap": Model(layers=16, width=512, batch=2048),
 }
+
+
+def input_elements(kind: str, size_bytes: int, ranks: int) -> int:
+    """A rank's input to a collective. One that is shared out is rounded up to equal shares."""
+    shares = ranks if kind in SHARED_OUT else 1
+    return math.ceil(size_bytes / FLOAT32_BYTES / shares) * shares
 
 
 @dataclass(frozen=True)

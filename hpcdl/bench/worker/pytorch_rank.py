@@ -95,7 +95,7 @@ def _measure_parts(
     for size_bytes in plan.part_sizes_bytes:
         for kind in COLLECTIVES if "collectives" in plan.parts else ():
             seconds = time_collective(kind, size_bytes, libraries, world, plan)
-            record(kind, case=size_bytes, timings=fastest_forms(seconds))
+            record("collective", collective=kind, case=size_bytes, timings=fastest_forms(seconds))
         if "reductions" in plan.parts:
             seconds = time_reductions(size_bytes, world, plan)
             record("reductions", case=size_bytes, timings=fastest_forms(seconds))

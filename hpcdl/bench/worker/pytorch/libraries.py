@@ -49,7 +49,7 @@ class Library:
         return {}
 
     def collective_forms(self, kind: str, source: torch.Tensor) -> dict[str, Collective]:
-        """A broadcast is from rank 0, and a reducescatter sums."""
+        """A broadcast is from rank 0, and reductions sum."""
         return {}
 
     def training_forms(self, new_model: Callable[[], torch.nn.Module]) -> dict[str, Trainer]:
@@ -101,13 +101,17 @@ class Hpcdl(HorovodStyle):
     name = "hpcdl"
 
     def collective_forms(self, kind: str, source: torch.Tensor) -> dict[str, Collective]:
-        call = {
-            "allgather": partial(self.hvd.allgather, source),
-            "broadcast": partial(self.hvd.broadcast_, source, 0),
-            "alltoall": partial(self.hvd.alltoall, source),
-            "reducescatter": partial(self.hvd.reducescatter, source, op=self.hvd.Sum),
-        }[kind]
-        return {call.func.__name__: Collective(call, source)}
+        """On the tensor, and like mpi4py on its NumPy array."""
+        total = {"op": self.hvd.Sum}
+        options = {"allreduce": total, "reducescatter": total, "broadcast": {"root_rank": 0}}
+        name = f"{kind}_" if hasattr(self.hvd, f"{kind}_") else kind  # In place, where there is one
+        front_ends = ((self.hvd, source), (importlib.import_module(self.name), source.numpy()))
+        return {
+            f"{module.__name__}.{name}": Collective(
+                partial(getattr(module, name), data, **options.get(kind, {})), source
+            )
+            for module, data in front_ends
+        }
 
 
 class Horovod(HorovodStyle):

@@ -35,6 +35,7 @@ class Mpi4py(Library):
             return self._forms("Bcast", [self._buffer(source), 0], source, source)
         rank, size = self._world.rank, self._world.size
         method, output, extra = {
+            "allreduce": ("Allreduce", source.numel(), [self._mpi.SUM]),
             "allgather": ("Allgather", source.numel() * size, []),
             "alltoall": ("Alltoall", source.numel(), []),
             "reducescatter": ("Reduce_scatter_block", source.numel() // size, [self._mpi.SUM]),

@@ -1,4 +1,4 @@
-"""The benchmark of the other collectives. A size is that of each rank's float32 input."""
+"""The benchmark of the five collectives. A size is that of each rank's float32 input."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from ..plan import FLOAT32_BYTES, Plan
+from ..plan import SHARED_OUT, Plan, input_elements
 from ..pytorch.allreduce import pattern
 from ..pytorch.libraries import Collective, Library
 from ..timing import SingleCalls, Variant, World, WrongResultError, time_interleaved
@@ -26,7 +26,7 @@ def checked_collectives(
     kind: str, size_bytes: int, libraries: Sequence[Library], world: World
 ) -> tuple[dict[Variant, SingleCalls], Callable[[], None]]:
     """Every form has given the right result. The function checks that again."""
-    elements = max(1, size_bytes // FLOAT32_BYTES // world.size) * world.size
+    elements = input_elements(kind, size_bytes, world.size)
     source, forms, works = torch.empty(elements), {}, {}
     for library in libraries:
         for name, form in library.collective_forms(kind, source).items():
@@ -39,13 +39,14 @@ def checked_collectives(
 
 def _verify(kind: str, forms: Mapping[Variant, Collective], elements: int, world: World) -> None:
     first = pattern(elements)  # Rank 0's input. Each other rank adds its number.
-    share, ranks = first.chunk(world.size)[world.rank], torch.arange(world.size).unsqueeze(1)
+    part = first.chunk(world.size)[world.rank] if kind in SHARED_OUT else first
+    ranks = torch.arange(world.size).unsqueeze(1)
     if kind == "broadcast":
-        expected = first
-    elif kind == "reducescatter":
-        expected = share * world.size + ranks.sum()
+        expected = part
+    elif kind in ("allreduce", "reducescatter"):
+        expected = part * world.size + ranks.sum()
     else:
-        expected = ((first if kind == "allgather" else share) + ranks).flatten()
+        expected = (part + ranks).flatten()
     for who, form in forms.items():
         if form.output is not None:
             form.output.zero_()  # Or a form could pass on what the one before it left.
