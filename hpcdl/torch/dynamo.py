@@ -24,5 +24,16 @@ def methods_never_compiled(cls: C) -> C:
     for name, member in list(vars(cls).items()):
         is_helper = name.startswith("__") or (name[0] == "_" and not hasattr(cls.__base__, name))
         if isinstance(member, FunctionType) and not is_helper:
-            setattr(cls, name, never_compiled(member))
+            setattr(cls, name, _skipped(member))
     return cls
+
+
+def _skipped(function: Any) -> Any:
+    """Marks the code where torch can. A wrapper costs over a microsecond in each call."""
+    frames = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # nor is it traced as a part of its caller
+    return function

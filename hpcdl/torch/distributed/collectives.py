@@ -7,6 +7,7 @@ gets an error. Ranks in arguments are the group's.
 from __future__ import annotations
 
 import bisect
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -15,11 +16,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hpcdl import _core
 from hpcdl.common.errors import MismatchError
+from hpcdl.runtime import session
 from hpcdl.runtime.api import lifecycle
 from hpcdl.runtime.ops.handles import Layout
 from hpcdl.runtime.ops.operations import (
     BLOCKING,
+    DTYPE_CODES,
     PROMPT,
     Average,
     Callback,
@@ -28,6 +32,7 @@ from hpcdl.runtime.ops.operations import (
     Min,
     Product,
     Sum,
+    submit,
 )
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.distributed.work import Task
@@ -36,9 +41,26 @@ from hpcdl.torch.tensors import TensorOperations
 
 T = TypeVar("T")
 _NO_MEMORY: Layout = (0, 0, (), ())
+_EMPTY_BOOLS: Description = (0, 0, DTYPE_CODES["bool"], (0,), 0, 0)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_ALLREDUCE, _ALLGATHER, _BROADCAST, _ALLTOALL, _REDUCESCATTER = map(
+    _core.KINDS.index, ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter")
+)
+# A reduction's hash is the number of its kind, and by far the fastest way to learn that.
 _Op: Any = dist.ReduceOp
-_ARITHMETIC = {_Op.SUM: Sum, _Op.AVG: Average, _Op.MIN: Min, _Op.MAX: Max, _Op.PRODUCT: Product}
-_BITWISE = {_Op.BAND: torch.bitwise_and, _Op.BOR: torch.bitwise_or, _Op.BXOR: torch.bitwise_xor}
+_ARITHMETIC = {
+    hash(_Op.SUM): Sum,
+    hash(_Op.AVG): Average,
+    hash(_Op.MIN): Min,
+    hash(_Op.MAX): Max,
+    hash(_Op.PRODUCT): Product,
+}
+_BITWISE = {
+    hash(_Op.BAND): torch.bitwise_and,
+    hash(_Op.BOR): torch.bitwise_or,
+    hash(_Op.BXOR): torch.bitwise_xor,
+}
+_PREMUL_SUM = hash(_Op.PREMUL_SUM)
 
 
 class _Operations(TensorOperations):
@@ -78,13 +100,37 @@ class Collectives:
         self._set_order = sorted(range(self.size), key=members.__getitem__)
         self._is_sorted = members == process_set.ranks
 
+    def _direct(
+        self,
+        kind: int,
+        description: Description,
+        outputs: list[Tensor],
+        inputs: Sequence[Tensor] = (),
+        op: int = Sum,
+        factor: float = 1.0,
+        root: int = 0,
+    ) -> Task:
+        """The core works on the caller's memory, and no view is made: each takes microseconds.
+
+        A peer's tensors may need copies, so the core must be given the shape that those have.
+        """
+        return Task(
+            lambda urgency, done: submit(
+                kind, self.process_set, urgency, self.name, [description],
+                (None, *outputs, *inputs), None, done, op, factor, 1.0, root,
+            ),
+            outputs,
+        )  # fmt: skip
+
     def barrier(self) -> Task:
         # The core's barriers are numbered apart, so one would hang against another collective.
-        task = self.allreduce([torch.empty(0, dtype=torch.bool, device="cpu")], _Op.SUM)
-        return Task(task.start, [])
+        return self._direct(_ALLREDUCE, _EMPTY_BOOLS, [])
 
     def broadcast(self, tensors: list[Tensor], root: int) -> Task:
         member = self._member(root)
+        if plain := _plain(tensors):
+            description = (*plain, _NO_MEMORY) if root == self.rank else plain
+            return self._direct(_BROADCAST, description, tensors, root=member)
         run = (_root_operations if root == self.rank else operations).broadcast
         return Task(
             lambda urgency, done: run(
@@ -94,10 +140,12 @@ class Collectives:
         )
 
     def allreduce(self, tensors: list[Tensor], reduction: Any, in_place: bool = True) -> Task:
-        kind = _kind_of(reduction)
+        kind = hash(reduction)
         if kind in _BITWISE:
             return self._bitwise_allreduce(tensors, _BITWISE[kind], in_place)
-        op, factor = _arithmetic(reduction)
+        op, factor = _arithmetic(kind, reduction)
+        if in_place and (plain := _plain(tensors)):
+            return self._direct(_ALLREDUCE, plain, tensors, (), op, factor)
         if len(tensors) == 1 and tensors[0].is_sparse and factor == 1:
             return self._sparse_allreduce(tensors[0], op)
         how, single = (self.name, op, factor, 1.0, self.process_set), len(tensors) == 1
@@ -153,8 +201,9 @@ class Collectives:
         return Task(start, [output for outputs in output_lists for output in outputs], deliver)
 
     def allgather_single(self, outputs: list[Tensor], inputs: list[Tensor]) -> Task:
-        for output, tensor in _pairs(outputs, inputs):
-            self._check_multiple(output, tensor)
+        self._check_multiples(outputs, inputs)
+        if self._is_sorted and (plain := _plain_rows(outputs, inputs, 1)):
+            return self._direct(_ALLGATHER, plain, outputs, inputs)
         sources = [_rows(tensor, 1) for tensor in inputs]
         if self._is_sorted and all(map(_takes_directly, outputs, sources)):
             sources = self._safe_to_gather(outputs, sources)
@@ -203,14 +252,16 @@ class Collectives:
     def reduce_scatter_single(
         self, outputs: list[Tensor], inputs: list[Tensor], reduction: Any
     ) -> Task:
-        for output, tensor in _pairs(outputs, inputs):
-            self._check_multiple(tensor, output)
+        self._check_multiples(inputs, outputs)
+        if (kind := hash(reduction)) in _BITWISE:
+            shares = [_rows(tensor, self.size).clone().unbind() for tensor in inputs]
+            return self._reduce_then_pick(outputs, shares, reduction)
+        op, factor = _arithmetic(kind, reduction)
+        if self._is_sorted and (plain := _plain_rows(outputs, inputs, self.size)):
+            return self._direct(_REDUCESCATTER, plain, outputs, inputs, op, factor)
         sources = [_rows(tensor, self.size) for tensor in inputs]
-        if _kind_of(reduction) in _BITWISE:
-            return self._reduce_then_pick(outputs, [s.clone().unbind() for s in sources], reduction)
         if not self._is_sorted:
             sources = [rows[self._set_order] for rows in sources]
-        op, factor = _arithmetic(reduction)
         return Task(
             lambda urgency, done: operations.reducescatter(
                 sources, self.name, op, factor, 1.0, self.process_set, urgency, False, done
@@ -220,7 +271,7 @@ class Collectives:
         )
 
     def _reduce_then_pick(
-        self, outputs: list[Tensor], share_lists: list[Sequence[Tensor]], reduction: Any
+        self, outputs: list[Tensor], share_lists: Sequence[Sequence[Tensor]], reduction: Any
     ) -> Task:
         """For what the core's reducescatter cannot do. It overwrites the shares."""
         task = self.allreduce([share for shares in share_lists for share in shares], reduction)
@@ -256,18 +307,42 @@ class Collectives:
     def alltoall_single(
         self, output: Tensor, tensor: Tensor, output_splits: list[int], input_splits: list[int]
     ) -> Task:
-        outputs, inputs = self._split(output, output_splits), self._split(tensor, input_splits)
+        expected, sent = self._shares(output, output_splits), self._shares(tensor, input_splits)
         if not self._is_sorted:
-            task = self.alltoall(outputs, inputs, "all_to_all_single")
+            outputs = output.detach().split_with_sizes(self._split(output, output_splits))
+            inputs = tensor.detach().split_with_sizes(self._split(tensor, input_splits))
+            task = self.alltoall(list(outputs), list(inputs), "all_to_all_single")
             return Task(task.start, [output], task.deliver)
         _check_dtypes([output], tensor)
+        if plain := _plain_rows([output], [tensor], 1):
+            return self._plain_alltoall(plain, output, tensor, expected, sent)
 
         def deliver(result: tuple[Tensor, Tensor]) -> None:
-            expected = [part.numel() for part in outputs]
             self._check_sizes("all_to_all_single", result[1].tolist(), expected)
             _fill(output, result[0])
 
-        return Task(self._exchanging(_flat(tensor), [p.numel() for p in inputs]), [output], deliver)
+        return Task(self._exchanging(_flat(tensor), sent), [output], deliver)
+
+    def _plain_alltoall(
+        self, rows: Description, output: Tensor, tensor: Tensor, due: list[int], sent: list[int]
+    ) -> Task:
+        """Through the core's buffer: given the output, it would check only the sum of the sizes."""
+        source, target, code, (_, count), *place = rows
+        described, size = [(source, source, code, (count,), *place)], output.nbytes
+
+        def deliver(handle: _core.Handle) -> None:
+            self._check_sizes("all_to_all_single", handle.received_splits(), due)
+            buffer: Any = handle.take_result(0)[0]
+            ctypes.memmove(target, ctypes.byref(ctypes.c_char.from_buffer(buffer)), size)
+
+        return Task(
+            lambda urgency, done: submit(
+                _ALLTOALL, self.process_set, urgency, self.name, described, tensor,
+                lambda handle: handle, done, splits=sent,
+            ),
+            [output],
+            deliver,
+        )  # fmt: skip
 
     def _exchanging(self, flat: Tensor, splits: list[int]) -> Any:
         return lambda urgency, done: operations.alltoall(
@@ -296,23 +371,35 @@ class Collectives:
         member, nothing = self._member(root), tensor.new_empty(0)
         return [tensor if each == member else nothing for each in self.members]
 
-    def _split(self, tensor: Tensor, splits: list[int]) -> list[Tensor]:
-        rows = len(tensor)
-        counts = list(splits) or [rows // self.size] * self.size
-        if len(counts) != self.size or sum(counts) != rows:
+    def _split(self, tensor: Tensor, splits: list[int]) -> list[int]:
+        """The rows for each rank."""
+        rows = tensor.size(0)
+        counts = splits or [rows // self.size] * self.size
+        if len(counts) != self.size or sum(counts) != rows or (splits and min(splits) < 0):
             how = f"as {splits}" if splits else "evenly"
             raise ValueError(f"cannot split {rows} rows {how} among {self.size} ranks")
-        return list(tensor.detach().split_with_sizes(counts))
+        return counts
 
-    def _check_multiple(self, whole: Tensor, share: Tensor) -> None:
-        _check_dtypes([whole], share)
-        if whole.numel() != self.size * share.numel():
-            raise ValueError(
-                f"{self.size} ranks with {share.numel()} elements each need a tensor of "
-                f"{self.size * share.numel()}, not of {whole.numel()}"
-            )
+    def _shares(self, tensor: Tensor, splits: list[int]) -> list[int]:
+        """The elements for each rank."""
+        counts = self._split(tensor, splits)
+        width = tensor.numel() // (sum(counts) or 1)
+        return counts if width == 1 else [width * count for count in counts]
+
+    def _check_multiples(self, wholes: list[Tensor], shares: list[Tensor]) -> None:
+        if len(wholes) != len(shares):
+            raise ValueError(f"there are {len(wholes)} whole tensors for {len(shares)} shares")
+        for whole, share in zip(wholes, shares):
+            _check_dtypes([whole], share)
+            if whole.numel() != self.size * share.numel():
+                raise ValueError(
+                    f"{self.size} ranks with {share.numel()} elements each need a tensor of "
+                    f"{self.size * share.numel()}, not of {whole.numel()}"
+                )
 
     def _check_sizes(self, call: str, given: list[int], expected: list[int]) -> None:
+        if given == expected:
+            return
         for member, sent, wanted in zip(self.process_set.ranks, given, expected):
             if sent != wanted:
                 raise MismatchError(
@@ -321,16 +408,30 @@ class Collectives:
                 )
 
 
-def _kind_of(reduction: Any) -> Any:
-    return getattr(reduction, "op", reduction)
-
-
-def _arithmetic(reduction: Any) -> tuple[int, float]:
+def _arithmetic(kind: int, reduction: Any) -> tuple[int, float]:
     """hpcdl's op and prescale factor."""
-    kind = _kind_of(reduction)
-    if kind == _Op.PREMUL_SUM:
+    if kind == _PREMUL_SUM:
         return Sum, float(reduction.__getstate__()[1])
     return _ARITHMETIC[kind], 1.0
+
+
+def _plain(tensors: list[Tensor]) -> Description | None:
+    """Describes a lone CPU tensor that the core can take as it lies, and at once."""
+    if len(tensors) != 1 or type(tensors[0]) not in _PLAIN_TYPES:
+        return None
+    active = session.active
+    return None if active is None or active.dropped else operations.describe_plain(tensors[0])
+
+
+def _plain_rows(outputs: list[Tensor], inputs: list[Tensor], count: int) -> Description | None:
+    """Describes a plain input as `_rows` shapes it, with a plain output that lies apart."""
+    if (source := _plain(inputs)) is None or (target := _plain(outputs)) is None:
+        return None
+    (tensor,), (output,), start, destination = inputs, outputs, source[0], target[0]
+    given, due = tensor.nbytes, output.nbytes
+    if not (given and due and destination) or -due < destination - start < given:
+        return None
+    return start, destination, source[2], (count, tensor.numel() // count), 0, 0
 
 
 def _pairs(outputs: list[T], inputs: list[Tensor]) -> list[tuple[T, Tensor]]:

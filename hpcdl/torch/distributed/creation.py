@@ -18,7 +18,6 @@ from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.distributed import joining
 from hpcdl.torch.distributed.collectives import Collectives
 from hpcdl.torch.distributed.group import NAME, ProcessGroupHpcdl
-from hpcdl.torch.dynamo import never_compiled
 from hpcdl.torch.tensors import operations
 
 # Newer torch attaches its flight recorder to any other group, and fails on one written in Python.
@@ -31,7 +30,6 @@ class _Groups(list[ProcessGroupHpcdl]):
 
 def create_group(options: Any, timeout_seconds: float) -> ProcessGroupHpcdl:
     """Only the members call this. The timeout is 0 unless the program gave one."""
-    never_compiled(lambda: None)()  # the first call is slow, and no timeout should count that
     with joining.starting_within(timeout_seconds):
         members = _subgroup_members(options) if dist.is_initialized() else _world_members(options)
     process_set = add_group(members, timeout_seconds)

@@ -13,7 +13,7 @@ from hpcdl.runtime.api import lifecycle
 from hpcdl.torch.distributed.collectives import Collectives
 from hpcdl.torch.distributed.ordering import Queue
 from hpcdl.torch.distributed.saving import is_saving_in_background
-from hpcdl.torch.distributed.work import Batch, Task, Work, callback_thread
+from hpcdl.torch.distributed.work import Batch, Task, Work, callback_thread, complete
 from hpcdl.torch.dynamo import methods_never_compiled
 
 NAME = "hpcdl"
@@ -39,80 +39,83 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
         self._collective_queue, self._message_queue = Queue(self._callbacks), Queue(self._callbacks)
         self._for_saving = Collectives(collectives.process_set, collectives.members, "checkpoint")
 
-    def _run(self, call: Call, inputs: Tensors, outputs: Tensors, opts: Any) -> Work:
+    def _run(self, call: Call, inputs: Tensors, outputs: Tensors, opts: Any) -> dist.Work:
         blocking = not getattr(opts, "asyncOp", True)
         if is_saving_in_background():
-            return Work(call(self._for_saving), blocking, self._callbacks)
-        return self._queue(self._collective_queue, call, inputs, outputs, blocking)
+            task = call(self._for_saving)
+            return complete(task) if blocking else Work(task, self._callbacks)
+        if not blocking or self._batch is not None:
+            return self._start(self._collective_queue, call, inputs, outputs)
+        self._collective_queue.await_turn(inputs, outputs)
+        return complete(call(self.collectives))
 
-    def _queue(
-        self, queue: Queue, call: Call, inputs: Tensors, outputs: Tensors, blocking: bool
-    ) -> Work:
-        blocking = blocking and self._batch is None
-        work = queue.run(lambda: call(self.collectives), inputs, outputs, blocking)
+    def _start(self, queue: Queue, call: Call, inputs: Tensors, outputs: Tensors) -> dist.Work:
+        work = queue.start(lambda: call(self.collectives), inputs, outputs)
         if self._batch is not None:
             self._batch.append(work)
         return work
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, opts: Any = None) -> dist.Work:
         return self._run(Collectives.barrier, [], [], opts)
 
-    def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
+    def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> dist.Work:
         listed, root = _listed(tensors), getattr(opts, "rootRank", opts)
         inputs, outputs = (listed, []) if root == self.collectives.rank else ([], listed)
         return self._run(lambda c: c.broadcast(listed, root), inputs, outputs, opts)
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> dist.Work:
         listed, op = _listed(tensors), _reduction(opts)
         return self._run(lambda c: c.allreduce(listed, op), [], listed, opts)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         op = _reduction(opts)
         return self._run(lambda c: c.allreduce(tensors, op), [], tensors, opts)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+    def reduce(self, tensors: Tensors, opts: Any) -> dist.Work:
         how = _only(tensors), _reduction(opts), opts.rootRank
         outputs = tensors if opts.rootRank == self.collectives.rank else []
         return self._run(lambda c: c.reduce(*how), tensors, outputs, opts)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> dist.Work:
         return self._run(lambda c: c.allgather(outputs, inputs), inputs, _joined(outputs), opts)
 
     def allgather_coalesced(
         self, by_rank: list[Tensors], inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> dist.Work:
         return self.allgather([list(outputs) for outputs in zip(*by_rank)], inputs, opts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> dist.Work:
         return self._run(lambda c: c.allgather_single(outputs, inputs), inputs, outputs, opts)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
+    ) -> dist.Work:
         how = _only(outputs), _only(inputs), _reduction(opts)
         return self._run(lambda c: c.reduce_scatter(*how), inputs[0], outputs, opts)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> dist.Work:
         how = outputs, inputs, _reduction(opts)
         return self._run(lambda c: c.reduce_scatter_single(*how), inputs, outputs, opts)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> dist.Work:
         how = _joined(outputs), _only(inputs), opts.rootRank
         return self._run(lambda c: c.gather(*how), inputs, how[0], opts)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> dist.Work:
         how = _only(outputs), _joined(inputs), opts.rootRank
         return self._run(lambda c: c.scatter(*how), how[1], outputs, opts)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
         return self._run(lambda c: c.alltoall(outputs, inputs, "all_to_all"), inputs, outputs, opts)
 
     def all_to_all_single(
@@ -122,19 +125,19 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
         output_splits: list[int],
         input_splits: list[int],
         opts: Any = None,
-    ) -> Work:
+    ) -> dist.Work:
         how = output, tensor, list(output_splits), list(input_splits)
         return self._run(lambda c: c.alltoall_single(*how), [tensor], [output], opts)
 
-    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> dist.Work:
         how = _only(tensors), peer, tag
-        return self._queue(self._message_queue, lambda c: c.send(*how), tensors, [], False)
+        return self._start(self._message_queue, lambda c: c.send(*how), tensors, [])
 
-    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> dist.Work:
         how = _only(tensors), peer, tag
-        return self._queue(self._message_queue, lambda c: c.recv(*how), [], tensors, False)
+        return self._start(self._message_queue, lambda c: c.recv(*how), [], tensors)
 
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
         if self.collectives.size != 2:
             raise ValueError("hpcdl cannot receive from any of several ranks; give src")
         return self.recv(tensors, 1 - self.collectives.rank, tag)
@@ -195,7 +198,8 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
 
 
 def _listed(tensors: Tensors | Tensor) -> Tensors:
-    return [tensors if isinstance(tensors, Tensor) else _only(tensors)]
+    # Asking whether it is a Tensor would go through that class's metaclass, which is slow.
+    return [_only(tensors) if isinstance(tensors, (list, tuple)) else tensors]
 
 
 def _joined(lists: list[Tensors]) -> Tensors:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Callable
@@ -47,29 +46,34 @@ class Queue:
         self._callbacks = callbacks
         self._held: deque[tuple[Work, Callable[[], Task], list[_Use], bool]] = deque()
 
-    def run(
-        self, make: Callable[[], Task], inputs: Tensors, outputs: Tensors, blocking: bool
-    ) -> Work:
-        if blocking and not _uses and not self._held:
-            return Work(make(), True, self._callbacks)
-        uses = [*_uses_of(inputs, False), *_uses_of(outputs, True)]
-        with _lock:
-            earlier = [other for use in uses for other in _conflicts(use)]
-            last_held = self._held[-1][0] if self._held else None
-            must_wait = last_held is not None or any(use.work is not None for use in earlier)
-            # A GPU's call belongs on the caller's thread and stream.
-            if must_wait and not blocking and all(each.is_cpu for each in inputs + outputs):
-                return self._hold(make, uses, earlier)
-        if last_held is not None:
-            last_held._await_start()
-        _follow(earlier)
-        work = Work(make(), blocking, self._callbacks)
-        if not blocking:
-            _note(work, uses)
+    def await_turn(self, inputs: Tensors, outputs: Tensors) -> None:
+        """For a blocking call, which nothing can overtake."""
+        if _uses or self._held:
+            uses = _uses_of(inputs, outputs)
+            with _lock:
+                earlier, last_held = self._predecessors(uses)
+            _follow(earlier, last_held)
+
+    def start(self, make: Callable[[], Task], inputs: Tensors, outputs: Tensors) -> Work:
+        uses = _uses_of(inputs, outputs)
+        if _uses or self._held:
+            with _lock:
+                earlier, last_held = self._predecessors(uses)
+                must_wait = last_held is not None or any(use.work is not None for use in earlier)
+                # A GPU's call belongs on the caller's thread and stream.
+                if must_wait and all(each.is_cpu for each in inputs + outputs):
+                    return self._hold(make, uses, earlier)
+            _follow(earlier, last_held)
+        work = Work(make(), self._callbacks)
+        _note(work, uses)
         return work
 
+    def _predecessors(self, uses: list[_Use]) -> tuple[list[_Use], Work | None]:
+        earlier = [other for use in uses for other in _conflicts(use)]
+        return earlier, self._held[-1][0] if self._held else None
+
     def _hold(self, make: Callable[[], Task], uses: list[_Use], earlier: list[_Use]) -> Work:
-        work = Work(None, False, self._callbacks)
+        work = Work(None, self._callbacks)
         _note(work, uses)
         self._held.append((work, make, earlier, torch.is_inference_mode_enabled()))
         if len(self._held) == 1:
@@ -88,16 +92,19 @@ class Queue:
                     return
 
 
-def _uses_of(tensors: Tensors, writes: bool) -> Iterator[_Use]:
-    for tensor in tensors:
+def _uses_of(inputs: Tensors, outputs: Tensors) -> list[_Use]:
+    uses = []
+    for index, tensor in enumerate((*inputs, *outputs)):
+        writes = index >= len(inputs)
         if tensor.layout is not torch.strided or type(tensor) not in (Tensor, torch.nn.Parameter):
-            yield _Use(id(tensor), 0, 1, writes, tensor.device)
+            uses.append(_Use(id(tensor), 0, 1, writes, tensor.device))
         elif span := tensor.numel():
             if not tensor.is_contiguous():
                 span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))
             start, unit = tensor.data_ptr(), tensor.element_size()
             storage = start - int(tensor.storage_offset()) * unit
-            yield _Use(storage, start, start + span * unit, writes, tensor.device)
+            uses.append(_Use(storage, start, start + span * unit, writes, tensor.device))
+    return uses
 
 
 def _conflicts(use: _Use) -> list[_Use]:
@@ -108,7 +115,9 @@ def _conflicts(use: _Use) -> list[_Use]:
     ]
 
 
-def _follow(earlier: list[_Use]) -> None:
+def _follow(earlier: list[_Use], last_held: Work | None = None) -> None:
+    if last_held is not None:
+        last_held._await_start()
     for use in earlier:
         if (work := use.work) is not None:
             work._await_end()

@@ -24,6 +24,10 @@ _unclaimed: dict[int, Work] = {}  # torch may ask for one after its session has 
 _this_thread = threading.local()
 
 
+def _nothing(_result: object) -> None:
+    pass
+
+
 @dataclass
 class Task:
     """One operation of the core, and how its result reaches the caller's tensors."""
@@ -31,8 +35,14 @@ class Task:
     start: Callable[[int, Callback | None], Any]
     """Takes the urgency and the completion callback."""
     outputs: list[Tensor]
-    deliver: Callable[[Any], object] = lambda _: None
+    deliver: Callable[[Any], object] = _nothing
     source_rank: int = -1
+
+
+def complete(task: Task) -> dist.Work:
+    """Runs a blocking call. On a GPU, its results are then in order on the caller's stream."""
+    task.deliver(task.start(BLOCKING, None))
+    return _ENDED
 
 
 def callback_thread() -> ThreadPoolExecutor:
@@ -44,22 +54,19 @@ def callback_thread() -> ThreadPoolExecutor:
 class Work(dist.Work):
     """Runs a task. It advances and delivers its result whether or not anybody waits."""
 
-    def __init__(self, task: Task | None, blocking: bool, callbacks: ThreadPoolExecutor) -> None:
+    def __init__(self, task: Task | None, callbacks: ThreadPoolExecutor) -> None:
         """Without a task, `_start_late` follows."""
         super().__init__()
         self._callbacks = callbacks
         self._error: Exception | None = None
         self._lock = threading.Lock()
         self._listeners: list[Callback] = []
-        self._ended = blocking
+        self._ended = False
         self._on_gpu: GpuDelivery | None = None
         self._pending: Any = None
         self._started = threading.Event() if task is None else None
         self._outputs, self._source = (task.outputs, task.source_rank) if task else ([], -1)
-        if task and blocking:
-            task.deliver(task.start(BLOCKING, None))
-            self._on_gpu = GpuDelivery.of(task.outputs)
-        elif task:
+        if task:
             self._start(task)
         if _TORCH_DROPS_WORK:
             _unclaimed[id(self)] = self
@@ -92,10 +99,13 @@ class Work(dist.Work):
             if self._ended or self._pending is None:
                 return
             try:
-                mode = torch.inference_mode() if self._inference else contextlib.nullcontext()
-                place = self._on_gpu.running(self._pending) if self._on_gpu else None
-                with mode, place or contextlib.nullcontext():
+                if self._on_gpu is None and not self._inference:  # contexts take microseconds
                     self._deliver(self._pending.wait())
+                else:
+                    mode = torch.inference_mode() if self._inference else contextlib.nullcontext()
+                    place = self._on_gpu.running(self._pending) if self._on_gpu else None
+                    with mode, place or contextlib.nullcontext():
+                        self._deliver(self._pending.wait())
             except Exception as error:
                 self._error = error
             self._ended, self._pending = True, None
@@ -202,3 +212,17 @@ class Batch(dist.Work):
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)
+
+
+@methods_never_compiled
+class _Ended(dist.Work):
+    """Stands for every blocking call. torch only waits for those, and NCCL returns nothing."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+_ENDED = _Ended()

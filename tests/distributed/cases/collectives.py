@@ -104,6 +104,37 @@ def unusual_tensors():
             _same(results, list(map(make, at.ranks)))
 
 
+def ranks_whose_tensors_lie_differently():
+    for at, odd in itertools.product(_settings(), (0, 1)):
+
+        def laid(tensor, strided=at.rank % 2 == odd):
+            return tensor.T.contiguous().T if strided else tensor.clone()
+
+        inputs = torch.stack([_data(rank, 2 * at.size, 3) for rank in at.ranks])
+        mine, rows = inputs[at.rank], slice(2 * at.rank, 2 * at.rank + 2)
+        at.run(dist.all_reduce, result := laid(mine))
+        _same(result, inputs.sum(0))
+        at.run(dist.broadcast, result := laid(mine), at.root)
+        _same(result, inputs[-1])
+        at.run(dist.all_gather_into_tensor, result := laid(inputs.flatten(0, 1) * 0), laid(mine))
+        _same(result, inputs.flatten(0, 1))
+        at.run(dist.reduce_scatter_tensor, result := laid(mine[:2]), laid(mine))
+        _same(result, inputs.sum(0)[rows])
+        at.run(dist.all_to_all_single, result := laid(mine), laid(mine))
+        _same(result, inputs[:, rows].flatten(0, 1))
+
+
+def outputs_that_lie_in_their_inputs():
+    for at, width in itertools.product(_settings(), (3, 100_000)):
+        inputs = torch.stack([_data(rank, at.size, width) for rank in at.ranks])
+        for row in (at.rank, 0, -1):
+            mine = inputs[at.rank].clone()
+            at.run(dist.reduce_scatter_tensor, mine[row], mine)
+            _same(mine[row], inputs.sum(0)[at.rank])
+        at.run(dist.all_to_all_single, mine := inputs[at.rank].clone(), mine)
+        _same(mine, inputs[:, at.rank])
+
+
 def sparse_sums():
     for at in _settings():
         at.run(dist.all_reduce, result := (_data(at.rank, 4, 2) // 4).to_sparse(1))
@@ -267,3 +298,6 @@ def alongside_hpcdl_torch():
         handle = hvd.allreduce_async_(ours, op=hvd.Sum)
         work.wait()
     assert (hvd.synchronize(handle), theirs) == (SIZE, 2 * SIZE)
+    hvd.allreduce_async_(ours, op=hvd.Sum)  # its handle is dropped
+    dist.all_reduce(ours)
+    assert ours == SIZE**3

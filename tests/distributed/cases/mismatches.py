@@ -31,6 +31,17 @@ def different_shapes():
         dist.all_to_all_single(torch.ones(SIZE * RANK), torch.ones(SIZE * RANK))
 
 
+def a_refused_call_leaves_its_output():
+    output = torch.zeros(SIZE * (RANK + 1))
+    with _refused("all_to_all_single"):  # a middle rank receives the total that it expects
+        dist.all_to_all_single(output, torch.ones_like(output))
+    with _refused("shapes"):
+        dist.all_gather_into_tensor(output, torch.ones(RANK + 1))
+    with _refused("shapes"):
+        dist.reduce_scatter_tensor(output[: RANK + 1], torch.ones_like(output))
+    assert not output.any()
+
+
 def different_roots():
     with _refused("root"):
         dist.broadcast(torch.ones(2), int(ODD))
@@ -74,5 +85,7 @@ def calls_that_are_wrong_on_their_own():
         dist.all_gather([torch.ones(1)], torch.ones(1))
     with raises(ValueError, "cannot split"):
         dist.all_to_all_single(torch.ones(SIZE + 1), torch.ones(SIZE + 1))
+    with raises(ValueError, "cannot split"):
+        dist.all_to_all_single(torch.ones(0), torch.ones(0), [1, -1] + [0] * (SIZE - 2))
     with raises(ValueError, "integer or bool"):
         dist.all_reduce(torch.ones(1), dist.ReduceOp.BOR)
