@@ -114,7 +114,8 @@ from hpcdl.cli.output import json_option, print_json
     "--tune",
     "tuning",
     is_flag=True,
-    help="Find the chunk and bucket sizes, and print a site profile.",
+    help="Find the chunk and bucket sizes and, with --hosts, where the MPI's own collectives are "
+    "faster. Print them as a site profile.",
 )
 @click.option(
     "--plot",

@@ -2,10 +2,13 @@
 
 import random
 
+import pytest
+
 from hpcdl.bench.estimates import step_overheads
 from hpcdl.bench.results import least_link_bytes
-from hpcdl.bench.tuning import choose
-from hpcdl.bench.worker.plan import COLLECTIVES
+from hpcdl.bench.tuning import choose, choose_ranges, profile_lines
+from hpcdl.bench.worker.plan import COLLECTIVES, MPI_COLLECTIVES
+from hpcdl.cluster.sites.profiles import site_from
 
 
 def timings(**trials):
@@ -47,6 +50,32 @@ def tuned(speed_of_value, noise, seed=0):
 
 def test_tuning_takes_the_largest_clear_gain():
     assert tuned({256: 1, 64: 0.7, 512: 1.3, 1024: 1.15}, noise=0.1) == 512
+
+
+@pytest.mark.parametrize(
+    ("winners", "expected"),
+    [
+        ({"allreduce": "-++-", "alltoall": "++++"}, "allreduce:32KiB-512KiB,alltoall:0-"),
+        ({"broadcast": "+--+"}, "broadcast:0-32KiB,broadcast:512KiB-"),
+        ({"allgather": "-?~-"}, "never"),
+    ],
+)
+def test_the_mpis_collectives_get_the_ranges_that_they_clearly_win(winners, expected, tmp_path):
+    seconds = {"+": [0.5] * 7, "-": [2] * 7, "?": [0.5] * 5 + [2] * 2, "~": [0.99] * 7}
+    records = [
+        {"case": [kind, kib << 10], "trials": {"never": [1] * 7, "0-": seconds[mark]}}
+        for kind, marks in winners.items()
+        for kib, mark in zip((16, 64, 256, 1024), marks)
+    ]
+    results = {"ranks": 2, "hosts": ["a", "b"], "tuning": {MPI_COLLECTIVES: choose_ranges(records)}}
+    (profile := tmp_path / "tuned.toml").write_text("\n".join(profile_lines(results)))
+    assert site_from([profile]).variables == {MPI_COLLECTIVES: expected}
+    assert profile.read_text().count("of 7 passes") == len(records)
+
+
+def test_too_few_passes_leave_the_choice_to_the_mpi_stack():
+    record = {"case": ["allreduce", 1024], "trials": {"never": [1] * 3, "0-": [2] * 3}}
+    assert choose_ranges([record])["chosen"] == "auto"
 
 
 def test_tuning_keeps_the_default_against_noise_and_trifles():

@@ -24,6 +24,7 @@ SUMS = ("float32", "bfloat16", "float16")
 ADASUM = "adasum"
 TIMELINE = "timeline"
 CHUNK_BYTES, FUSION_BYTES = "HPCDL_CHUNK_BYTES", "HPCDL_FUSION_BYTES"
+MPI_COLLECTIVES = "HPCDL_MPI_COLLECTIVES"
 
 # A step of the simulated worlds, and a rank's part of a fused batch there.
 GRADIENTS, BUCKETS, SHARD_BYTES = 200, 4, 1 << 20
@@ -68,7 +69,7 @@ class Plan:
     part_sizes_bytes: list[int] = field(default_factory=list)
     part_models: list[str] = field(default_factory=list)
     worlds: list[int] = field(default_factory=list)
-    candidates: dict[str, list[int]] = field(default_factory=dict)  # Each begins with its default.
+    candidates: dict[str, list[str]] = field(default_factory=dict)  # The first is the one to beat.
     shapes: dict[str, Model] = field(default_factory=MODELS.copy)
 
     def shortened(self, factor: int) -> Plan:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import os
 from collections.abc import Callable
 from functools import partial
@@ -11,13 +12,13 @@ from typing import Union
 
 import torch
 
-from ..plan import CHUNK_BYTES, FLOAT32_BYTES, FUSION_BYTES, Plan
-from ..pytorch.allreduce import verify_sums
+from ..plan import CHUNK_BYTES, COLLECTIVES, FUSION_BYTES, MPI_COLLECTIVES, Plan
 from ..pytorch.libraries import Hpcdl
 from ..pytorch.models import model_and_batches
 from ..pytorch.training import checked_trainers, step, verify_replicas
 from ..records import append_record
 from ..timing import Call, SingleCalls, Variant, time_interleaved
+from .collectives import checked_collectives
 
 Workload = tuple[Union[Call, SingleCalls], Call]  # What is timed, and a check for afterwards
 
@@ -27,13 +28,19 @@ def run_plan(plan: Plan, folder: Path) -> None:
     world = Hpcdl()
     world.init()
     plan.check_world(world.size, world.nodes)
-    cases: list[tuple[str, int | str, Callable[[], Workload]]] = [
-        *((CHUNK_BYTES, size, partial(_allreduce, size, world)) for size in plan.sizes_bytes),
-        *((FUSION_BYTES, name, partial(_training, name, world, plan)) for name in plan.models),
+    collective, training = partial(_collective, world), partial(_training, world, plan)
+    cases = [
+        *((CHUNK_BYTES, collective, ("allreduce", size)) for size in plan.sizes_bytes),
+        *((FUSION_BYTES, training, (name,)) for name in plan.models),
+        *(
+            (MPI_COLLECTIVES, collective, case)
+            for case in itertools.product(COLLECTIVES, plan.part_sizes_bytes)
+            if MPI_COLLECTIVES in plan.candidates
+        ),
     ]
-    for variable, case, make in cases:
+    for variable, make, case in cases:
         gc.collect()  # Hooks keep the previous models alive in cycles.
-        seconds = _time_candidates(variable, make, world, plan)
+        seconds = _time_candidates(variable, partial(make, *case), world, plan)
         append_record(folder, world.rank, "tuning", case=case, variable=variable, trials=seconds)
     world.barrier()
 
@@ -41,14 +48,14 @@ def run_plan(plan: Plan, folder: Path) -> None:
 def _time_candidates(
     variable: str, make: Callable[[], Workload], world: Hpcdl, plan: Plan
 ) -> dict[str, list[float]]:
-    def restart(value: int) -> None:
-        defaults = {name: str(values[0]) for name, values in plan.candidates.items()}
-        os.environ.update({**defaults, variable: str(value)})
+    def restart(value: str) -> None:
+        defaults = {name: values[0] for name, values in plan.candidates.items()}
+        os.environ.update({**defaults, variable: value})
         world.barrier()
         world.close()
         world.init()
 
-    def prepare(value: int) -> None:
+    def prepare(value: str) -> None:
         restart(value)
         call = work.call if isinstance(work, SingleCalls) else work
         call()  # Touches the new shared memory. An optimizer plans its buckets.
@@ -57,22 +64,19 @@ def _time_candidates(
     for value in plan.candidates[variable]:
         restart(value)
         work, verify = make()
-    calls = {Variant(str(value), ""): work for value in plan.candidates[variable]}
-    before = {str(value): partial(prepare, value) for value in plan.candidates[variable]}
+    calls = {Variant(value, ""): work for value in plan.candidates[variable]}
+    before = {value: partial(prepare, value) for value in plan.candidates[variable]}
     seconds = time_interleaved(calls, world, plan, before)
     verify()
     return {who.library: trials for who, trials in seconds.items()}
 
 
-def _allreduce(size_bytes: int, world: Hpcdl) -> Workload:
-    tensor = torch.empty(size_bytes // FLOAT32_BYTES)
-    ((form, call),) = world.allreduce_forms(tensor).items()
-    verify = partial(verify_sums, {Variant(world.name, form): call}, tensor, world)
-    verify()
-    return world.single_calls(call, tensor), verify
+def _collective(world: Hpcdl, kind: str, size_bytes: int) -> Workload:
+    works, verify = checked_collectives(kind, size_bytes, [world], world)
+    return next(iter(works.values())), verify  # A setting acts alike on all forms.
 
 
-def _training(name: str, world: Hpcdl, plan: Plan) -> Workload:
+def _training(world: Hpcdl, plan: Plan, name: str) -> Workload:
     model, batches = model_and_batches(name, plan)
     trainers = checked_trainers(model, batches, [world], world)
     (trainer,) = trainers.values()
