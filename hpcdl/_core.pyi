@@ -104,6 +104,8 @@ class Engine:
         stall_warning_seconds: int = 0,
         stall_shutdown_seconds: int = 0,
         stall_idle_seconds: int = 0,
+        mpi_ranges: Sequence[tuple[int, int, int]] = (),
+        forces_mpi: bool = False,
     ) -> None: ...
     def submit(
         self,

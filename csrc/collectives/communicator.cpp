@@ -5,6 +5,24 @@ namespace hpcdl {
 // Up to here an extra sync or message costs more than the work that sharding would save.
 constexpr size_t kUnshardedBytes = 4 << 10;
 constexpr size_t kUnshardedPairBytes = 32 << 10;
+constexpr size_t kSmallestWindow = 256 << 10;
+
+// Each window is prepared within the node, crosses, and is finished within the node. `cross` has to
+// run the two pieces of work that it is given, which belong to the windows before and after.
+template <class Prepare, class Cross, class Finish>
+static void pipeline(size_t windows, Prepare prepare, Cross cross, Finish finish) {
+  for (size_t index = 0; index < windows; ++index) {
+    if (index == 0) prepare(index);
+    const Meanwhile finish_previous = [&] {
+      if (index > 0) finish(index - 1);
+    };
+    const Meanwhile prepare_next = [&] {
+      if (index + 1 < windows) prepare(index + 1);
+    };
+    cross(index, finish_previous, prepare_next);
+    if (index + 1 == windows) finish(index);
+  }
+}
 
 Communicator::Communicator(Layout layout, std::unique_ptr<SharedWorkspace> workspace,
                            Transport& transport, int tag)
@@ -31,6 +49,8 @@ void Communicator::share_from(Waiter& waiter, size_t local_rank, Region data) {
 }
 
 void Communicator::merge_messages(Waiter& waiter, std::string& message, Merge merge) {
+  if (cross_group_ && node_.size() == 1)
+    return cross_group_->merge_messages(waiter, message, merge);
   const bool leads = node_.me() == 0;
   gathered_.clear();
   node_.exchange_messages(waiter, message, [this, merge](std::string_view next) {
@@ -54,41 +74,73 @@ bool Communicator::peer_is_waiting() {
          (cross_group_ && node_.me() == 0 && cross_group_->peer_is_waiting());
 }
 
-void Communicator::allreduce(Waiter& waiter, const Reduction& reduction, Region input,
-                             Region output) {
+size_t Communicator::window_for(size_t bytes) const {
+  if (layout_.largest_node == 1) return kWindowBytes;  // there is nothing to overlap
+  return std::clamp(round_up(bytes / layout_.cross_groups / 4, kCacheLine), kSmallestWindow,
+                    kWindowBytes);
+}
+
+void Communicator::allreduce_within_node(Waiter& waiter, const Reduction& reduction, Region input,
+                                         Region output) {
   const size_t unsharded = node_.size() == 2 ? kUnshardedPairBytes : kUnshardedBytes;
-  if (on_one_node() && (node_.size() == 1 || input.size() <= unsharded)) {
+  if (node_.size() == 1 || input.size() <= unsharded) {
     return node_.allreduce(waiter, reduction, input, output);
   }
-  const size_t window = on_one_node() ? node_.chunk_bytes() * node_.size()
-                                      : kWindowBytes * layout_.cross_groups /
-                                            element_bytes(reduction.dtype, Form::Partial) *
-                                            element_bytes(reduction.dtype, Form::Tensor);
+  const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
+  const size_t window = node_.chunk_bytes() * node_.size();
   for (size_t at = 0; at < input.size(); at += window) {
-    allreduce_window(waiter, reduction, input.slice(at, window), output.slice(at, window));
+    const Region terms = input.slice(at, window);
+    const std::vector<size_t> bounds = even_bounds(terms.size() / unit, node_.size(), unit);
+    const std::vector<Region> shards = split(output.slice(at, window), bounds);
+    node_.reduce_scatter(waiter, reduction, split(terms, bounds), shards[node_.me()], Form::Tensor);
+    node_.share(waiter, shards);
   }
 }
 
+const char* Communicator::node_terms(Waiter& waiter, const Reduction& reduction,
+                                     const std::vector<Region>& inputs, char* partials,
+                                     size_t bytes) {
+  if (node_.size() == 1 && Memory::is_partial_already(reduction)) {
+    if (const char* const terms = inputs[0].contiguous()) return terms;
+  }
+  node_.reduce_scatter(waiter, reduction, inputs, Region(partials, bytes), Form::Partial);
+  return partials;
+}
+
 // A member reduces one shard within the node, then in its cross-node group, and shares it.
-void Communicator::allreduce_window(Waiter& waiter, const Reduction& reduction, Region input,
-                                    Region output) {
+void Communicator::allreduce(Waiter& waiter, const Reduction& reduction, Region input,
+                             Region output) {
+  if (on_one_node()) return allreduce_within_node(waiter, reduction, input, output);
   const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
   const size_t owners = input.size() <= kUnshardedBytes ? 1 : layout_.cross_groups;
-  const std::vector<size_t> bounds = even_bounds(input.size() / unit, owners, unit);
-  const std::vector<Region> shards = split(output, bounds);
-  const Region shard = node_.me() < owners ? shards[node_.me()] : Region();
+  const size_t window = window_for(Memory::partial_bytes(reduction.dtype, input.size())) /
+                        element_bytes(reduction.dtype, Form::Partial) * unit * owners;
+  const auto shards_of = [&](Region whole, size_t index) {
+    const Region part = whole.slice(index * window, window);
+    return split(part, even_bounds(part.size() / unit, owners, unit));
+  };
+  struct Shard {
+    Region result;
+    const char* terms;
+    char* partials;
+  } shards[2];
 
-  if (on_one_node()) {
-    node_.reduce_scatter(waiter, reduction, split(input, bounds), shard, Form::Tensor);
-  } else {
-    const size_t bytes = shard.size() / unit * element_bytes(reduction.dtype, Form::Partial);
-    char* partials = bytes == shard.size() ? shard.contiguous() : nullptr;
-    if (!partials) partials = partials_.at_least(bytes);
-    node_.reduce_scatter(waiter, reduction, split(input, bounds), Region(partials, bytes),
-                         Form::Partial);
-    if (bytes > 0) cross_group_->allreduce(waiter, reduction, partials, shard);
-  }
-  node_.share(waiter, shards);
+  const auto reduce_within_node = [&](size_t index) {
+    Shard& shard = shards[index % 2];
+    shard.result = node_.me() < owners ? shards_of(output, index)[node_.me()] : Region();
+    const size_t bytes = Memory::partial_bytes(reduction.dtype, shard.result.size());
+    shard.partials = bytes == shard.result.size() ? shard.result.contiguous() : nullptr;
+    if (!shard.partials) shard.partials = partials_[index % 2].at_least(bytes);
+    shard.terms = node_terms(waiter, reduction, shards_of(input, index), shard.partials, bytes);
+  };
+  const auto cross = [&](size_t index, const Meanwhile& first, const Meanwhile& last) {
+    const Shard& shard = shards[index % 2];
+    if (shard.result.size() == 0) return first(), last();
+    cross_group_->allreduce(waiter, reduction, shard.terms, shard.partials, shard.result, first,
+                            last);
+  };
+  pipeline((input.size() + window - 1) / window, reduce_within_node, cross,
+           [&](size_t index) { node_.share(waiter, shards_of(output, index)); });
 }
 
 void Communicator::reducescatter(Waiter& waiter, const Reduction& reduction,
@@ -127,19 +179,18 @@ void Communicator::reducescatter_local_ranks(Waiter& waiter, const Reduction& re
     }
   }
   const size_t bytes = bounds.back() * element_bytes(reduction.dtype, Form::Partial);
-  char* const partials = partials_.at_least(bytes);
-  node_.reduce_scatter(waiter, reduction, regions_of(lists), Region(partials, bytes),
-                       Form::Partial);
+  char* const partials = partials_[0].at_least(bytes);
+  const char* const terms = node_terms(waiter, reduction, regions_of(lists), partials, bytes);
 
   const std::vector<size_t>& neighbours = layout_.my_node();
   if (cross_group_ && first_local_rank == 0) {
-    cross_group_->reduce_scatter(waiter, reduction, partials, bounds, output);
+    cross_group_->reduce_scatter(waiter, reduction, terms, partials, bounds, output);
   } else if (cross_group_) {
     const size_t local_rank = first_local_rank + my_local_rank;
     const size_t member = local_rank < neighbours.size() ? neighbours[local_rank] : layout_.me;
     const size_t result_bytes = member == layout_.me ? 0 : blocks[member].size();
     const Region result(relayed_.at_least(result_bytes), result_bytes);
-    cross_group_->reduce_scatter(waiter, reduction, partials, bounds, result);
+    cross_group_->reduce_scatter(waiter, reduction, terms, partials, bounds, result);
     everyone_.exchange(waiter, member, result, layout_.me, {});
   } else if (my_local_rank >= first_local_rank &&
              my_local_rank < first_local_rank + layout_.cross_groups) {
@@ -150,23 +201,45 @@ void Communicator::reducescatter_local_ranks(Waiter& waiter, const Reduction& re
 
 // Each block reaches a node once: group c carries those of local ranks c, c + groups, and so on.
 void Communicator::allgather(Waiter& waiter, const std::vector<Region>& blocks) {
-  node_.share(waiter, on_my_node(blocks));
-  if (on_one_node()) return;
-
-  SpanList carried;
-  std::vector<size_t> bounds{0};
-  std::vector<SpanList> foreign(layout_.cross_groups);
-  for (const auto& members : layout_.nodes) {
-    for (size_t local_rank = 0; local_rank < members.size(); ++local_rank) {
-      const size_t group = local_rank % layout_.cross_groups;
-      if (group == node_.me()) carried.add(blocks[members[local_rank]]);
-      if (&members != &layout_.my_node()) foreign[group].add(blocks[members[local_rank]]);
+  if (on_one_node()) return node_.share(waiter, blocks);
+  const size_t end = longest(blocks);
+  if (end == 0) return;
+  const size_t piece =
+      layout_.largest_node == 1
+          ? end
+          : std::max(window_for(end * layout_.size()) / layout_.nodes.size(), kSmallestWindow / 4);
+  // Calls visit(node, group, block) for the blocks of a window.
+  const auto for_each_block = [&](size_t index, auto visit) {
+    for (size_t node = 0; node < layout_.nodes.size(); ++node) {
+      for (const size_t member : layout_.nodes[node]) {
+        visit(node, layout_.places[member].local_rank % layout_.cross_groups,
+              blocks[member].slice(index * piece, piece));
+      }
     }
-    bounds.push_back(carried.size());
-  }
-  if (cross_group_) cross_group_->allgather(waiter, carried.all(), bounds);
+  };
 
-  node_.share(waiter, regions_of(foreign));
+  const auto share_own = [&](size_t index) {
+    node_.share(waiter, slices(on_my_node(blocks), index * piece, piece));
+  };
+  const auto cross = [&](size_t index, const Meanwhile& first, const Meanwhile& last) {
+    if (!cross_group_) return first(), last();
+    SpanList carried;
+    std::vector<size_t> bounds(layout_.nodes.size() + 1);
+    for_each_block(index, [&](size_t node, size_t group, Region block) {
+      if (group == node_.me()) carried.add(block);
+      bounds[node + 1] = carried.size();
+    });
+    cross_group_->allgather(waiter, carried.all(), bounds, [&] { first(), last(); });
+  };
+  const auto share_foreign = [&](size_t index) {
+    if (node_.size() == 1) return;
+    std::vector<SpanList> foreign(layout_.cross_groups);
+    for_each_block(index, [&](size_t node, size_t group, Region block) {
+      if (node != layout_.my_place().node) foreign[group].add(block);
+    });
+    node_.share(waiter, regions_of(foreign));
+  };
+  pipeline((end + piece - 1) / piece, share_own, cross, share_foreign);
 }
 
 std::vector<int64_t> Communicator::allgather_numbers(Waiter& waiter,
@@ -182,12 +255,16 @@ void Communicator::broadcast(Waiter& waiter, Region data, size_t root) {
   const auto [root_node, root_local_rank] = layout_.places[root];
   const bool root_is_here = root_node == layout_.my_place().node;
   const size_t group = root_local_rank % layout_.cross_groups;
-  for (size_t at = 0; at < data.size(); at += kWindowBytes) {
-    const Region window = data.slice(at, kWindowBytes);
-    if (root_is_here) share_from(waiter, root_local_rank, window);
-    if (cross_group_ && node_.me() == group) cross_group_->broadcast(waiter, window, root_node);
-    if (!root_is_here) share_from(waiter, group, window);
-  }
+  // On uneven nodes the root may be in no cross-node group.
+  const bool shares_first = root_is_here && (on_one_node() || root_local_rank != group);
+  if (shares_first) share_from(waiter, root_local_rank, data);
+  if (on_one_node()) return;
+  const auto pass_on = [&](Region piece) {
+    if (!shares_first) share_from(waiter, group, piece);
+  };
+  if (node_.me() == group) return cross_group_->broadcast(waiter, data, root_node, pass_on);
+  const size_t piece = PeerGroup::broadcast_piece(data.size(), layout_.nodes.size(), kWindowBytes);
+  for (size_t at = 0; at < data.size(); at += piece) pass_on(data.slice(at, piece));
 }
 
 }  // namespace hpcdl

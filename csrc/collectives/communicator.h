@@ -46,7 +46,13 @@ class Communicator final : public Route {
 
  private:
   bool on_one_node() const { return layout_.nodes.size() == 1; }
-  void allreduce_window(Waiter& waiter, const Reduction& reduction, Region input, Region output);
+  // How much of so many bytes each cross-node group carries at a time.
+  size_t window_for(size_t bytes) const;
+  void allreduce_within_node(Waiter& waiter, const Reduction& reduction, Region input,
+                             Region output);
+  // Reduces this member's input within the node, into `partials` unless it will do as it lies.
+  const char* node_terms(Waiter& waiter, const Reduction& reduction,
+                         const std::vector<Region>& inputs, char* partials, size_t bytes);
   void reducescatter_local_ranks(Waiter& waiter, const Reduction& reduction,
                                  const std::vector<Region>& blocks, size_t first_local_rank,
                                  Region output);
@@ -58,7 +64,8 @@ class Communicator final : public Route {
   PeerGroup everyone_;
   std::optional<PeerGroup> cross_group_;  // absent on one node, and for a member in none
   HostMemory memory_;
-  Buffer partials_, relayed_;
+  std::array<Buffer, 2> partials_;  // for windows in turn
+  Buffer relayed_;
   std::string gathered_, merged_;
 };
 

@@ -1,6 +1,24 @@
 #include "collectives/memory.h"
 
+#include <limits>
+
 namespace hpcdl {
+namespace {
+
+template <class T>
+void unify_nans_of(T* values, size_t count) {
+  const auto is_nan = [](T value) { return value != value; };
+  int found = 0;
+  for (size_t at = 0; at < count; ++at) found |= is_nan(values[at]);  // vectorized, unlike a search
+  if (found) std::replace_if(values, values + count, is_nan, std::numeric_limits<T>::quiet_NaN());
+}
+
+}  // namespace
+
+void HostMemory::unify_nans(DType dtype, char* values, size_t count) {
+  if (dtype == DType::Float32) unify_nans_of(reinterpret_cast<float*>(values), count);
+  if (dtype == DType::Float64) unify_nans_of(reinterpret_cast<double*>(values), count);
+}
 
 void HostMemory::copy(Region source, Region target) {
   for_each_pair(source, 1, target, 1, [](const char* from, char* to, size_t bytes) {

@@ -39,6 +39,10 @@ class Memory {
   virtual void combine(const Reduction& reduction, const char* lower, const char* higher,
                        char* target, size_t bytes) = 0;
 
+  // A CPU's sum of two NaNs has the first one's bits, and ranks may add in different orders. A GPU
+  // makes only one NaN.
+  virtual void unify_nans(DType /*dtype*/, char* /*values*/, size_t /*count*/) {}
+
   // The vectors are float32 or float64.
   virtual std::vector<Products> dot_products(Waiter& waiter, DType dtype,
                                              const std::vector<VectorPair>& pairs) = 0;
@@ -52,10 +56,20 @@ class Memory {
     return partials;
   }
 
+  // Likewise, unless it will do as it lies.
+  const char* readable_partials(const Reduction& reduction, Region input, Scratch use) {
+    const char* const data = is_partial_already(reduction) ? input.contiguous() : nullptr;
+    return data ? data : partials_of(reduction, input, use);
+  }
+
   // Scales and converts a complete reduction into `output`.
   void write_result(const Reduction& reduction, const char* partials, Region output) {
     convert(reduction, Form::Partial,
             Region(partials, partial_bytes(reduction.dtype, output.size())), Form::Tensor, output);
+  }
+
+  static bool is_partial_already(const Reduction& reduction) {
+    return info(reduction.dtype).partial == reduction.dtype && reduction.prescale == 1;
   }
 
   static size_t partial_bytes(DType dtype, size_t tensor_bytes) {
@@ -81,6 +95,7 @@ class HostMemory final : public Memory {
                Region target) override;
   void combine(const Reduction& reduction, const char* lower, const char* higher, char* target,
                size_t bytes) override;
+  void unify_nans(DType dtype, char* values, size_t count) override;
   std::vector<Products> dot_products(Waiter&, DType dtype,
                                      const std::vector<VectorPair>& pairs) override;
   void blend(DType dtype, const std::vector<VectorPair>& pairs) override;

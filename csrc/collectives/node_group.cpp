@@ -95,19 +95,20 @@ void NodeGroup::exchange_messages(Waiter& waiter, std::string_view mine,
                                   const std::function<void(std::string_view)>& visit) {
   if (size() == 1) return visit(mine);
   // A slot holds the length, and the message too if it fits.
-  const size_t room = chunk_bytes() - sizeof(size_t);
+  constexpr size_t kStart = alignof(std::max_align_t);
+  const size_t room = chunk_bytes() - kStart;
   const auto length_of = [&](size_t member) {
     return *reinterpret_cast<const size_t*>(workspace_->slot_of(member));
   };
   *reinterpret_cast<size_t*>(workspace_->next_slot()) = mine.size();
-  if (mine.size() <= room) mine.copy(workspace_->next_slot() + sizeof(size_t), mine.size());
+  if (mine.size() <= room) mine.copy(workspace_->next_slot() + kStart, mine.size());
   workspace_->sync(waiter, Awaited::Arrival);
 
   bool all_fit = true;
   for (size_t member = 0; member < size(); ++member) all_fit &= length_of(member) <= room;
   if (all_fit) {
     for (size_t member = 0; member < size(); ++member) {
-      visit({workspace_->slot_of(member) + sizeof(size_t), length_of(member)});
+      visit({workspace_->slot_of(member) + kStart, length_of(member)});
     }
     return;
   }

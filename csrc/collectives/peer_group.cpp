@@ -1,6 +1,6 @@
 #include "collectives/peer_group.h"
 
-#include <array>
+#include <cmath>
 
 namespace hpcdl {
 namespace {
@@ -9,18 +9,33 @@ namespace {
 constexpr size_t kDoublingBytes = 32 << 10;
 constexpr size_t kAlltoallPeersAtOnce = 32;
 
-struct Run {
-  size_t start = 0;
-  size_t length = 0;
-};
+// A head's size stands before its text, which stays aligned.
+constexpr size_t kHeadStart = alignof(std::max_align_t);
 
-// `count` blocks from `first` on, wrapping around after the last.
-std::array<Run, 2> runs_of(const std::vector<size_t>& bounds, size_t first, size_t count) {
+// A message costs about as much as so many bytes.
+constexpr size_t kLatencyBytes = 16 << 10;
+// Of a chain's pieces, two are being received while two are being sent.
+constexpr size_t kChainDepth = 4;
+
+// `count` blocks of `all` from `first` on, wrapping around after the last.
+std::array<Region, 2> runs_of(Region all, const std::vector<size_t>& bounds, size_t unit,
+                              size_t first, size_t count) {
   const size_t blocks = bounds.size() - 1;
   first %= blocks;
   const size_t before_wrap = std::min(count, blocks - first);
-  return {Run{bounds[first], bounds[first + before_wrap] - bounds[first]},
-          Run{0, bounds[count - before_wrap]}};
+  return {all.slice(bounds[first] * unit, (bounds[first + before_wrap] - bounds[first]) * unit),
+          all.slice(0, bounds[count - before_wrap] * unit)};
+}
+
+// Zero if a tree is faster.
+size_t chain_piece(size_t bytes, size_t members, size_t window) {
+  const double hops = std::max<size_t>(members, 3) - 2;
+  const size_t best = round_up(std::sqrt(bytes * kLatencyBytes / hops) + 1, kCacheLine);
+  const size_t piece = std::min(std::max(best, kLatencyBytes), window / kChainDepth);
+  const double by_chain = (bytes / piece + hops) * (piece + kLatencyBytes);
+  const double by_tree = std::ceil(std::log2(members)) * (bytes + kLatencyBytes);
+  // A tree sends a window at a time, and so leaves the link idle in between.
+  return by_chain < by_tree || (members == 2 && bytes > window) ? piece : 0;
 }
 
 }  // namespace
@@ -51,32 +66,56 @@ void PeerGroup::wait_for(Waiter& waiter, Awaited awaited, const TransferPtr& tra
   if (transfer) waiter.until_done(awaited, transport_, [&] { return transfer->done(); });
 }
 
-void PeerGroup::exchange(Waiter& waiter, size_t to, Region send, size_t from, Region receive) {
+void PeerGroup::exchange_runs(Waiter& waiter, size_t to, const Runs& sends, size_t from,
+                              const Runs& receives, const Meanwhile& meanwhile) {
   const size_t window = memory_.window_bytes();
-  for (size_t at = 0; at < std::max(send.size(), receive.size()); at += window) {
-    const Region out = send.slice(at, window);
-    const Region in = receive.slice(at, window);
-    char* source = out.contiguous();
-    char* target = in.contiguous();
-    if (!source && out.size() > 0) {
-      source = memory_.scratch(Scratch::Packed, out.size());
-      memory_.copy(out, Region(source, out.size()));
-    }
-    if (!target && in.size() > 0) target = memory_.scratch(Scratch::Unpacked, in.size());
+  const size_t end =
+      std::max({sends[0].size(), sends[1].size(), receives[0].size(), receives[1].size()});
+  if (end == 0 && meanwhile) meanwhile();
+  for (size_t at = 0; at < end; at += window) {
+    const auto window_of = [&](const Runs& runs) {
+      return Runs{runs[0].slice(at, window), runs[1].slice(at, window)};
+    };
+    // Each run where it lies, or in scratch space if it is scattered.
+    const auto in_one_piece = [&](Runs runs, Scratch use) {
+      const auto is_scattered = [](Region run) { return run.size() > 0 && !run.contiguous(); };
+      if (std::none_of(runs.begin(), runs.end(), is_scattered)) return runs;
+      char* room = memory_.scratch(use, runs[0].size() + runs[1].size());
+      for (Region& run : runs) {
+        if (is_scattered(run)) run = Region(std::exchange(room, room + run.size()), run.size());
+      }
+      return runs;
+    };
+    const Runs out = window_of(sends), in = window_of(receives);
+    const Runs sources = in_one_piece(out, Scratch::Packed);
+    const Runs targets = in_one_piece(in, Scratch::Unpacked);
+    for (const size_t run : {0, 1}) memory_.copy(out[run], sources[run]);
     memory_.settle(waiter);
-    TransferPtr sent, received;
-    if (target) received = transport_.receive(ranks_[from], tag_, target, in.size());
-    if (source) sent = transport_.send(ranks_[to], tag_, source, out.size());
-    wait_for(waiter, Awaited::Data, received);
-    wait_for(waiter, Awaited::Data, sent);
-    memory_.copy(Region(target, in.size()), in);
+    std::array<TransferPtr, 4> transfers;
+    for (const size_t run : {0, 1}) {
+      if (char* const target = targets[run].contiguous()) {
+        transfers[run] = transport_.receive(ranks_[from], tag_, target, in[run].size());
+      }
+      if (const char* const source = sources[run].contiguous()) {
+        transfers[2 + run] = transport_.send(ranks_[to], tag_, source, out[run].size());
+      }
+    }
+    if (at == 0 && meanwhile) waiter.beside_transfers(transport_, meanwhile);
+    for (const TransferPtr& transfer : transfers) wait_for(waiter, Awaited::Data, transfer);
+    for (const size_t run : {0, 1}) memory_.copy(targets[run], in[run]);
   }
+}
+
+// Unless a head may be shorter, all of its room is sent.
+size_t PeerGroup::head_room(const Step& step) const {
+  return transport_.takes_shorter_messages(ranks_[step.partner]) ? 65 << 10 : 128;
 }
 
 void PeerGroup::expect_head(Step& step) {
   if (step.head_arrival) return;
-  step.head_arrival = transport_.receive(ranks_[step.partner], tag_,
-                                         reinterpret_cast<char*>(&step.head), sizeof(Head));
+  const size_t bytes = kHeadStart + head_room(step);
+  step.head_arrival =
+      transport_.receive(ranks_[step.partner], tag_, step.head.at_least(bytes), bytes);
 }
 
 bool PeerGroup::peer_is_waiting() {
@@ -89,52 +128,64 @@ bool PeerGroup::peer_is_waiting() {
   });
 }
 
-void PeerGroup::trade_messages(Waiter& waiter, Step& step, const std::string& mine) {
-  constexpr size_t kInline = sizeof(Head::start);
-  Head head{mine.size(), {}};
+std::string_view PeerGroup::trade_messages(Waiter& waiter, Step& step, const std::string& mine) {
+  const size_t room = head_room(step);
   TransferPtr head_sent;
   Region my_tail, their_tail;
+  std::string_view theirs;
   if (step.receives) expect_head(step);
   if (step.sends) {
-    mine.copy(head.start, kInline);
+    char* const head = own_head_.at_least(kHeadStart + room);
+    const bool is_padded = !transport_.takes_shorter_messages(ranks_[step.partner]);
+    std::memset(head, 0, kHeadStart + (is_padded ? room : 0));
+    *reinterpret_cast<size_t*>(head) = mine.size();
+    const size_t bytes = mine.copy(head + kHeadStart, room);
     head_sent =
-        transport_.send(ranks_[step.partner], tag_, reinterpret_cast<char*>(&head), sizeof head);
-    my_tail = Region(mine.data(), mine.size()).slice(kInline, SIZE_MAX);
+        transport_.send(ranks_[step.partner], tag_, head, kHeadStart + (is_padded ? room : bytes));
+    my_tail = Region(mine.data(), mine.size()).slice(room, SIZE_MAX);
   }
   if (step.receives) {
     wait_for(waiter, Awaited::Arrival, step.head_arrival);
     step.head_arrival = nullptr;
-    theirs_.assign(step.head.start, std::min(step.head.bytes, kInline));
-    theirs_.resize(step.head.bytes);
-    their_tail = Region(theirs_.data(), theirs_.size()).slice(kInline, SIZE_MAX);
+    const size_t bytes = *reinterpret_cast<const size_t*>(step.head.data());
+    theirs = {step.head.data() + kHeadStart, std::min(bytes, room)};
+    if (bytes > room) {
+      theirs_.assign(theirs).resize(bytes);
+      theirs = theirs_;
+      their_tail = Region(theirs_.data(), bytes).slice(room, SIZE_MAX);
+    }
   }
   exchange(waiter, step.partner, my_tail, step.partner, their_tail);
   wait_for(waiter, Awaited::Arrival, head_sent);
+  return theirs;
 }
 
 void PeerGroup::merge_messages(Waiter& waiter, std::string& message, Merge merge) {
   for (Step& step : doubling_) {
-    trade_messages(waiter, step, message);
+    const std::string_view theirs = trade_messages(waiter, step, message);
     if (step.sends && step.receives) {
-      step.partner < me_ ? merge(theirs_, message, merged_) : merge(message, theirs_, merged_);
+      step.partner < me_ ? merge(theirs, message, merged_) : merge(message, theirs, merged_);
       message.swap(merged_);
     } else if (step.receives) {
-      message.swap(theirs_);
+      message = theirs;
     }
   }
 }
 
-void PeerGroup::allreduce(Waiter& waiter, const Reduction& reduction, char* partials,
-                          Region output) {
+void PeerGroup::allreduce(Waiter& waiter, const Reduction& reduction, const char* terms,
+                          char* partials, Region output, const Meanwhile& first,
+                          const Meanwhile& last) {
   const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
   const size_t elements = output.size() / unit;
   const size_t bytes = elements * element_bytes(reduction.dtype, Form::Partial);
   if (bytes > kDoublingBytes) {
     const std::vector<size_t> bounds = even_bounds(elements, size(), unit);
-    reduce_scatter(waiter, reduction, partials, even_bounds(elements, size()),
-                   output.slice(bounds[me_], bounds[me_ + 1] - bounds[me_]));
-    return allgather(waiter, output, bounds);
+    reduce_scatter(waiter, reduction, terms, partials, even_bounds(elements, size()),
+                   output.slice(bounds[me_], bounds[me_ + 1] - bounds[me_]), first);
+    return allgather(waiter, output, bounds, last);
   }
+  if (first) first();
+  memory_.copy(Region(terms, bytes), Region(partials, bytes));
   char* const theirs = memory_.scratch(Scratch::Incoming, bytes);
   for (const Step& step : doubling_) {
     exchange(waiter, step.partner, Region(partials, step.sends ? bytes : 0), step.partner,
@@ -145,48 +196,77 @@ void PeerGroup::allreduce(Waiter& waiter, const Reduction& reduction, char* part
                        : memory_.combine(reduction, partials, theirs, partials, bytes);
   }
   memory_.write_result(reduction, partials, output);
+  if (last) last();
 }
 
 // A member answers for the blocks from its own on: at first for all. In each step it passes the far
 // half of them to the member at which that half starts, and so receives parts of its near half.
 // Each member sends size() - 1 blocks in all, the least possible, whatever the size.
-void PeerGroup::reduce_scatter(Waiter& waiter, const Reduction& reduction, char* partials,
-                               const std::vector<size_t>& bounds, Region output) {
+void PeerGroup::reduce_scatter(Waiter& waiter, const Reduction& reduction, const char* terms,
+                               char* partials, const std::vector<size_t>& bounds, Region output,
+                               const Meanwhile& first) {
   const size_t unit = element_bytes(reduction.dtype, Form::Partial);
+  const auto blocks = [&](const char* all, size_t start, size_t count) {
+    return runs_of(Region(all, bounds.back() * unit), bounds, unit, me_ + start, count);
+  };
+  const size_t own_bytes = (bounds[me_ + 1] - bounds[me_]) * unit;
+  const char* own = terms + bounds[me_] * unit;
   for (size_t step = 1; step < halvings_.size(); ++step) {
     const size_t kept = halvings_[step];
     const size_t passed = halvings_[step - 1] - kept;
-    const auto far = runs_of(bounds, me_ + kept, passed);
-    const auto near = runs_of(bounds, me_, passed);
-    for (size_t run = 0; run < far.size(); ++run) {
-      const size_t bytes = near[run].length * unit;
-      char* const mine = partials + near[run].start * unit;
-      char* const theirs = memory_.scratch(Scratch::Incoming, bytes);
-      exchange(waiter, (me_ + kept) % size(),
-               Region(partials + far[run].start * unit, far[run].length * unit),
-               (me_ + size() - kept) % size(), Region(theirs, bytes));
-      memory_.combine(reduction, mine, theirs, mine, bytes);
+    const char* const current = step == 1 ? terms : partials;
+    const Runs near = blocks(current, 0, passed);
+    Runs sums = blocks(partials, 0, passed);
+    char* const room = memory_.scratch(Scratch::Incoming, near[0].size() + near[1].size());
+    const Runs theirs{Region(room, near[0].size()), Region(room + near[0].size(), near[1].size())};
+    exchange_runs(waiter, (me_ + kept) % size(), blocks(current, kept, passed),
+                  (me_ + size() - kept) % size(), theirs, step == 1 ? first : Meanwhile());
+    // The last sum goes straight to its place, if it fits there.
+    if (kept == 1 && output.size() == own_bytes && output.contiguous()) sums[0] = output;
+    own = sums[0].contiguous();
+    for (const size_t run : {0, 1}) {
+      if (near[run].size() > 0) {
+        memory_.combine(reduction, near[run].contiguous(), theirs[run].contiguous(),
+                        sums[run].contiguous(), near[run].size());
+      }
+      memory_.copy(blocks(current, passed, kept - passed)[run],
+                   blocks(partials, passed, kept - passed)[run]);
     }
   }
-  memory_.write_result(reduction, partials + bounds[me_] * unit, output);
+  memory_.write_result(reduction, own, output);
 }
 
 // The steps of reduce_scatter(), backwards.
-void PeerGroup::allgather(Waiter& waiter, Region all, const std::vector<size_t>& bounds) {
+void PeerGroup::allgather(Waiter& waiter, Region all, const std::vector<size_t>& bounds,
+                          const Meanwhile& last) {
   for (size_t step = halvings_.size() - 1; step > 0; --step) {
     const size_t held = halvings_[step];
     const size_t gained = halvings_[step - 1] - held;
-    const auto far = runs_of(bounds, me_ + held, gained);
-    const auto near = runs_of(bounds, me_, gained);
-    for (size_t run = 0; run < far.size(); ++run) {
-      exchange(waiter, (me_ + size() - held) % size(), all.slice(near[run].start, near[run].length),
-               (me_ + held) % size(), all.slice(far[run].start, far[run].length));
-    }
+    exchange_runs(waiter, (me_ + size() - held) % size(), runs_of(all, bounds, 1, me_, gained),
+                  (me_ + held) % size(), runs_of(all, bounds, 1, me_ + held, gained),
+                  step == 1 ? last : Meanwhile());
   }
 }
 
-// A binomial tree.
-void PeerGroup::broadcast(Waiter& waiter, Region data, size_t root) {
+size_t PeerGroup::broadcast_piece(size_t bytes, size_t members, size_t window) {
+  const size_t piece = chain_piece(bytes, members, window);
+  return piece ? piece : window;
+}
+
+void PeerGroup::broadcast(Waiter& waiter, Region data, size_t root,
+                          const std::function<void(Region)>& arrived) {
+  const size_t window = memory_.window_bytes();
+  if (const size_t piece = size() > 1 ? chain_piece(data.size(), size(), window) : 0) {
+    return broadcast_by_chain(waiter, data, root, piece, arrived);
+  }
+  for (size_t at = 0; at < data.size(); at += window) {
+    broadcast_by_tree(waiter, data.slice(at, window), root);
+    if (arrived) arrived(data.slice(at, window));
+  }
+}
+
+// A binomial one.
+void PeerGroup::broadcast_by_tree(Waiter& waiter, Region data, size_t root) {
   const size_t place = (me_ + size() - root) % size();
   for (size_t served = 1; served < size(); served *= 2) {
     if (place < served && place + served < size()) {
@@ -195,6 +275,41 @@ void PeerGroup::broadcast(Waiter& waiter, Region data, size_t root) {
       exchange(waiter, me_, {}, (me_ + size() - served) % size(), data);
     }
   }
+}
+
+// Each member passes each piece to the next, and so sends the data only once.
+void PeerGroup::broadcast_by_chain(Waiter& waiter, Region data, size_t root, size_t piece,
+                                   const std::function<void(Region)>& arrived) {
+  struct Slot {
+    Region part;
+    char* packed = nullptr;
+    TransferPtr received, sent;
+  };
+  std::array<Slot, kChainDepth> slots;
+  const size_t before = (me_ + size() - 1) % size(), next = (me_ + 1) % size();
+  const size_t pieces = (data.size() + piece - 1) / piece;
+  char* const room =
+      data.contiguous() ? nullptr : memory_.scratch(Scratch::Packed, kChainDepth * piece);
+  for (size_t index = 0, begun = 0; index < pieces; ++index) {
+    for (; begun < std::min(pieces, index + kChainDepth / 2); ++begun) {
+      Slot& slot = slots[begun % kChainDepth];
+      wait_for(waiter, Awaited::Data, slot.sent);
+      slot.part = data.slice(begun * piece, piece);
+      slot.packed = slot.part.contiguous();
+      if (!slot.packed) slot.packed = room + begun % kChainDepth * piece;
+      if (me_ == root) memory_.copy(slot.part, Region(slot.packed, slot.part.size()));
+      memory_.settle(waiter);
+      if (me_ == root) continue;
+      slot.received = transport_.receive(ranks_[before], tag_, slot.packed, slot.part.size());
+    }
+    Slot& slot = slots[index % kChainDepth];
+    wait_for(waiter, Awaited::Data, slot.received);
+    if (next != root)
+      slot.sent = transport_.send(ranks_[next], tag_, slot.packed, slot.part.size());
+    if (me_ != root) memory_.copy(Region(slot.packed, slot.part.size()), slot.part);
+    if (arrived) waiter.beside_transfers(transport_, [&] { arrived(slot.part); });
+  }
+  for (const Slot& slot : slots) wait_for(waiter, Awaited::Data, slot.sent);
 }
 
 void PeerGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,

@@ -1,7 +1,9 @@
-// Collectives over point-to-point messages, for any number of members. All but alltoall take a
-// logarithmic number of steps.
+// Collectives over point-to-point messages, for any number of members. All but alltoall and a
+// large broadcast take a logarithmic number of steps.
 #pragma once
 
+#include <array>
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -11,6 +13,9 @@ namespace hpcdl {
 
 // Combines two messages. It must be associative; `lower` comes from the lower members.
 using Merge = void (*)(std::string_view lower, std::string_view higher, std::string& merged);
+
+// Work within the node, which runs while data moves between nodes. It may be empty.
+using Meanwhile = std::function<void()>;
 
 class PeerGroup {
  public:
@@ -28,44 +33,56 @@ class PeerGroup {
   // Whether a partner has entered merge_messages(). The next call must be that or this.
   bool peer_is_waiting();
 
-  // Reduces `partials`, which it overwrites, into the finished `output`.
-  void allreduce(Waiter& waiter, const Reduction& reduction, char* partials, Region output);
+  // Reduces `terms` into the finished `output`, and overwrites `partials`, which may be the terms.
+  // The first and the last step move most, and so each hides some work.
+  void allreduce(Waiter& waiter, const Reduction& reduction, const char* terms, char* partials,
+                 Region output, const Meanwhile& first = {}, const Meanwhile& last = {});
 
-  // Block i of `partials` is bounds[i] to bounds[i + 1], in elements. Member i receives its
-  // finished reduction in `output`.
-  void reduce_scatter(Waiter& waiter, const Reduction& reduction, char* partials,
-                      const std::vector<size_t>& bounds, Region output);
+  // Likewise. Block i is bounds[i] to bounds[i + 1], in elements, and member i receives it.
+  void reduce_scatter(Waiter& waiter, const Reduction& reduction, const char* terms, char* partials,
+                      const std::vector<size_t>& bounds, Region output,
+                      const Meanwhile& first = {});
 
   // Member i has bounds[i] to bounds[i + 1] of `all`, in bytes. Afterwards everybody has all.
-  void allgather(Waiter& waiter, Region all, const std::vector<size_t>& bounds);
+  void allgather(Waiter& waiter, Region all, const std::vector<size_t>& bounds,
+                 const Meanwhile& last = {});
 
-  void broadcast(Waiter& waiter, Region data, size_t root);
+  // Calls `arrived` with each piece in turn, while later ones move.
+  void broadcast(Waiter& waiter, Region data, size_t root,
+                 const std::function<void(Region)>& arrived = {});
+  static size_t broadcast_piece(size_t bytes, size_t members, size_t window);
 
   // Each region is contiguous.
   void alltoall(Waiter& waiter, const std::vector<Region>& sends,
                 const std::vector<Region>& receives);
 
   // Sends and receives at once. Either region may be empty.
-  void exchange(Waiter& waiter, size_t to, Region send, size_t from, Region receive);
+  void exchange(Waiter& waiter, size_t to, Region send, size_t from, Region receive) {
+    exchange_runs(waiter, to, {send}, from, {receive}, {});
+  }
 
  private:
-  // The start of a message whose size the receiver does not know. Most fit in whole.
-  struct Head {
-    size_t bytes;
-    char start[120];
-  };
+  using Runs = std::array<Region, 2>;  // neighbouring blocks, which may wrap around
 
-  // One step of recursive doubling.
+  void exchange_runs(Waiter& waiter, size_t to, const Runs& sends, size_t from,
+                     const Runs& receives, const Meanwhile& meanwhile);
+  void broadcast_by_tree(Waiter& waiter, Region data, size_t root);
+  void broadcast_by_chain(Waiter& waiter, Region data, size_t root, size_t piece,
+                          const std::function<void(Region)>& arrived);
+
+  // One step of recursive doubling. A message begins with a head: its size, and as much of it as
+  // the receiver has room for without knowing that. Most fit in whole.
   struct Step {
     size_t partner;
     bool sends;
     bool receives;  // merges if it also sends, else replaces
-    Head head{};
+    Buffer head{};
     TransferPtr head_arrival{};
   };
 
+  size_t head_room(const Step& step) const;
   void expect_head(Step& step);
-  void trade_messages(Waiter& waiter, Step& step, const std::string& mine);
+  std::string_view trade_messages(Waiter& waiter, Step& step, const std::string& mine);
 
   void wait_for(Waiter& waiter, Awaited awaited, const TransferPtr& transfer);
 
@@ -77,6 +94,7 @@ class PeerGroup {
   std::vector<size_t> halvings_;  // size(), half of it rounded up, and so on down to 1
   HostMemory host_memory_;
   Memory& memory_;
+  Buffer own_head_;
   std::string theirs_, merged_;
 };
 

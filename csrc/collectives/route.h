@@ -30,6 +30,12 @@ class Route {
   // Each region is contiguous.
   virtual void alltoall(Waiter& waiter, const std::vector<Region>& sends,
                         const std::vector<Region>& receives) = 0;
+
+  // Where all blocks of all members have one size.
+  virtual void even_alltoall(Waiter& waiter, const std::vector<Region>& sends,
+                             const std::vector<Region>& receives) {
+    alltoall(waiter, sends, receives);
+  }
 };
 
 }  // namespace hpcdl

@@ -22,6 +22,16 @@ inline void put_text(std::string& message, std::string_view text) {
   message.append(text);
 }
 
+// The text is what `append` adds to the message.
+template <class Append>
+void put_text_by(std::string& message, Append append) {
+  put(message, uint32_t{0});
+  const size_t start = message.size();
+  append();
+  const auto length = static_cast<uint32_t>(message.size() - start);
+  std::memcpy(message.data() + start - sizeof length, &length, sizeof length);
+}
+
 class Reader {
  public:
   explicit Reader(std::string_view message) : rest_(message) {}

@@ -23,6 +23,14 @@ OperationPtr identity_for(const Matcher::Match& match) {
   return operation;
 }
 
+std::unique_ptr<MpiRoute> mpi_route_of(const EngineOptions& options, Communicator& host, int tag) {
+  const Layout& layout = host.layout();
+  if (layout.nodes.size() == 1 || options.mpi_table.ranges.empty()) return nullptr;
+  auto collectives = options.network->collectives_among(layout.ranks, tag);
+  if (!collectives) return nullptr;
+  return std::make_unique<MpiRoute>(std::move(collectives), layout.me, host.memory());
+}
+
 }  // namespace
 
 CollectiveQueue::CollectiveQueue(std::shared_ptr<Context> context, uint64_t key, Layout layout,
@@ -34,7 +42,14 @@ CollectiveQueue::CollectiveQueue(std::shared_ptr<Context> context, uint64_t key,
       timeout_(timeout),
       steps_(context_->membership->steps_of(key)),
       communicator_(std::move(layout), std::move(workspace), context_->router, tag),
-      matcher_(ranks(), communicator_.layout().me, context_->options.cache_capacity) {}
+      matcher_(ranks(), communicator_.layout().me, context_->options.cache_capacity),
+      mpi_(mpi_route_of(context_->options, communicator_, tag)),
+      payloads_(communicator_.layout(), !mpi_ || !context_->options.mpi_table.is_forced) {}
+
+void CollectiveQueue::leave() {
+  close();
+  mpi_.reset();
+}
 
 void CollectiveQueue::admit(Operation& operation) {
   if (joining_) {
@@ -100,7 +115,7 @@ void CollectiveQueue::advance(Waiter& waiter) {
 
 void CollectiveQueue::run_round(Waiter& waiter) {
   Counters& counters = context_->counters;
-  matcher_.write_request_list(request_list_);
+  matcher_.write_request_list(payloads_, request_list_);
   counters.rounds.fetch_add(1, std::memory_order_relaxed);
   counters.request_bytes.fetch_add(request_list_.size(), std::memory_order_relaxed);
   communicator_.merge_messages(waiter, request_list_, merge_request_lists);
@@ -117,10 +132,11 @@ void CollectiveQueue::run_round(Waiter& waiter) {
       finished_.push_back(match.own);
     }
   }
-  for (const Matcher::Match& match : matches_) {
+  for (Matcher::Match& match : matches_) {
     std::optional<std::string> objection = objection_to(waiter, match);
     if (!objection) {
-      const OperationPtr operation = match.own ? match.own : identity_for(match);
+      if (!match.own) match.stand_in = identity_for(match);
+      const OperationPtr operation = match.own ? match.own : match.stand_in;
       if (operation->gpu) objection = objection_to_gpu(waiter, *operation);
       if (!objection) batch_.push_back(operation);
     }
@@ -132,10 +148,15 @@ void CollectiveQueue::run_round(Waiter& waiter) {
     if (operation->gpu) gpu_batch_.push_back(operation);
   }
   size_t passes = 0;
-  if (payload.empty()) {
-    passes = execute({communicator_, communicator_, communicator_}, waiter, batch_);
-  } else {
-    deliver_inline_payload(payload, ranks().size(), *batch_.at(0));
+  if (payload.empty() || batch_.empty() || !payloads_.deliver(payload, *batch_[0])) {
+    const Side host{communicator_,
+                    communicator_,
+                    communicator_,
+                    false,
+                    false,
+                    mpi_.get(),
+                    &context_->options.mpi_table};
+    passes = execute(host, waiter, batch_);
   }
   if (!gpu_batch_.empty()) passes += gpu_runner_->run(waiter, gpu_batch_, steps_);
   counters.passes.fetch_add(passes, std::memory_order_relaxed);

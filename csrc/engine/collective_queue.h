@@ -23,6 +23,9 @@ class CollectiveQueue final : public OperationQueue {
   // Whether one of the sorted `ranks` is blocked on something that this rank has not submitted.
   bool holds_up(const std::vector<int>& ranks);
 
+  // Closes the queue, and frees what all members have to free together.
+  void leave();
+
   // Auto until the first GPU tensor has run.
   GpuRoute gpu_route() const { return gpu_route_; }
 
@@ -56,6 +59,8 @@ class CollectiveQueue final : public OperationQueue {
   Communicator communicator_;
   std::optional<GpuRunner> gpu_runner_;
   Matcher matcher_;
+  std::unique_ptr<MpiRoute> mpi_;
+  InlinePayloads payloads_;
   Pacing pacing_;
   bool in_round_ = false;
   std::string request_list_;

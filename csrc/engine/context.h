@@ -5,6 +5,7 @@
 #include "health/membership.h"
 #include "health/stalls/stall_watch.h"
 #include "ops/claims.h"
+#include "ops/executor.h"
 #include "timeline/timeline.h"
 #include "transport/router.h"
 #include "transport/shm/ring_transport.h"
@@ -26,6 +27,7 @@ struct EngineOptions {
   // Equal on all ranks.
   size_t chunk_bytes = 0;
   size_t cache_capacity = 0;
+  MpiTable mpi_table;
 };
 
 struct Counters {

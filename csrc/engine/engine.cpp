@@ -173,7 +173,7 @@ void Engine::remove_set(const ProcessSet& set, const Interrupt& interrupt) {
     GpuMemory::wait_for(waiter, *context_->gpu()->gpu->record());
     submit(set, std::make_shared<Operation>(), Urgency::Blocking).wait(interrupt);
   }
-  set->close();
+  set->leave();
   const std::lock_guard lock(sets_mutex_);
   sets_.erase(std::remove(sets_.begin(), sets_.end(), set), sets_.end());
 }

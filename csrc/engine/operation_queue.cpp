@@ -49,6 +49,7 @@ void OperationQueue::submit(const OperationPtr& operation, Urgency urgency) {
   }
   admit(*operation);
   operation->submitted = Clock::now();
+  operation->is_awaited_at_once = urgency != Urgency::Prompt;
   context_->recent_operations->submitted(*operation);
   pending_.insert(operation);
   wanted_ = true;
@@ -143,7 +144,7 @@ bool OperationQueue::wait_for(Operation& operation, Clock::duration longest) {
 bool OperationQueue::amend(Operation& operation, std::string_view input) {
   const Tensor& tensor = operation.tensors.at(0);
   if (tensor.is_on_gpu() || tensor.input != tensor.output || input.size() != tensor.bytes() ||
-      input.size() <= kInlineBytes) {
+      input.size() <= kAlwaysInlineBytes || operation.is_awaited_at_once) {
     refuse(operation, "its input cannot be replaced by these bytes");
   }
   const std::lock_guard lock(mutex_);

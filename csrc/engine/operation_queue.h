@@ -37,7 +37,7 @@ class OperationQueue {
   bool wait_for(Operation& operation, Clock::duration longest);
 
   // Replaces the bytes of an allreduce in place, unless it has been matched. Returns whether it
-  // did. They must be too many for an inline payload, which may have left already.
+  // did. It must be prompt and too large for an inline payload, which may have left already.
   bool amend(Operation& operation, std::string_view input);
 
   // Lets the other members know that the program cannot go on without this operation.

@@ -17,7 +17,7 @@ void Matcher::propose(const OperationPtr& operation) {
   Match& match = open_[std::move(key)];
   match.own = operation;
   match.requested = true;
-  if (requests_.empty() && ranks_.size() > 1) write_inline_payload(*operation, inline_payload_);
+  if (requests_.empty()) first_proposed_ = operation.get();
   write_signature(*operation, signature_);
   add_request(signature_, operation->sequence);
 }
@@ -44,15 +44,17 @@ Request& Matcher::add_request(std::string_view signature, uint64_t sequence) {
   return request;
 }
 
-void Matcher::write_request_list(std::string& list) {
+void Matcher::write_request_list(const InlinePayloads& payloads, std::string& list) {
   std::sort(requests_.begin(), requests_.end(),
             [](const Request& a, const Request& b) { return a.subject() < b.subject(); });
   list.clear();
   put(list, my_join_);
-  put_text(list, requests_.size() == 1 ? inline_payload_ : std::string_view());
+  put_text_by(list, [&] {
+    if (requests_.size() == 1 && first_proposed_) payloads.write(*first_proposed_, list);
+  });
   for (const Request& request : requests_) request.write(list);
   requests_.clear();
-  inline_payload_.clear();
+  first_proposed_ = nullptr;
   uncached_.clear();
   my_join_ = {};
 }

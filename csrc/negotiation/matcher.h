@@ -23,7 +23,8 @@ class Matcher {
     uint64_t sequence = 0;
     size_t ranks = 0;
     size_t joined_ranks = 0;
-    OperationPtr own;  // null on a rank that has joined
+    OperationPtr own;       // null on a rank that has joined
+    OperationPtr stand_in;  // what such a rank has run in its place
     bool requested = false;
   };
 
@@ -39,7 +40,7 @@ class Matcher {
   std::vector<int> ranks_held_up() const;
 
   bool has_requests() const { return !requests_.empty(); }
-  void write_request_list(std::string& list);
+  void write_request_list(const InlinePayloads& payloads, std::string& list);
 
   // Appends what is now complete to `matches`. Returns the inline payload of a sole match, if any.
   std::string_view count(std::string_view merged_list, std::vector<Match>& matches);
@@ -62,7 +63,7 @@ class Matcher {
   std::vector<Request> requests_;
   std::deque<std::string> uncached_;  // what requests_ point into
   std::string signature_;
-  std::string inline_payload_;  // of the first request
+  const Operation* first_proposed_ = nullptr;  // if that is the first request
 
   LatestJoin my_join_;
   std::string join_key_;  // empty unless this rank has joined

@@ -61,6 +61,8 @@ struct LatestJoin {
   int64_t rank = -1;
 };
 
+static_assert(sizeof(LatestJoin) + sizeof(uint32_t) == kPayloadOffset);
+
 inline void merge_request_lists(std::string_view lower, std::string_view higher,
                                 std::string& merged) {
   Reader left(lower), right(higher);
@@ -75,8 +77,9 @@ inline void merge_request_lists(std::string_view lower, std::string_view higher,
   // A request list with an inline payload has one request.
   const bool is_inline =
       !left_payload.empty() && !right_payload.empty() && a.subject() == b.subject();
-  put(merged, static_cast<uint32_t>(is_inline ? left_payload.size() : 0));
-  if (is_inline) merge_inline_payloads(left_payload, right_payload, merged);
+  put_text_by(merged, [&] {
+    if (is_inline) InlinePayloads::merge(left_payload, right_payload, merged);
+  });
 
   std::optional<Request> latest;
   while (has_a || has_b) {

@@ -1,6 +1,7 @@
 #include "ops/executor.h"
 
 #include <map>
+#include <numeric>
 
 #include "collectives/adasum.h"
 
@@ -10,10 +11,18 @@ namespace {
 struct Fused {
   SpanList inputs;
   SpanList outputs;
+  std::vector<Operation*> operations;
 
-  void add(Region input, Region output) {
+  void add(Operation& operation, Region input, Region output) {
     inputs.add(input);
     outputs.add(output);
+    if (operations.empty() || operations.back() != &operation) operations.push_back(&operation);
+  }
+
+  Route& route_on(const Side& side, const Reduction* reduction = nullptr) const {
+    Route& route = side.route_for(operations[0]->kind, inputs.size(), reduction);
+    for (Operation* const operation : operations) operation->ran_in_mpi |= &route == side.mpi;
+    return route;
   }
 };
 
@@ -23,6 +32,81 @@ std::vector<size_t> row_bounds(const std::vector<int64_t>& rows, size_t row_byte
   for (const int64_t count : rows) bounds.push_back(bounds.back() + count * row_bytes);
   return bounds;
 }
+
+void allgather(const Side& side, Waiter& waiter, Operation& operation) {
+  const Layout& layout = side.host.layout();
+  const std::vector<Tensor>& tensors = operation.tensors;
+  if (operation.member_rows.empty()) {
+    std::vector<int64_t> my_rows;
+    for (const Tensor& tensor : tensors) my_rows.push_back(tensor.shape[0]);
+    operation.member_rows = side.host.allgather_numbers(waiter, my_rows);
+  }
+
+  SpanList inputs;
+  std::vector<SpanList> lists(layout.size());
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (!side.takes(tensors[index])) continue;
+    std::vector<int64_t> rows(layout.size());
+    for (size_t member = 0; member < rows.size(); ++member) {
+      rows[member] = operation.member_rows[member * tensors.size() + index];
+    }
+    const std::vector<Region> blocks = allocate_result(operation, index, rows);
+    inputs.add(Region(tensors[index].input, tensors[index].bytes()));
+    for (size_t member = 0; member < rows.size(); ++member) lists[member].add(blocks[member]);
+  }
+  const std::vector<Region> blocks = regions_of(lists);
+  Route& route = side.route_for(Kind::Allgather, longest(blocks));
+  operation.ran_in_mpi |= &route == side.mpi;
+  route.memory().copy(inputs.all(), blocks[layout.me]);
+  route.allgather(waiter, blocks);
+}
+
+void exchange_splits(Communicator& host, Waiter& waiter, Operation& operation) {
+  struct Split {
+    int64_t rows, all_rows, is_even;
+  };
+  const std::vector<int64_t>& splits = operation.splits;
+  const Split own{0, std::accumulate(splits.begin(), splits.end(), int64_t{0}), are_even(splits)};
+  std::vector<Split> sent(splits.size(), own), received(splits.size());
+  for (size_t member = 0; member < sent.size(); ++member) sent[member].rows = splits[member];
+  const auto one_each = [](const std::vector<Split>& all) {
+    return split(Region(all.data(), all.size() * sizeof(Split)),
+                 even_bounds(all.size(), all.size(), sizeof(Split)));
+  };
+  host.alltoall(waiter, one_each(sent), one_each(received));
+  operation.has_even_splits = true;
+  for (const Split& each : received) {
+    operation.received_splits.push_back(each.rows);
+    operation.member_rows.push_back(each.all_rows);
+    operation.has_even_splits &= each.is_even;
+  }
+}
+
+void alltoall(const Side& side, Waiter& waiter, Operation& operation) {
+  if (operation.member_rows.empty()) exchange_splits(side.host, waiter, operation);
+  const Tensor& tensor = operation.tensors[0];
+  const std::vector<int64_t>& rows = operation.member_rows;
+  const size_t largest = *std::max_element(rows.begin(), rows.end()) * tensor.row_bytes();
+  const bool is_even = operation.has_even_splits && are_even(rows);
+  const bool fits_mpi = (is_even ? largest / rows.size() : largest * rows.size()) <= INT_MAX;
+  Route& route = fits_mpi ? side.route_for(Kind::Alltoall, largest) : side.route;
+  operation.ran_in_mpi = &route == side.mpi;
+  const std::vector<Region> sends = blocks_of(operation, tensor, rows.size());
+  const std::vector<Region> receives = allocate_result(operation, 0, operation.received_splits);
+  is_even ? route.even_alltoall(waiter, sends, receives) : route.alltoall(waiter, sends, receives);
+}
+
+void reducescatter(const Side& side, Waiter& waiter, Operation& operation, const Tensor& tensor) {
+  const Layout& layout = side.host.layout();
+  const Reduction reduction = reduction_of(operation, tensor, layout.size());
+  const std::vector<Region> blocks = blocks_of(operation, tensor, layout.size());
+  if (!side.on_gpu) prefer_huge_pages(tensor.output, blocks[layout.me].size());
+  Route& route = side.route_for(Kind::Reducescatter, tensor.bytes(), &reduction);
+  operation.ran_in_mpi |= &route == side.mpi;
+  route.reducescatter(waiter, reduction, blocks, Region(tensor.output, blocks[layout.me].size()));
+}
+
+}  // namespace
 
 std::vector<Region> allocate_result(Operation& operation, size_t index,
                                     const std::vector<int64_t>& rows) {
@@ -40,57 +124,16 @@ std::vector<Region> allocate_result(Operation& operation, size_t index,
   return split(Region(data, bounds.back()), bounds);
 }
 
-void allgather(const Side& side, Waiter& waiter, Operation& operation) {
-  const Layout& layout = side.host.layout();
-  const std::vector<Tensor>& tensors = operation.tensors;
-  std::vector<int64_t> my_rows;
-  for (const Tensor& tensor : tensors) my_rows.push_back(tensor.shape[0]);
-  const std::vector<int64_t> all_rows = side.host.allgather_numbers(waiter, my_rows);
-
-  SpanList inputs;
-  std::vector<SpanList> lists(layout.size());
-  for (size_t index = 0; index < tensors.size(); ++index) {
-    if (!side.takes(tensors[index])) continue;
-    std::vector<int64_t> rows(layout.size());
-    for (size_t member = 0; member < rows.size(); ++member) {
-      rows[member] = all_rows[member * tensors.size() + index];
-    }
-    const std::vector<Region> blocks = allocate_result(operation, index, rows);
-    inputs.add(Region(tensors[index].input, tensors[index].bytes()));
-    for (size_t member = 0; member < rows.size(); ++member) lists[member].add(blocks[member]);
-  }
-  side.route.memory().copy(inputs.all(), lists[layout.me].all());
-  side.route.allgather(waiter, regions_of(lists));
+std::vector<Region> blocks_of(const Operation& operation, const Tensor& tensor, size_t members) {
+  return split(Region(tensor.input, tensor.bytes()),
+               operation.kind == Kind::Alltoall
+                   ? row_bounds(operation.splits, tensor.row_bytes())
+                   : even_bounds(tensor.shape[0], members, tensor.row_bytes()));
 }
 
-void alltoall(const Side& side, Waiter& waiter, Operation& operation) {
-  const size_t members = side.host.layout().size();
-  const auto one_each = [&](const std::vector<int64_t>& numbers) {
-    return split(Region(numbers.data(), members * sizeof(int64_t)),
-                 even_bounds(members, members, sizeof(int64_t)));
-  };
-  operation.received_splits.resize(members);
-  side.host.alltoall(waiter, one_each(operation.splits), one_each(operation.received_splits));
-
-  const Tensor& tensor = operation.tensors[0];
-  side.route.alltoall(
-      waiter,
-      split(Region(tensor.input, tensor.bytes()), row_bounds(operation.splits, tensor.row_bytes())),
-      allocate_result(operation, 0, operation.received_splits));
+bool are_even(const std::vector<int64_t>& numbers) {
+  return std::equal(numbers.begin() + 1, numbers.end(), numbers.begin());
 }
-
-void reducescatter(const Side& side, Waiter& waiter, const Reduction& reduction,
-                   const Tensor& tensor) {
-  const Layout& layout = side.host.layout();
-  const std::vector<Region> blocks =
-      split(Region(tensor.input, tensor.bytes()),
-            even_bounds(tensor.shape[0], layout.size(), tensor.row_bytes()));
-  if (!side.on_gpu) prefer_huge_pages(tensor.output, blocks[layout.me].size());
-  side.route_for(reduction).reducescatter(waiter, reduction, blocks,
-                                          Region(tensor.output, blocks[layout.me].size()));
-}
-
-}  // namespace
 
 Reduction reduction_of(const Operation& operation, const Tensor& tensor, size_t members) {
   const bool average = operation.op == ReduceOp::Average;
@@ -123,13 +166,13 @@ size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>
       if (operation->op == ReduceOp::Adasum) {
         adasums[reduction].push_back({input, output});
       } else if (kind == Kind::Allreduce) {
-        reductions[reduction].add(input, output);
+        reductions[reduction].add(*operation, input, output);
       } else if (kind == Kind::Broadcast) {
         const auto root =
             std::lower_bound(layout.ranks.begin(), layout.ranks.end(), operation->peer);
-        broadcasts[root - layout.ranks.begin()].add(input, output);
+        broadcasts[root - layout.ranks.begin()].add(*operation, input, output);
       } else if (kind == Kind::Reducescatter) {
-        reducescatter(side, waiter, reduction, tensor);
+        reducescatter(side, waiter, *operation, tensor);
         ++passes;
       } else {
         kind == Kind::Allgather ? allgather(side, waiter, *operation)
@@ -141,14 +184,15 @@ size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>
   }
 
   for (const auto& [reduction, fused] : reductions) {
-    side.route_for(reduction).allreduce(waiter, reduction, fused.inputs.all(), fused.outputs.all());
+    fused.route_on(side, &reduction)
+        .allreduce(waiter, reduction, fused.inputs.all(), fused.outputs.all());
   }
   for (const auto& [reduction, tensors] : adasums) {
     adasum(side.host, side.route, waiter, reduction, tensors, side.adasum_averages_nodes);
   }
   for (const auto& [root, fused] : broadcasts) {
     if (root == layout.me) side.route.memory().copy(fused.inputs.all(), fused.outputs.all());
-    side.route.broadcast(waiter, fused.outputs.all(), root);
+    fused.route_on(side).broadcast(waiter, fused.outputs.all(), root);
   }
   return passes + reductions.size() + adasums.size() + broadcasts.size();
 }

@@ -2,9 +2,26 @@
 #pragma once
 
 #include "collectives/communicator.h"
+#include "collectives/mpi_route.h"
 #include "ops/operation.h"
 
 namespace hpcdl {
+
+// The operations that run through MPI's own collectives, by a member's input.
+struct MpiTable {
+  struct Range {
+    Kind kind;
+    size_t least_bytes, end_bytes;
+  };
+  std::vector<Range> ranges;
+  bool is_forced = false;  // also for data that would travel with its request
+
+  bool has(Kind kind, size_t bytes) const {
+    return std::any_of(ranges.begin(), ranges.end(), [&](const Range& range) {
+      return range.kind == kind && range.least_bytes <= bytes && bytes < range.end_bytes;
+    });
+  }
+};
 
 // Where a batch runs. A group may mix CPU and GPU tensors, so each side takes only its own.
 struct Side {
@@ -13,14 +30,29 @@ struct Side {
   Route& through_host;  // for 128-bit integers, which GPUs lack
   bool on_gpu = false;
   bool adasum_averages_nodes = false;
+  MpiRoute* mpi = nullptr;
+  const MpiTable* mpi_table = nullptr;
 
   bool takes(const Tensor& tensor) const { return tensor.is_on_gpu() == on_gpu; }
-  Route& route_for(const Reduction& reduction) const {
-    return info(reduction.dtype).partial == DType::Int128 ? through_host : route;
+
+  // All members give the same arguments.
+  Route& route_for(Kind kind, size_t bytes, const Reduction* reduction = nullptr) const {
+    if (reduction && info(reduction->dtype).partial == DType::Int128) return through_host;
+    const bool can = mpi && (!reduction || MpiRoute::can_reduce(*reduction));
+    return can && mpi_table->has(kind, bytes) ? *mpi : route;
   }
 };
 
 Reduction reduction_of(const Operation& operation, const Tensor& tensor, size_t members);
+
+// The input of an alltoall or a reducescatter, by the member that each block is for.
+std::vector<Region> blocks_of(const Operation& operation, const Tensor& tensor, size_t members);
+
+// Where a tensor of an allgather or alltoall takes so many rows from each member.
+std::vector<Region> allocate_result(Operation& operation, size_t index,
+                                    const std::vector<int64_t>& rows);
+
+bool are_even(const std::vector<int64_t>& numbers);
 
 // Every member passes the same operations in the same order. Returns the number of passes made.
 size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>& batch);

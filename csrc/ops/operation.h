@@ -153,9 +153,16 @@ struct Operation {
   int64_t joined_at = 0;  // by the wall clock
   bool holds_name = false;
   bool reported_stuck = false;
+  bool is_awaited_at_once = false;  // and so likely to be matched in its first round
+  bool ran_in_mpi = false;          // through MPI's own collective
   std::atomic<bool> matched{false};
   uint64_t serial = 0;                    // among all of this rank's
   std::atomic<int64_t> blocked_since{0};  // for the timeline
+
+  // Of an allgather or alltoall, once the members have told each other: each one's rows of each
+  // tensor, and whether each one's splits are even.
+  std::vector<int64_t> member_rows;
+  bool has_even_splits = false;
 
   // From when its own timeout runs, if it does. A message may be posted long before it is needed.
   std::optional<Clock::time_point> timed_since() const {

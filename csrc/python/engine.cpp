@@ -25,8 +25,9 @@ using EnginePtr = std::unique_ptr<Engine, DeleteWithoutGil>;
 EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::string> hosts,
                       std::shared_ptr<SharedFile> memory, std::shared_ptr<Transport> network,
                       const std::map<int, int>& sockets, size_t chunk_bytes, size_t cache_capacity,
-                      int stall_warning_seconds, int stall_shutdown_seconds,
-                      int stall_idle_seconds) {
+                      int stall_warning_seconds, int stall_shutdown_seconds, int stall_idle_seconds,
+                      const std::vector<std::tuple<int, size_t, size_t>>& mpi_ranges,
+                      bool forces_mpi) {
   EngineOptions options;
   options.rank = rank;
   options.node_of_rank = std::move(node_of_rank);
@@ -36,6 +37,10 @@ EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::
   for (const auto& [peer, socket] : sockets) options.links.push_back({socket, peer});
   options.chunk_bytes = chunk_bytes;
   options.cache_capacity = cache_capacity;
+  for (const auto& [kind, least, end] : mpi_ranges) {
+    options.mpi_table.ranges.push_back({static_cast<Kind>(kind), least, end});
+  }
+  options.mpi_table.is_forced = forces_mpi;
   options.stall_limits = {std::chrono::seconds(stall_warning_seconds),
                           std::chrono::seconds(stall_shutdown_seconds),
                           std::chrono::seconds(stall_idle_seconds)};
@@ -130,7 +135,8 @@ void bind_engine(py::module_& module) {
       .def(py::init(&make_engine), py::arg("rank"), py::arg("node_of_rank"), py::arg("hosts"),
            py::arg("memory"), py::arg("network"), py::arg("sockets"), py::arg("chunk_bytes"),
            py::arg("cache_capacity"), py::arg("stall_warning_seconds") = 0,
-           py::arg("stall_shutdown_seconds") = 0, py::arg("stall_idle_seconds") = 0)
+           py::arg("stall_shutdown_seconds") = 0, py::arg("stall_idle_seconds") = 0,
+           py::arg("mpi_ranges") = py::list(), py::arg("forces_mpi") = false)
       .def(
           "add_set",
           [](Engine& engine, const std::vector<int>& ranks, double timeout_seconds) {

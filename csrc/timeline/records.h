@@ -18,7 +18,7 @@ inline int64_t nanoseconds_of(Clock::time_point time) {
 // All members count rounds alike. A message is a round of its own, with its rank as the key.
 using TimelineRound = std::pair<uint64_t, uint64_t>;
 
-enum class Medium : uint8_t { SharedMemory, Network, Nccl };
+enum class Medium : uint8_t { SharedMemory, Network, Nccl, MpiCollective };
 
 struct TimelineBatch {
   int64_t matched, finished;

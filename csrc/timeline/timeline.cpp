@@ -70,7 +70,7 @@ void Timeline::record(TimelineRound round, const Layout& layout, bool uses_nccl,
   const bool describes = layout.me == 0;
   if (matches.empty() || (describes && matched == kNoTime)) return;
   const auto operation_of = [](const Matcher::Match& match) -> const Operation& {
-    return match.own ? *match.own : *match.variants[0]->example;
+    return match.own ? *match.own : match.stand_in ? *match.stand_in : *match.variants[0]->example;
   };
   std::string ready_times, description;
   for (const Matcher::Match& match : matches) {
@@ -83,7 +83,10 @@ void Timeline::record(TimelineRound round, const Layout& layout, bool uses_nccl,
     const Medium on_host = layout.nodes.size() > 1 ? Medium::Network : Medium::SharedMemory;
     for (const Matcher::Match& match : matches) {
       const Operation& operation = operation_of(match);
-      put_operation(description, operation, uses_nccl && operation.gpu ? Medium::Nccl : on_host);
+      put_operation(description, operation,
+                    operation.ran_in_mpi         ? Medium::MpiCollective
+                    : uses_nccl && operation.gpu ? Medium::Nccl
+                                                 : on_host);
     }
   }
   keep(round, ready_times, description);

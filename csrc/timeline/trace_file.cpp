@@ -200,7 +200,7 @@ void TraceFile::add_operation(const Round& round, size_t index, Reader& descript
            "}");
   const bool has_data = kind != Kind::Barrier && kind != Kind::Join;
   if (has_data) {
-    const std::string_view media[] = {"SHM", options_.network, "NCCL"};
+    const std::string_view media[] = {"SHM", options_.network, "NCCL", "MPI"};
     text.add(",\n{\"ph\":\"B\",\"name\":\"", media[static_cast<size_t>(operation.medium)], "_",
              kind == Kind::Broadcast ? "BCAST" : activity, R"(",)", round.matched_text.view(),
              row.pid, "}", round.finished_text.view(), row.pid, "}");
@@ -215,6 +215,7 @@ void TraceFile::add_operation(const Round& round, size_t index, Reader& descript
     text.add(R"(]",)");
   }
   text.add(R"("bytes":)", operation.bytes, round.batch_text.view());
+  if (operation.medium == Medium::MpiCollective) text.add(R"(,"mpi_collective":true)");
   if (operation.blocked_since != kNoTime) {
     text.add(R"(,"blocked_since":)",
              std::min(microseconds(operation.blocked_since, first_member), round.finished));

@@ -27,6 +27,10 @@ class Router final : public Transport {
     return on_network([&] { return network_->receive(peer, tag, data, bytes); });
   }
 
+  bool takes_shorter_messages(int peer) const override {
+    return local_index_[peer] < 0 && network_->takes_shorter_messages(peer);
+  }
+
   bool poll() override {
     const bool moved = local_.poll();
     return (network_ && on_network([&] { return network_->poll(); })) || moved;

@@ -9,6 +9,9 @@
 #include <functional>
 #include <memory>
 #include <stdexcept>
+#include <vector>
+
+#include "common/dtype.h"
 
 namespace hpcdl {
 
@@ -22,6 +25,27 @@ struct Transfer {
 };
 using TransferPtr = std::shared_ptr<Transfer>;
 
+// One of MPI's own collectives. Reductions are sums.
+struct MpiCall {
+  enum Function { Allreduce, ReduceScatter, Allgather, Broadcast, Alltoall };
+
+  Function function;
+  DType dtype;  // UInt8, Int64, UInt64, Float32 or Float64
+  char* data;   // the result, and the input too unless that is given
+  // In elements, by member: what each ends with, or gives to `data`. One stands for all alike.
+  std::vector<int> counts;
+  const char* input = nullptr;
+  std::vector<int> sent_counts{};  // of an uneven alltoall
+  int root = 0;
+};
+
+// Runs them among the members of a process set, one at a time.
+class MpiCollectives {
+ public:
+  virtual ~MpiCollectives() = default;
+  virtual TransferPtr start(MpiCall call) = 0;
+};
+
 // Messages with one sender, receiver and tag arrive in order. Both sides give the same size, never
 // zero. No call waits for a peer, and any thread may make it. Once a call has thrown
 // TransportError, later ones do too.
@@ -31,6 +55,15 @@ class Transport {
 
   virtual TransferPtr send(int peer, int tag, const char* data, size_t bytes) = 0;
   virtual TransferPtr receive(int peer, int tag, char* data, size_t bytes) = 0;
+
+  // Whether a message from that peer may be shorter than the room that is given to receive it.
+  virtual bool takes_shorter_messages(int /*peer*/) const { return false; }
+
+  // Null unless the transport is MPI. `tag` differs between sets that overlap.
+  virtual std::unique_ptr<MpiCollectives> collectives_among(const std::vector<int>& /*ranks*/,
+                                                            int /*tag*/) {
+    return nullptr;
+  }
 
   // Moves what can be moved now, and says whether anything was.
   virtual bool poll() = 0;

@@ -17,6 +17,7 @@ enum class Awaited {
   Arrival,  // a peer that may be computing for a long time yet
   Data,     // a peer that is known to be inside the same operation
   Event,    // something that rings no doorbell
+  Thread,   // another thread of this rank, which needs the core and rings
 };
 
 class Waiter {
@@ -26,9 +27,20 @@ class Waiter {
   virtual ~Waiter() = default;
 
   template <class Ready>
-  void until(Awaited awaited, Ready ready) {
+  void until(Awaited awaited, Ready is_ready) {
     using namespace std::chrono_literals;
+    const auto ready = [&] {
+      if (moving_) moving_->poll();
+      return is_ready();
+    };
     if (ready()) return;
+    if (awaited == Awaited::Thread) {
+      while (!doorbell_.sleep_unless(ready, 10ms) && !ready()) {
+        check();
+        if (polled_) polled_->poll();
+      }
+      return;
+    }
     const auto start = Clock::now();
     const auto waited = [&] { return Clock::now() - start; };
 
@@ -68,6 +80,14 @@ class Waiter {
   // From now on `transport` is polled while waiting. It is the only one that needs that.
   void keep_polling(Transport& transport) { polled_ = &transport; }
 
+  // Keeps the transfers that have been posted moving during `work`, in each of its waits.
+  template <class Work>
+  void beside_transfers(Transport& transport, const Work& work) {
+    moving_ = &transport;
+    work();
+    moving_ = nullptr;
+  }
+
   // Waits for transfers. Each sign of life renews the patience.
   template <class Done>
   void until_done(Awaited awaited, Transport& transport, Done done) {
@@ -93,6 +113,7 @@ class Waiter {
 
   Doorbell& doorbell_;
   Transport* polled_;
+  Transport* moving_ = nullptr;
   static inline thread_local Clock::time_point crowded_until_;
 };
 

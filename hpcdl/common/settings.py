@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Callable, Generic, TypeVar
 
 from hpcdl import _core
 from hpcdl.common.errors import InitError
+from hpcdl.common.units import parse_size
 
 T = TypeVar("T")
 
@@ -77,6 +79,30 @@ def _one_of(*choices: str) -> Kind[str]:
     return Kind(takes, lambda text: choices[choices.index(text.lower())])
 
 
+_COLLECTIVES = ("allreduce", "broadcast", "allgather", "reducescatter", "alltoall")
+
+
+def mpi_ranges(text: str) -> list[tuple[int, int, int]]:
+    """Of a value of MPI_COLLECTIVES: each a kind of operation, its least bytes and their end."""
+    ranges = []
+    for entry in filter(
+        None, map(str.strip, {"never": "", "always": "0-"}.get(text, text).split(","))
+    ):
+        name, _, sizes = (part.strip() for part in entry.rpartition(":"))
+        least, end = (part.strip() for part in sizes.split("-"))
+        bounds = parse_size(least), parse_size(end) if end else sys.maxsize
+        if not bounds[0] < bounds[1] <= sys.maxsize or name not in ("", *_COLLECTIVES):
+            raise ValueError(entry)
+        ranges += [
+            (_core.KINDS.index(each), *bounds) for each in ([name] if name else _COLLECTIVES)
+        ]
+    return ranges
+
+
+def _mpi_table(text: str) -> str:
+    return text.lower() if mpi_ranges(text.lower()) else "never"
+
+
 _FILE = Kind("a file", str)
 _SWITCH = Kind("0 or 1", parse_switch)
 _SECONDS_OR_NEVER = _whole_number("seconds, 0 for never")
@@ -95,6 +121,13 @@ MPI_STACKS = Setting(
     "MPI_STACKS", "", _FILE, "A site's additions to what `hpcdl submit` knows of MPIs."
 )
 LONGEST_START_SECONDS = 86400
+MPI_COLLECTIVES = Setting(
+    "MPI_COLLECTIVES",
+    "never",
+    Kind("never, always, or ranges such as allreduce:64KiB-4MiB,broadcast:1MiB-", _mpi_table),
+    "Which operations between nodes call [the MPI's own collectives](launchers.md#the-mpis-own-"
+    "collectives). Rank 0's value applies.",
+)
 START_TIMEOUT = Setting(
     "START_TIMEOUT",
     300,

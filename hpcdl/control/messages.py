@@ -32,6 +32,7 @@ class Decisions(_Struct):
     salt: bytes
     transport: str
     tuning: dict[str, int]
+    mpi_collectives: str = "never"
 
 
 class RankInfo(_Struct):

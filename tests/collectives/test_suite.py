@@ -15,6 +15,8 @@ SUITE = Path(__file__).parent / "suite" / "run_cases.py"
 FLAT = {"HPCDL_TRANSPORT": "mpi"}
 TINY = {"HPCDL_CHUNK_BYTES": "200", "HPCDL_CACHE_CAPACITY": "3"}
 SMALL = {"HPCDL_CHUNK_BYTES": "3000", "HPCDL_CACHE_CAPACITY": "3"}
+FORCED = {"HPCDL_MPI_COLLECTIVES": "always"}
+TABLE = {"HPCDL_MPI_COLLECTIVES": "allreduce:100-64KiB,alltoall:0-,allgather:1KiB-,broadcast:65-"}
 NO_CACHE = {"HPCDL_CACHE_CAPACITY": "0"}
 
 # The front end, the launcher, each rank's node, and settings.
@@ -33,8 +35,11 @@ CONFIGURATIONS = [
     ("numpy", "mpich", "aabcc", {}),
     ("numpy", "openmpi", "aaaaa", FLAT),
     ("numpy", "openmpi", "ababa", {}),
+    ("numpy", "mvapich", "ab", FORCED),
+    ("numpy", "mpich", "abc", FORCED),
+    ("numpy", "openmpi", "aab", FORCED),
     ("torch", "hpcdl", "aa", {}),
-    ("torch", "mpich", "abb", {}),
+    ("torch", "mpich", "abb", TABLE),
     pytest.param("tensorflow", "mpich", "abb", {}, marks=pytest.mark.slow),
     pytest.param("mxnet", "mpich", "abb", {}, marks=pytest.mark.slow),
 ]

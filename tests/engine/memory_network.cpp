@@ -18,6 +18,7 @@ class MemoryNetwork::Endpoint final : public Transport {
   }
   bool poll() override { return network_.poll(rank_); }
   bool needs_polling() const override { return network_.style_ == NetworkStyle::Polled; }
+  bool takes_shorter_messages(int) const override { return needs_polling(); }  // as MPI
 
   void wake_with(std::function<void()> wake) override {
     const std::lock_guard lock(network_.mutex_);
@@ -54,9 +55,10 @@ TransferPtr MemoryNetwork::post(int rank, Route route, char* data, size_t bytes)
 
   const Posted theirs = queue.front();
   queue.pop_front();
-  CHECK(theirs.bytes == bytes);
   const bool sending = rank == std::get<0>(route);
-  std::memcpy(sending ? theirs.data : data, sending ? data : theirs.data, bytes);
+  const Posted &source = sending ? mine : theirs, &target = sending ? theirs : mine;
+  CHECK(style_ == NetworkStyle::Polled ? source.bytes <= target.bytes : bytes == theirs.bytes);
+  std::memcpy(target.data, source.data, source.bytes);
   complete(mine);
   complete(theirs);
   return mine.transfer;

@@ -30,7 +30,7 @@ void DirectRoute::allreduce(Waiter& waiter, const Reduction& reduction, Region i
   for (size_t at = 0; at < input.size(); at += window) {
     char* const partials =
         memory_.partials_of(reduction, input.slice(at, window), Scratch::Partials);
-    by_cross_group_.allreduce(waiter, reduction, partials, output.slice(at, window));
+    by_cross_group_.allreduce(waiter, reduction, partials, partials, output.slice(at, window));
   }
 }
 
@@ -42,7 +42,7 @@ void DirectRoute::reducescatter(Waiter& waiter, const Reduction& reduction,
     char* const partials = memory_.partials_of(reduction, joined(pieces).all(), Scratch::Partials);
     std::vector<size_t> bounds = bounds_of(pieces);
     for (size_t& bound : bounds) bound /= info(reduction.dtype).bytes;
-    by_rank_.reduce_scatter(waiter, reduction, partials, bounds, output.slice(at, piece));
+    by_rank_.reduce_scatter(waiter, reduction, partials, partials, bounds, output.slice(at, piece));
   }
 }
 

@@ -18,6 +18,9 @@ using Abi = MpichAbi;
 static_assert(std::is_same_v<MPI_Comm, int> && std::is_same_v<MPI_Request, int>);
 static_assert(MPI_COMM_WORLD == Abi::kWorld);
 static_assert(MPI_BYTE == Abi::kByte);
+static_assert(MPI_INT64_T == Abi::kInt64 && MPI_UINT64_T == Abi::kUInt64);
+static_assert(MPI_FLOAT == Abi::kFloat && MPI_DOUBLE == Abi::kDouble);
+static_assert(MPI_SUM == Abi::kSum);
 static_assert(MPI_ERRORS_RETURN == Abi::kErrorsReturn);
 #else
 #error "This MPI has neither MPICH's nor Open MPI's binary interface"

@@ -3,6 +3,7 @@
 
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "transport/transport.h"
 
@@ -25,7 +26,8 @@ class Library {
   // After an error inside MPI, finish() might hang.
   void never_finish() { must_finish_ = false; }
 
-  // hpcdl makes one MPI call at a time, and none that waits after start-up.
+  // hpcdl makes one MPI call at a time, and none that waits after start-up. The exception is MPI's
+  // own collectives, which need MPI_THREAD_MULTIPLE.
   std::mutex& mutex() { return mutex_; }
 
   void* symbol(const char* name) const;
@@ -36,6 +38,22 @@ class Library {
   }
 
   void check(const char* name, int code) const;
+
+  // Of a constant in abi.h.
+  int resolve(int handle) const { return handle; }
+  void* resolve(const char* name) const { return symbol(name); }
+
+  // Only those ranks of `parent` call it.
+  template <class Handle>
+  Handle communicator_among(Handle parent, const std::vector<int>& ranks, int tag) const {
+    Handle everyone{}, chosen{}, communicator{};
+    call("MPI_Comm_group", parent, &everyone);
+    call("MPI_Group_incl", everyone, static_cast<int>(ranks.size()), ranks.data(), &chosen);
+    call("MPI_Comm_create_group", parent, chosen, tag, &communicator);
+    call("MPI_Group_free", &chosen);
+    call("MPI_Group_free", &everyone);
+    return communicator;
+  }
 
  private:
   bool flag(const char* name) const;

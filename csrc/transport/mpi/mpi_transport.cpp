@@ -5,15 +5,13 @@
 
 #include "common/clock.h"
 #include "transport/mpi/abi.h"
+#include "transport/mpi/blocking_collectives.h"
 
 namespace hpcdl::mpi {
 namespace {
 
 constexpr size_t kLargestMessage = size_t{1} << 30;  // MPI counts are ints
 constexpr std::chrono::milliseconds kCancelTime{200};
-
-int resolve(const Library&, int handle) { return handle; }
-void* resolve(const Library& library, const char* name) { return library.symbol(name); }
 
 template <class Handle>
 std::pair<int, int> place_in(const Library& library, Handle communicator) {
@@ -34,21 +32,14 @@ class TransportFor final : public MpiTransport {
                const std::vector<int>& ranks)
       : library_(std::move(library)) {
     const std::lock_guard lock(library_->mutex());
-    const Handle world = resolve(*library_, Abi::kWorld);
+    const Handle world = library_->resolve(Abi::kWorld);
     const Handle parent = parent_handle ? from_fortran(*parent_handle) : world;
     if (ranks.empty()) {
       library_->call("MPI_Comm_dup", parent, &communicator_);
     } else {
-      Handle everyone{}, chosen{};
-      library_->call("MPI_Comm_group", parent, &everyone);
-      library_->call("MPI_Group_incl", everyone, static_cast<int>(ranks.size()), ranks.data(),
-                     &chosen);
-      library_->call("MPI_Comm_create_group", parent, chosen, 0, &communicator_);
-      library_->call("MPI_Group_free", &chosen);
-      library_->call("MPI_Group_free", &everyone);
+      communicator_ = library_->communicator_among(parent, ranks, 0);
     }
-    library_->call("MPI_Comm_set_errhandler", communicator_,
-                   resolve(*library_, Abi::kErrorsReturn));
+    library_->call("MPI_Comm_set_errhandler", communicator_, library_->resolve(Abi::kErrorsReturn));
     place_ = place_in(*library_, communicator_);
     int* bound = nullptr;
     int found = 0;
@@ -62,6 +53,18 @@ class TransportFor final : public MpiTransport {
   bool needs_polling() const override { return true; }
   bool has_stray_transfers() const override { return stray_; }
 
+  bool takes_shorter_messages(int) const override { return true; }
+
+  void wake_with(std::function<void()> wake) override {
+    const std::lock_guard lock(library_->mutex());
+    calls_->wake = std::move(wake);
+  }
+
+  std::unique_ptr<MpiCollectives> collectives_among(const std::vector<int>& ranks,
+                                                    int tag) override {
+    return std::make_unique<BlockingCollectives<Abi>>(library_, calls_, communicator_, ranks, tag);
+  }
+
   TransferPtr send(int peer, int tag, const char* data, size_t bytes) override {
     return post("MPI_Isend", send_, peer, tag, const_cast<char*>(data), bytes);
   }
@@ -73,6 +76,11 @@ class TransportFor final : public MpiTransport {
   bool poll() override {
     const std::lock_guard lock(library_->mutex());
     refuse_if_aborted();
+    if (!calls_->error.empty()) {
+      broken_ = true;
+      abort_locked();
+      throw TransportError(calls_->error);
+    }
     const auto guard = enter_();
     if (requests_.empty()) {
       // A send that MPI calls complete may still sit in its queues.
@@ -152,7 +160,7 @@ class TransportFor final : public MpiTransport {
     std::sort(finished_.begin(), finished_.begin() + count);
     while (count-- > 0) {
       const int index = finished_[count];
-      if (!aborted_) --posted_[index].transfer->parts_left;
+      if (!calls_->are_aborted) --posted_[index].transfer->parts_left;
       std::swap(posted_[index], posted_.back());
       std::swap(requests_[index], requests_.back());
       posted_.pop_back();
@@ -169,23 +177,24 @@ class TransportFor final : public MpiTransport {
   }
 
   void refuse_if_aborted() const {
-    if (aborted_) throw TransportError("MPI transfers were aborted");
+    if (calls_->are_aborted) throw TransportError("MPI transfers were aborted");
   }
 
-  // MPI cannot take back a send, nor a receive that has begun.
+  // MPI cannot take back a send, nor a receive or a collective that has begun.
   void abort_locked() {
-    if (std::exchange(aborted_, true)) return;
+    if (std::exchange(calls_->are_aborted, true)) return;
     if (!broken_) {
       for (size_t index = 0; index < requests_.size(); ++index) {
         if (posted_[index].is_receive) function<Cancel>("MPI_Cancel")(&requests_[index]);
       }
       const auto deadline = Clock::now() + kCancelTime;
-      while (!requests_.empty() && Clock::now() < deadline) {
+      while ((!requests_.empty() || calls_->running > 0) && Clock::now() < deadline) {
         if (collect_finished() != 0) break;
       }
     }
-    stray_ = !requests_.empty();
-    if (broken_) return library_->never_finish();
+    const bool is_in_collective = calls_->running > 0;
+    stray_ = !requests_.empty() || is_in_collective;
+    if (broken_ || is_in_collective) return library_->never_finish();
     for (Handle& request : requests_) function<Cancel>("MPI_Request_free")(&request);
   }
 
@@ -194,7 +203,7 @@ class TransportFor final : public MpiTransport {
   const Post receive_ = function<Post>("MPI_Irecv");
   const TestSome test_some_ = function<TestSome>("MPI_Testsome");
   const Probe probe_ = function<Probe>("MPI_Iprobe");
-  const Handle byte_ = resolve(*library_, Abi::kByte);
+  const Handle byte_ = library_->resolve(Abi::kByte);
   Handle communicator_{};
   std::pair<int, int> place_;
   int max_tag_ = 32767;  // the least that the standard allows
@@ -203,7 +212,7 @@ class TransportFor final : public MpiTransport {
   std::vector<Handle> requests_;
   std::vector<Posted> posted_;  // parallel to requests_
   std::vector<int> finished_;
-  bool aborted_ = false;
+  const std::shared_ptr<BlockingCalls> calls_ = std::make_shared<BlockingCalls>();
   bool broken_ = false;
   std::atomic<bool> stray_{false};
 };
@@ -221,7 +230,7 @@ std::shared_ptr<MpiTransport> connect(std::shared_ptr<Library> library,
 
 std::pair<int, int> place_in_world(Library& library) {
   const std::lock_guard lock(library.mutex());
-  return library.is_open_mpi() ? place_in(library, resolve(library, OpenMpiAbi::kWorld))
+  return library.is_open_mpi() ? place_in(library, library.resolve(OpenMpiAbi::kWorld))
                                : place_in(library, MpichAbi::kWorld);
 }
 

@@ -31,6 +31,7 @@ class Layout:
     tuning: dict[str, int]
     machines: Sequence[str] = ()
     transport: str = "auto"
+    mpi_collectives: str = "never"
 
 
 class Bootstrap(abc.ABC):
@@ -53,7 +54,11 @@ class Bootstrap(abc.ABC):
                 nodes, memory = list(range(len(nodes))), _core.SharedFile()
             sockets = {peer: link.detach() for peer, link in (near | links).items()}
             network = network if any(nodes) else None
-            engine = _core.Engine(rank, nodes, layout.hosts, memory, network, sockets, **tuning)
+            engine = _core.Engine(
+                rank, nodes, layout.hosts, memory, network, sockets, **tuning,
+                mpi_ranges=settings.mpi_ranges(layout.mpi_collectives),
+                forces_mpi=layout.mpi_collectives == "always",
+            )  # fmt: skip
             undo.pop_all()
         return Session(engine, rank, layout.hosts, self.mpi_thread_level, self.mpi_network)
 
@@ -76,9 +81,10 @@ def gather_layout(
     tuning: dict[str, int],
     secret: bytes = b"",
     names: Sequence[str] = (),
+    mpi_collectives: str = "never",
 ) -> Layout:
     """`secret` is what the ranks share already. `names` are the launcher's, for their hosts."""
-    proposal = Decisions(secrets.token_bytes(32), settings.TRANSPORT.get(), tuning)
+    proposal = Decisions(secrets.token_bytes(32), settings.TRANSPORT.get(), tuning, mpi_collectives)
     own = RankInfo(socket.gethostname(), settings.HOSTNAME.get(), None if rank else proposal)
     ranks = gather(own)
     decided = ranks[0].decisions
@@ -96,4 +102,5 @@ def gather_layout(
         decided.tuning,
         [each.machine for each in ranks],
         decided.transport,
+        decided.mpi_collectives,
     )

@@ -25,7 +25,11 @@ def a_repeated_operation_costs_an_id(world):
     assert sent[0] > len(name) > 10 * sent[1], sent
 
 
-@case(ranks=2, when=on_cpu)
+def by_own_algorithms(world):
+    return on_cpu(world) and settings.MPI_COLLECTIVES.get() == "never"
+
+
+@case(ranks=2, when=by_own_algorithms)
 def a_tiny_allreduce_takes_no_pass_and_gives_the_bits_of_one(world):
     api, on_one_node = world.api, len(set(node_of_each_rank(world))) == 1
     for dtype in ("float32", "float16", "int32"):
@@ -40,6 +44,16 @@ def a_tiny_allreduce_takes_no_pass_and_gives_the_bits_of_one(world):
             world.check(fused, alone, dtype, rounded=not on_one_node)
 
 
+@case(ranks=2, when=by_own_algorithms)
+def a_small_blocking_call_of_any_kind_takes_no_pass(world):
+    api, mine = world.api, world.tensor(np.ones(world.size))
+    for call in (api.allgather, api.alltoall, api.reducescatter, lambda t: api.broadcast(t, 0)):
+        api.barrier()
+        with world.counting() as rise:
+            call(mine)
+        assert rise["passes"] == 0, (call, rise)
+
+
 @case
 def small_operations_are_fused(world):
     tensors = [world.tensor([index], "int32" if index % 2 else "float32") for index in range(50)]
@@ -48,7 +62,7 @@ def small_operations_are_fused(world):
     assert rise["passes"] == 2, rise
 
 
-@case(ranks=2, when=on_cpu)
+@case(ranks=2, when=by_own_algorithms)
 def a_node_sends_each_byte_across_about_once(world):
     api, nodes = world.api, node_of_each_rank(world)
     count, size = len(set(nodes)), 1 << 18

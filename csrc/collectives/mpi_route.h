@@ -1,0 +1,39 @@
+// The route through the MPI's own collectives, among all members at once: that MPI knows the nodes.
+#pragma once
+
+#include "collectives/route.h"
+
+namespace hpcdl {
+
+class MpiRoute final : public Route {
+ public:
+  MpiRoute(std::unique_ptr<MpiCollectives> collectives, size_t me, Memory& memory)
+      : collectives_(std::move(collectives)), me_(me), memory_(memory) {}
+
+  // MPI's minimum and maximum may lose a NaN, and it lacks the widest types.
+  static bool can_reduce(const Reduction& reduction);
+
+  Memory& memory() override { return memory_; }
+  void allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output) override;
+  void reducescatter(Waiter& waiter, const Reduction& reduction, const std::vector<Region>& blocks,
+                     Region output) override;
+  void allgather(Waiter& waiter, const std::vector<Region>& blocks) override;
+  void broadcast(Waiter& waiter, Region data, size_t root) override;
+
+  // The regions follow each other in memory, and MPI's counts can hold their sums.
+  void alltoall(Waiter& waiter, const std::vector<Region>& sends,
+                const std::vector<Region>& receives) override;
+  void even_alltoall(Waiter& waiter, const std::vector<Region>& sends,
+                     const std::vector<Region>& receives) override;
+
+ private:
+  // Its address, or scratch space unless it is one piece with room for these bytes.
+  char* room_for(Region region, size_t bytes, Scratch use);
+  void run(Waiter& waiter, MpiCall call);
+
+  const std::unique_ptr<MpiCollectives> collectives_;
+  const size_t me_;
+  Memory& memory_;
+};
+
+}  // namespace hpcdl

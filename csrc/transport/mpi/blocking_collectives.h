@@ -1,0 +1,157 @@
+// MPI's blocking collectives are those that sites tune, and that reach in-network reduction.
+// Nothing can interrupt one, so each process set makes them on a thread of its own. A rank that
+// must give up leaves that thread behind, and sets that overlap do not wait for each other.
+#pragma once
+
+#include <condition_variable>
+#include <numeric>
+#include <optional>
+
+#include "common/background_thread.h"
+#include "transport/mpi/library.h"
+
+namespace hpcdl::mpi {
+
+// What a transport shares with the threads that may outlive it. Guarded by the library's mutex.
+struct BlockingCalls {
+  std::atomic<int> running{0};
+  bool are_aborted = false;
+  std::string error;
+  std::function<void()> wake = [] {};
+};
+
+template <class Abi>
+class BlockingCollectives final : public MpiCollectives {
+  using Handle = typename Abi::Handle;
+
+ public:
+  BlockingCollectives(std::shared_ptr<Library> library, std::shared_ptr<BlockingCalls> calls,
+                      Handle parent, std::vector<int> ranks, int tag)
+      : caller_(std::make_shared<Caller>()) {
+    caller_->library = std::move(library);
+    caller_->calls = std::move(calls);
+    caller_->parent = parent;
+    caller_->ranks = std::move(ranks);
+    caller_->tag = tag;
+  }
+
+  ~BlockingCollectives() override {
+    if (!thread_.joinable()) return;
+    std::unique_lock lock(caller_->library->mutex());
+    caller_->is_closed = true;
+    caller_->news.notify_one();
+    const bool is_stuck = caller_->transfer != nullptr;
+    lock.unlock();
+    is_stuck ? thread_.detach() : thread_.join();
+  }
+
+  TransferPtr start(MpiCall call) override {
+    if (!thread_.joinable()) {
+      thread_ = start_background_thread("hpcdl-mpi", [caller = caller_] { caller->serve(); });
+    }
+    const auto transfer = std::make_shared<Transfer>();
+    {
+      const std::lock_guard lock(caller_->library->mutex());
+      if (caller_->calls->are_aborted) throw TransportError("MPI transfers were aborted");
+      ++caller_->calls->running;
+      caller_->next = std::move(call);
+      caller_->transfer = transfer;
+    }
+    caller_->news.notify_one();
+    return transfer;
+  }
+
+ private:
+  struct Caller {
+    void serve() {
+      std::unique_lock lock(library->mutex());
+      for (;;) {
+        news.wait(lock, [&] { return transfer || is_closed; });
+        if (!transfer) break;
+        lock.unlock();
+        std::string error;
+        try {
+          if (!communicator) communicator = library->communicator_among(parent, ranks, tag);
+          run(next, *communicator);
+        } catch (const TransportError& failure) {
+          error = failure.what();
+        }
+        --calls->running;  // abort() waits for this, with the lock
+        lock.lock();
+        if (!error.empty()) calls->error = error;
+        if (error.empty() && !calls->are_aborted) transfer->parts_left = 0;
+        transfer = nullptr;
+        const std::function<void()> wake = calls->wake;
+        lock.unlock();
+        wake();
+        lock.lock();
+      }
+      // After an abort the other members may be gone, and MPI may have ended.
+      if (!communicator || calls->are_aborted) return;
+      lock.unlock();
+      reinterpret_cast<int (*)(Handle*)>(library->symbol("MPI_Comm_free"))(&*communicator);
+    }
+
+    Handle type_of(DType dtype) const {
+      return library->resolve(dtype == DType::Float32   ? Abi::kFloat
+                              : dtype == DType::Float64 ? Abi::kDouble
+                              : dtype == DType::Int64   ? Abi::kInt64
+                              : dtype == DType::UInt64  ? Abi::kUInt64
+                                                        : Abi::kByte);
+    }
+
+    static std::vector<int> starts_of(const std::vector<int>& counts) {
+      std::vector<int> starts(counts.size());
+      std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), 0);
+      return starts;
+    }
+
+    void run(const MpiCall& call, Handle among) const {
+      const Library& mpi = *library;
+      const Handle type = type_of(call.dtype), sum = mpi.resolve(Abi::kSum);
+      const auto in_place = reinterpret_cast<const void*>(Abi::kInPlace);
+      const int* const counts = call.counts.data();
+      const int count = counts[0];
+      const bool is_even = call.counts.size() == 1;
+      switch (call.function) {
+        case MpiCall::Allreduce:
+          return mpi.call("MPI_Allreduce", in_place, call.data, count, type, sum, among);
+        case MpiCall::Broadcast:
+          return mpi.call("MPI_Bcast", call.data, count, type, call.root, among);
+        case MpiCall::ReduceScatter:
+          return is_even ? mpi.call("MPI_Reduce_scatter_block", call.input, call.data, count, type,
+                                    sum, among)
+                         : mpi.call("MPI_Reduce_scatter", call.input, call.data, counts, type, sum,
+                                    among);
+        case MpiCall::Allgather:
+          return is_even
+                     ? mpi.call("MPI_Allgather", in_place, 0, type, call.data, count, type, among)
+                     : mpi.call("MPI_Allgatherv", in_place, 0, type, call.data, counts,
+                                starts_of(call.counts).data(), type, among);
+        case MpiCall::Alltoall:
+          return is_even ? mpi.call("MPI_Alltoall", call.input, count, type, call.data, count, type,
+                                    among)
+                         : mpi.call("MPI_Alltoallv", call.input, call.sent_counts.data(),
+                                    starts_of(call.sent_counts).data(), type, call.data, counts,
+                                    starts_of(call.counts).data(), type, among);
+      }
+    }
+
+    std::shared_ptr<Library> library;
+    std::shared_ptr<BlockingCalls> calls;
+    Handle parent{};
+    std::vector<int> ranks;
+    int tag = 0;
+    std::optional<Handle> communicator;  // made in the first call, where all members are
+
+    std::condition_variable news;
+    MpiCall next{};
+    TransferPtr transfer;  // while `next` waits or runs
+    bool is_closed = false;
+  };
+
+  const std::shared_ptr<Caller> caller_;
+  std::thread thread_;
+};
+
+}  // namespace hpcdl::mpi
