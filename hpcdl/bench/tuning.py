@@ -25,7 +25,7 @@ _CANDIDATES = {
     CHUNK_BYTES: [kib << 10 for kib in (64, 128, 256, 512, 1024)],
     FUSION_BYTES: [kib << 10 for kib in (256, 1024, 4096, 16384, 65536)],
 }
-_OWN, _THE_MPIS, _BY_STACK = "never", "0-", "auto"  # Whose collectives run
+_OWN, _THE_MPIS = "never", "0-"  # Whose collectives run
 _LEAST_GAIN = 1.02
 _CHANCE_OF_LUCK = 0.05  # That any of a setting's candidates wins as often by chance
 
@@ -99,7 +99,7 @@ def choose_ranges(records: Sequence[Record]) -> Results:
                 ranges.append(f"{kind}:{edges[places[0]]}-{edges[places[-1] + 1]}")
     passes = max(row["passes"] for row in rows)
     # Without evidence, `never` must not override what the MPI stack's data says.
-    otherwise = _OWN if _is_beyond_luck(passes, passes, 1) else _BY_STACK
+    otherwise = _OWN if _is_beyond_luck(passes, passes, 1) else None
     return {"chosen": ",".join(ranges) or otherwise, "passes": passes, "cases": rows}
 
 
@@ -120,7 +120,7 @@ def profile_lines(results: Results) -> Iterator[str]:
     yield f"format = {FORMAT_VERSION}\n\n[variables]"
     for name, found in results["tuning"].items():
         yield from _range_comments(found) if name == MPI_COLLECTIVES else _size_comments(found)
-        yield f"{name} = {json.dumps(found['chosen'])}\n"
+        yield "" if found["chosen"] is None else f"{name} = {json.dumps(found['chosen'])}\n"
 
 
 def _size_comments(found: Results) -> Iterator[str]:
@@ -144,7 +144,7 @@ def _range_comments(found: Results) -> Iterator[str]:
     for row in found["cases"]:
         case = f"{row['collective']} {format_size(row['bytes']):>7}"
         yield f"# {case:>21}  {_gain(row, row['passes'])}"
-    if found["chosen"] == _BY_STACK:
+    if found["chosen"] is None:
         yield f"# {found['passes']} passes are too few to prove a gain, so the default stays."
 
 

@@ -9,6 +9,7 @@ from hpcdl.bench.results import least_link_bytes
 from hpcdl.bench.tuning import choose, choose_ranges, profile_lines
 from hpcdl.bench.worker.plan import COLLECTIVES, MPI_COLLECTIVES
 from hpcdl.cluster.sites.profiles import site_from
+from hpcdl.common import settings
 
 
 def timings(**trials):
@@ -52,6 +53,13 @@ def test_tuning_takes_the_largest_clear_gain():
     assert tuned({256: 1, 64: 0.7, 512: 1.3, 1024: 1.15}, noise=0.1) == 512
 
 
+def tuned_variables(records, folder):
+    results = {"ranks": 2, "hosts": ["a", "b"], "tuning": {MPI_COLLECTIVES: choose_ranges(records)}}
+    (profile := folder / "tuned.toml").write_text("\n".join(profile_lines(results)))
+    assert profile.read_text().count("faster in") == len(records)
+    return site_from([profile]).variables
+
+
 @pytest.mark.parametrize(
     ("winners", "expected"),
     [
@@ -67,15 +75,13 @@ def test_the_mpis_collectives_get_the_ranges_that_they_clearly_win(winners, expe
         for kind, marks in winners.items()
         for kib, mark in zip((16, 64, 256, 1024), marks)
     ]
-    results = {"ranks": 2, "hosts": ["a", "b"], "tuning": {MPI_COLLECTIVES: choose_ranges(records)}}
-    (profile := tmp_path / "tuned.toml").write_text("\n".join(profile_lines(results)))
-    assert site_from([profile]).variables == {MPI_COLLECTIVES: expected}
-    assert profile.read_text().count("of 7 passes") == len(records)
+    assert tuned_variables(records, tmp_path) == {MPI_COLLECTIVES: expected}
+    assert len(settings.mpi_ranges(expected)) == expected.count(":")
 
 
-def test_too_few_passes_leave_the_choice_to_the_mpi_stack():
+def test_too_few_passes_leave_the_choice_to_the_mpi_stack(tmp_path):
     record = {"case": ["allreduce", 1024], "trials": {"never": [1] * 3, "0-": [2] * 3}}
-    assert choose_ranges([record])["chosen"] == "auto"
+    assert tuned_variables([record], tmp_path) == {}
 
 
 def test_tuning_keeps_the_default_against_noise_and_trifles():
