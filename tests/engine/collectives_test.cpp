@@ -180,6 +180,37 @@ TEST(tensors_longer_than_a_window_or_a_ring_pass) {
   });
 }
 
+TEST(pipelines_and_chains_pass_every_piece) {
+  constexpr NetworkStyle kPolled = NetworkStyle::Polled;
+  run_on({{{0, 0, 1, 1, 2, 2}, kPolled, 64 << 10},
+          {{0, 1, 1, 2, 0, 3, 3, 1, 2}, NetworkStyle::Callback, 64 << 10},
+          {{0, 1, 2, 3, 4}, kPolled}},
+         [](Rank& me) {
+           check_allreduce(me, 300'001);
+           check_allgather(me, 20'001);
+           for (const int root : {1, 4, me.size - 2}) check_broadcast(me, 100'001, root);
+         });
+}
+
+TEST(a_large_broadcast_leaves_each_node_once) {
+  run_on({{{0, 1, 2, 3, 4}}}, [](Rank& me) {
+    const Router& router = me.engine.context()->router;
+    check_broadcast(me, 1 << 18, 2);
+    CHECK(router.network_bytes() < 1.01 * (1 << 20));
+  });
+}
+
+TEST(a_blocking_call_between_nodes_needs_only_its_round) {
+  run_on({{{0, 1}, NetworkStyle::Polled}, {{0, 1, 2, 0}, NetworkStyle::Polled}}, [](Rank& me) {
+    const Counters& counters = me.engine.context()->counters;
+    for (const Kind kind :
+         {Kind::Allreduce, Kind::Allgather, Kind::Broadcast, Kind::Alltoall, Kind::Reducescatter}) {
+      me.run({kind, values_of(me.rank, me.size == 2 ? 16 << 10 : 256)});
+    }
+    CHECK(counters.passes == 0);
+  });
+}
+
 TEST(a_group_runs_in_one_pass) {
   run_on(all_topologies(), [](Rank& me) {
     std::vector<Call> parts;

@@ -79,10 +79,10 @@ def a_bucket_leaves_after_the_streams_that_made_its_gradients():
 
 
 def the_host_reads_checksums_only_of_gradients_that_were_touched():
-    model, optimizer = wrapped_layers(3)
-    gradient = lambda: model[1].weight.grad  # noqa: E731
     with mock.patch.dict(os.environ, HPCDL_DRIFT_CHECK="0"):
-        take_step(model, optimizer)
+        model, optimizer = wrapped_layers(3)
+    gradient = lambda: model[1].weight.grad  # noqa: E731
+    take_step(model, optimizer)
     for edit, expected in [
         (lambda: None, 0),
         (lambda: gradient().norm(), 0),

@@ -126,9 +126,10 @@ def test_a_single_threaded_mpi_warns_once_and_works(with_mpi4py):
         handles = [hpcdl.allreduce_async(np.ones(30_000), op=hpcdl.Sum) for _ in range(9)]
         report(sum(hpcdl.synchronize(handle).min() for handle in handles))
     """
-    job = with_mpi4py("mpich", 2, source, nodes="ab")
+    job = with_mpi4py("mpich", 2, source, {"HPCDL_MPI_COLLECTIVES": "always"}, nodes="ab")
     assert job.results == [18, 18]
-    assert job.output.count("MV2_ENABLE_AFFINITY=0") == 1
+    assert job.output.count("calls from one thread only") == 1
+    assert job.output.count("hpcdl's own algorithms run") == 1
 
 
 def test_init_after_mpi4py_has_finalized_is_an_error_and_no_crash(with_mpi4py):

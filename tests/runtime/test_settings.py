@@ -18,6 +18,10 @@ from support.ranks import run_ranks
         (settings.CHUNK_BYTES, str(1 << 40)),
         (settings.CACHE_CAPACITY, "-1"),
         (settings.START_TIMEOUT, "0"),
+        (settings.MPI_COLLECTIVES, "barrier:0-"),
+        (settings.MPI_COLLECTIVES, "allreduce:2MiB-1MiB"),
+        (settings.MPI_COLLECTIVES, "allreduce"),
+        (settings.MPI_COLLECTIVES, "99999999999GiB-"),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
