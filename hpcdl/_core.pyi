@@ -120,7 +120,7 @@ class Engine:
         postscale: float,
         peer: int,
         tag: int,
-        splits: Sequence[int] | None,
+        splits: list[int] | tuple[list[int], list[int]] | None,
         on_done: Callable[[], object] | None,
         /,
     ) -> Handle:

@@ -201,7 +201,7 @@ void Communicator::reducescatter_local_ranks(Waiter& waiter, const Reduction& re
 
 // Each block reaches a node once: group c carries those of local ranks c, c + groups, and so on.
 void Communicator::allgather(Waiter& waiter, const std::vector<Region>& blocks) {
-  if (on_one_node()) return node_.share(waiter, blocks);
+  if (on_one_node()) return node_.allgather(waiter, blocks);
   const size_t end = longest(blocks);
   if (end == 0) return;
   const size_t piece =

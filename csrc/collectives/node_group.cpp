@@ -2,7 +2,14 @@
 
 #include <string>
 
+#include "transport/shm/peer_memory.h"
+
 namespace hpcdl {
+
+// Reading a peer's buffer costs a system call, and pins its pages: about one and a half copies. The
+// workspace costs one for the owner and one for each reader.
+constexpr size_t kSmallestRead = 64 << 10;
+constexpr size_t kMostReaders = 2;
 
 // Reduces `own`, read where it lies, with what the peers have put into the workspace.
 void NodeGroup::reduce_chunk(const Reduction& reduction, Region own, Via via, Region output,
@@ -71,21 +78,85 @@ void NodeGroup::share(Waiter& waiter, const std::vector<Region>& parts) {
   }
 }
 
+bool NodeGroup::may_read_peers(Waiter& waiter) {
+  if (may_read_peers_) return *may_read_peers_;
+  *reinterpret_cast<ReadProbe*>(workspace_->next_slot()) = ReadProbe::of_this_process();
+  workspace_->sync(waiter, Awaited::Data);
+  bool may = true;
+  for (size_t member = 0; member < size(); ++member) {
+    may &= reinterpret_cast<const ReadProbe*>(workspace_->slot_of(member))->succeeds();
+  }
+  *workspace_->next_slot() = may;
+  workspace_->sync(waiter, Awaited::Data);
+  for (size_t member = 0; member < size(); ++member) may &= *workspace_->slot_of(member) != 0;
+  return *(may_read_peers_ = may);
+}
+
+bool NodeGroup::read_from_peers(Waiter& waiter, Region own, const std::vector<size_t>& offsets,
+                                const std::vector<Region>& targets) {
+  // The offsets follow. A slot has a cache line for each member.
+  struct Offer {
+    PeerAddress address;
+    size_t is_scattered;
+  };
+  const auto offer_of = [&](size_t member) {
+    return reinterpret_cast<const Offer*>(workspace_->slot_of(member));
+  };
+  auto* const offer = reinterpret_cast<Offer*>(workspace_->next_slot());
+  *offer = {PeerAddress::of(own.contiguous()), own.size() > 0 && !own.contiguous()};
+  std::copy_n(offsets.begin(), size(), reinterpret_cast<size_t*>(offer + 1));
+  bool is_read = true;
+  try {
+    workspace_->sync(waiter, Awaited::Data);
+    for (size_t member = 0; member < size(); ++member) {
+      if (offer_of(member)->is_scattered) return false;
+    }
+    for (size_t shift = 1; shift < size() && is_read; ++shift) {
+      const size_t peer = (me() + shift) % size();
+      const size_t offset = reinterpret_cast<const size_t*>(offer_of(peer) + 1)[me()];
+      is_read = offer_of(peer)->address.read(offset, targets[peer]);
+    }
+    if (is_read) workspace_->sync(waiter, Awaited::Data);
+  } catch (const std::exception&) {
+    workspace_->is_abandoned() = true;
+    throw;
+  }
+  if (!is_read || workspace_->is_abandoned()) {
+    workspace_->is_abandoned() = true;
+    throw TransportError("the buffer of a rank on its node could not be read to its end");
+  }
+  return true;
+}
+
+void NodeGroup::allgather(Waiter& waiter, const std::vector<Region>& parts) {
+  const bool reads = size() > 1 && size() - 1 <= kMostReaders && longest(parts) >= kSmallestRead &&
+                     may_read_peers(waiter) &&
+                     read_from_peers(waiter, parts[me()], std::vector<size_t>(size()), parts);
+  if (!reads) share(waiter, parts);
+}
+
 void NodeGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,
                          const std::vector<Region>& receives) {
   const auto length_in = [](const char* slot) { return *reinterpret_cast<const size_t*>(slot); };
   const size_t piece = workspace_->pair_buffer_bytes();
-  // All go on until the longest block of any pair has passed, which the first step tells them.
+  // All go on until the longest block of any pair has passed.
   *reinterpret_cast<size_t*>(workspace_->next_slot()) = longest(sends);
-  for (size_t at = 0, end = 1; at < end; at += piece) {
+  workspace_->sync(waiter, Awaited::Data);
+  size_t end = 0;
+  for (size_t peer = 0; peer < size(); ++peer) {
+    end = std::max(end, length_in(workspace_->slot_of(peer)));
+  }
+  sends[me()].copy_to(receives[me()].contiguous());
+  if (size() == 1 || (end >= kSmallestRead && may_read_peers(waiter) &&
+                      read_from_peers(waiter, joined(sends).all(), bounds_of(sends), receives))) {
+    return;
+  }
+  for (size_t at = 0; at < end; at += piece) {
     for (size_t peer = 0; peer < size(); ++peer) {
-      const Region block = sends[peer].slice(at, piece);
-      block.copy_to(peer == me() ? receives[peer].slice(at, piece).contiguous()
-                                 : workspace_->pair_buffer(peer));
+      if (peer != me()) sends[peer].slice(at, piece).copy_to(workspace_->pair_buffer(peer));
     }
     workspace_->swap_pair_buffers(waiter);
     for (size_t peer = 0; peer < size(); ++peer) {
-      if (at == 0) end = std::max(end, length_in(workspace_->slot_of(peer)));
       if (peer != me()) receives[peer].slice(at, piece).copy_from(workspace_->pair_buffer(peer));
     }
   }

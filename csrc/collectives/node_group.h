@@ -1,8 +1,10 @@
 // Collectives among the members of a process set that share a node. Data passes through the
-// workspace one chunk at a time, so that it is still in the cache when a peer reads it.
+// workspace one chunk at a time, so that it is still in the cache when a peer reads it. Large
+// blocks that few peers want are read from their owners' buffers instead.
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string_view>
 
 #include "common/region.h"
@@ -32,6 +34,9 @@ class NodeGroup {
   // Member i has parts[i] filled in. Afterwards everybody has all parts.
   void share(Waiter& waiter, const std::vector<Region>& parts);
 
+  // As share(), for a whole operation.
+  void allgather(Waiter& waiter, const std::vector<Region>& parts);
+
   // Each region is contiguous.
   void alltoall(Waiter& waiter, const std::vector<Region>& sends,
                 const std::vector<Region>& receives);
@@ -46,7 +51,15 @@ class NodeGroup {
   void reduce_chunk(const Reduction& reduction, Region own, Via via, Region output,
                     Form output_form);
 
+  // Learns it from the others the first time.
+  bool may_read_peers(Waiter& waiter);
+  // Member i's `own` goes to targets[i], from the offset that it has given this member. Returns
+  // false, on all members, if one's is scattered.
+  bool read_from_peers(Waiter& waiter, Region own, const std::vector<size_t>& offsets,
+                       const std::vector<Region>& targets);
+
   std::unique_ptr<SharedWorkspace> workspace_;
+  std::optional<bool> may_read_peers_;
   std::vector<const char*> sources_;
 };
 

@@ -325,12 +325,13 @@ void PeerGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,
     if (const char* const source = sends[to].contiguous()) {
       transfers.push_back(transport_.send(ranks_[to], tag_, source, sends[to].size()));
     }
+    if (shift + 1 == size()) memory_.copy(sends[me_], receives[me_]);
     if (shift % kAlltoallPeersAtOnce == 0 || shift + 1 == size()) {
       for (const TransferPtr& transfer : transfers) wait_for(waiter, Awaited::Data, transfer);
       transfers.clear();
     }
   }
-  memory_.copy(sends[me_], receives[me_]);
+  if (size() == 1) memory_.copy(sends[me_], receives[me_]);
 }
 
 }  // namespace hpcdl

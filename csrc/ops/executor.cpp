@@ -113,6 +113,9 @@ std::vector<Region> allocate_result(Operation& operation, size_t index,
   Tensor& tensor = operation.tensors[index];
   const std::vector<size_t> bounds = row_bounds(rows, tensor.row_bytes());
   for (const int64_t count : rows) tensor.result_rows += count;
+  if (!operation.expected_splits.empty()) {
+    tensor.expected_rows = rows == operation.expected_splits ? tensor.result_rows : -1;
+  }
   const bool is_expected = tensor.expected_rows == tensor.result_rows;
   if (tensor.is_on_gpu()) {
     char* const data = is_expected ? tensor.output : operation.gpu->allocate(index, bounds.back());

@@ -128,7 +128,8 @@ struct Operation {
   double postscale = 1;
   int peer = 0;  // as a world rank: the root of a broadcast, or the other end of a message
   int64_t tag = 0;
-  std::vector<int64_t> splits;  // of an alltoall, in rows
+  std::vector<int64_t> splits;           // of an alltoall, in rows
+  std::vector<int64_t> expected_splits;  // the rows from each member, if `output` is for just those
 
   std::optional<GpuWork> gpu;
   const std::atomic<bool>* inputs_ready = nullptr;  // tests' stand-in for gpu->ready

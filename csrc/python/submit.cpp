@@ -111,8 +111,13 @@ py::object submit(Engine& engine, const Arguments& arguments) {
   operation->postscale = real_from(arguments.postscale);
   operation->peer = static_cast<int>(integer_from(arguments.peer));
   operation->tag = integer_from(arguments.tag);
-  if (!arguments.splits.is_none())
-    operation->splits = arguments.splits.cast<std::vector<int64_t>>();
+  using Splits = std::vector<int64_t>;
+  if (PyTuple_Check(arguments.splits.ptr())) {
+    std::tie(operation->splits, operation->expected_splits) =
+        arguments.splits.cast<std::pair<Splits, Splits>>();
+  } else if (!arguments.splits.is_none()) {
+    operation->splits = arguments.splits.cast<Splits>();
+  }
   if (!arguments.on_done.is_none()) operation->on_done = callback_from(arguments.on_done);
 
   std::optional<GpuTensors> on_gpu;

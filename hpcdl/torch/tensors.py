@@ -13,13 +13,12 @@ from torch import Tensor
 from hpcdl import _core
 from hpcdl.runtime import gpu
 from hpcdl.runtime.ops.handles import Layout
-from hpcdl.runtime.ops.operations import DTYPE_CODES, Description, Operations
+from hpcdl.runtime.ops.operations import DTYPE_CODES, LARGEST_GUESS_BYTES, Description, Operations
 from hpcdl.torch.gpu import cuda, is_native, note_thread, note_use
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if hasattr(torch, name)}
 _REAL_CODES = {dtype: code for dtype, code in _CODES.items() if not dtype.is_complex}
 _STRIDED, _CONTIGUOUS = torch.strided, torch.contiguous_format
-_LARGEST_GUESS_BYTES = 16 << 20
 
 
 def are_plain(tensors: Sequence[Any]) -> bool:
@@ -102,7 +101,7 @@ class TensorOperations(Operations[Tensor]):
         if type(source) is not Tensor:  # or the result's type would depend on the peers' rows
             return source
         shape = [*source.shape]
-        if not shape or not source.is_cpu or source.nbytes * times > _LARGEST_GUESS_BYTES:
+        if not shape or not source.is_cpu or source.nbytes * times >= LARGEST_GUESS_BYTES:
             return source
         shape[0] *= times
         return source.new_empty(*shape)  # torch parses these faster than a tuple

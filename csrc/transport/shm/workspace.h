@@ -68,12 +68,18 @@ class SharedWorkspace {
     waiter.until(awaited, [&] { return header().arrivals.load() >= everyone; });
   }
 
+  // A member that gives up while others read its buffers may then change them, and says so here.
+  std::atomic<bool>& is_abandoned() const { return header().is_abandoned; }
+
   bool peer_is_waiting() const { return header().arrivals.load() > step_ * size(); }
 
  private:
-  struct Header {
+  // A page of its own. So with chunks of whole pages, a slot's owner is the first to touch each of
+  // the slot's pages, which puts them on its NUMA node.
+  struct alignas(4096) Header {
     alignas(kCacheLine) std::atomic<uint64_t> arrivals;
     alignas(kCacheLine) std::atomic<uint64_t> departures;
+    std::atomic<bool> is_abandoned;
   };
 
   Header& header() const { return *reinterpret_cast<Header*>(base_.get()); }

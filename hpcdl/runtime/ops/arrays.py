@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hpcdl import _core
 from hpcdl.runtime.ops.collectives import NAMES, Collectives
 from hpcdl.runtime.ops.handles import Layout
-from hpcdl.runtime.ops.operations import DTYPE_CODES, Description, Operations
+from hpcdl.runtime.ops.operations import DTYPE_CODES, LARGEST_GUESS_BYTES, Description, Operations
 
 Array = NDArray[Any]
 
@@ -44,6 +44,12 @@ class ArrayOperations(Operations[Array]):
         output = address if target is source else _core.address_of(target)
         return address, output, code, source.shape, 0, 0
 
+    def describe_plain(self, tensor: Any) -> Description | None:
+        if type(tensor) is np.ndarray and tensor.flags.carray and tensor.dtype.isnative:
+            code, address = _dtype_code(tensor.dtype), _core.address_of(tensor)
+            return address, address, code, tensor.shape, 0, 0
+        return None
+
     def layout_of(self, tensor: Any) -> Layout | None:
         if not isinstance(tensor, np.ndarray):
             return None
@@ -51,6 +57,11 @@ class ArrayOperations(Operations[Array]):
 
     def empty(self, like: Array, shape: tuple[int, ...]) -> Array:
         return np.empty(shape, like.dtype)
+
+    def room_for(self, source: Array, times: int) -> Array:
+        if not source.ndim or source.nbytes * times >= LARGEST_GUESS_BYTES:
+            return source
+        return np.empty((len(source) * times, *source.shape[1:]), source.dtype)
 
     def from_buffer(self, buffer: _core.Buffer, like: Array, shape: tuple[int, ...]) -> Array:
         return np.ndarray(shape, like.dtype, memoryview(buffer))

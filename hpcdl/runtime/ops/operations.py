@@ -26,6 +26,8 @@ Average, Sum, Adasum, Min, Max, Product = range(6)
 
 BLOCKING, PROMPT, AWAITED = _core.BLOCKING, _core.PROMPT, _core.AWAITED
 DTYPE_CODES = {name: code for code, name in enumerate(_core.DTYPES)}
+LARGEST_GUESS_BYTES = 16 << 20
+"""From here on, the core's own results are faster than `room_for`'s: it reuses their memory."""
 _ALLREDUCE, _ALLGATHER, _BROADCAST, _ALLTOALL, _REDUCESCATTER, _BARRIER, _JOIN, _SEND, _RECV = map(
     _core.KINDS.index,
     "allreduce allgather broadcast alltoall reducescatter barrier join send recv".split(),  # noqa: SIM905
@@ -46,9 +48,12 @@ def submit(
     postscale: float = 1.0,
     peer: int = 0,
     tag: int = 0,
-    splits: list[int] | None = None,
+    splits: list[int] | tuple[list[int], list[int]] | None = None,
 ) -> Any:
-    """`finish` makes the result. Without it, the first of `keep_alive` is the result."""
+    """`finish` makes the result. Without it, the first of `keep_alive` is the result.
+
+    A pair of `splits` is those to send and those to expect.
+    """
     active, queue = session.active, getattr(process_set, "_queue", None)
     if active is None or queue is None:
         explain_unusable(process_set)
@@ -156,6 +161,9 @@ class Operations(ABC, Generic[T]):
     ) -> tuple[list[Description], object, Callable[[_core.Handle], Any] | None]:
         if single:  # the hot path
             tensor = tensors[0]
+            plain = in_place and self.describe_plain(tensor)
+            if plain and not getattr(session.active, "dropped", None):
+                return [plain], (tensor,), None
             source = self._source(tensor, in_place)
             if source is tensor:
                 target = tensor if in_place else self.empty_like(tensor)
@@ -276,12 +284,15 @@ class Operations(ABC, Generic[T]):
         urgency: int,
         on_done: Callback | None = None,
     ) -> Any:
-        """For writable targets, and readable sources with as many rows on all ranks.
+        """For writable targets, and readable sources of one row each.
 
-        A source may be its own part of the target, unless both then start at one address.
+        A source may be its own part of the target.
         """
         described, alive = list(map(self.describe, sources, targets)), (targets, sources)
-        return submit(_ALLGATHER, process_set, urgency, name, described, alive, None, on_done)
+        return submit(
+            _ALLGATHER, process_set, urgency, name, described, alive, None, on_done,
+            splits=([], [1] * len(process_set.ranks)),
+        )  # fmt: skip
 
     def exchange_rows(
         self, tensor: T, gathers: bool, name: str | None, process_set: ProcessSet
@@ -346,6 +357,11 @@ class Operations(ABC, Generic[T]):
             rows, *rest = self.shape(source) or (0,)  # the core refuses a 0-d tensor
             targets.append(self.empty(source, (rows // members + (place < rows % members), *rest)))
             described.append(self._describe(tensor, source, targets[-1]))
+        if single and sources[0] is tensors[0]:
+            return submit(
+                _REDUCESCATTER, process_set, urgency, name, described, (targets[0], source), None,
+                on_done, op, prescale, postscale,
+            )  # fmt: skip
         return submit(
             _REDUCESCATTER, process_set, urgency, name, described,
             (sources, targets), lambda _: self._new_results(targets, tensors, single), on_done,

@@ -7,7 +7,6 @@ gets an error. Ranks in arguments are the group's.
 from __future__ import annotations
 
 import bisect
-import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -230,7 +229,7 @@ class Collectives:
             start, size = source.data_ptr(), source.nbytes
             before = bisect.bisect(spans, (start + size, 0))
             is_apart = before == 0 or spans[before - 1][1] <= start
-            return is_apart or 0 < start - output.data_ptr() == self.rank * size
+            return is_apart or start - output.data_ptr() == self.rank * size
 
         return [s if is_safe(output, s) else s.clone() for output, s in zip(outputs, sources)]
 
@@ -326,19 +325,18 @@ class Collectives:
     def _plain_alltoall(
         self, rows: Description, output: Tensor, tensor: Tensor, due: list[int], sent: list[int]
     ) -> Task:
-        """Through the core's buffer: given the output, it would check only the sum of the sizes."""
+        """The core writes the output, which lies apart, only if each rank sends what is due."""
         source, target, code, (_, count), *place = rows
-        described, size = [(source, source, code, (count,), *place)], output.nbytes
+        described = [(source, target, code, (count,), *place)]
 
-        def deliver(handle: _core.Handle) -> None:
-            self._check_sizes("all_to_all_single", handle.received_splits(), due)
-            buffer: Any = handle.take_result(0)[0]
-            ctypes.memmove(target, ctypes.byref(ctypes.c_char.from_buffer(buffer)), size)
+        def deliver(handle: _core.Handle | None) -> None:
+            if handle is not None:
+                self._check_sizes("all_to_all_single", handle.received_splits(), due)
 
         return Task(
             lambda urgency, done: submit(
-                _ALLTOALL, self.process_set, urgency, self.name, described, tensor,
-                lambda handle: handle, done, splits=sent,
+                _ALLTOALL, self.process_set, urgency, self.name, described, (output, tensor),
+                lambda handle: handle, done, splits=(sent, due),
             ),
             [output],
             deliver,

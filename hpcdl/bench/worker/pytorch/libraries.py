@@ -177,3 +177,19 @@ class HpcdlBackend(Gloo):
             self._group = dist.new_group(backend="hpcdl")
         else:
             dist.init_process_group("hpcdl", f"file://{folder}/store", rank=rank, world_size=size)
+
+    def collective_forms(self, kind: str, source: torch.Tensor) -> dict[str, Collective]:
+        """Those that, like mpi4py's, take a result that was made beforehand."""
+        rank, size = dist.get_rank(), dist.get_world_size()
+        if kind == "allgather":
+            call, output = "all_gather", torch.empty(source.numel() * size)
+            source = output.chunk(size)[rank]
+        elif kind == "reducescatter":
+            call, output = "reduce_scatter", torch.empty(source.numel() // size)
+        elif kind == "alltoall":
+            call, output = "all_to_all", torch.empty_like(source)
+        else:
+            return {}
+        name = f"{call}_single" if hasattr(dist, f"{call}_single") else f"{call}_tensor"
+        bound = partial(getattr(dist, name), output, source, group=self._group)
+        return {f"torch.distributed.{name}": Collective(bound, source, output)}

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from ..plan import SHARED_OUT, Plan, input_elements
+from ..plan import BACKEND, SHARED_OUT, Plan, input_elements
 from ..pytorch.allreduce import pattern
 from ..pytorch.libraries import Collective, Library
 from ..timing import SingleCalls, Variant, World, WrongResultError, time_interleaved
@@ -30,7 +30,7 @@ def checked_collectives(
     source, forms, works = torch.empty(elements), {}, {}
     for library in libraries:
         for name, form in library.collective_forms(kind, source).items():
-            who = Variant(library.name, name)
+            who = Variant("hpcdl" if library.name == BACKEND else library.name, name)
             forms[who], works[who] = form, library.single_calls(form.call, form.source)
     verify = partial(_verify, kind, forms, elements, world)
     verify()
