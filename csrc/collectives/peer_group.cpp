@@ -14,8 +14,10 @@ constexpr size_t kHeadStart = alignof(std::max_align_t);
 
 // A message costs about as much as so many bytes.
 constexpr size_t kLatencyBytes = 16 << 10;
-// Of a chain's pieces, two are being received while two are being sent.
-constexpr size_t kChainDepth = 4;
+// So many pieces are in flight on a chain or a ring, so that the link never waits for a handshake.
+constexpr size_t kPiecesInFlight = 4;
+// From blocks of this size on, a ring's many steps cost less than the pauses between a few.
+constexpr size_t kRingBlockBytes = 512 << 10;
 
 // `count` blocks of `all` from `first` on, wrapping around after the last.
 std::array<Region, 2> runs_of(Region all, const std::vector<size_t>& bounds, size_t unit,
@@ -27,11 +29,15 @@ std::array<Region, 2> runs_of(Region all, const std::vector<size_t>& bounds, siz
           all.slice(0, bounds[count - before_wrap] * unit)};
 }
 
+void add_pieces(std::vector<Region>& pieces, Region region, size_t piece) {
+  for (size_t at = 0; at < region.size(); at += piece) pieces.push_back(region.slice(at, piece));
+}
+
 // Zero if a tree is faster.
 size_t chain_piece(size_t bytes, size_t members, size_t window) {
   const double hops = std::max<size_t>(members, 3) - 2;
   const size_t best = round_up(std::sqrt(bytes * kLatencyBytes / hops) + 1, kCacheLine);
-  const size_t piece = std::min(std::max(best, kLatencyBytes), window / kChainDepth);
+  const size_t piece = std::min(std::max(best, kLatencyBytes), window / kPiecesInFlight);
   const double by_chain = (bytes / piece + hops) * (piece + kLatencyBytes);
   const double by_tree = std::ceil(std::log2(members)) * (bytes + kLatencyBytes);
   // A tree sends a window at a time, and so leaves the link idle in between.
@@ -236,9 +242,21 @@ void PeerGroup::reduce_scatter(Waiter& waiter, const Reduction& reduction, const
   memory_.write_result(reduction, own, output);
 }
 
-// The steps of reduce_scatter(), backwards.
+// The steps of reduce_scatter() backwards, or a ring.
 void PeerGroup::allgather(Waiter& waiter, Region all, const std::vector<size_t>& bounds,
                           const Meanwhile& last) {
+  if (size() > 2 && all.size() / size() >= kRingBlockBytes) {
+    const std::vector<Region> blocks = split(all, bounds);
+    const size_t piece = memory_.window_bytes() / kPiecesInFlight;
+    std::vector<Region> sends, receives;
+    size_t own = 0;
+    for (size_t back = 0; back + 1 < size(); ++back) {
+      add_pieces(sends, blocks[(me_ + size() - back) % size()], piece);
+      add_pieces(receives, blocks[(me_ + size() - back - 1) % size()], piece);
+      if (back == 0) own = sends.size();
+    }
+    return relay(waiter, sends, own, receives, last, {});
+  }
   for (size_t step = halvings_.size() - 1; step > 0; --step) {
     const size_t held = halvings_[step];
     const size_t gained = halvings_[step - 1] - held;
@@ -257,7 +275,13 @@ void PeerGroup::broadcast(Waiter& waiter, Region data, size_t root,
                           const std::function<void(Region)>& arrived) {
   const size_t window = memory_.window_bytes();
   if (const size_t piece = size() > 1 ? chain_piece(data.size(), size(), window) : 0) {
-    return broadcast_by_chain(waiter, data, root, piece, arrived);
+    // Each member passes each piece to the next, and so sends the data only once.
+    std::vector<Region> pieces, none;
+    add_pieces(pieces, data, piece);
+    if (me_ != root) {
+      return relay(waiter, (me_ + 1) % size() == root ? none : pieces, 0, pieces, {}, arrived);
+    }
+    return relay(waiter, pieces, pieces.size(), none, {}, arrived);
   }
   for (size_t at = 0; at < data.size(); at += window) {
     broadcast_by_tree(waiter, data.slice(at, window), root);
@@ -277,45 +301,67 @@ void PeerGroup::broadcast_by_tree(Waiter& waiter, Region data, size_t root) {
   }
 }
 
-// Each member passes each piece to the next, and so sends the data only once.
-void PeerGroup::broadcast_by_chain(Waiter& waiter, Region data, size_t root, size_t piece,
-                                   const std::function<void(Region)>& arrived) {
-  struct Slot {
-    Region part;
-    char* packed = nullptr;
-    TransferPtr received, sent;
-  };
-  std::array<Slot, kChainDepth> slots;
-  const size_t before = (me_ + size() - 1) % size(), next = (me_ + 1) % size();
-  const size_t pieces = (data.size() + piece - 1) / piece;
-  char* const room =
-      data.contiguous() ? nullptr : memory_.scratch(Scratch::Packed, kChainDepth * piece);
-  for (size_t index = 0, begun = 0; index < pieces; ++index) {
-    for (; begun < std::min(pieces, index + kChainDepth / 2); ++begun) {
-      Slot& slot = slots[begun % kChainDepth];
-      wait_for(waiter, Awaited::Data, slot.sent);
-      slot.part = data.slice(begun * piece, piece);
-      slot.packed = slot.part.contiguous();
-      if (!slot.packed) slot.packed = room + begun % kChainDepth * piece;
-      if (me_ == root) memory_.copy(slot.part, Region(slot.packed, slot.part.size()));
-      memory_.settle(waiter);
-      if (me_ == root) continue;
-      slot.received = transport_.receive(ranks_[before], tag_, slot.packed, slot.part.size());
+void PeerGroup::relay(Waiter& waiter, const std::vector<Region>& sends, size_t own,
+                      const std::vector<Region>& receives, const Meanwhile& posted,
+                      const std::function<void(Region)>& arrived) {
+  struct Direction {
+    const std::vector<Region>& pieces;
+    char* room = nullptr;  // for those that are scattered
+    size_t begun = 0, done = 0;
+    std::array<TransferPtr, kPiecesInFlight> transfers{};
+
+    Region in_one_piece(size_t index, size_t stride) const {
+      const Region piece = pieces[index];
+      return piece.contiguous() ? piece
+                                : Region(room + index % kPiecesInFlight * stride, piece.size());
     }
-    Slot& slot = slots[index % kChainDepth];
-    wait_for(waiter, Awaited::Data, slot.received);
-    if (next != root)
-      slot.sent = transport_.send(ranks_[next], tag_, slot.packed, slot.part.size());
-    if (me_ != root) memory_.copy(Region(slot.packed, slot.part.size()), slot.part);
-    if (arrived) waiter.beside_transfers(transport_, [&] { arrived(slot.part); });
+    bool can_begin() const { return begun < std::min(pieces.size(), done + kPiecesInFlight); }
+    bool has_news() const { return done < begun && transfers[done % kPiecesInFlight]->done(); }
+  } out{sends}, in{receives};
+  const size_t stride = std::max(longest(sends), longest(receives));
+  for (Direction* const each : {&out, &in}) {
+    const auto is_scattered = [](Region piece) { return !piece.contiguous(); };
+    if (std::none_of(each->pieces.begin(), each->pieces.end(), is_scattered)) continue;
+    each->room = memory_.scratch(each == &out ? Scratch::Packed : Scratch::Unpacked,
+                                 kPiecesInFlight * stride);
   }
-  for (const Slot& slot : slots) wait_for(waiter, Awaited::Data, slot.sent);
+
+  const int next = ranks_[(me_ + 1) % size()], before = ranks_[(me_ + size() - 1) % size()];
+  size_t announced = 0;
+  for (bool is_first = true;; is_first = false) {
+    for (; in.can_begin(); ++in.begun) {
+      const Region target = in.in_one_piece(in.begun, stride);
+      memory_.settle(waiter);
+      in.transfers[in.begun % kPiecesInFlight] =
+          transport_.receive(before, tag_, target.contiguous(), target.size());
+    }
+    for (; out.can_begin() && out.begun < own + in.done; ++out.begun) {
+      const Region source = out.in_one_piece(out.begun, stride);
+      memory_.copy(sends[out.begun], source);
+      memory_.settle(waiter);
+      out.transfers[out.begun % kPiecesInFlight] =
+          transport_.send(next, tag_, source.contiguous(), source.size());
+    }
+    if (is_first && posted) waiter.beside_transfers(transport_, posted);
+    // A member that only sends announces what it has sent.
+    const std::vector<Region>& news = receives.empty() ? sends : receives;
+    for (; arrived && announced < (receives.empty() ? out.begun : in.done); ++announced) {
+      waiter.beside_transfers(transport_, [&] { arrived(news[announced]); });
+    }
+    if (out.done == sends.size() && in.done == receives.size()) return;
+
+    waiter.until_done(Awaited::Data, transport_, [&] { return in.has_news() || out.has_news(); });
+    for (; in.has_news(); ++in.done)
+      memory_.copy(in.in_one_piece(in.done, stride), receives[in.done]);
+    while (out.has_news()) ++out.done;
+  }
 }
 
 void PeerGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,
                          const std::vector<Region>& receives) {
   memory_.settle(waiter);
   std::vector<TransferPtr> transfers;
+  size_t bytes = 0;
   for (size_t shift = 1; shift < size(); ++shift) {
     const size_t to = (me_ + shift) % size();
     const size_t from = (me_ + size() - shift) % size();
@@ -326,7 +372,10 @@ void PeerGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,
       transfers.push_back(transport_.send(ranks_[to], tag_, source, sends[to].size()));
     }
     if (shift + 1 == size()) memory_.copy(sends[me_], receives[me_]);
-    if (shift % kAlltoallPeersAtOnce == 0 || shift + 1 == size()) {
+    bytes += std::max(sends[to].size(), receives[from].size());
+    // Large blocks that meet on one link only slow each other.
+    if (shift % kAlltoallPeersAtOnce == 0 || bytes >= kRingBlockBytes || shift + 1 == size()) {
+      bytes = 0;
       for (const TransferPtr& transfer : transfers) wait_for(waiter, Awaited::Data, transfer);
       transfers.clear();
     }

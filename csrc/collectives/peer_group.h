@@ -1,5 +1,5 @@
-// Collectives over point-to-point messages, for any number of members. All but alltoall and a
-// large broadcast take a logarithmic number of steps.
+// Collectives over point-to-point messages, for any number of members. All but alltoall, and
+// a large broadcast or allgather, take a logarithmic number of steps.
 #pragma once
 
 #include <array>
@@ -67,8 +67,12 @@ class PeerGroup {
   void exchange_runs(Waiter& waiter, size_t to, const Runs& sends, size_t from,
                      const Runs& receives, const Meanwhile& meanwhile);
   void broadcast_by_tree(Waiter& waiter, Region data, size_t root);
-  void broadcast_by_chain(Waiter& waiter, Region data, size_t root, size_t piece,
-                          const std::function<void(Region)>& arrived);
+
+  // Sends pieces to the next member, and receives pieces from the one before. The sends after the
+  // first `own` pass on what has been received, in its order. `posted` runs once they have begun.
+  void relay(Waiter& waiter, const std::vector<Region>& sends, size_t own,
+             const std::vector<Region>& receives, const Meanwhile& posted,
+             const std::function<void(Region)>& arrived);
 
   // One step of recursive doubling. A message begins with a head: its size, and as much of it as
   // the receiver has room for without knowing that. Most fit in whole.

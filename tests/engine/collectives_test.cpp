@@ -187,7 +187,7 @@ TEST(pipelines_and_chains_pass_every_piece) {
           {{0, 1, 2, 3, 4}, kPolled}},
          [](Rank& me) {
            check_allreduce(me, 300'001);
-           check_allgather(me, 20'001);
+           check_allgather(me, me.size == 5 ? 140'001 : 20'001);
            for (const int root : {1, 4, me.size - 2}) check_broadcast(me, 100'001, root);
          });
 }

@@ -108,6 +108,7 @@ class Collectives:
         op: int = Sum,
         factor: float = 1.0,
         root: int = 0,
+        splits: tuple[list[int], list[int]] | None = None,
     ) -> Task:
         """The core works on the caller's memory, and no view is made: each takes microseconds.
 
@@ -116,7 +117,7 @@ class Collectives:
         return Task(
             lambda urgency, done: submit(
                 kind, self.process_set, urgency, self.name, [description],
-                (None, *outputs, *inputs), None, done, op, factor, 1.0, root,
+                (None, *outputs, *inputs), None, done, op, factor, 1.0, root, 0, splits,
             ),
             outputs,
         )  # fmt: skip
@@ -201,7 +202,11 @@ class Collectives:
 
     def allgather_single(self, outputs: list[Tensor], inputs: list[Tensor]) -> Task:
         self._check_multiples(outputs, inputs)
-        if self._is_sorted and (plain := _plain_rows(outputs, inputs, 1)):
+        if self._is_sorted and (plain := _plain_rows(outputs, inputs, 1, self.rank)):
+            if plain[0] == plain[1]:  # the core would take this for having no output
+                return self._direct(
+                    _ALLGATHER, plain, outputs, inputs, splits=([], [1] * self.size)
+                )
             return self._direct(_ALLGATHER, plain, outputs, inputs)
         sources = [_rows(tensor, 1) for tensor in inputs]
         if self._is_sorted and all(map(_takes_directly, outputs, sources)):
@@ -421,13 +426,20 @@ def _plain(tensors: list[Tensor]) -> Description | None:
     return None if active is None or active.dropped else operations.describe_plain(tensors[0])
 
 
-def _plain_rows(outputs: list[Tensor], inputs: list[Tensor], count: int) -> Description | None:
-    """Describes a plain input as `_rows` shapes it, with a plain output that lies apart."""
+def _plain_rows(
+    outputs: list[Tensor], inputs: list[Tensor], count: int, own_part: int | None = None
+) -> Description | None:
+    """Describes a plain input as `_rows` shapes it, with a plain output that lies apart, unless
+    the input is that part of it.
+    """
     if (source := _plain(inputs)) is None or (target := _plain(outputs)) is None:
         return None
     (tensor,), (output,), start, destination = inputs, outputs, source[0], target[0]
     given, due = tensor.nbytes, output.nbytes
-    if not (given and due and destination) or -due < destination - start < given:
+    is_own_part = own_part is not None and start == destination + own_part * given
+    if not (given and due and destination) or (
+        -due < destination - start < given and not is_own_part
+    ):
         return None
     return start, destination, source[2], (count, tensor.numel() // count), 0, 0
 

@@ -70,7 +70,9 @@ def case_a_bucket_travels_during_backward_and_leaves_grad_alone():
 
 def case_buckets_fit_the_route_and_are_small_at_both_ends():
     def mebibytes(hosts, device):
-        arrivals = {n: torch.empty(1 << 16, dtype=torch.float32, device=device) for n in range(800)}
+        arrivals = {
+            n: torch.empty(1 << 16, dtype=torch.float32, device=device) for n in range(1600)
+        }
         with mock.patch.object(session.active, "hosts", hosts):
             buckets = plan_buckets(arrivals, hvd.global_process_set, 0)
         assert [n for each in buckets for n in sorted(each.slots)] == [*arrivals][
@@ -84,7 +86,7 @@ def case_buckets_fit_the_route_and_are_small_at_both_ends():
         (mebibytes(["b", *one_host], "cpu"), 1, 8),
         (mebibytes(one_host, "meta"), 2, 25),
     ):
-        assert (200 - sum(sizes), max(sizes)) == (last, largest), sizes
+        assert (400 - sum(sizes), max(sizes)) == (last, largest), sizes
         assert sizes[0] <= last == sizes[-1], sizes
 
 
