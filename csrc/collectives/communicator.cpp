@@ -143,60 +143,62 @@ void Communicator::allreduce(Waiter& waiter, const Reduction& reduction, Region 
            [&](size_t index) { node_.share(waiter, shards_of(output, index)); });
 }
 
+// In a turn, cross-node group c reduces a piece of the blocks of the members at local rank
+// first + c. On uneven nodes these may be in no such group, and get their result passed on.
 void Communicator::reducescatter(Waiter& waiter, const Reduction& reduction,
                                  const std::vector<Region>& blocks, Region output) {
   if (on_one_node()) return node_.reduce_scatter(waiter, reduction, blocks, output, Form::Tensor);
-  const size_t partial_bytes = element_bytes(reduction.dtype, Form::Partial);
-  const size_t piece = std::max<size_t>(1, kWindowBytes / layout_.nodes.size() / partial_bytes) *
-                       element_bytes(reduction.dtype, Form::Tensor);
-  std::vector<Region> pieces(blocks.size());
-  // The first block is the longest.
-  for (size_t at = 0; at < blocks[0].size(); at += piece) {
-    for (size_t member = 0; member < blocks.size(); ++member) {
-      pieces[member] = blocks[member].slice(at, piece);
-    }
-    for (size_t local_rank = 0; local_rank < layout_.largest_node;
-         local_rank += layout_.cross_groups) {
-      reducescatter_local_ranks(waiter, reduction, pieces, local_rank, output.slice(at, piece));
-    }
-  }
-}
-
-// Cross-node group c reduces the blocks of the members at first_local_rank + c. On uneven nodes
-// these may be in no such group, and get their result passed on.
-void Communicator::reducescatter_local_ranks(Waiter& waiter, const Reduction& reduction,
-                                             const std::vector<Region>& blocks,
-                                             size_t first_local_rank, Region output) {
   const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
-  const size_t my_local_rank = node_.me();
-  std::vector<SpanList> lists(layout_.cross_groups);
-  std::vector<size_t> bounds{0};
-  for (size_t group = 0; group < layout_.cross_groups; ++group) {
-    for (const auto& members : layout_.nodes) {
-      const size_t local_rank = first_local_rank + group;
-      if (local_rank < members.size()) lists[group].add(blocks[members[local_rank]]);
-      if (group == my_local_rank) bounds.push_back(lists[group].size() / unit);
-    }
-  }
-  const size_t bytes = bounds.back() * element_bytes(reduction.dtype, Form::Partial);
-  char* const partials = partials_[0].at_least(bytes);
-  const char* const terms = node_terms(waiter, reduction, regions_of(lists), partials, bytes);
+  const size_t partial_unit = element_bytes(reduction.dtype, Form::Partial);
+  const size_t groups = layout_.cross_groups, me = node_.me();
+  const size_t window = window_for(blocks[0].size() / unit * partial_unit * blocks.size());
+  const size_t piece = std::max<size_t>(1, window / layout_.nodes.size() / partial_unit) * unit;
+  const size_t turns_a_piece = (layout_.largest_node + groups - 1) / groups;
+  const auto piece_of = [&](Region block, size_t turn) {
+    return block.slice(turn / turns_a_piece * piece, piece);
+  };
+  struct Terms {
+    std::vector<size_t> bounds;
+    const char* data;
+    char* partials;
+  } of_turn[2];
 
-  const std::vector<size_t>& neighbours = layout_.my_node();
-  if (cross_group_ && first_local_rank == 0) {
-    cross_group_->reduce_scatter(waiter, reduction, terms, partials, bounds, output);
-  } else if (cross_group_) {
-    const size_t local_rank = first_local_rank + my_local_rank;
-    const size_t member = local_rank < neighbours.size() ? neighbours[local_rank] : layout_.me;
-    const size_t result_bytes = member == layout_.me ? 0 : blocks[member].size();
-    const Region result(relayed_.at_least(result_bytes), result_bytes);
-    cross_group_->reduce_scatter(waiter, reduction, terms, partials, bounds, result);
-    everyone_.exchange(waiter, member, result, layout_.me, {});
-  } else if (my_local_rank >= first_local_rank &&
-             my_local_rank < first_local_rank + layout_.cross_groups) {
-    everyone_.exchange(waiter, layout_.me, {}, neighbours[my_local_rank - first_local_rank],
-                       output);
-  }
+  const auto reduce_within_node = [&](size_t turn) {
+    Terms& terms = of_turn[turn % 2];
+    std::vector<SpanList> lists(groups);
+    terms.bounds = {0};
+    for (size_t group = 0; group < groups; ++group) {
+      for (const auto& members : layout_.nodes) {
+        const size_t owner = turn % turns_a_piece * groups + group;
+        if (owner < members.size()) lists[group].add(piece_of(blocks[members[owner]], turn));
+        if (group == me) terms.bounds.push_back(lists[group].size() / unit);
+      }
+    }
+    const size_t bytes = terms.bounds.back() * partial_unit;
+    terms.partials = partials_[turn % 2].at_least(bytes);
+    terms.data = node_terms(waiter, reduction, regions_of(lists), terms.partials, bytes);
+  };
+  const auto cross = [&](size_t turn, const Meanwhile&, const Meanwhile& prepare_next) {
+    const std::vector<size_t>& neighbours = layout_.my_node();
+    const size_t first = turn % turns_a_piece * groups;
+    if (!cross_group_) {
+      prepare_next();
+      if (me < first || me >= first + groups) return;
+      return everyone_.exchange(waiter, layout_.me, {}, neighbours[me - first],
+                                piece_of(output, turn));
+    }
+    const Terms& terms = of_turn[turn % 2];
+    const bool passes_on = first > 0 && first + me < neighbours.size();
+    const size_t bytes = passes_on ? piece_of(blocks[neighbours[first + me]], turn).size() : 0;
+    const Region result =
+        first == 0 ? piece_of(output, turn) : Region(relayed_.at_least(bytes), bytes);
+    cross_group_->reduce_scatter(waiter, reduction, terms.data, terms.partials, terms.bounds,
+                                 result, prepare_next);
+    if (passes_on) everyone_.exchange(waiter, neighbours[first + me], result, layout_.me, {});
+  };
+  // The first block is the longest.
+  pipeline((blocks[0].size() + piece - 1) / piece * turns_a_piece, reduce_within_node, cross,
+           [](size_t) {});
 }
 
 // Each block reaches a node once: group c carries those of local ranks c, c + groups, and so on.

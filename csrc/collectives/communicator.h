@@ -26,11 +26,6 @@ class Communicator final : public Route {
   // Everybody's `mine`, which have one length, one after the other.
   std::vector<int64_t> allgather_numbers(Waiter& waiter, const std::vector<int64_t>& mine);
 
-  // Null unless the set is two members on one node.
-  SharedWorkspace* workspace_of_pair() {
-    return on_one_node() && node_.size() == 2 ? &node_.workspace() : nullptr;
-  }
-
   Memory& memory() override { return memory_; }
   void allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output) override;
   void reducescatter(Waiter& waiter, const Reduction& reduction, const std::vector<Region>& blocks,
@@ -53,9 +48,6 @@ class Communicator final : public Route {
   // Reduces this member's input within the node, into `partials` unless it will do as it lies.
   const char* node_terms(Waiter& waiter, const Reduction& reduction,
                          const std::vector<Region>& inputs, char* partials, size_t bytes);
-  void reducescatter_local_ranks(Waiter& waiter, const Reduction& reduction,
-                                 const std::vector<Region>& blocks, size_t first_local_rank,
-                                 Region output);
   void share_from(Waiter& waiter, size_t local_rank, Region data);
   std::vector<Region> on_my_node(const std::vector<Region>& by_member) const;
 

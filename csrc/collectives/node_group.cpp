@@ -78,59 +78,48 @@ void NodeGroup::share(Waiter& waiter, const std::vector<Region>& parts) {
   }
 }
 
-bool NodeGroup::may_read_peers(Waiter& waiter) {
-  if (may_read_peers_) return *may_read_peers_;
-  *reinterpret_cast<ReadProbe*>(workspace_->next_slot()) = ReadProbe::of_this_process();
-  workspace_->sync(waiter, Awaited::Data);
-  bool may = true;
-  for (size_t member = 0; member < size(); ++member) {
-    may &= reinterpret_cast<const ReadProbe*>(workspace_->slot_of(member))->succeeds();
-  }
-  *workspace_->next_slot() = may;
-  workspace_->sync(waiter, Awaited::Data);
-  for (size_t member = 0; member < size(); ++member) may &= *workspace_->slot_of(member) != 0;
-  return *(may_read_peers_ = may);
-}
-
 bool NodeGroup::read_from_peers(Waiter& waiter, Region own, const std::vector<size_t>& offsets,
                                 const std::vector<Region>& targets) {
   // The offsets follow. A slot has a cache line for each member.
   struct Offer {
-    PeerAddress address;
-    size_t is_scattered;
+    PeerProcess process;
+    const char* data;  // null if it is scattered
   };
-  const auto offer_of = [&](size_t member) {
-    return reinterpret_cast<const Offer*>(workspace_->slot_of(member));
-  };
-  auto* const offer = reinterpret_cast<Offer*>(workspace_->next_slot());
-  *offer = {PeerAddress::of(own.contiguous()), own.size() > 0 && !own.contiguous()};
-  std::copy_n(offsets.begin(), size(), reinterpret_cast<size_t*>(offer + 1));
-  bool is_read = true;
+  enum Outcome : char { Read, Failed, Forbidden };
+  if (!may_read_peers_) return false;
+  auto* const own_offer = reinterpret_cast<Offer*>(workspace_->next_slot());
+  *own_offer = {PeerProcess::self(), own.contiguous()};
+  std::copy_n(offsets.begin(), size(), reinterpret_cast<size_t*>(own_offer + 1));
+  char outcome = Read;
   try {
     workspace_->sync(waiter, Awaited::Data);
-    for (size_t member = 0; member < size(); ++member) {
-      if (offer_of(member)->is_scattered) return false;
-    }
-    for (size_t shift = 1; shift < size() && is_read; ++shift) {
+    for (size_t shift = 1; shift < size() && outcome == Read; ++shift) {
       const size_t peer = (me() + shift) % size();
-      const size_t offset = reinterpret_cast<const size_t*>(offer_of(peer) + 1)[me()];
-      is_read = offer_of(peer)->address.read(offset, targets[peer]);
+      const auto* const offer = reinterpret_cast<const Offer*>(workspace_->slot_of(peer));
+      const size_t offset = reinterpret_cast<const size_t*>(offer + 1)[me()];
+      if (targets[peer].size() == 0) continue;
+      if (!offer->process.is_readable()) {
+        outcome = Forbidden;
+      } else if (!offer->data || !offer->process.read(offer->data + offset, targets[peer])) {
+        outcome = Failed;
+      }
     }
-    if (is_read) workspace_->sync(waiter, Awaited::Data);
+    *workspace_->next_slot() = outcome;
+    workspace_->sync(waiter, Awaited::Data);
   } catch (const std::exception&) {
     workspace_->is_abandoned() = true;
     throw;
   }
-  if (!is_read || workspace_->is_abandoned()) {
-    workspace_->is_abandoned() = true;
-    throw TransportError("the buffer of a rank on its node could not be read to its end");
+  for (size_t member = 0; member < size(); ++member) {
+    outcome = std::max(outcome, *workspace_->slot_of(member));
   }
-  return true;
+  may_read_peers_ = outcome != Forbidden;
+  // After that, the next sync reports who has left, and why.
+  return outcome == Read && !workspace_->is_abandoned();
 }
 
 void NodeGroup::allgather(Waiter& waiter, const std::vector<Region>& parts) {
   const bool reads = size() > 1 && size() - 1 <= kMostReaders && longest(parts) >= kSmallestRead &&
-                     may_read_peers(waiter) &&
                      read_from_peers(waiter, parts[me()], std::vector<size_t>(size()), parts);
   if (!reads) share(waiter, parts);
 }
@@ -147,7 +136,7 @@ void NodeGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,
     end = std::max(end, length_in(workspace_->slot_of(peer)));
   }
   sends[me()].copy_to(receives[me()].contiguous());
-  if (size() == 1 || (end >= kSmallestRead && may_read_peers(waiter) &&
+  if (size() == 1 || (end >= kSmallestRead &&
                       read_from_peers(waiter, joined(sends).all(), bounds_of(sends), receives))) {
     return;
   }

@@ -4,7 +4,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <string_view>
 
 #include "common/region.h"
@@ -21,7 +20,6 @@ class NodeGroup {
   size_t size() const { return workspace_->size(); }
   size_t me() const { return workspace_->me(); }
   size_t chunk_bytes() const { return workspace_->slot_bytes(); }
-  SharedWorkspace& workspace() { return *workspace_; }
   bool peer_is_waiting() const { return workspace_->peer_is_waiting(); }
 
   // Every member reduces everything: one sync a chunk, but size() times the reading.
@@ -51,15 +49,13 @@ class NodeGroup {
   void reduce_chunk(const Reduction& reduction, Region own, Via via, Region output,
                     Form output_form);
 
-  // Learns it from the others the first time.
-  bool may_read_peers(Waiter& waiter);
   // Member i's `own` goes to targets[i], from the offset that it has given this member. Returns
-  // false, on all members, if one's is scattered.
+  // false, on all members, if that has not worked for one.
   bool read_from_peers(Waiter& waiter, Region own, const std::vector<size_t>& offsets,
                        const std::vector<Region>& targets);
 
   std::unique_ptr<SharedWorkspace> workspace_;
-  std::optional<bool> may_read_peers_;
+  bool may_read_peers_ = true;
   std::vector<const char*> sources_;
 };
 

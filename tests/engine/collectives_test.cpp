@@ -187,9 +187,17 @@ TEST(pipelines_and_chains_pass_every_piece) {
           {{0, 1, 2, 3, 4}, kPolled}},
          [](Rank& me) {
            check_allreduce(me, 300'001);
+           check_reducescatter(me, 100'001);
            check_allgather(me, me.size == 5 ? 140'001 : 20'001);
            for (const int root : {1, 4, me.size - 2}) check_broadcast(me, 100'001, root);
          });
+}
+
+TEST(large_blocks_are_read_from_the_peers_of_a_node) {
+  run_on({{{0, 0}}, {{0, 0, 0}}, {{0, 0, 0, 0, 0}}}, [](Rank& me) {
+    check_allgather(me, 20'001);
+    check_alltoall(me, 20'001);
+  });
 }
 
 TEST(a_large_broadcast_leaves_each_node_once) {

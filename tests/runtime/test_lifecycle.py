@@ -239,3 +239,18 @@ def test_two_processes_with_one_rank_are_refused():
     source = "os.environ['RANK'] = str(min(RANK, 1)); report(outcome(init))"
     job = run_forked(3, source)
     assert job.results == ["InitError: two processes of this job claim to be rank 1"] * 3
+
+
+def test_ranks_that_may_not_read_each_others_memory_use_the_shared_memory():
+    source = """
+        import ctypes
+        init()
+        if os.getuid() == 0:
+            os.setuid(65534)
+        ctypes.CDLL(None).prctl(4, 0)  # PR_SET_DUMPABLE: only root may read this process now
+        mine = np.arange(1 << 16) + RANK
+        for _ in range(2):
+            assert (hpcdl.allgather(mine).reshape(2, -1) - mine == [[-RANK], [1 - RANK]]).all()
+            assert hpcdl.alltoall(mine)[-1] == (RANK + 1 << 15)
+    """
+    run_ranks(2, source)
