@@ -5,8 +5,6 @@
 namespace hpcdl {
 namespace {
 
-// Up to here latency counts for more than bandwidth.
-constexpr size_t kDoublingBytes = 32 << 10;
 constexpr size_t kAlltoallPeersAtOnce = 32;
 
 // A head's size stands before its text, which stays aligned.

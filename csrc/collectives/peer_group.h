@@ -11,6 +11,9 @@
 
 namespace hpcdl {
 
+// Up to here an allreduce's latency counts for more than its bandwidth.
+constexpr size_t kDoublingBytes = 32 << 10;
+
 // Combines two messages. It must be associative; `lower` comes from the lower members.
 using Merge = void (*)(std::string_view lower, std::string_view higher, std::string& merged);
 

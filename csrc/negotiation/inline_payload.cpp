@@ -125,7 +125,8 @@ void InlinePayloads::write_sum(const Operation& operation, std::string& list) co
   const Tensor& tensor = operation.tensors[0];
   const Reduction reduction = reduction_of(operation, tensor, 1);
   const size_t bytes = Memory::partial_bytes(reduction.dtype, tensor.bytes());
-  if (!has_room(operation, bytes)) return;
+  // A pass would add in another order, and timing decides whether there is one.
+  if (!has_room(operation, bytes) || (steps_ > 1 && bytes > kDoublingBytes)) return;
   put(list, Header{true, reduction.dtype, reduction.op, {}});
   list.resize(list.size() + bytes);
   reduce({reduction, Form::Tensor, Form::Partial, &tensor.input, 1,

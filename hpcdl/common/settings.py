@@ -85,9 +85,8 @@ _COLLECTIVES = ("allreduce", "broadcast", "allgather", "reducescatter", "alltoal
 def mpi_ranges(text: str) -> list[tuple[int, int, int]]:
     """Of a value of MPI_COLLECTIVES: each a kind of operation, its least bytes and their end."""
     ranges = []
-    for entry in filter(
-        None, map(str.strip, {"never": "", "always": "0-"}.get(text, text).split(","))
-    ):
+    for entry in [] if text == "never" else ("0-" if text == "always" else text).split(","):
+        entry = f"{entry}:0-" if entry.strip() in _COLLECTIVES else entry
         name, _, sizes = (part.strip() for part in entry.rpartition(":"))
         least, end = (part.strip() for part in sizes.split("-"))
         bounds = parse_size(least), parse_size(end) if end else sys.maxsize
@@ -100,7 +99,8 @@ def mpi_ranges(text: str) -> list[tuple[int, int, int]]:
 
 
 def _mpi_table(text: str) -> str:
-    return text.lower() if mpi_ranges(text.lower()) else "never"
+    mpi_ranges(text.lower())
+    return text.lower()
 
 
 _FILE = Kind("a file", str)
@@ -124,7 +124,10 @@ LONGEST_START_SECONDS = 86400
 MPI_COLLECTIVES = Setting(
     "MPI_COLLECTIVES",
     "never",
-    Kind("never, always, or ranges such as allreduce:64KiB-4MiB,broadcast:1MiB-", _mpi_table),
+    Kind(
+        "never, always, or a list such as allgather,allreduce:128KiB-4MiB,broadcast:1MiB-",
+        _mpi_table,
+    ),
     "Which operations between nodes call [the MPI's own collectives](launchers.md#the-mpis-own-"
     "collectives). Rank 0's value applies.",
 )

@@ -57,7 +57,7 @@ def test_each_call_becomes_its_own_collective_and_the_timeline_says_so(spied_mpi
         spy = ctypes.CDLL(os.environ["HPCDL_MPI_LIBRARY"])
         report((ctypes.c_char * 999).in_dll(spy, "called").value.decode().split())
     """
-    table = "Allreduce: 1KiB - 1MiB, broadcast:0-,allgather:0-,alltoall:0-,reducescatter:0-"
+    table = "Allreduce: 1KiB - 1MiB, broadcast:0-,allgather,alltoall,reducescatter:0-"
     timeline = tmp_path / "timeline.json"
     env = {**spied_mpich, "HPCDL_MPI_COLLECTIVES": table, "HPCDL_TIMELINE": str(timeline)}
     assert run_ranks(2, source, launcher="mpich", nodes="ab", env=env).results == [FUNCTIONS] * 2
@@ -89,6 +89,29 @@ def test_ranks_leave_a_collective_that_never_returns(spied_mpich, trouble, error
     env = {**spied_mpich, **ALWAYS, "HPCDL_STALL_SHUTDOWN_SECONDS": "2"}
     job = run_ranks(2, source, launcher="mpich", nodes="ab", env=env, check=False, timeout=60)
     assert job.results == ["left"] * 2, job.output
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+def test_aborts_leave_no_rank_inside_a_collective_and_the_job_ends_in_order(mpi):
+    source = """
+        def reduce_for_ever():
+            while True:
+                hpcdl.allreduce(np.ones(1 << 18, "float16"))
+
+        for _ in range(8):
+            init()
+            hpcdl.allreduce(np.ones(3))
+            hpcdl.barrier()
+            timer = threading.Timer(0.02, hpcdl.abort if RANK == 1 else lambda: None)
+            timer.start()
+            with raises(hpcdl.CollectiveError):
+                reduce_for_ever()
+            timer.join()
+            hpcdl.shutdown()
+        time.sleep(RANK)
+        report("ended")
+    """
+    assert run_ranks(2, source, launcher=mpi, nodes="ab", env=ALWAYS).results == ["ended"] * 2
 
 
 @pytest.mark.parametrize("mpi", MPIS)

@@ -20,7 +20,7 @@ from support.ranks import run_ranks
         (settings.START_TIMEOUT, "0"),
         (settings.MPI_COLLECTIVES, "barrier:0-"),
         (settings.MPI_COLLECTIVES, "allreduce:2MiB-1MiB"),
-        (settings.MPI_COLLECTIVES, "allreduce"),
+        (settings.MPI_COLLECTIVES, ","),
         (settings.MPI_COLLECTIVES, "99999999999GiB-"),
     ],
     ids=lambda value: getattr(value, "name", value),

@@ -3,11 +3,14 @@
 // must give up leaves that thread behind, and sets that overlap do not wait for each other.
 #pragma once
 
+#include <sched.h>
+
 #include <condition_variable>
 #include <numeric>
 #include <optional>
 
 #include "common/background_thread.h"
+#include "common/clock.h"
 #include "transport/mpi/library.h"
 
 namespace hpcdl::mpi {
@@ -15,9 +18,10 @@ namespace hpcdl::mpi {
 // What a transport shares with the threads that may outlive it. Guarded by the library's mutex.
 struct BlockingCalls {
   std::atomic<int> running{0};
-  bool are_aborted = false;
+  std::atomic<bool> are_aborted{false};
   std::string error;
   std::function<void()> wake = [] {};
+  std::function<std::shared_ptr<void>()> enter = [] { return nullptr; };  // guards every call
 };
 
 template <class Abi>
@@ -68,14 +72,18 @@ class BlockingCollectives final : public MpiCollectives {
       for (;;) {
         news.wait(lock, [&] { return transfer || is_closed; });
         if (!transfer) break;
+        const auto enter = calls->enter;
         lock.unlock();
         std::string error;
+        ++library->blocked_threads;
         try {
+          const auto guard = enter();
           if (!communicator) communicator = library->communicator_among(parent, ranks, tag);
-          run(next, *communicator);
-        } catch (const TransportError& failure) {
+          if (!calls->are_aborted && have_all_come(*communicator)) run(next, *communicator);
+        } catch (const std::runtime_error& failure) {
           error = failure.what();
         }
+        --library->blocked_threads;
         --calls->running;  // abort() waits for this, with the lock
         lock.lock();
         if (!error.empty()) calls->error = error;
@@ -90,6 +98,25 @@ class BlockingCollectives final : public MpiCollectives {
       if (!communicator || calls->are_aborted) return;
       lock.unlock();
       reinterpret_cast<int (*)(Handle*)>(library->symbol("MPI_Comm_free"))(&*communicator);
+    }
+
+    // A member that aborts may never make the call, and the others could then never end MPI. So all
+    // first pass a barrier that can be given up. Whoever passes it makes the call, aborted or not.
+    bool have_all_come(Handle among) const {
+      using namespace std::chrono_literals;
+      const auto test =
+          reinterpret_cast<int (*)(Handle*, int*, void*)>(library->symbol("MPI_Test"));
+      Handle request{};
+      library->call("MPI_Ibarrier", among, &request);
+      auto deadline = Clock::time_point::max();
+      for (; Clock::now() < deadline; sched_yield()) {
+        int is_done = 0;
+        library->check("MPI_Test",
+                       test(&request, &is_done, reinterpret_cast<void*>(Abi::kIgnoreStatus)));
+        if (is_done) return true;
+        if (calls->are_aborted) deadline = std::min(deadline, Clock::now() + 150ms);
+      }
+      return false;
     }
 
     Handle type_of(DType dtype) const {

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <thread>
+
 #include "transport/mpi/abi.h"
 
 namespace hpcdl::mpi {
@@ -39,7 +41,13 @@ int Library::start() {
 }
 
 void Library::finish() {
-  if (must_finish_.exchange(false) && !flag("MPI_Finalized")) call("MPI_Finalize");
+  using namespace std::chrono_literals;
+  if (!must_finish_.exchange(false)) return;
+  for (int tries = 0; blocked_threads > 0; ++tries) {
+    if (tries == 200) return;
+    std::this_thread::sleep_for(10ms);
+  }
+  if (!flag("MPI_Finalized")) call("MPI_Finalize");
 }
 
 void* Library::symbol(const char* name) const {

@@ -23,6 +23,9 @@ class Library {
   // Ends MPI if start() began it. Waits for all ranks.
   void finish();
 
+  // In its own collectives. Beside one that stays there, finish() would crash, and does nothing.
+  std::atomic<int> blocked_threads{0};
+
   // After an error inside MPI, finish() might hang.
   void never_finish() { must_finish_ = false; }
 

@@ -81,7 +81,7 @@ class TransportFor final : public MpiTransport {
       abort_locked();
       throw TransportError(calls_->error);
     }
-    const auto guard = enter_();
+    const auto guard = calls_->enter();
     if (requests_.empty()) {
       // A send that MPI calls complete may still sit in its queues.
       int found = 0;
@@ -97,7 +97,7 @@ class TransportFor final : public MpiTransport {
     const std::lock_guard lock(library_->mutex());
     std::shared_ptr<void> guard;
     try {
-      guard = enter_();
+      guard = calls_->enter();
     } catch (const std::runtime_error&) {
       // The GPU's failure may be the reason for this abort.
     }
@@ -106,7 +106,7 @@ class TransportFor final : public MpiTransport {
 
   void guard_calls_with(std::function<std::shared_ptr<void>()> enter) override {
     const std::lock_guard lock(library_->mutex());
-    enter_ = std::move(enter);
+    calls_->enter = std::move(enter);
   }
 
  private:
@@ -140,7 +140,7 @@ class TransportFor final : public MpiTransport {
     transfer->parts_left = static_cast<int>((bytes + kLargestMessage - 1) / kLargestMessage);
     const std::lock_guard lock(library_->mutex());
     refuse_if_aborted();
-    const auto guard = enter_();
+    const auto guard = calls_->enter();
     for (size_t offset = 0; offset < bytes; offset += kLargestMessage) {
       const int count = static_cast<int>(std::min(bytes - offset, kLargestMessage));
       Handle request{};
@@ -182,7 +182,7 @@ class TransportFor final : public MpiTransport {
 
   // MPI cannot take back a send, nor a receive or a collective that has begun.
   void abort_locked() {
-    if (std::exchange(calls_->are_aborted, true)) return;
+    if (calls_->are_aborted.exchange(true)) return;
     if (!broken_) {
       for (size_t index = 0; index < requests_.size(); ++index) {
         if (posted_[index].is_receive) function<Cancel>("MPI_Cancel")(&requests_[index]);
@@ -192,9 +192,8 @@ class TransportFor final : public MpiTransport {
         if (collect_finished() != 0) break;
       }
     }
-    const bool is_in_collective = calls_->running > 0;
-    stray_ = !requests_.empty() || is_in_collective;
-    if (broken_ || is_in_collective) return library_->never_finish();
+    stray_ = !requests_.empty() || calls_->running > 0;
+    if (broken_) return library_->never_finish();
     for (Handle& request : requests_) function<Cancel>("MPI_Request_free")(&request);
   }
 
@@ -208,7 +207,6 @@ class TransportFor final : public MpiTransport {
   std::pair<int, int> place_;
   int max_tag_ = 32767;  // the least that the standard allows
 
-  std::function<std::shared_ptr<void>()> enter_ = [] { return nullptr; };
   std::vector<Handle> requests_;
   std::vector<Posted> posted_;  // parallel to requests_
   std::vector<int> finished_;
