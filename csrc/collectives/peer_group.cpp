@@ -96,12 +96,16 @@ void PeerGroup::exchange_runs(Waiter& waiter, size_t to, const Runs& sends, size
     for (const size_t run : {0, 1}) memory_.copy(out[run], sources[run]);
     memory_.settle(waiter);
     std::array<TransferPtr, 4> transfers;
+    // Sends first. A receive asks the peer for its data, and once that fills the link, the peer's
+    // own request for a later send would wait behind it.
+    for (const size_t run : {0, 1}) {
+      if (const char* const source = sources[run].contiguous()) {
+        transfers[2 + run] = transport_.send(ranks_[to], tag_, source, out[run].size());
+      }
+    }
     for (const size_t run : {0, 1}) {
       if (char* const target = targets[run].contiguous()) {
         transfers[run] = transport_.receive(ranks_[from], tag_, target, in[run].size());
-      }
-      if (const char* const source = sources[run].contiguous()) {
-        transfers[2 + run] = transport_.send(ranks_[to], tag_, source, out[run].size());
       }
     }
     if (at == 0 && meanwhile) waiter.beside_transfers(transport_, meanwhile);
@@ -363,11 +367,11 @@ void PeerGroup::alltoall(Waiter& waiter, const std::vector<Region>& sends,
   for (size_t shift = 1; shift < size(); ++shift) {
     const size_t to = (me_ + shift) % size();
     const size_t from = (me_ + size() - shift) % size();
-    if (char* const target = receives[from].contiguous()) {
-      transfers.push_back(transport_.receive(ranks_[from], tag_, target, receives[from].size()));
-    }
     if (const char* const source = sends[to].contiguous()) {
       transfers.push_back(transport_.send(ranks_[to], tag_, source, sends[to].size()));
+    }
+    if (char* const target = receives[from].contiguous()) {
+      transfers.push_back(transport_.receive(ranks_[from], tag_, target, receives[from].size()));
     }
     if (shift + 1 == size()) memory_.copy(sends[me_], receives[me_]);
     bytes += std::max(sends[to].size(), receives[from].size());
