@@ -16,7 +16,7 @@ from torch.optim import SGD
 
 import hpcdl.torch as hvd
 from hpcdl.runtime import session
-from hpcdl.runtime.ops import operations
+from hpcdl.runtime.ops import arrays, operations
 from hpcdl.torch.reduction.buckets import plan_buckets
 
 
@@ -33,7 +33,8 @@ def counting_operations():
         counts[name.partition(") ")[2].rstrip(" 0123456789")] += 1
         return submit(kind, process_set, urgency, name, *rest, **more)
 
-    with mock.patch.object(operations, "submit", note):
+    no_shortcut = mock.patch.object(arrays.operations, "describe_plain", lambda _: None)
+    with mock.patch.object(operations, "submit", note), no_shortcut:
         yield counts
 
 

@@ -374,7 +374,9 @@ case_backward_fails_on_one_rank_and_all_skip = failing(
 
 
 def case_an_edit_before_the_gradients_are_final_is_refused_on_all_ranks():
-    for edit in (lambda gradient: gradient.mul_(1), lambda gradient: gradient.data.mul_(0.5)):
+    # An old torch cannot tell an edit that changes nothing from one to a neighbouring slice.
+    factor = 1 if hasattr(torch._C, "_storage_address") else 2
+    for edit in (lambda gradient: gradient.mul_(factor), lambda gradient: gradient.data.mul_(0.5)):
         model = nn.Linear(5, 4000)
         optimizer = hvd.DistributedOptimizer(SGD(model.parameters(), 0.1), wait_in_backward=False)
         backward(model)
