@@ -161,9 +161,6 @@ class Operations(ABC, Generic[T]):
     ) -> tuple[list[Description], object, Callable[[_core.Handle], Any] | None]:
         if single:  # the hot path
             tensor = tensors[0]
-            plain = in_place and self.describe_plain(tensor)
-            if plain and not getattr(session.active, "dropped", None):
-                return [plain], (tensor,), None
             source = self._source(tensor, in_place)
             if source is tensor:
                 target = tensor if in_place else self.empty_like(tensor)
