@@ -119,7 +119,7 @@ def case_a_steps_gradients_are_one_group():
     with passes_through_the_core() as count:
         totals = tf.function(lambda: gradients_of(slopes, variables, op=hvd.Sum))()
     close(totals, [np.full(at + 1, sum(range(SIZE))) for at in range(20)])
-    assert count == [2], count  # which gradients there are, and then all of them
+    assert count == [1], count  # which gradients there are travels with the ranks' check
 
 
 def case_small_gradients_share_memory_that_is_reused_only_when_free():

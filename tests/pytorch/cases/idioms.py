@@ -464,7 +464,7 @@ def case_backward_inside_a_compiled_function(setting):
 
 def case_compiled_autograd_is_refused():
     if torch.__version__ >= "2.6":
-        model = make_model()
+        model = make_model(7)  # Dynamo keeps it, and later cases must not meet a twin
         sgd(Distributed(), model)
         loss = Distributed().loss(model, 0)
         with (
