@@ -28,7 +28,7 @@ BLOCKING, PROMPT, AWAITED = _core.BLOCKING, _core.PROMPT, _core.AWAITED
 DTYPE_CODES = {name: code for code, name in enumerate(_core.DTYPES)}
 LARGEST_GUESS_BYTES = 16 << 20
 """From here on, the core's own results are faster than `room_for`'s: it reuses their memory."""
-_ALLREDUCE, _ALLGATHER, _BROADCAST, _ALLTOALL, _REDUCESCATTER, _BARRIER, _JOIN, _SEND, _RECV = map(
+ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER, JOIN, SEND, RECV = map(
     _core.KINDS.index,
     "allreduce allgather broadcast alltoall reducescatter barrier join send recv".split(),  # noqa: SIM905
 )
@@ -67,11 +67,11 @@ def submit(
 
 
 def barrier(process_set: ProcessSet, urgency: int, on_done: Callback | None = None) -> Any:
-    return submit(_BARRIER, process_set, urgency, None, [], None, lambda _: None, on_done)
+    return submit(BARRIER, process_set, urgency, None, [], None, lambda _: None, on_done)
 
 
 def join(process_set: ProcessSet) -> int:
-    last: int = submit(_JOIN, process_set, BLOCKING, None, [], None, _core.Handle.last_joined, None)
+    last: int = submit(JOIN, process_set, BLOCKING, None, [], None, _core.Handle.last_joined, None)
     for call in session.after_join:
         call(process_set)
     return last
@@ -212,7 +212,7 @@ class Operations(ABC, Generic[T]):
     ) -> Any:
         described, alive, finish = self._same_shape(tensors, in_place, single)
         return submit(
-            _ALLREDUCE, process_set, urgency, name, described, alive, finish, on_done,
+            ALLREDUCE, process_set, urgency, name, described, alive, finish, on_done,
             op, prescale, postscale,
         )  # fmt: skip
 
@@ -232,7 +232,7 @@ class Operations(ABC, Generic[T]):
             how = name, op, prescale, postscale, process_set, urgency
             return self.allreduce([tensor], *how, True, True)
         handle = active.engine.submit(
-            queue, _ALLREDUCE, urgency, name, [description], tensor,
+            queue, ALLREDUCE, urgency, name, [description], tensor,
             op, prescale, postscale, 0, 0, None, None,
         )  # fmt: skip
         return tensor if urgency == BLOCKING else Pending(handle, None, tensor)
@@ -251,7 +251,7 @@ class Operations(ABC, Generic[T]):
         root = _whole_number("root_rank", root_rank, 32)
         described, alive, finish = self._same_shape(tensors, in_place, single)
         return submit(
-            _BROADCAST, process_set, urgency, name, described, alive, finish, on_done, peer=root
+            BROADCAST, process_set, urgency, name, described, alive, finish, on_done, peer=root
         )
 
     def allgather(
@@ -270,7 +270,7 @@ class Operations(ABC, Generic[T]):
             return self._new_results(results, tensors, single)
 
         described = list(map(self._describe, tensors, sources, sources))
-        return submit(_ALLGATHER, process_set, urgency, name, described, sources, finish, on_done)
+        return submit(ALLGATHER, process_set, urgency, name, described, sources, finish, on_done)
 
     def allgather_into(
         self,
@@ -287,7 +287,7 @@ class Operations(ABC, Generic[T]):
         """
         described, alive = list(map(self.describe, sources, targets)), (targets, sources)
         return submit(
-            _ALLGATHER, process_set, urgency, name, described, alive, None, on_done,
+            ALLGATHER, process_set, urgency, name, described, alive, None, on_done,
             splits=([], [1] * len(process_set.ranks)),
         )  # fmt: skip
 
@@ -301,7 +301,7 @@ class Operations(ABC, Generic[T]):
         source = self._source(tensor)
         room = self.room_for(source, len(process_set.ranks) if gathers else 1)
         missed = active.engine.submit(
-            queue, _ALLGATHER if gathers else _ALLTOALL, BLOCKING, name,
+            queue, ALLGATHER if gathers else ALLTOALL, BLOCKING, name,
             [self._describe(tensor, source, room)], (source, room),
             Sum, 1.0, 1.0, 0, 0, None, None,
         )  # fmt: skip
@@ -329,7 +329,7 @@ class Operations(ABC, Generic[T]):
             return output, self.from_splits(handle.received_splits(), splits)
 
         return submit(
-            _ALLTOALL, process_set, urgency, name, [self._describe(tensor, source, source)],
+            ALLTOALL, process_set, urgency, name, [self._describe(tensor, source, source)],
             (tensor, source), finish, on_done, splits=counts,
         )  # fmt: skip
 
@@ -356,11 +356,11 @@ class Operations(ABC, Generic[T]):
             described.append(self._describe(tensor, source, targets[-1]))
         if single and sources[0] is tensors[0]:
             return submit(
-                _REDUCESCATTER, process_set, urgency, name, described, (targets[0], source), None,
+                REDUCESCATTER, process_set, urgency, name, described, (targets[0], source), None,
                 on_done, op, prescale, postscale,
             )  # fmt: skip
         return submit(
-            _REDUCESCATTER, process_set, urgency, name, described,
+            REDUCESCATTER, process_set, urgency, name, described,
             (sources, targets), lambda _: self._new_results(targets, tensors, single), on_done,
             op, prescale, postscale,
         )  # fmt: skip
@@ -376,7 +376,7 @@ class Operations(ABC, Generic[T]):
     ) -> Any:
         source = self._source(tensor)
         return submit(
-            _SEND, process_set, urgency, None, [self._describe(tensor, source, source)],
+            SEND, process_set, urgency, None, [self._describe(tensor, source, source)],
             (tensor, source), lambda _: None, on_done,
             peer=_whole_number("dst", peer, 32), tag=_whole_number("tag", tag, 64),
         )  # fmt: skip
@@ -392,6 +392,6 @@ class Operations(ABC, Generic[T]):
     ) -> Any:
         described, alive, finish = self._same_shape([tensor], True, True)
         return submit(
-            _RECV, process_set, urgency, None, described, alive, finish, on_done,
+            RECV, process_set, urgency, None, described, alive, finish, on_done,
             peer=_whole_number("src", peer, 32), tag=_whole_number("tag", tag, 64),
         )  # fmt: skip

@@ -21,9 +21,14 @@ from hpcdl.runtime import session
 from hpcdl.runtime.api import lifecycle
 from hpcdl.runtime.ops.handles import Layout
 from hpcdl.runtime.ops.operations import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
     BLOCKING,
+    BROADCAST,
     DTYPE_CODES,
     PROMPT,
+    REDUCESCATTER,
     Average,
     Callback,
     Description,
@@ -42,9 +47,6 @@ T = TypeVar("T")
 _NO_MEMORY: Layout = (0, 0, (), ())
 _EMPTY_BOOLS: Description = (0, 0, DTYPE_CODES["bool"], (0,), 0, 0)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_ALLREDUCE, _ALLGATHER, _BROADCAST, _ALLTOALL, _REDUCESCATTER = map(
-    _core.KINDS.index, ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter")
-)
 # A reduction's hash is the number of its kind, and by far the fastest way to learn that.
 _Op: Any = dist.ReduceOp
 _ARITHMETIC = {
@@ -124,13 +126,13 @@ class Collectives:
 
     def barrier(self) -> Task:
         # The core's barriers are numbered apart, so one would hang against another collective.
-        return self._direct(_ALLREDUCE, _EMPTY_BOOLS, [])
+        return self._direct(ALLREDUCE, _EMPTY_BOOLS, [])
 
     def broadcast(self, tensors: list[Tensor], root: int) -> Task:
         member = self._member(root)
         if plain := _plain(tensors):
             description = (*plain, _NO_MEMORY) if root == self.rank else plain
-            return self._direct(_BROADCAST, description, tensors, root=member)
+            return self._direct(BROADCAST, description, tensors, root=member)
         run = (_root_operations if root == self.rank else operations).broadcast
         return Task(
             lambda urgency, done: run(
@@ -145,7 +147,7 @@ class Collectives:
             return self._bitwise_allreduce(tensors, _BITWISE[kind], in_place)
         op, factor = _arithmetic(kind, reduction)
         if in_place and (plain := _plain(tensors)):
-            return self._direct(_ALLREDUCE, plain, tensors, (), op, factor)
+            return self._direct(ALLREDUCE, plain, tensors, (), op, factor)
         if len(tensors) == 1 and tensors[0].is_sparse and factor == 1:
             return self._sparse_allreduce(tensors[0], op)
         how, single = (self.name, op, factor, 1.0, self.process_set), len(tensors) == 1
@@ -204,10 +206,8 @@ class Collectives:
         self._check_multiples(outputs, inputs)
         if self._is_sorted and (plain := _plain_rows(outputs, inputs, 1, self.rank)):
             if plain[0] == plain[1]:  # the core would take this for having no output
-                return self._direct(
-                    _ALLGATHER, plain, outputs, inputs, splits=([], [1] * self.size)
-                )
-            return self._direct(_ALLGATHER, plain, outputs, inputs)
+                return self._direct(ALLGATHER, plain, outputs, inputs, splits=([], [1] * self.size))
+            return self._direct(ALLGATHER, plain, outputs, inputs)
         sources = [_rows(tensor, 1) for tensor in inputs]
         if self._is_sorted and all(map(_takes_directly, outputs, sources)):
             sources = self._safe_to_gather(outputs, sources)
@@ -262,7 +262,7 @@ class Collectives:
             return self._reduce_then_pick(outputs, shares, reduction)
         op, factor = _arithmetic(kind, reduction)
         if self._is_sorted and (plain := _plain_rows(outputs, inputs, self.size)):
-            return self._direct(_REDUCESCATTER, plain, outputs, inputs, op, factor)
+            return self._direct(REDUCESCATTER, plain, outputs, inputs, op, factor)
         sources = [_rows(tensor, self.size) for tensor in inputs]
         if not self._is_sorted:
             sources = [rows[self._set_order] for rows in sources]
@@ -340,7 +340,7 @@ class Collectives:
 
         return Task(
             lambda urgency, done: submit(
-                _ALLTOALL, self.process_set, urgency, self.name, described, (output, tensor),
+                ALLTOALL, self.process_set, urgency, self.name, described, (output, tensor),
                 lambda handle: handle, done, splits=(sent, due),
             ),
             [output],
