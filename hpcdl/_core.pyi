@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from hpcdl.runtime.ops.handles import Layout
 from hpcdl.runtime.ops.operations import Description
@@ -20,6 +21,19 @@ GPU_ROUTE: str
 def abort_hydra_job(status: int, /) -> None: ...
 def address_of(contiguous: object, /) -> int: ...
 def checksum(address: int, size: int, /) -> int: ...
+
+class PlainTensors:
+    """Contiguous floating-point tensors of one device, for one operation in place."""
+
+    framework: object
+    """To be set for a GPU's."""
+    @staticmethod
+    def read(tensors: list[Any], types: tuple[type, ...], /) -> PlainTensors | None:
+        """None for other tensors, and without DLPack's C exchange API."""
+    def overlap(self) -> bool: ...
+    def checksums(self) -> list[int]:
+        """Only on the CPU."""
+
 def ignore_outside_term(parent_pid: int, /) -> None: ...
 def install_crash_handlers(engine: Engine, /) -> None: ...
 def say_recent_operations() -> None: ...
@@ -113,7 +127,7 @@ class Engine:
         kind: int,
         urgency: int,
         name: str | None,
-        tensors: list[Description],
+        tensors: list[Description] | PlainTensors,
         keep_alive: object,
         op: int,
         prescale: float,

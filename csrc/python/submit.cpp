@@ -1,6 +1,7 @@
 // Engine.submit, on CPython's own interface: pybind11's dispatch and conversions would cost as much
 // as a small collective. Numbers stand for the enums.
 #include "python/handle.h"
+#include "python/plain_tensors.h"
 
 namespace hpcdl::python {
 namespace {
@@ -68,13 +69,35 @@ void read_tensor(py::handle description, const Context& context, Tensor& tensor,
 // `description` ends with the layout of the program's tensor, if the core has a copy of that.
 void add_claim(py::handle description, const Operation& operation, const Tensor& tensor,
                std::vector<Claims::Claim>& claims) {
-  Footprint footprint = PyTuple_GET_SIZE(description.ptr()) > 6
+  Footprint footprint = description && PyTuple_GET_SIZE(description.ptr()) > 6
                             ? footprint_from(PyTuple_GET_ITEM(description.ptr(), 6))
                             : Footprint(reinterpret_cast<uintptr_t>(tensor.input), tensor.bytes());
   const Kind kind = operation.kind;
   const bool writes = tensor.output == tensor.input &&
                       (kind == Kind::Allreduce || kind == Kind::Broadcast || kind == Kind::Receive);
   if (footprint.span() > 0) claims.push_back({std::move(footprint), writes, &operation});
+}
+
+// From a list of descriptions, or from PlainTensors, which it empties.
+std::vector<Claims::Claim> read_tensors(py::handle given, const Context& context,
+                                        Operation& operation, std::optional<GpuTensors>& on_gpu) {
+  std::vector<Claims::Claim> claims;
+  if (PyList_Check(given.ptr())) {
+    operation.tensors.resize(PyList_GET_SIZE(given.ptr()));
+    for (size_t index = 0; index < operation.tensors.size(); ++index) {
+      const py::handle description = PyList_GET_ITEM(given.ptr(), index);
+      read_tensor(description, context, operation.tensors[index], on_gpu);
+      add_claim(description, operation, operation.tensors[index], claims);
+    }
+    return claims;
+  }
+  PlainTensors& plain = given.cast<PlainTensors&>();
+  operation.tensors = std::move(plain.tensors);
+  claims.reserve(operation.tensors.size());
+  for (const Tensor& tensor : operation.tensors) add_claim({}, operation, tensor, claims);
+  if (!plain.framework.is_none())
+    on_gpu.emplace(plain.framework, operation.tensors[0].device.index);
+  return claims;
 }
 
 // An allgather or alltoall whose output is not its input has room there for an even result.
@@ -100,7 +123,6 @@ struct Arguments {
 };
 
 py::object submit(Engine& engine, const Arguments& arguments) {
-  if (!PyList_Check(arguments.tensors.ptr())) throw py::type_error("not a list of descriptions");
   const auto set = arguments.queue.cast<ProcessSet>();
   const auto urgency = static_cast<Urgency>(integer_from(arguments.urgency));
   auto operation = std::make_shared<Operation>();
@@ -121,13 +143,7 @@ py::object submit(Engine& engine, const Arguments& arguments) {
   if (!arguments.on_done.is_none()) operation->on_done = callback_from(arguments.on_done);
 
   std::optional<GpuTensors> on_gpu;
-  operation->tensors.resize(PyList_GET_SIZE(arguments.tensors.ptr()));
-  std::vector<Claims::Claim> wanted;
-  for (size_t index = 0; index < operation->tensors.size(); ++index) {
-    const py::handle description = PyList_GET_ITEM(arguments.tensors.ptr(), index);
-    read_tensor(description, *engine.context(), operation->tensors[index], on_gpu);
-    add_claim(description, *operation, operation->tensors[index], wanted);
-  }
+  auto wanted = read_tensors(arguments.tensors, *engine.context(), *operation, on_gpu);
   if (on_gpu) operation->gpu = on_gpu->work();
   expect_even_rows(*operation, set->ranks().size());
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import repeat
-from operator import attrgetter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,15 +19,9 @@ _REAL_CODES = {dtype: code for dtype, code in _CODES.items() if not dtype.is_com
 _STRIDED, _CONTIGUOUS = torch.strided, torch.contiguous_format
 
 
-def are_plain(tensors: Sequence[Any]) -> bool:
-    """Whether the core can take them all on the CPU as they lie, if they are real."""
-    return (
-        {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
-        and all(map(attrgetter("is_cpu"), tensors))
-        and {_STRIDED}.issuperset(map(attrgetter("layout"), tensors))
-        and all(map(Tensor.is_contiguous, tensors))
-        and not any(map(Tensor.is_neg, tensors))
-    )
+def read_plain(tensors: Iterable[Any]) -> _core.PlainTensors | None:
+    """A shortcut for a group that the core can take as it lies. It needs torch 2.10."""
+    return _core.PlainTensors.read([*tensors], (Tensor, torch.nn.Parameter))
 
 
 class TensorOperations(Operations[Tensor]):
@@ -73,15 +65,15 @@ class TensorOperations(Operations[Tensor]):
             return address, address, code, tensor.shape, 0, 0
         return None
 
-    def describe_all_plain(self, tensors: Sequence[Any]) -> list[Description] | None:
-        if not are_plain(tensors):
-            return None
-        codes = list(map(_REAL_CODES.get, map(attrgetter("dtype"), tensors)))
-        if None in codes:
-            return None
-        addresses = list(map(Tensor.data_ptr, tensors))
-        shapes = map(attrgetter("shape"), tensors)
-        return list(zip(addresses, addresses, codes, shapes, repeat(0), repeat(0)))
+    def describe_all_plain(self, tensors: Sequence[Any]) -> _core.PlainTensors | None:
+        plain = read_plain(tensors)
+        if plain is not None and not tensors[0].is_cpu:
+            if not is_native(tensors[0].device):
+                return None
+            note_thread()
+            gpu.use(tensors[0].get_device())
+            plain.framework = cuda
+        return plain
 
     def layout_of(self, tensor: Any) -> Layout | None:
         if not isinstance(tensor, Tensor) or tensor.layout is not _STRIDED:

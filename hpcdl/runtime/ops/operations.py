@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Callable, Generic, TypeVar
+from typing import Any, Callable, Generic, TypeVar, Union
 
 from hpcdl import _core
 from hpcdl.runtime import session
@@ -20,6 +20,7 @@ Description = tuple[Any, ...]
 """Input and output address, dtype code, shape, a `gpu.Framework` or 0, and the GPU's index. If the
 input is a copy, the `Layout` of the program's tensor may follow.
 """
+Descriptions = Union[list[Description], _core.PlainTensors]
 Callback = Callable[[], object]
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
@@ -39,7 +40,7 @@ def submit(
     process_set: ProcessSet,
     urgency: int,
     name: str | None,
-    tensors: list[Description],
+    tensors: Descriptions,
     keep_alive: Any,
     finish: Callable[[_core.Handle], Any] | None,
     on_done: Callback | None,
@@ -122,7 +123,7 @@ class Operations(ABC, Generic[T]):
         """A shortcut for `writable` and `describe`, where it applies and a microsecond counts."""
         return None
 
-    def describe_all_plain(self, tensors: Sequence[Any]) -> list[Description] | None:
+    def describe_all_plain(self, tensors: Sequence[Any]) -> Descriptions | None:
         """Likewise, for a group that may have thousands."""
         return None
 
@@ -158,7 +159,7 @@ class Operations(ABC, Generic[T]):
 
     def _same_shape(
         self, tensors: Sequence[T], in_place: bool, single: bool
-    ) -> tuple[list[Description], object, Callable[[_core.Handle], Any] | None]:
+    ) -> tuple[Descriptions, object, Callable[[_core.Handle], Any] | None]:
         if single:  # the hot path
             tensor = tensors[0]
             source = self._source(tensor, in_place)

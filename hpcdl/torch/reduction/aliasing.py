@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hpcdl.torch.reduction.parameters import Gradients
+from hpcdl.torch.reduction.parameters import Gradients, Slot
+from hpcdl.torch.tensors import read_plain
 
 _storage_of: Any = getattr(torch._C, "_storage_address", None)
 _count_users: Any = getattr(torch._C, "_storage_Use_Count", None)
@@ -30,20 +32,23 @@ def make_writable(gradients: Gradients) -> list[int]:
 
     Autograd may hand on a view of any tensor. Slices of the program's own buffer may stay.
     """
-    storages, tensors = sole_storages(gradients), gradients.values()
-    spans = [each.nbytes if each.is_contiguous() else _span(each) for each in tensors]
-    unfit = set()
-    if 0 in storages or -1 in spans:
-        places = zip(gradients, storages, spans)
-        unfit = {slot for slot, sole, span in places if span < 0 or (slot.is_new and not sole)}
-    if 0 in storages or len(set(storages)) < len(storages):
-        starts = np.fromiter(map(Tensor.data_ptr, tensors), np.int64)
-        order = starts.argsort()
-        overlaps = starts[order][1:] < np.maximum.accumulate((starts + spans)[order])[:-1]
-        unfit.update(map(list(gradients).__getitem__, order[1:][overlaps]))
+    storages, plain = sole_storages(gradients), read_plain(gradients.values())
+    unfit = set() if plain and not plain.overlap() else _overlapping(gradients)
+    if 0 in storages:
+        unfit.update(slot for slot, sole in zip(gradients, storages) if slot.is_new and not sole)
     for slot in unfit:
         slot.live_parameter().grad = gradients[slot] = gradients[slot].clone()
     return sole_storages(gradients) if unfit else storages
+
+
+def _overlapping(gradients: Gradients) -> set[Slot]:
+    """Those that overlap themselves, or one that starts earlier."""
+    tensors = gradients.values()
+    spans = np.array([each.nbytes if each.is_contiguous() else _span(each) for each in tensors])
+    starts = np.fromiter(map(Tensor.data_ptr, tensors), np.int64)
+    order, found = starts.argsort(), spans < 0
+    found[order[1:]] |= starts[order][1:] < np.maximum.accumulate((starts + spans)[order])[:-1]
+    return set(compress(gradients, found))
 
 
 def _span(tensor: Tensor) -> int:

@@ -29,6 +29,7 @@ class Marks:
 
     def __init__(self) -> None:
         self._identities: dict[Slot, int] = {}
+        self._one_of_each_storage: list[Slot] = []
 
     def add(self, gradients: Gradients, storages: list[int] | None = None) -> None:
         """Not where the program may have had a pointer for long, as NumPy does."""
@@ -37,9 +38,11 @@ class Marks:
             storages = [sole or (id(each) if slot.is_new else 0) for (slot, each), sole in pairs]
         _guard_against_marks()
         self._identities.update(compress(zip(gradients, map(id, gradients.values())), storages))
-        for tensor in dict(compress(zip(storages, gradients.values()), storages)).values():
+        slots = dict(compress(zip(storages, gradients), storages)).values()
+        self._one_of_each_storage += slots
+        for slot in slots:
             try:  # noqa: SIM105 - this is quicker
-                tensor._lazy_clone()
+                gradients[slot]._lazy_clone()
             except (RuntimeError, AttributeError):  # memory that is not torch's, or an old torch
                 pass
 
@@ -53,10 +56,10 @@ class Marks:
         return {slot: each for (slot, each), known in pairs if not (known and _has_mark(each))}
 
     def remove(self) -> None:
-        for gradient in gradients_of(self._identities).values():
+        for gradient in gradients_of(self._one_of_each_storage).values():
             if not gradient.is_sparse:
                 gradient.data_ptr()
-        self._identities = {}
+        self._identities, self._one_of_each_storage = {}, []
 
 
 class Watch:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Callable
@@ -15,10 +14,9 @@ from hpcdl import _core
 from hpcdl.runtime import gpu, session
 from hpcdl.runtime.training.checksums import LARGEST
 from hpcdl.torch.gpu import cuda, is_native
-from hpcdl.torch.tensors import are_plain, operations
+from hpcdl.torch.tensors import operations, read_plain
 
 Reader = Callable[[], list[int]]
-_bytes_of = operator.attrgetter("nbytes")
 
 
 def fingerprint(tensor: Tensor) -> int:
@@ -39,8 +37,8 @@ def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
 def start_fingerprints(tensors: Iterable[Tensor]) -> Reader:
     """The host waits for a GPU only to read them, and only for the work that came before this."""
     tensors = list(tensors)
-    if are_plain(tensors) and not any(map(Tensor.is_conj, tensors)):
-        numbers = list(map(_core.checksum, map(Tensor.data_ptr, tensors), map(_bytes_of, tensors)))
+    if tensors and tensors[0].is_cpu and (plain := read_plain(tensors)):
+        numbers = plain.checksums()
         return lambda: numbers
     together = [each.is_cuda and not each.is_sparse and is_native(each.device) for each in tensors]
     known = [0 if later else fingerprint(each) for each, later in zip(tensors, together)]

@@ -71,6 +71,36 @@ def case_new_results_are_plain_whatever_the_input():
     assert not hvd.synchronize(handle).is_inference()
 
 
+def case_a_group_in_place_takes_any_tensor_beside_plain_ones():
+    own, total = hvd.rank() + 1, hvd.size() * (hvd.size() + 1) // 2
+    forms = [
+        lambda t: t[1:],
+        lambda t: t.T,
+        lambda t: t[:, ::2],
+        lambda t: t[:0],
+        lambda t: t[1, 2],
+        lambda t: t[:1].T,
+        lambda t: t.bfloat16(),
+        lambda t: t.half(),
+        lambda t: t.int(),
+        lambda t: (t * 1j).conj(),
+        lambda t: (t * 1j).conj().imag[1, 1:2],
+        nn.Parameter,
+    ]
+    values = torch.arange(12.0).view(3, 4)
+    for form in forms:
+        # Odd ranks hold the same values in the plainest way.
+        mine = form(values * own)
+        mine = mine.resolve_conj().resolve_neg().contiguous() if hvd.rank() % 2 else mine
+        group = [values * own, mine]
+        hvd.grouped_allreduce_(group, op=hvd.Sum)
+        assert_close(group, [values * total, form(values * total)], check_stride=False)
+    with raises(ValueError, "dense"):
+        hvd.grouped_allreduce_([values, values.cpu().to_sparse()])
+    with raises(ValueError, "meta"):
+        hvd.grouped_allreduce_([values.to("meta")])
+
+
 def gradient_of(collective, rows):
     """Rank r's loss is (r + 1) times the sum of row number times output."""
     inputs = torch.ones(rows, 2, requires_grad=True)
