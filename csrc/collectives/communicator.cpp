@@ -97,13 +97,10 @@ void Communicator::allreduce_within_node(Waiter& waiter, const Reduction& reduct
   }
 }
 
-const char* Communicator::node_terms(Waiter& waiter, const Reduction& reduction,
-                                     const std::vector<Region>& inputs, char* partials,
-                                     size_t bytes) {
-  if (node_.size() == 1 && Memory::is_partial_already(reduction)) {
-    if (const char* const terms = inputs[0].contiguous()) return terms;
-  }
-  node_.reduce_scatter(waiter, reduction, inputs, Region(partials, bytes), Form::Partial);
+Region Communicator::node_terms(Waiter& waiter, const Reduction& reduction,
+                                const std::vector<Region>& inputs, Region partials) {
+  if (node_.size() == 1 && Memory::is_partial_already(reduction)) return inputs[0];
+  node_.reduce_scatter(waiter, reduction, inputs, partials, Form::Partial);
   return partials;
 }
 
@@ -121,7 +118,7 @@ void Communicator::allreduce(Waiter& waiter, const Reduction& reduction, Region 
   };
   struct Shard {
     Region result;
-    const char* terms;
+    Region terms;
     char* partials;
   } shards[2];
 
@@ -131,7 +128,8 @@ void Communicator::allreduce(Waiter& waiter, const Reduction& reduction, Region 
     const size_t bytes = Memory::partial_bytes(reduction.dtype, shard.result.size());
     shard.partials = bytes == shard.result.size() ? shard.result.contiguous() : nullptr;
     if (!shard.partials) shard.partials = partials_[index % 2].at_least(bytes);
-    shard.terms = node_terms(waiter, reduction, shards_of(input, index), shard.partials, bytes);
+    shard.terms =
+        node_terms(waiter, reduction, shards_of(input, index), Region(shard.partials, bytes));
   };
   const auto cross = [&](size_t index, const Meanwhile& first, const Meanwhile& last) {
     const Shard& shard = shards[index % 2];
@@ -159,13 +157,14 @@ void Communicator::reducescatter(Waiter& waiter, const Reduction& reduction,
   };
   struct Terms {
     std::vector<size_t> bounds;
-    const char* data;
+    std::vector<SpanList> lists;
+    Region data;
     char* partials;
   } of_turn[2];
 
   const auto reduce_within_node = [&](size_t turn) {
     Terms& terms = of_turn[turn % 2];
-    std::vector<SpanList> lists(groups);
+    std::vector<SpanList>& lists = terms.lists = std::vector<SpanList>(groups);
     terms.bounds = {0};
     for (size_t group = 0; group < groups; ++group) {
       for (const auto& members : layout_.nodes) {
@@ -176,7 +175,7 @@ void Communicator::reducescatter(Waiter& waiter, const Reduction& reduction,
     }
     const size_t bytes = terms.bounds.back() * partial_unit;
     terms.partials = partials_[turn % 2].at_least(bytes);
-    terms.data = node_terms(waiter, reduction, regions_of(lists), terms.partials, bytes);
+    terms.data = node_terms(waiter, reduction, regions_of(lists), Region(terms.partials, bytes));
   };
   const auto cross = [&](size_t turn, const Meanwhile&, const Meanwhile& prepare_next) {
     const std::vector<size_t>& neighbours = layout_.my_node();

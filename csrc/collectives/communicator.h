@@ -46,8 +46,8 @@ class Communicator final : public Route {
   void allreduce_within_node(Waiter& waiter, const Reduction& reduction, Region input,
                              Region output);
   // Reduces this member's input within the node, into `partials` unless it will do as it lies.
-  const char* node_terms(Waiter& waiter, const Reduction& reduction,
-                         const std::vector<Region>& inputs, char* partials, size_t bytes);
+  Region node_terms(Waiter& waiter, const Reduction& reduction, const std::vector<Region>& inputs,
+                    Region partials);
   void share_from(Waiter& waiter, size_t local_rank, Region data);
   std::vector<Region> on_my_node(const std::vector<Region>& by_member) const;
 

@@ -98,7 +98,7 @@ bool NodeGroup::read_from_peers(Waiter& waiter, Region own, const std::vector<si
       const auto* const offer = reinterpret_cast<const Offer*>(workspace_->slot_of(peer));
       const size_t offset = reinterpret_cast<const size_t*>(offer + 1)[me()];
       if (targets[peer].size() == 0) continue;
-      if (!offer->process.is_readable()) {
+      if (!is_readable_[peer] && !(is_readable_[peer] = offer->process.is_readable())) {
         outcome = Forbidden;
       } else if (!offer->data || !offer->process.read(offer->data + offset, targets[peer])) {
         outcome = Failed;

@@ -15,7 +15,7 @@ namespace hpcdl {
 class NodeGroup {
  public:
   explicit NodeGroup(std::unique_ptr<SharedWorkspace> workspace)
-      : workspace_(std::move(workspace)), sources_(workspace_->size()) {}
+      : workspace_(std::move(workspace)), is_readable_(size()), sources_(size()) {}
 
   size_t size() const { return workspace_->size(); }
   size_t me() const { return workspace_->me(); }
@@ -56,6 +56,7 @@ class NodeGroup {
 
   std::unique_ptr<SharedWorkspace> workspace_;
   bool may_read_peers_ = true;
+  std::vector<bool> is_readable_;  // by member, once that has been found
   std::vector<const char*> sources_;
 };
 

@@ -180,12 +180,11 @@ void PeerGroup::merge_messages(Waiter& waiter, std::string& message, Merge merge
   }
 }
 
-void PeerGroup::allreduce(Waiter& waiter, const Reduction& reduction, const char* terms,
-                          char* partials, Region output, const Meanwhile& first,
-                          const Meanwhile& last) {
+void PeerGroup::allreduce(Waiter& waiter, const Reduction& reduction, Region terms, char* partials,
+                          Region output, const Meanwhile& first, const Meanwhile& last) {
   const size_t unit = element_bytes(reduction.dtype, Form::Tensor);
   const size_t elements = output.size() / unit;
-  const size_t bytes = elements * element_bytes(reduction.dtype, Form::Partial);
+  const size_t bytes = terms.size();
   if (bytes > kDoublingBytes) {
     const std::vector<size_t> bounds = even_bounds(elements, size(), unit);
     reduce_scatter(waiter, reduction, terms, partials, even_bounds(elements, size()),
@@ -193,7 +192,7 @@ void PeerGroup::allreduce(Waiter& waiter, const Reduction& reduction, const char
     return allgather(waiter, output, bounds, last);
   }
   if (first) first();
-  memory_.copy(Region(terms, bytes), Region(partials, bytes));
+  memory_.copy(terms, Region(partials, bytes));
   char* const theirs = memory_.scratch(Scratch::Incoming, bytes);
   for (const Step& step : doubling_) {
     exchange(waiter, step.partner, Region(partials, step.sends ? bytes : 0), step.partner,
@@ -210,21 +209,22 @@ void PeerGroup::allreduce(Waiter& waiter, const Reduction& reduction, const char
 // A member answers for the blocks from its own on: at first for all. In each step it passes the far
 // half of them to the member at which that half starts, and so receives parts of its near half.
 // Each member sends size() - 1 blocks in all, the least possible, whatever the size.
-void PeerGroup::reduce_scatter(Waiter& waiter, const Reduction& reduction, const char* terms,
+void PeerGroup::reduce_scatter(Waiter& waiter, const Reduction& reduction, Region terms,
                                char* partials, const std::vector<size_t>& bounds, Region output,
                                const Meanwhile& first) {
   const size_t unit = element_bytes(reduction.dtype, Form::Partial);
-  const auto blocks = [&](const char* all, size_t start, size_t count) {
-    return runs_of(Region(all, bounds.back() * unit), bounds, unit, me_ + start, count);
+  const auto blocks = [&](Region all, size_t start, size_t count) {
+    return runs_of(all, bounds, unit, me_ + start, count);
   };
+  const Region partial_sums(partials, terms.size());
   const size_t own_bytes = (bounds[me_ + 1] - bounds[me_]) * unit;
-  const char* own = terms + bounds[me_] * unit;
+  const char* own = blocks(terms, 0, 1)[0].contiguous();
   for (size_t step = 1; step < halvings_.size(); ++step) {
     const size_t kept = halvings_[step];
     const size_t passed = halvings_[step - 1] - kept;
-    const char* const current = step == 1 ? terms : partials;
+    const Region current = step == 1 ? terms : partial_sums;
     const Runs near = blocks(current, 0, passed);
-    Runs sums = blocks(partials, 0, passed);
+    Runs sums = blocks(partial_sums, 0, passed);
     char* const room = memory_.scratch(Scratch::Incoming, near[0].size() + near[1].size());
     const Runs theirs{Region(room, near[0].size()), Region(room + near[0].size(), near[1].size())};
     exchange_runs(waiter, (me_ + kept) % size(), blocks(current, kept, passed),
@@ -233,12 +233,12 @@ void PeerGroup::reduce_scatter(Waiter& waiter, const Reduction& reduction, const
     if (kept == 1 && output.size() == own_bytes && output.contiguous()) sums[0] = output;
     own = sums[0].contiguous();
     for (const size_t run : {0, 1}) {
-      if (near[run].size() > 0) {
-        memory_.combine(reduction, near[run].contiguous(), theirs[run].contiguous(),
-                        sums[run].contiguous(), near[run].size());
-      }
+      near[run].for_each([&](const char* mine, size_t at, size_t bytes) {
+        memory_.combine(reduction, mine, theirs[run].contiguous() + at, sums[run].contiguous() + at,
+                        bytes);
+      });
       memory_.copy(blocks(current, passed, kept - passed)[run],
-                   blocks(partials, passed, kept - passed)[run]);
+                   blocks(partial_sums, passed, kept - passed)[run]);
     }
   }
   memory_.write_result(reduction, own, output);

@@ -38,11 +38,11 @@ class PeerGroup {
 
   // Reduces `terms` into the finished `output`, and overwrites `partials`, which may be the terms.
   // The first and the last step move most, and so each hides some work.
-  void allreduce(Waiter& waiter, const Reduction& reduction, const char* terms, char* partials,
+  void allreduce(Waiter& waiter, const Reduction& reduction, Region terms, char* partials,
                  Region output, const Meanwhile& first = {}, const Meanwhile& last = {});
 
   // Likewise. Block i is bounds[i] to bounds[i + 1], in elements, and member i receives it.
-  void reduce_scatter(Waiter& waiter, const Reduction& reduction, const char* terms, char* partials,
+  void reduce_scatter(Waiter& waiter, const Reduction& reduction, Region terms, char* partials,
                       const std::vector<size_t>& bounds, Region output,
                       const Meanwhile& first = {});
 

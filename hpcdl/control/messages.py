@@ -39,6 +39,8 @@ class RankInfo(_Struct):
     machine: str
     alias: str = ""
     decisions: Optional[Decisions] = None
+    has_mpi_threads: bool = False
+    """MPI_THREAD_MULTIPLE, which the MPI's own collectives need on every rank."""
 
 
 class Listening(_Struct):

@@ -117,10 +117,11 @@ def test_mpi4py_imported_first_gives_communicators_and_may_finalize(with_mpi4py,
     assert halves == ([0, 2], [1], [0, 2])
 
 
-def test_a_single_threaded_mpi_warns_once_and_works(with_mpi4py):
-    source = """
+@pytest.mark.parametrize("single", [[0, 1], [1]])
+def test_a_single_threaded_mpi_warns_once_and_works(with_mpi4py, single):
+    source = f"""
         import mpi4py
-        mpi4py.rc.thread_level = "single"
+        mpi4py.rc.thread_level = "single" if RANK in {single} else "multiple"
         from mpi4py import MPI
         init()
         handles = [hpcdl.allreduce_async(np.ones(30_000), op=hpcdl.Sum) for _ in range(9)]
@@ -128,8 +129,8 @@ def test_a_single_threaded_mpi_warns_once_and_works(with_mpi4py):
     """
     job = with_mpi4py("mpich", 2, source, {"HPCDL_MPI_COLLECTIVES": "always"}, nodes="ab")
     assert job.results == [18, 18]
-    assert job.output.count("calls from one thread only") == 1
-    assert job.output.count("hpcdl's own algorithms run") == 1
+    assert job.output.count("calls from one thread only") == (0 in single)
+    assert job.output.count(f"rank {single[0]} lacks, so hpcdl's own algorithms run") == 1
 
 
 def test_init_after_mpi4py_has_finalized_is_an_error_and_no_crash(with_mpi4py):

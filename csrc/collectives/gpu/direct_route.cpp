@@ -28,9 +28,10 @@ void DirectRoute::allreduce(Waiter& waiter, const Reduction& reduction, Region i
                             Region output) {
   const size_t window = memory_.tensor_window(reduction.dtype);
   for (size_t at = 0; at < input.size(); at += window) {
-    char* const partials =
-        memory_.partials_of(reduction, input.slice(at, window), Scratch::Partials);
-    by_cross_group_.allreduce(waiter, reduction, partials, partials, output.slice(at, window));
+    const Region part = input.slice(at, window);
+    char* const partials = memory_.partials_of(reduction, part, Scratch::Partials);
+    const Region terms(partials, Memory::partial_bytes(reduction.dtype, part.size()));
+    by_cross_group_.allreduce(waiter, reduction, terms, partials, output.slice(at, window));
   }
 }
 
@@ -42,7 +43,8 @@ void DirectRoute::reducescatter(Waiter& waiter, const Reduction& reduction,
     char* const partials = memory_.partials_of(reduction, joined(pieces).all(), Scratch::Partials);
     std::vector<size_t> bounds = bounds_of(pieces);
     for (size_t& bound : bounds) bound /= info(reduction.dtype).bytes;
-    by_rank_.reduce_scatter(waiter, reduction, partials, partials, bounds, output.slice(at, piece));
+    const Region terms(partials, bounds.back() * element_bytes(reduction.dtype, Form::Partial));
+    by_rank_.reduce_scatter(waiter, reduction, terms, partials, bounds, output.slice(at, piece));
   }
 }
 

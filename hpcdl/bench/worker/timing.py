@@ -18,7 +18,7 @@ Call = Callable[[], object]
 # DDP rebuilds its buckets in its second step.
 _WARM_UP_CALLS = 2
 _SCREENING_TRIALS = 4
-_FEWEST_TRIALS = 7
+FEWEST_TRIALS = 7
 
 
 class WrongResultError(Exception):
@@ -65,27 +65,17 @@ def time_interleaved(
     calls: Mapping[Variant, Call | SingleCalls],
     world: World,
     plan: Plan,
-    prepare: Mapping[str, Call] = {},
 ) -> dict[Variant, list[float]]:
     """Each variant's seconds per call in every trial, on the slowest rank.
 
     That is the median of `SingleCalls`, and the mean of a loop over any other call.
-    A library's entry in `prepare` is called, untimed, before each of its trials.
     """
-
-    def trial(who: Variant, count: int) -> Trial:
-        prepare.get(who.library, lambda: None)()
-        world.barrier()
-        if isinstance(work := calls[who], SingleCalls):
-            return _time_singly(work, count, world)
-        return _time_loop(work, count, world)
-
-    counts = {who: _calls_per_trial(partial(trial, who), plan) for who in calls}
+    counts = {who: calls_per_trial(work, world, plan) for who, work in calls.items()}
     seconds: dict[Variant, list[float]] = {who: [] for who in calls}
     same_on_every_rank, spent = random.Random(0), 0.0
     for number in range(1, plan.trials + 1):
         for who in same_on_every_rank.sample(list(seconds), len(seconds)):
-            elapsed, call_seconds = trial(who, counts[who])
+            elapsed, call_seconds = run_trial(calls[who], counts[who], world)
             seconds[who].append(call_seconds)
             spent += elapsed
         is_slow = plan.case_seconds is not None and spent > plan.case_seconds
@@ -93,7 +83,7 @@ def time_interleaved(
             is_slow and _SCREENING_TRIALS // 2 <= number < _SCREENING_TRIALS
         ):
             seconds = {who: own for who, own in seconds.items() if not _is_beaten(who, seconds)}
-        if is_slow and number >= _FEWEST_TRIALS:
+        if is_slow and number >= FEWEST_TRIALS:
             break
     return seconds
 
@@ -120,7 +110,15 @@ def _is_beaten(who: Variant, seconds: Mapping[Variant, list[float]]) -> bool:
     return any(all(map(operator.lt, times, seconds[who])) for times in own_forms)
 
 
-def _calls_per_trial(trial: Callable[[int], Trial], plan: Plan) -> int:
+def run_trial(work: Call | SingleCalls, count: int, world: World) -> Trial:
+    world.barrier()
+    if isinstance(work, SingleCalls):
+        return _time_singly(work, count, world)
+    return _time_loop(work, count, world)
+
+
+def calls_per_trial(work: Call | SingleCalls, world: World, plan: Plan) -> int:
+    trial = partial(run_trial, work, world=world)
     if min(trial(1).elapsed for _ in range(_WARM_UP_CALLS)) > 8 * plan.trial_seconds:
         return 1
     count = 1

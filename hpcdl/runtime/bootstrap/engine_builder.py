@@ -6,6 +6,7 @@ import abc
 import contextlib
 import secrets
 import socket
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Callable
@@ -16,6 +17,7 @@ from hpcdl.common.errors import InitError
 from hpcdl.control.messages import Decisions, RankInfo
 from hpcdl.control.secondary_failure import Reporter
 from hpcdl.runtime.bootstrap.node_meeting import Links, NodeMeeting
+from hpcdl.runtime.mpi import THREAD_MULTIPLE
 from hpcdl.runtime.session import Session
 
 
@@ -81,14 +83,25 @@ def gather_layout(
     tuning: dict[str, int],
     secret: bytes = b"",
     names: Sequence[str] = (),
-    mpi_collectives: str = "never",
+    mpi_thread_level: int | None = None,
 ) -> Layout:
     """`secret` is what the ranks share already. `names` are the launcher's, for their hosts."""
-    proposal = Decisions(secrets.token_bytes(32), settings.TRANSPORT.get(), tuning, mpi_collectives)
-    own = RankInfo(socket.gethostname(), settings.HOSTNAME.get(), None if rank else proposal)
-    ranks = gather(own)
+    table = "never" if mpi_thread_level is None else settings.MPI_COLLECTIVES.get()
+    proposal = Decisions(secrets.token_bytes(32), settings.TRANSPORT.get(), tuning, table)
+    names_of_host = socket.gethostname(), settings.HOSTNAME.get()
+    ranks = gather(
+        RankInfo(*names_of_host, None if rank else proposal, mpi_thread_level == THREAD_MULTIPLE)
+    )
     decided = ranks[0].decisions
     assert decided
+    lacking = [peer for peer, each in enumerate(ranks) if not each.has_mpi_threads]
+    if lacking and rank == 0 and table != "never":
+        warnings.warn(
+            f"HPCDL_MPI_COLLECTIVES needs MPI_THREAD_MULTIPLE, which rank {lacking[0]} lacks, so "
+            "hpcdl's own algorithms run. With MVAPICH2, set MV2_ENABLE_AFFINITY=0; with mpi4py, "
+            "leave mpi4py.rc.thread_level alone.",
+            stacklevel=2,
+        )
     nodes = [each.alias or each.machine for each in ranks]
     first_on: dict[str, int] = {}
     first_ranks = [first_on.setdefault(node, peer) for peer, node in enumerate(nodes)]
@@ -102,5 +115,5 @@ def gather_layout(
         decided.tuning,
         [each.machine for each in ranks],
         decided.transport,
-        decided.mpi_collectives,
+        "never" if lacking else decided.mpi_collectives,
     )

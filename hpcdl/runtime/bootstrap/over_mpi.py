@@ -10,13 +10,11 @@ from typing import cast
 import msgspec
 
 from hpcdl import _core
-from hpcdl.common import settings
 from hpcdl.control import handshake, messages
 from hpcdl.control.messages import Listening, Problem
 from hpcdl.control.store import E
 from hpcdl.runtime.bootstrap.engine_builder import Bootstrap, Layout, gather_layout
 from hpcdl.runtime.bootstrap.node_meeting import Links
-from hpcdl.runtime.mpi import THREAD_MULTIPLE
 
 _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 60
@@ -30,17 +28,8 @@ class OverTransport(Bootstrap):
         self.mpi_thread_level, self.mpi_network = level, None if level is None else network
 
     def find_layout(self, tuning: dict[str, int]) -> Layout:
-        table = "never" if self.mpi_thread_level is None else settings.MPI_COLLECTIVES.get()
-        if table != "never" and self.mpi_thread_level != THREAD_MULTIPLE:
-            table = "never"
-            if self._rank == 0:
-                warnings.warn(
-                    "HPCDL_MPI_COLLECTIVES needs MPI_THREAD_MULTIPLE, so hpcdl's own algorithms "
-                    "run. With MVAPICH2, set MV2_ENABLE_AFFINITY=0; with mpi4py, leave "
-                    "mpi4py.rc.thread_level alone.",
-                    stacklevel=2,
-                )
-        return gather_layout(self._rank, self._gather, tuning, mpi_collectives=table)
+        level = self.mpi_thread_level
+        return gather_layout(self._rank, self._gather, tuning, mpi_thread_level=level)
 
     def connect_nodes(
         self, layout: Layout, undo: contextlib.ExitStack

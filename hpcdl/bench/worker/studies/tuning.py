@@ -5,10 +5,11 @@ from __future__ import annotations
 import gc
 import itertools
 import os
+import random
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Union
+from typing import Any, Union
 
 import torch
 
@@ -17,7 +18,7 @@ from ..pytorch.libraries import Hpcdl
 from ..pytorch.models import model_and_batches
 from ..pytorch.training import checked_trainers, step, verify_replicas
 from ..records import append_record
-from ..timing import Call, SingleCalls, Variant, time_interleaved
+from ..timing import FEWEST_TRIALS, Call, SingleCalls, calls_per_trial, run_trial
 from .collectives import checked_collectives
 
 Workload = tuple[Union[Call, SingleCalls], Call]  # What is timed, and a check for afterwards
@@ -29,25 +30,25 @@ def run_plan(plan: Plan, folder: Path) -> None:
     world.init()
     plan.check_world(world.size, world.nodes)
     collective, training = partial(_collective, world), partial(_training, world, plan)
-    cases = [
-        *((CHUNK_BYTES, collective, ("allreduce", size)) for size in plan.sizes_bytes),
-        *((FUSION_BYTES, training, (name,)) for name in plan.models),
-        *(
-            (MPI_COLLECTIVES, collective, case)
-            for case in itertools.product(COLLECTIVES, plan.part_sizes_bytes)
-            if MPI_COLLECTIVES in plan.candidates
-        ),
-    ]
-    for variable, make, case in cases:
+    cases: dict[str, tuple[Callable[..., Workload], list[tuple[Any, ...]]]] = {
+        CHUNK_BYTES: (collective, [("allreduce", size) for size in plan.sizes_bytes]),
+        FUSION_BYTES: (training, [(name,) for name in plan.models]),
+        MPI_COLLECTIVES: (collective, [*itertools.product(COLLECTIVES, plan.part_sizes_bytes)]),
+    }
+    for variable in plan.candidates:
         gc.collect()  # Hooks keep the previous models alive in cycles.
-        seconds = _time_candidates(variable, partial(make, *case), world, plan)
-        append_record(folder, world.rank, "tuning", case=case, variable=variable, trials=seconds)
+        make, own = cases[variable]
+        found = _time_candidates(variable, [partial(make, *case) for case in own], world, plan)
+        for case, trials in zip(own, found):
+            append_record(folder, world.rank, "tuning", case=case, variable=variable, trials=trials)
     world.barrier()
 
 
 def _time_candidates(
-    variable: str, make: Callable[[], Workload], world: Hpcdl, plan: Plan
-) -> dict[str, list[float]]:
+    variable: str, makers: list[Callable[[], Workload]], world: Hpcdl, plan: Plan
+) -> list[dict[str, list[float]]]:
+    """All cases share each `init()`, which uses up one of MPI's few thousand communicators."""
+
     def restart(value: str) -> None:
         defaults = {name: values[0] for name, values in plan.candidates.items()}
         os.environ.update({**defaults, variable: value})
@@ -55,20 +56,28 @@ def _time_candidates(
         world.close()
         world.init()
 
-    def prepare(value: str) -> None:
+    values = plan.candidates[variable]
+    for value in reversed(values):  # Each is checked, and the default comes last.
         restart(value)
-        call = work.call if isinstance(work, SingleCalls) else work
-        call()  # Touches the new shared memory. An optimizer plans its buckets.
-        call()  # Their first use fills the cache of operations.
-
-    for value in plan.candidates[variable]:
-        restart(value)
-        work, verify = make()
-    calls = {Variant(value, ""): work for value in plan.candidates[variable]}
-    before = {value: partial(prepare, value) for value in plan.candidates[variable]}
-    seconds = time_interleaved(calls, world, plan, before)
-    verify()
-    return {who.library: trials for who, trials in seconds.items()}
+        works, checks = zip(*(make() for make in makers))
+    counts = [calls_per_trial(work, world, plan) for work in works]
+    seconds: list[dict[str, list[float]]] = [{value: [] for value in values} for _ in works]
+    same_on_every_rank, spent = random.Random(0), 0.0
+    for number in range(1, plan.trials + 1):
+        for value in same_on_every_rank.sample(values, len(values)):
+            restart(value)
+            for work, count, own in zip(works, counts, seconds):
+                call = work.call if isinstance(work, SingleCalls) else work
+                call()  # Touches the new shared memory. An optimizer plans its buckets.
+                call()  # Their first use fills the cache of operations.
+                elapsed, call_seconds = run_trial(work, count, world)
+                own[value].append(call_seconds)
+                spent += elapsed / len(works)
+        if plan.case_seconds is not None and spent > plan.case_seconds and number >= FEWEST_TRIALS:
+            break
+    for check in checks:
+        check()
+    return seconds
 
 
 def _collective(world: Hpcdl, kind: str, size_bytes: int) -> Workload:
