@@ -118,6 +118,7 @@ bool InlinePayloads::has_room(const Operation& operation, size_t bytes) const {
 
 void InlinePayloads::write(const Operation& operation, std::string& list) const {
   if (layout_.size() == 1 || operation.tensors.empty() || operation.op == ReduceOp::Adasum) return;
+  if (operation.has_many_roots()) return;
   operation.kind == Kind::Allreduce ? write_sum(operation, list) : write_entry(operation, list);
 }
 

@@ -61,6 +61,21 @@ void allgather(const Side& side, Waiter& waiter, Operation& operation) {
   route.allgather(waiter, blocks);
 }
 
+// An allgather of blocks that lie anywhere.
+void broadcast_from_all(const Side& side, Waiter& waiter, Operation& operation) {
+  std::vector<SpanList> lists(operation.splits.size());
+  auto tensor = operation.tensors.begin();
+  for (size_t member = 0; member < lists.size(); ++member) {
+    for (const auto end = tensor + operation.splits[member]; tensor != end; ++tensor) {
+      if (side.takes(*tensor)) lists[member].add(Region(tensor->output, tensor->bytes()));
+    }
+  }
+  const std::vector<Region> blocks = regions_of(lists);
+  Route& route = side.route_for(Kind::Allgather, longest(blocks));
+  operation.ran_in_mpi |= &route == side.mpi;
+  route.allgather(waiter, blocks);
+}
+
 void exchange_splits(Communicator& host, Waiter& waiter, Operation& operation) {
   struct Split {
     int64_t rows, all_rows, is_even;
@@ -170,7 +185,7 @@ size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>
         adasums[reduction].push_back({input, output});
       } else if (kind == Kind::Allreduce) {
         reductions[reduction].add(*operation, input, output);
-      } else if (kind == Kind::Broadcast) {
+      } else if (kind == Kind::Broadcast && !operation->has_many_roots()) {
         const auto root =
             std::lower_bound(layout.ranks.begin(), layout.ranks.end(), operation->peer);
         broadcasts[root - layout.ranks.begin()].add(*operation, input, output);
@@ -178,8 +193,10 @@ size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>
         reducescatter(side, waiter, *operation, tensor);
         ++passes;
       } else {
-        kind == Kind::Allgather ? allgather(side, waiter, *operation)
-                                : alltoall(side, waiter, *operation);
+        const auto run = kind == Kind::Allgather  ? allgather
+                         : kind == Kind::Alltoall ? alltoall
+                                                  : broadcast_from_all;
+        run(side, waiter, *operation);
         ++passes;
         break;  // that was the whole group
       }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "common/text.h"
 
@@ -106,6 +107,12 @@ void validate(Operation& operation, const std::vector<int>& set_ranks, int my_ra
   }
   if (kind == Kind::Allreduce && operation.tensors.size() > 1) validate_outputs_apart(operation);
   if (kind == Kind::Alltoall) validate_splits(operation, static_cast<int64_t>(set_ranks.size()));
+  if (operation.has_many_roots() &&
+      (operation.splits.size() != set_ranks.size() ||
+       std::accumulate(operation.splits.begin(), operation.splits.end(), size_t{0}) !=
+           operation.tensors.size())) {
+    refuse(operation, "the splits do not give each tensor one root");
+  }
   if ((kind == Kind::Broadcast || is_message(kind)) &&
       !std::binary_search(set_ranks.begin(), set_ranks.end(), operation.peer)) {
     refuse(operation, "rank " + std::to_string(operation.peer) +

@@ -128,7 +128,9 @@ struct Operation {
   double postscale = 1;
   int peer = 0;  // as a world rank: the root of a broadcast, or the other end of a message
   int64_t tag = 0;
-  std::vector<int64_t> splits;           // of an alltoall, in rows
+  // Of an alltoall, in rows. A broadcast with splits has every member for a root: each in turn
+  // gives so many of its tensors, in place.
+  std::vector<int64_t> splits;
   std::vector<int64_t> expected_splits;  // the rows from each member, if `output` is for just those
 
   std::optional<GpuWork> gpu;
@@ -171,6 +173,8 @@ struct Operation {
     if (timeouts.own == Clock::duration::zero() || start == start.max()) return std::nullopt;
     return start;
   }
+
+  bool has_many_roots() const { return kind == Kind::Broadcast && !splits.empty(); }
 
   // For messages, such as "allreduce 'loss'".
   std::string label() const;

@@ -24,12 +24,15 @@ std::string number_text(double number) {
 // Ordered so that two lists line up as far as their first difference.
 std::vector<Trait> traits_of(const Operation& operation) {
   constexpr const char* kDevices[] = {"CPU", "CUDA", "ROCm"};
-  std::vector<Trait> traits{{"operations", name_of(operation.kind)},
-                            {"numbers of tensors", std::to_string(operation.tensors.size())},
-                            {"reduction ops", name_of(operation.op)},
-                            {"prescale factors", number_text(operation.prescale)},
-                            {"postscale factors", number_text(operation.postscale)},
-                            {"root ranks", std::to_string(operation.peer)}};
+  std::vector<Trait> traits{
+      {"operations", name_of(operation.kind)},
+      {"numbers of tensors", std::to_string(operation.tensors.size())},
+      {"reduction ops", name_of(operation.op)},
+      {"prescale factors", number_text(operation.prescale)},
+      {"postscale factors", number_text(operation.postscale)},
+      {"root ranks", operation.has_many_roots()
+                         ? "all, with " + shape_text(operation.splits) + " tensors"
+                         : std::to_string(operation.peer)}};
   for (size_t index = 0; index < operation.tensors.size(); ++index) {
     const Tensor& tensor = operation.tensors[index];
     const std::string which =
@@ -49,6 +52,10 @@ void write_signature(const Operation& operation, std::string& signature) {
   put(signature, operation.kind, operation.name.has_value());
   if (operation.name) put_text(signature, *operation.name);
   put(signature, operation.op, operation.prescale, operation.postscale, operation.peer);
+  if (operation.kind == Kind::Broadcast) {
+    put(signature, static_cast<uint32_t>(operation.splits.size()));
+    for (const int64_t count : operation.splits) put(signature, count);
+  }
   for (const Tensor& tensor : operation.tensors) {
     put(signature, tensor.dtype, tensor.device.type, static_cast<uint32_t>(tensor.shape.size()));
     for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
@@ -66,6 +73,8 @@ OperationPtr read_signature(std::string_view signature) {
   operation->prescale = reader.get<double>();
   operation->postscale = reader.get<double>();
   operation->peer = reader.get<int>();
+  if (operation->kind == Kind::Broadcast) operation->splits.resize(reader.get<uint32_t>());
+  for (int64_t& count : operation->splits) count = reader.get<int64_t>();
   while (!reader.at_end()) {
     Tensor& tensor = operation->tensors.emplace_back();
     tensor.dtype = reader.get<DType>();

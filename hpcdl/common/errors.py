@@ -7,6 +7,10 @@ class InitError(ValueError):
     """`init()` could not bring the ranks together."""
 
 
+class ShardedStateError(ValueError):
+    """A sharded optimizer's whole state was needed, and only a part was at hand."""
+
+
 class CollectiveError(RuntimeError):
     """An operation failed."""
 

@@ -150,6 +150,8 @@ class Change(_Struct):
     """The driver wants a new world, because ranks are to be ADDED or REMOVED."""
 
     change: int
+    leaving: list[int] = []
+    """The ranks of this world that will not be in the next."""
 
 
 class Broken(_Struct):

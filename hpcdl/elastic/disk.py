@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
@@ -12,6 +13,8 @@ from typing import Any, NoReturn, Protocol
 
 import cloudpickle
 
+from hpcdl.common.errors import ShardedStateError
+from hpcdl.elastic.handlers import StateHandler
 from hpcdl.runtime.api import lifecycle
 from hpcdl.runtime.ops.agreement import on_any_rank
 from hpcdl.runtime.ops.objects import broadcast_object
@@ -26,6 +29,7 @@ class Committed(Protocol):
 
     _commits: int
 
+    def _sharded_handlers(self) -> list[StateHandler]: ...
     def commit_contents(self) -> Any: ...
     def load_commit_contents(self, contents: Any) -> None: ...
 
@@ -54,9 +58,8 @@ class CommitFile:
             raise ValueError(f"cannot keep the state in {self.path}: {problem}") from failure
         return None if size is None else int(size)
 
-    def write_if_due(self, state: Committed) -> None:
-        if time.monotonic() >= self._due:
-            self.write(state)
+    def is_due(self) -> bool:
+        return lifecycle.rank() == 0 and time.monotonic() >= self._due
 
     def write_and_leave(self, state: Committed) -> NoReturn:
         """After Slurm's warning: the batch script requeues a job that ends in this way."""
@@ -67,7 +70,9 @@ class CommitFile:
         raise SystemExit(0)
 
     def write(self, state: Committed) -> None:
-        """A failure only warns: raising would cost each rank 0 in turn, and the state with them."""
+        """All ranks call it. A failure only warns: raising would cost each rank 0 in turn."""
+        for handler in state._sharded_handlers():
+            handler.gather_commit()
         if lifecycle.rank() != 0 or self._written == state._commits:
             return
         try:
@@ -87,7 +92,7 @@ class CommitFile:
             raise ValueError("its folder is not writable")
         if not self.path.exists():
             # A state that cannot be written says so now, before any work is at stake.
-            with open(os.devnull, "wb") as nowhere:
+            with open(os.devnull, "wb") as nowhere, contextlib.suppress(ShardedStateError):
                 cloudpickle.dump(state.commit_contents(), nowhere)
             return None
         saved = checkpoints.read(pickle.load, self.path)

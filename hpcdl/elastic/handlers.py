@@ -58,6 +58,16 @@ class StateHandler(Restorable):
     def pool_gradients(self) -> None:
         """All ranks call it before `save()`, if any has local gradients."""
 
+    def is_sharded(self) -> bool:
+        """Whether each rank has only a part of the value. If so, all call the next two."""
+        return False
+
+    def replicate(self, leaving: list[int]) -> None:
+        """Before `save()`. Gives each part to a second rank, which is not one of those."""
+
+    def gather_commit(self) -> None:
+        """Before rank 0's `commit_contents()`."""
+
 
 class StateDictHandler(StateHandler):
     """For whatever has `state_dict()` and `load_state_dict()`, such as a scheduler."""

@@ -208,14 +208,23 @@ class _Attempts:
         if not is_first or saved_size not in (None, len(ranks)):
             state.on_reset()
         if any(each.needs_sync or each.commits != newest for each in ranks):
-            state._source = source
             try:
-                state.sync()
-            finally:
-                state._source = 0
+                self._sync_from(source)
+            except StateLostError:  # a shard, on all ranks alike
+                if state._file is None or state._file.load(state) is None:
+                    raise
+                state.on_reset()
+                self._sync_from(0)
         state.save()  # with what the callbacks did, and whether or not a program's sync() saves
         state._commits = self._commits_at_start = newest + 1
         _process.has_been_synced = True
+
+    def _sync_from(self, source: int) -> None:
+        self._state._source = source
+        try:
+            self._state.sync()
+        finally:
+            self._state._source = 0
 
     def _gather_status(self) -> list[_RankStatus]:
         """Also gives up on a failure that repeats though no rank is lost."""
@@ -224,8 +233,9 @@ class _Attempts:
         failure_weight = self._failure_weight + weight if weight and self._failure else 0
         started_late = driver_link.world() is not None and driver_link.link().started_late
         came_late = started_late and not _process.has_been_synced
+        needs_sync = self._needs_sync or bool(self._state._sharded_handlers())
         own = _RankStatus(
-            _process.id, self._function, commits, self._needs_sync, came_late, failure_weight
+            _process.id, self._function, commits, needs_sync, came_late, failure_weight
         )
         ranks: list[_RankStatus] = allgather_object(own, "hpcdl.elastic.status")
         members = {each.process for each in ranks}

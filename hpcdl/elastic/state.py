@@ -60,13 +60,13 @@ class State(Restorable):
 
     def commit(self) -> None:
         """Saves the state, and then acts as `check_host_updates()`. All ranks call it."""
-        on_disk = self._file is not None and self._commits > 0
-        flags = [bool(driver_link.pending_change()), on_disk and preemption.job_was_warned()]
-        changes, warned = self._save_together(flags)
-        if on_disk and self._file is not None:
-            if warned:
-                self._file.write_and_leave(self)
-            self._file.write_if_due(self)
+        file = self._file if self._commits else None
+        flags = [bool(file and preemption.job_was_warned()), bool(file and file.is_due())]
+        changes, warned, is_due = self._save_together(flags)
+        if file is not None and warned:
+            file.write_and_leave(self)
+        if file is not None and is_due:
+            file.write(self)
         if changes:
             raise InterruptAfterCommit(skip_sync=True)
 
@@ -79,21 +79,29 @@ class State(Restorable):
     def _all_handlers(self) -> list[StateHandler]:
         return []
 
+    def _sharded_handlers(self) -> list[StateHandler]:
+        return [each for each in self._all_handlers() if each.is_sharded()]
+
     def _syncs_from_any_rank(self) -> bool:
         """A `sync()` written for Horovod broadcasts from rank 0."""
         syncing: list[Restorable] = [self, *self._all_handlers()]
         return all(type(each).sync.__module__.startswith("hpcdl.") for each in syncing)
 
     def _save_together(self, flags: list[bool]) -> list[bool]:
-        """Returns which flags any rank has set. As a rule, that is the only allreduce."""
+        """Returns whether ranks are to change, and which flags any rank has set."""
         handlers = self._all_handlers()
         has_local = any(handler.has_local_gradients() for handler in handlers)
-        must_pool, *agreed = on_any_rank([has_local, *flags], "elastic.commit")
+        own = [has_local, bool(driver_link.pending_change()), *flags]
+        must_pool, *agreed = on_any_rank(own, "elastic.commit")  # as a rule, the only allreduce
         if must_pool:
             local = [handler.has_local_gradients() for handler in handlers]
             for handler, pools in zip(handlers, on_any_rank(local, "elastic.gradients")):
                 if pools:
                     handler.pool_gradients()
+        if sharded := self._sharded_handlers():
+            leaving = _leaving_ranks() if agreed[0] else []
+            for handler in sharded:
+                handler.replicate(leaving)
         # Nothing communicates from here on, so a lost rank cannot leave half a commit.
         self.save()
         if self._commits:
@@ -212,6 +220,12 @@ class ObjectState(State):
             return copy.deepcopy(value)
         except Exception as error:
             raise ValueError(f"state.{name} cannot be copied for a commit: {error}") from error
+
+
+def _leaving_ranks() -> list[int]:
+    known = driver_link.leaving_ranks()
+    flags = on_any_rank([rank in known for rank in range(lifecycle.size())], "elastic.leaving")
+    return [rank for rank, leaves in enumerate(flags) if leaves]
 
 
 def _members(handler: StateHandler) -> list[StateHandler]:

@@ -39,6 +39,10 @@ def pending_change() -> int:
     return _link.change if _link else 0
 
 
+def leaving_ranks() -> list[int]:
+    return _link.leaving if _link else []
+
+
 def world() -> NewWorld | None:
     return _link.world if _link else None
 
@@ -51,6 +55,7 @@ class DriverLink:
         self.started_late = False
         """Whether this process joined a job that was already running."""
         self.change = 0
+        self.leaving: list[int] = []
         self.reporter = Reporter(folder, worker)
         self._worker = worker
         self._store: Store | None = None
@@ -113,7 +118,7 @@ class DriverLink:
                 self.reporter.report(message.root_cause)
             self._answers.put(InitError(message.reason))
         elif isinstance(message, messages.Change):
-            self.change = message.change
+            self.leaving, self.change = message.leaving, message.change
         elif isinstance(message, messages.Broken):
             self._break(message.reason, message.stops)
         elif message is None and not self._is_leaving:
@@ -129,7 +134,7 @@ class DriverLink:
         self._store = Store(
             rank, len(new.hosts), lambda entry: self.send(messages.Contribution(entry, generation))
         )
-        self.change, self._engine, self._loss = 0, None, None
+        self.change, self.leaving, self._engine, self._loss = 0, [], None, None
         self._answers.put((new, self._store))
 
     def _break(self, reason: str, stops: bool) -> None:

@@ -19,7 +19,10 @@ from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training.consistency import digest, with_names
 from hpcdl.torch.consistency import bits_of
 from hpcdl.torch.nested_optimizers import listed_parameters, load_in_place, omitted_state
-from hpcdl.torch.state_dicts import broadcast_state_dict, device_of, replace_each
+from hpcdl.torch.sharding.shard import Outline
+from hpcdl.torch.sharding.sharding import sharded_in, shards_of, sharing_ranks
+from hpcdl.torch.sharding.transfer import outlined, resharded
+from hpcdl.torch.state_dicts import broadcast_state_dict, device_of, find_each, replace_each
 from hpcdl.torch.tensors import operations
 
 _EXTRA_STATE = "._extra_state"
@@ -125,6 +128,9 @@ def broadcast_optimizer_state(
     own = optimizer.state_dict() if is_root else None
     contents = (own, omitted_state(optimizer, own)) if is_root else None
     device = device_of(listed_parameters(optimizer))
+    contents = outlined(contents)
     received = broadcast_state_dict(contents, root_rank, device, "optimizer state", process_set)
-    if not is_root:
+    if find_each(received, Outline):
+        received = resharded(received, shards_of(optimizer), sharing_ranks(optimizer), process_set)
+    if sharded_in(optimizer) or not is_root:
         load_in_place(optimizer, *received)

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from hpcdl.runtime.process_sets import ProcessSet, global_process_set
 from hpcdl.runtime.training import consistency
+from hpcdl.torch.nested_optimizers import is_sharded, nest_of
 
 
 def check_consistency(
@@ -18,11 +19,12 @@ def check_consistency(
 ) -> None:
     """Raises `DriftError` on all members if a parameter or the optimizer's state differs.
 
-    `model` is a module, whose buffers may differ, or a dictionary or list of tensors.
+    `model` is a module, whose buffers may differ, or a dictionary or list of tensors. A sharded
+    optimizer has no state that two ranks share.
     """
     is_module = isinstance(model, torch.nn.Module)
     named = consistency.with_names(dict(model.named_parameters()) if is_module else model)
-    if optimizer is not None:
+    if optimizer is not None and not any(map(is_sharded, nest_of(optimizer))):
         names = {id(value): name for name, value in named}
         parameters = (each for group in optimizer.param_groups for each in group["params"])
         for index, parameter in enumerate(parameters):

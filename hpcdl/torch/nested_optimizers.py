@@ -11,6 +11,7 @@ from hpcdl.torch.state_dicts import replace_each
 
 OmittedState = list[dict[int, Any]]
 """For each optimizer in a nest, its `state` by parameter. None if `state_dict()` has the entry."""
+_SHARDED = -1  # the key of a sharded one's own `state_dict()`
 
 
 def listed_parameters(optimizer: Any) -> list[Tensor]:
@@ -24,6 +25,10 @@ def is_optimizer(value: object) -> bool:
         and hasattr(value, "param_groups")
         and hasattr(value, "__dict__")
     )
+
+
+def is_sharded(optimizer: Any) -> bool:
+    return vars(optimizer).get("_sharding") is not None
 
 
 def nest_of(optimizer: Any) -> list[Any]:
@@ -55,8 +60,10 @@ def omitted_state(optimizer: Any, state_dict: Any) -> OmittedState:
 
     saved = tensors_in(state_dict)
     return [
-        {at: unless_saved(state.get(each, {})) for at, each in parameters.items()}
-        for state, parameters in _states(nest)
+        {_SHARDED: member.state_dict()}
+        if is_sharded(member)
+        else {at: unless_saved(state.get(each, {})) for at, each in parameters.items()}
+        for member, (state, parameters) in zip(nest, _states(nest))
     ]
 
 
@@ -65,6 +72,9 @@ def load_in_place(optimizer: Any, state_dict: Any, omitted: OmittedState) -> Non
     nest = nest_of(optimizer)
     before = [(vars(each), dict(vars(each))) for each in nest]
     optimizer.load_state_dict(state_dict)
+    for member, entries in zip(nest, omitted):
+        if _SHARDED in entries:
+            member.load_state_dict(entries[_SHARDED])
     for attributes, earlier in before:
         for name, old in earlier.items():
             new = attributes.get(name)
@@ -88,6 +98,8 @@ def _states(nest: list[Any]) -> Iterator[tuple[dict[Any, Any], dict[int, Tensor]
     places = {id(each): at for at, each in enumerate(listed_parameters(nest[0]))}
     for optimizer in nest:
         state, listed = vars(optimizer).get("state"), listed_parameters(optimizer)
+        if any(is_sharded(each) and each.state is state for each in nest):
+            listed = []
         parameters = {places[id(each)]: each for each in listed if id(each) in places}
         yield (state if isinstance(state, dict) else {}), parameters
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Callable
@@ -30,6 +30,10 @@ from hpcdl.torch.reduction.adasum import UpdateReducer
 from hpcdl.torch.reduction.parameters import Slot
 from hpcdl.torch.reduction.reducer import GradientReducer
 from hpcdl.torch.reduction.sending import Sender
+from hpcdl.torch.sharding.shard import Shard
+from hpcdl.torch.sharding.sharding import Sharding
+from hpcdl.torch.sharding.suitability import is_elementwise, refuse_unless_shardable
+from hpcdl.torch.sharding.transfer import gathered
 
 Closure = Callable[[], Any]
 
@@ -43,6 +47,9 @@ class _Options:
     compression: Any
     predivide_factor: float
     sparse_as_dense: bool
+    shard: bool = False
+    first_name: str = ""
+    """In `named_parameters`, since an optimizer made from a set has its own order on each rank."""
 
     def make_reducer(self) -> GradientReducer | UpdateReducer:
         timing = self.passes_per_step, self.wait_in_backward
@@ -56,6 +63,7 @@ class _DistributedOptimizer(Optimizer):
     """Stands before the wrapped optimizer's class, and shares that optimizer's attributes."""
 
     _reducer: GradientReducer | UpdateReducer
+    _sharding: Sharding | None
     _wrapped_with: _Options
     _adopted: list[Tensor]
     _skips_synchronize: bool
@@ -129,7 +137,9 @@ class _DistributedOptimizer(Optimizer):
         if not self._skips_synchronize or any(reducer.is_unfinished() for reducer in reducers):
             for reducer in reducers:
                 reducer.synchronize()
-        if closure is None:
+        if self._sharding is not None:
+            loss = self._step_own_shard(self._sharding, local_step, closure, *args, **kwargs)
+        elif closure is None:
             loss = local_step(*args, **kwargs)
         else:
             searching = [each for each in nest_of(self) if isinstance(each, torch.optim.LBFGS)]
@@ -138,6 +148,47 @@ class _DistributedOptimizer(Optimizer):
         for reducer in reducers:
             reducer.note_step()
         return loss
+
+    def _step_own_shard(
+        self, sharding: Sharding, step: Any, closure: Closure | None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if closure is not None:  # first, while the optimizer lists all parameters
+            with torch.enable_grad():
+                loss = self._synchronizing(closure, False)()
+            args = lambda: loss, *args
+        with sharding.stepping(self):
+            return step(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """With `shard=True` it has this rank's part, for `save_checkpoint` or to be loaded here."""
+        own = super().state_dict(*args, **kwargs)
+        if self._sharding is None:
+            return own
+        self._adopt_parameters()
+        return self._sharding.state_dict(self, own)
+
+    def gather_state_dict(self) -> dict[str, Any] | None:
+        """All members call it. The first gets an ordinary optimizer's, and the others None."""
+        if not self._reducer.has_peers():
+            return self.state_dict()
+        first = self.process_set.ranks[0]
+        if self._sharding is None:
+            return self.state_dict() if session.current().rank == first else None
+        whole: dict[str, Any] | None
+        whole = gathered(self.state_dict(), [self._own_shard()], first, self.process_set)
+        return whole
+
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if self._sharding is None:
+            return super().load_state_dict(state_dict, *args, **kwargs)
+        self._adopt_parameters()
+        with self._sharding.loading(self, state_dict) as own:
+            return super().load_state_dict(own, *args, **kwargs)
+
+    def _own_shard(self) -> Shard:
+        assert self._sharding is not None
+        self._adopt_parameters()
+        return self._sharding.shard(self, super().state_dict())
 
     @never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -160,7 +211,11 @@ class _DistributedOptimizer(Optimizer):
         vars(plain).update({key: value for key, value in vars(self).items() if key not in own})
         self._adopt_parameters()
         options = replace(self._wrapped_with, passes_per_step=self.backward_passes_per_step)
-        return _wrap, (plain, options, list(self._reducer.labels.values()))
+        arguments = plain, options, list(self._reducer.labels.values())
+        if self._sharding is None:
+            return _wrap, arguments
+        plain.state = defaultdict(dict)
+        return _wrap, (*arguments, self.state_dict())
 
     def _adopt_parameters(self) -> None:
         """Follows `param_groups`, which programs change directly."""
@@ -253,17 +308,24 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     *,
     wait_in_backward: bool = True,
+    shard: bool = False,
 ) -> _DistributedOptimizer:
     """Returns an optimizer of the same class that steps with all ranks' gradients.
 
     Gradients are final when the last of `backward_passes_per_step` returns; with
     `wait_in_backward=False`, after `synchronize()`. `groups` and `num_groups` are checked, but
-    hpcdl makes its own buckets.
+    hpcdl makes its own buckets. With `shard`, each rank steps only its share of the parameters,
+    and keeps only that share's state.
     """
     _check_optimizer(optimizer)
     check_reduction(op, gradient_predivide_factor, process_set)
     check_groups(num_groups, groups, torch.is_tensor)
+    if shard:
+        if op == Adasum:
+            raise ValueError("shard=True cannot take op=Adasum, where each rank steps everything")
+        refuse_unless_shardable(optimizer)
     names = _names_by_id(optimizer, named_parameters)
+    keys = dict.fromkeys(map(id, listed_parameters(optimizer)))
     options = _Options(
         process_set,
         checked_passes(backward_passes_per_step),
@@ -272,19 +334,29 @@ def DistributedOptimizer(
         compression,
         gradient_predivide_factor,
         sparse_as_dense,
+        bool(shard),
+        next((name for key, name in names.items() if key in keys), ""),
     )
-    keys = dict.fromkeys(map(id, listed_parameters(optimizer)))
     return _wrap(optimizer, options, [names.get(key, f"#{n}") for n, key in enumerate(keys)])
 
 
-def _wrap(optimizer: Optimizer, options: _Options, labels: list[str]) -> _DistributedOptimizer:
+def _wrap(
+    optimizer: Optimizer, options: _Options, labels: list[str], state_dict: Any = None
+) -> _DistributedOptimizer:
     """Saved optimizers refer to this function and to `_Options` by name."""
     wrapped = _distributed_twin(optimizer)
     wrapped._wrapped_with, wrapped._skips_synchronize = options, False
     wrapped._adopted = listed_parameters(optimizer)
     wrapped._reducer = options.make_reducer()
-    wrapped._reducer.take_over(dict(zip(dict.fromkeys(map(Slot.of, wrapped._adopted)), labels)))
+    slots = dict.fromkeys(map(Slot.of, wrapped._adopted))
+    wrapped._reducer.take_over(dict(zip(slots, labels)), options.first_name)
     wrapped._reducer.look_for_parameters = functools.partial(_adopt_if_alive, weakref.ref(wrapped))
+    wrapped._sharding = None
+    if options.shard:
+        wrapped._sharding = Sharding(wrapped._reducer, is_elementwise(type(optimizer)))
+        optimizer.__class__ = type(wrapped)  # or its state_dict() would pass for the whole
+    if state_dict is not None:
+        wrapped.load_state_dict(state_dict)
 
     # Such a scheduler has put its own step into that dictionary, where it would hide the class's.
     wrapped._tracked_step = vars(wrapped).pop("step", None)

@@ -22,6 +22,8 @@ class _Blank:
     """Stands for a tensor while the rest of a state dict travels as a pickle."""
 
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """A fused optimizer takes its state to lie as the parameter does."""
     dtype: torch.dtype
     is_cpu: bool
 
@@ -48,6 +50,18 @@ def replace_each(value: Any, kind: type, replacement: Callable[[Any], Any]) -> A
     return value
 
 
+def find_each(value: Any, kind: type) -> list[Any]:
+    """What `replace_each` would replace. A container may hold itself."""
+    found, seen, unvisited = [], set(), [value]
+    while unvisited:
+        if isinstance(each := unvisited.pop(), kind):
+            found.append(each)
+        elif (isinstance(each, dict) or type(each) in (list, tuple)) and id(each) not in seen:
+            seen.add(id(each))
+            unvisited += reversed(list(each.values()) if isinstance(each, dict) else each)
+    return found
+
+
 def broadcast_state_dict(
     value: Any, root_rank: int, device: torch.device, name: str, process_set: ProcessSet
 ) -> Any:
@@ -58,13 +72,15 @@ def broadcast_state_dict(
     def take_out(tensor: Tensor) -> Any:
         if not is_plain(tensor):
             return tensor.detach().cpu()
-        tensors.append(tensor.detach())
-        return _Blank(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
+        strides = torch.empty_like(tensor, device="meta").stride()
+        tensors.append(_in_order_of(strides, tensor.detach()))
+        return _Blank(tuple(tensor.shape), strides, tensor.dtype, tensor.is_cpu)
 
     def make_room(blank: _Blank) -> Tensor:
         place = "cpu" if blank.is_cpu else device
-        tensors.append(torch.empty(blank.shape, dtype=blank.dtype, device=place))
-        return tensors[-1]
+        room = torch.empty_strided(blank.shape, blank.strides, dtype=blank.dtype, device=place)
+        tensors.append(_in_order_of(blank.strides, room))
+        return room
 
     outline = replace_each(value, Tensor, take_out) if is_root else None
     outline = broadcast_object(outline, root_rank, name, process_set)
@@ -75,6 +91,10 @@ def broadcast_state_dict(
         if group:
             operations.broadcast(group, root_rank, name, process_set, BLOCKING, True, False)
     return received
+
+
+def _in_order_of(strides: tuple[int, ...], tensor: Tensor) -> Tensor:
+    return tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def test_adasum_goes_from_4_ranks_to_3_to_5_and_failed_steps_leave_no_trace(jobs
     assert len(results) == 5 and all(each == results[0] for each in results), jobs.output()
     assert results[0][:8] == [4, 4, 4, 3, 3, 3, 3, 3] and results[0][-1] == 5
 
-    for name in ("adam", "accumulating", "summing", "seldom", "large", "adasum"):
+    for name in ("adam", "accumulating", "summing", "seldom", "large", "sharded", "adasum"):
         assert len(jobs.results(name)) == 3, jobs.output()
         assert len(list(jobs.folder.glob(f"event.{name}.*"))) == (3 if name == "large" else 5)
     assert jobs.results("to two") == [[3] * 5 + [2] * 3] * 2, jobs.output()

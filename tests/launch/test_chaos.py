@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import framework_variables
-from support.training import IMPATIENT
+from support.training import IMPATIENT, SHARDED_TRAINER
 
 SIZE = 4
 
@@ -31,13 +31,16 @@ def resources(pid):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize(("between_ranks", "faults"), [("memory", 14), ("gloo", 4)])
+@pytest.mark.parametrize(("between_ranks", "faults"), [("memory", 14), ("gloo", 4), ("shards", 6)])
 def test_training_outlasts_random_faults(training, between_ranks, faults):
     faults = int(os.environ.get("TEST_FAULTS", faults))
     chance = random.Random(int(os.environ.get("TEST_SEED", 9)))
     variables = {}
     if between_ranks == "gloo":
         variables = {"TEST_NODE_EACH": 1, **framework_variables("torch")}
+    if between_ranks == "shards":  # two faults at once may take both copies of one
+        variables = {"HPCDL_ELASTIC_CHECKPOINT": "state", "HPCDL_ELASTIC_CHECKPOINT_SECONDS": 1}
+        variables.update(command=SHARDED_TRAINER, **framework_variables("torch"))
     slots = SIZE
     training.offer(f"localhost:{slots}")
     training.start("--min-np 1 --host-discovery-script discover", **IMPATIENT, **variables)

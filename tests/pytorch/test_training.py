@@ -21,6 +21,8 @@ MODULES = (
     "wrappers",
     "buckets",
     "drift",
+    "sharding",
+    "sharded_state",
     "programs",
 )
 NAMES = [

@@ -124,14 +124,14 @@ def test_a_checkpoint_keeps_its_permissions(tmp_path, mode):
 
 def test_shards_are_not_saved_as_if_they_were_whole(shell):
     program = """
-import hpcdl, hpcdl.torch as hvd, pytest, torch, torch.distributed as dist
+import argparse, hpcdl, hpcdl.torch as hvd, pytest, torch, torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 dist.init_process_group("hpcdl")
 mesh = init_device_mesh("cpu", (2,))
 shard = torch.nn.Parameter(DTensor.from_local(torch.ones(2), mesh, [Shard(0)]))
-for front_end in (hpcdl, hvd):
+for front_end, state in ((hpcdl, {"weight": shard}), (hvd, argparse.Namespace(weight=shard))):
     with pytest.raises((ValueError, OSError), match="rank 0"):
-        front_end.save_checkpoint({"weight": shard}, "state")
+        front_end.save_checkpoint(state, "state")
     assert front_end.load_checkpoint("state") is None
 hvd.save_checkpoint(DTensor.from_local(torch.ones(2), mesh, [Replicate()]), "state")
 assert hvd.load_checkpoint("state").to_local().tolist() == [1, 1]

@@ -14,6 +14,7 @@ from support.ranks import ON_RANK
 TIMEOUT_SECONDS = 120
 IMPATIENT = {"HOROVOD_GLOO_TIMEOUT_SECONDS": 2}
 TRAINER = [sys.executable, str(ON_RANK / "elastic_trainer.py")]
+SHARDED_TRAINER = [sys.executable, str(ON_RANK / "sharded_trainer.py")]
 
 
 def is_running(pid):

@@ -57,7 +57,7 @@ class ElasticDriver(MultiHostDriver):
         self._unformed: set[Worker] = set()
         self._newcomers: set[Worker] = set()
         """Of the last world."""
-        self._change = 0
+        self._change = messages.Change(0)
         watches = not settings.STALL_CHECK_DISABLE.get(plan.environment)
         self._stall_warning = watches and settings.STALL_WARNING_SECONDS.get(plan.environment)
         self._stall_shutdown = watches and settings.STALL_SHUTDOWN_SECONDS.get(plan.environment)
@@ -220,9 +220,10 @@ class ElasticDriver(MultiHostDriver):
         # A rank that has called init() of its own accord also needs the others to.
         shrinks = len(staying) < len(members) or any(each.ready_since for each in staying)
         change = messages.ADDED if grows else messages.REMOVED if shrinks else 0
-        if change > self._change:
-            self._change = change
-            self._tell(self._members, messages.Change(change))
+        leaving = [rank for rank, each in enumerate(members) if each not in staying]
+        if (news := messages.Change(max(change, self._change.change), leaving)) != self._change:
+            self._change = news
+            self._tell(self._members, news)
 
     def _evict_latecomers(self, starting: list[Worker], waiting: list[Worker]) -> None:
         for worker in starting:
@@ -267,7 +268,7 @@ class ElasticDriver(MultiHostDriver):
         self._newcomers, self._awaited = set(workers) - self._members.keys(), []
         self._idle_seconds = 0
         self._announce(workers)
-        self._unformed, self._change, self._failures = set(workers), 0, []
+        self._unformed, self._change, self._failures = set(workers), messages.Change(0), []
 
     def _give_up(self, reason: str, after_seconds: float = 0) -> None:
         if self._verdict is None:

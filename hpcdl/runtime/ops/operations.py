@@ -255,6 +255,15 @@ class Operations(ABC, Generic[T]):
             BROADCAST, process_set, urgency, name, described, alive, finish, on_done, peer=root
         )
 
+    def share(self, by_member: list[list[T]], name: str, process_set: ProcessSet) -> None:
+        """Broadcasts each member's tensors in place, all in one blocking pass."""
+        tensors = [tensor for own in by_member for tensor in own]
+        described, alive, finish = self._same_shape(tensors, True, False)
+        submit(
+            BROADCAST, process_set, BLOCKING, name, described, alive, finish, None,
+            peer=process_set.ranks[0], splits=list(map(len, by_member)),
+        )  # fmt: skip
+
     def allgather(
         self,
         tensors: Sequence[T],

@@ -24,7 +24,8 @@ class Pickler(pickle.Pickler):
         if "ShardedTensor" in kinds or ("DTensor" in kinds and _is_spread(value)):
             raise ValueError(
                 "the state has a tensor that is sharded over the ranks, and save_checkpoint would "
-                "keep rank 0's shard alone; save it with torch.distributed.checkpoint"
+                "keep rank 0's shard alone. That of hpcdl.torch takes DTensors in dictionaries, "
+                "lists and tuples; save others with torch.distributed.checkpoint"
             )
         return NotImplemented
 
@@ -49,15 +50,21 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Any:
 def save_with(
     dump: Callable[[Any, BinaryIO], None], state: Any, path: str | os.PathLike[str]
 ) -> None:
-    failure = None
+    on_rank_0(lambda: write(dump, state, path), path)
+
+
+def on_rank_0(action: Callable[[], Any], path: str | os.PathLike[str]) -> Any:
+    """Returns on all ranks once it has run, or raises on all. The others get None."""
+    result = failure = None
     if own_rank() == 0:
         try:
-            write(dump, state, path)
+            result = action()
         except Exception as error:
             failure = error
     # Also keeps the other ranks from exiting, and so ending the job, before the file is safe.
     if on_any_rank([failure is not None], "save_checkpoint", or_torch=True)[0]:
         raise failure or OSError(f"rank 0 could not save the checkpoint {path}")
+    return result
 
 
 def load_with(load: Callable[[BinaryIO], Any], path: str | os.PathLike[str]) -> Any:

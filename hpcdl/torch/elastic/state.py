@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hpcdl.common.errors import ShardedStateError
+from hpcdl.elastic.errors import StateLostError
 from hpcdl.elastic.handlers import (
     SamplerStateHandler,
     StateDictHandler,
@@ -21,13 +23,17 @@ from hpcdl.runtime.api import lifecycle
 from hpcdl.runtime.process_sets import global_process_set
 from hpcdl.torch.elastic import gradients, snapshots
 from hpcdl.torch.elastic.sampler import ElasticSampler
+from hpcdl.torch.elastic.shards import ShardCopies
 from hpcdl.torch.nested_optimizers import (
     is_optimizer,
     listed_parameters,
     load_in_place,
     omitted_state,
 )
-from hpcdl.torch.state_dicts import broadcast_state_dict, device_of, replace_each
+from hpcdl.torch.sharding.shard import Outline
+from hpcdl.torch.sharding.sharding import sharded_in, shards_of, sharing_ranks
+from hpcdl.torch.sharding.transfer import gathered, outlined, resharded
+from hpcdl.torch.state_dicts import broadcast_state_dict, device_of, find_each, replace_each
 
 __all__ = [
     "ModelStateHandler",
@@ -56,10 +62,13 @@ class _TensorsHandler(StateHandler):
         self._write(self._saved)
 
     def sync(self) -> None:
-        device, name = device_of(self._parameters()), "hpcdl.elastic.state"
-        received = broadcast_state_dict(self._read(), self.source, device, name, global_process_set)
+        received = self._broadcast()
         if lifecycle.rank() != self.source:
             self._write(received)
+
+    def _broadcast(self) -> Any:
+        device, name = device_of(self._parameters()), "hpcdl.elastic.state"
+        return broadcast_state_dict(self._read(), self.source, device, name, global_process_set)
 
     def commit_contents(self) -> Any:
         return replace_each(self._saved, Tensor, lambda tensor: tensor.detach().cpu())
@@ -114,7 +123,60 @@ class OptimizerStateHandler(_TensorsHandler):
 
     def __init__(self, value: Any) -> None:
         self._first_groups = len(value.param_groups)
+        self._copies = ShardCopies()
+        self._versions: list[int] = []
+        """Of the shards that belong to the commit, which itself has only their outlines."""
+        self._has_replicated = False
+        self._gathered: Any = None
         super().__init__(value)
+
+    def save(self) -> None:
+        super().save()
+        shards, before = shards_of(self.value), self._versions
+        if not self._has_replicated:
+            self._copies.keep(shards)
+        self._versions = [each.outline.version for each in shards]
+        if self._versions != before:
+            self._copies.forget_all_but(before + self._versions)
+        self._has_replicated, self._gathered = False, None
+
+    def restore(self) -> None:
+        self._has_replicated = False
+        self._write(replace_each(self._saved, Outline, lambda each: self._copies.own(each.version)))
+
+    def sync(self) -> None:
+        if not self.is_sharded():
+            return super().sync()
+        received = self._broadcast()
+        if versions := {each.version for each in find_each(received, Outline)}:
+            held = self._copies.all_of(versions) + shards_of(self.value)
+            try:
+                received = resharded(received, held, sharing_ranks(self.value), global_process_set)
+            except ShardedStateError as error:
+                raise StateLostError(
+                    f"{error}: both ranks that kept a shard of it have been lost; to survive that, "
+                    "use state.keep_on_disk() or set HPCDL_ELASTIC_CHECKPOINT"
+                ) from None
+        self._write(received)
+        self._copies.replicate(shards_of(self.value))
+
+    def is_sharded(self) -> bool:
+        return bool(sharded_in(self.value))
+
+    def replicate(self, leaving: list[int]) -> None:
+        self._copies.forget_all_but(self._versions)
+        self._copies.replicate(shards_of(self.value), leaving)
+        self._has_replicated = True
+
+    def gather_commit(self) -> None:
+        held = list(map(self._copies.own, self._versions))
+        self._gathered = gathered(self._saved, held, 0, global_process_set)
+
+    def commit_contents(self) -> Any:
+        contents, self._gathered = self._gathered or self._saved, None
+        if find_each(contents, Outline):
+            raise ShardedStateError("the commit has only this rank's shard of the optimizer")
+        return replace_each(contents, Tensor, lambda tensor: tensor.detach().cpu())
 
     def has_local_gradients(self) -> bool:
         return gradients.is_accumulating(self.value)
@@ -138,8 +200,8 @@ class OptimizerStateHandler(_TensorsHandler):
             unused = gradients.copied(self.value)
         own = self.value.state_dict()
         return {
-            "optimizer": own,
-            "omitted": omitted_state(self.value, own),
+            "optimizer": outlined(own),
+            "omitted": outlined(omitted_state(self.value, own)),
             "groups": [{**group, "params": []} for group in self.value.param_groups],
             "gradients": unused,
             "added": self._added(),

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hpcdl.torch.reduction.parameters import Gradients, Slot
+from hpcdl.torch.reduction.parameters import Gradients
 from hpcdl.torch.tensors import read_plain
 
+K = TypeVar("K")
 _storage_of: Any = getattr(torch._C, "_storage_address", None)
 _count_users: Any = getattr(torch._C, "_storage_Use_Count", None)
 
@@ -32,8 +33,7 @@ def make_writable(gradients: Gradients) -> list[int]:
 
     Autograd may hand on a view of any tensor. Slices of the program's own buffer may stay.
     """
-    storages, plain = sole_storages(gradients), read_plain(gradients.values())
-    unfit = set() if plain and not plain.overlap() else _overlapping(gradients)
+    storages, unfit = sole_storages(gradients), overlapping(gradients)
     if 0 in storages:
         unfit.update(slot for slot, sole in zip(gradients, storages) if slot.is_new and not sole)
     for slot in unfit:
@@ -41,14 +41,16 @@ def make_writable(gradients: Gradients) -> list[int]:
     return sole_storages(gradients) if unfit else storages
 
 
-def _overlapping(gradients: Gradients) -> set[Slot]:
+def overlapping(by_key: dict[K, Tensor]) -> set[K]:
     """Those that overlap themselves, or one that starts earlier."""
-    tensors = gradients.values()
+    tensors = by_key.values()
+    if not tensors or ((plain := read_plain(tensors)) and not plain.overlap()):
+        return set()
     spans = np.array([each.nbytes if each.is_contiguous() else _span(each) for each in tensors])
     starts = np.fromiter(map(Tensor.data_ptr, tensors), np.int64)
     order, found = starts.argsort(), spans < 0
     found[order[1:]] |= starts[order][1:] < np.maximum.accumulate((starts + spans)[order])[:-1]
-    return set(compress(gradients, found))
+    return set(compress(by_key, found & (spans != 0)))
 
 
 def _span(tensor: Tensor) -> int:

@@ -114,7 +114,7 @@ class Voter(ABC):
         """False on a non-member, in a world of one, and after shutdown."""
         return self.process_set._queue is not None and len(self.process_set.ranks) > 1
 
-    def take_over(self, labels: dict[Slot, str]) -> None:
+    def take_over(self, labels: dict[Slot, str], first_name: str) -> None:
         """Begins as the owner of these slots."""
         older = next(iter(labels)).owner if labels else None
         if (
@@ -125,7 +125,8 @@ class Voter(ABC):
             self.adopt(older.labels)
             self._succeed(older)
         else:
-            self._identity = Identity(self.process_set, next(iter(labels.values()), ""))
+            first = first_name or next(iter(labels.values()), "")
+            self._identity = Identity(self.process_set, first)
             self.adopt(labels)
 
     def _succeed(self, older: Voter) -> None:

@@ -181,6 +181,7 @@ def failures_everywhere():
         "summing": {"passes": 4, "op": hvd.Sum},
         "seldom": {"passes": 2, "commits_every": 3, "wait_in_backward": False},
         "large": {"kind": "large"},
+        "sharded": {"kind": "adam", "shard": True, "passes": 2, "clips": True, "commits_every": 3},
         "adasum": {"kind": "plain", "op": hvd.Adasum, "passes": 2, "commits_every": 2},
     }
     for name, options in setups.items():
@@ -194,7 +195,7 @@ def failures_everywhere():
     size = 3
     scenario("to two", lose_rank_0, passes=4, op=hvd.Sum)
     size = 2
-    scenario("to one", lose_rank_0, passes=4, clips=True)
+    scenario("to one", lose_rank_0, passes=4, clips=True, shard=True)
 
 
 adasum_from_4_to_3_to_5()

@@ -46,6 +46,7 @@ class Program:
             "sparse_as_dense": sparse and self.chance(0.5),
             "optimizers": self.optimizers,
             "op": self.op,
+            "shard": self.chance(0.4),
             "wait_in_backward": self.wait,
             "backward_passes_per_step": self.passes,
         }

@@ -18,7 +18,7 @@ WORKER = os.environ["HPCDL_WORKER"]
 SAMPLES, BATCH = 101, 3
 FEATURES = np.random.default_rng(0).integers(0, 1000, (SAMPLES, 5000)).astype(np.float64)
 if "TEST_NODE_EACH" in os.environ:
-    os.environ["HPCDL_HOSTNAME"] = f"node-of-{WORKER}"
+    os.environ["HPCDL_HOSTNAME"] = f"node{int(WORKER) // int(os.environ['TEST_NODE_EACH'])}"
     # sitecustomize freezes the import's garbage, which holds the importing frames. If those were
     # init()'s, the first engine would pass for a leak.
     import torch  # noqa: F401
@@ -79,15 +79,16 @@ def train(state):
             return
 
 
-hpcdl.init()
-state = State(
-    weights=np.zeros(FEATURES.shape[1]),
-    uses=np.zeros(SAMPLES, int),
-    all_uses=np.zeros(SAMPLES, int),
-    sampler=elastic.ElasticSampler(range(SAMPLES)),
-    epoch=0,
-    steps=0,
-)
-elastic.run_fn(train, initialize_again)(state)
-assert (state.weights == state.all_uses @ FEATURES).all(), "weights and samples disagree"
-publish("result", weights=hashlib.sha256(state.weights).hexdigest(), epochs=state.epoch)
+if __name__ == "__main__":
+    hpcdl.init()
+    state = State(
+        weights=np.zeros(FEATURES.shape[1]),
+        uses=np.zeros(SAMPLES, int),
+        all_uses=np.zeros(SAMPLES, int),
+        sampler=elastic.ElasticSampler(range(SAMPLES)),
+        epoch=0,
+        steps=0,
+    )
+    elastic.run_fn(train, initialize_again)(state)
+    assert (state.weights == state.all_uses @ FEATURES).all(), "weights and samples disagree"
+    publish("result", weights=hashlib.sha256(state.weights).hexdigest(), epochs=state.epoch)

@@ -1,0 +1,1 @@
+"""Shards an optimizer: each rank steps, and keeps the state of, a part of the parameters."""
