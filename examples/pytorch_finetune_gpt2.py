@@ -1,8 +1,10 @@
-"""Fine-tunes GPT-2 on a text file, with DDP or FSDP2 on the hpcdl backend.
+"""Fine-tunes GPT-2 on a text file, with DDP, FSDP2 or a sharded optimizer.
 
     pip install transformers
     hpcdl run -np 2 python examples/pytorch_finetune_gpt2.py book.txt
     hpcdl run -np 2 python examples/pytorch_finetune_gpt2.py book.txt --fsdp --output tuned
+    hpcdl submit -N 2 -t 30 --requeue -- \\
+        python examples/pytorch_finetune_gpt2.py book.txt --shard --checkpoint saved
 
 Compute nodes are often offline. Fetch the model on a login node, and give --model its folder:
 
@@ -21,9 +23,9 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
-import hpcdl.torch as hvd  # torch 2.5 and later would find the backend without it
+import hpcdl.torch as hvd
 
 # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
 BYTE_ORDER_MARKS = {
@@ -48,7 +50,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--encoding", help="default: UTF-8, UTF-16, UTF-32 or Windows-1252")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--output", type=Path, help="a folder for the tuned model")
-    parser.add_argument("--fsdp", action="store_true", help="shard with FSDP2 in place of DDP")
+    parser.add_argument("--checkpoint", type=Path, help="resume from here, on any number of ranks")
+    in_place_of_ddp = parser.add_mutually_exclusive_group()
+    in_place_of_ddp.add_argument("--fsdp", action="store_true", help="shard the model with FSDP2")
+    in_place_of_ddp.add_argument("--shard", action="store_true", help="shard the optimizer")
     parser.add_argument("--epochs", type=positive, default=3)
     parser.add_argument("--batch-size", type=positive, default=4, help="of each rank")
     parser.add_argument("--block-size", type=positive, default=128, help="tokens in a sample")
@@ -118,9 +123,10 @@ def shard(model: Any, device: torch.device) -> Any:
     return fully_shard(model, mesh=mesh)
 
 
-def train(model: Any, blocks: Tensor, device: torch.device, arguments: argparse.Namespace) -> None:
+def train(model: Any, blocks: Tensor, device: torch.device, arguments: argparse.Namespace) -> bool:
+    """Returns False if it has stopped for a requeue."""
     data = TensorDataset(blocks)
-    sampler: DistributedSampler[Any] = DistributedSampler(data)
+    sampler = hvd.elastic.ElasticSampler(data)  # it resumes within an epoch, at any size
     loader = DataLoader(
         data,
         batch_size=arguments.batch_size,
@@ -130,23 +136,49 @@ def train(model: Any, blocks: Tensor, device: torch.device, arguments: argparse.
         persistent_workers=arguments.workers > 0,
         pin_memory=torch.cuda.is_available(),
     )
-    optimizer = torch.optim.AdamW(model.parameters(), arguments.lr)
+    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), arguments.lr)
+    if arguments.shard:
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), shard=True)
+    parts = {"model": getattr(model, "module", model), "optimizer": optimizer, "sampler": sampler}
+    if arguments.checkpoint:
+        resume(parts, arguments)
     model.train()
-    for epoch in range(arguments.epochs):
+    for epoch in range(sampler.epoch, arguments.epochs):
         sampler.set_epoch(epoch)
         total = torch.zeros((), device=device)
         for step, (batch,) in enumerate(loader, 1):
+            if arguments.checkpoint and hvd.preempted():
+                checkpoint(parts, arguments)
+                return False
             tokens = batch.to(device, non_blocking=True)
             optimizer.zero_grad()
             loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
+            sampler.record_batch(step, len(tokens))
             total += loss.detach() * len(tokens)
             if step % 10 == 0:
                 report(f"  step {step}/{len(loader)}: loss on rank 0 {loss.item():.4f}")
         dist.all_reduce(total, dist.ReduceOp.AVG)
         report(f"epoch {epoch + 1}/{arguments.epochs}: loss {total / len(sampler):.4f}")
+        sampler.set_epoch(epoch + 1)
+        if arguments.checkpoint:
+            checkpoint(parts, arguments)
+    return True
+
+
+def checkpoint(parts: dict[str, Any], arguments: argparse.Namespace) -> None:
+    state = {name: part.state_dict() for name, part in parts.items()}
+    hvd.save_checkpoint(state, arguments.checkpoint)
+
+
+def resume(parts: dict[str, Any], arguments: argparse.Namespace) -> None:
+    if saved := hvd.load_checkpoint(arguments.checkpoint, whole=not arguments.fsdp):
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+        sampler = parts["sampler"]
+        report(f"resuming in epoch {sampler.epoch + 1}, after {sampler.processed_num} blocks")
 
 
 def save(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -187,10 +219,11 @@ def fine_tune(arguments: argparse.Namespace) -> None:
         torch.cuda.set_device(device)
     if arguments.fsdp:
         wrapped = shard(model, device)  # which moves only this rank's shards to the GPU
+    elif arguments.shard:
+        hvd.broadcast_parameters(wrapped := model.to(device), root_rank=0)
     else:
         wrapped = nn.parallel.DistributedDataParallel(model.to(device))
-    train(wrapped, blocks, device, arguments)
-    if arguments.output:
+    if train(wrapped, blocks, device, arguments) and arguments.output:
         save(model, tokenizer, arguments.output)
 
 

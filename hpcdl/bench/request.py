@@ -24,7 +24,7 @@ DEFAULT_STEPS = ("wide", "deep")
 DEFAULT_PARTS = ("allreduce", "steps")
 EXTRA_PARTS = (
     *("memory", "collectives", "reductions", "timeline", "waiting"),
-    *("startup", "growth", "scale", "recovery"),
+    *("startup", "growth", "scale", "recovery", "sharding"),
 )
 PARTS = (*DEFAULT_PARTS, *EXTRA_PARTS)
 

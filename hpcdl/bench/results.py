@@ -13,8 +13,10 @@ from hpcdl.bench.worker.plan import (
     COPY,
     FLOAT32_BYTES,
     NO_COMMUNICATION,
+    SHARDED,
     SUMS,
     TIMELINE,
+    ZERO,
     input_elements,
 )
 from hpcdl.bench.worker.records import Record
@@ -36,6 +38,8 @@ def join_records(
         "allreduce": _rows("bytes", _of_kind("allreduce", own), _of_kind("allreduce", horovod)),
         "steps": _rows("model", _of_kind("step", own), _of_kind("step", horovod)),
         "step_memory": _step_memory(_of_kind("step_memory", own)),
+        "sharding": list(map(_sharding, _of_kind("sharding", own))),
+        "shard_memory": _shard_memory(_of_kind("shard_memory", own)),
         "collectives": [
             _collective(record, request)
             for kind in COLLECTIVES
@@ -119,6 +123,24 @@ def _step_memory(records: list[Record]) -> list[Results]:
             "peak_bytes": {},
         }
         rows.setdefault(record["case"], new)["peak_bytes"][record["library"]] = record["peak_bytes"]
+    return list(rows.values())
+
+
+def _sharding(record: Record) -> Results:
+    timings = record["timings"]
+    own = timings[SHARDED]["trials"]
+    others = (who for who in (NO_COMMUNICATION, "hpcdl", ZERO) if who in timings)
+    ratios = {who: paired_ratio(timings[who]["trials"], own) for who in others}
+    sent = record["sent_by_a_node"]
+    return {"model": record["case"], "timings": timings, "ratios": ratios, "sent_by_a_node": sent}
+
+
+def _shard_memory(records: list[Record]) -> list[Results]:
+    rows: dict[int, Results] = {}
+    for record in records:
+        row = rows.setdefault(record["ranks"], {"model": record["case"], "ranks": record["ranks"]})
+        for figure in ("state_bytes", "peak_bytes"):
+            row.setdefault(figure, {})[record["library"]] = record[figure]
     return list(rows.values())
 
 

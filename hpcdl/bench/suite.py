@@ -15,12 +15,13 @@ from hpcdl.bench.job import BenchError, Launcher, job_folder, rank_environment
 from hpcdl.bench.recovery import measure_recovery
 from hpcdl.bench.request import GPU_PEERS, Request
 from hpcdl.bench.results import Results, join_records
-from hpcdl.bench.worker.plan import BACKEND, MULTI_WORKER, NO_COMMUNICATION
+from hpcdl.bench.worker.plan import BACKEND, MULTI_WORKER, NO_COMMUNICATION, SHARDED
 from hpcdl.bench.worker.records import Record
 
 OnProgress = Callable[[str], None]
 
 _WORLDS, _QUICK_WORLDS = [2, 4, 8, 16, 32, 64, 128, 256], [2, 4, 8]
+_SHARDED_WORLDS = [1, 2, 4, 8]
 
 
 def run_suite(request: Request, on_progress: OnProgress) -> Results:
@@ -31,6 +32,7 @@ def run_suite(request: Request, on_progress: OnProgress) -> Results:
     with job_folder(shared=bool(request.hosts)) as links:
         launcher_name, own = _measure_hpcdl(request, links, absent, on_progress)
         own += _measure_step_memory(request, links, on_progress)
+        own += _measure_sharding(request, links, on_progress)
         own += _count_link_bytes(request, links, on_progress)
     horovod = _measure_horovod(request, absent, on_progress)
     own += _measure_on_this_host(request, on_progress) + _count_at_scale(request, on_progress)
@@ -100,6 +102,23 @@ def _measure_step_memory(request: Request, links: Path, on_progress: OnProgress)
         for library in libraries:
             plan = replace(single.plan([library], ["memory"]), program="studies.step_memory")
             records += launchers.for_hpcdl(request, links).measure(plan, on_progress)
+    return records
+
+
+def _measure_sharding(request: Request, links: Path, on_progress: OnProgress) -> list[Record]:
+    """The times in one job, and a job on this host for each peak of memory."""
+    if "sharding" not in request.parts:
+        return []
+    peers = ["gloo"] if "gloo" in request.peers else []
+    models = ["deep"] if request.quick else ["deep", "wide"]
+    timed = replace(request, sizes_bytes=[], models=models)
+    plan = replace(timed.plan(["hpcdl", *peers]), program="studies.sharding")
+    records = launchers.for_hpcdl(request, links).measure(plan, on_progress)
+    for ranks in [2] if request.quick else _SHARDED_WORLDS:
+        local = replace(timed, ranks=ranks, hosts=[], models=[], part_models=models[-1:])
+        for library in (SHARDED, *peers):
+            plan = replace(local.plan([library], ["sharding"]), program="studies.step_memory")
+            records += launchers.hpcdl_run(ranks).measure(plan, on_progress)
     return records
 
 

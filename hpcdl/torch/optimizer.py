@@ -174,8 +174,8 @@ class _DistributedOptimizer(Optimizer):
         first = self.process_set.ranks[0]
         if self._sharding is None:
             return self.state_dict() if session.current().rank == first else None
-        whole: dict[str, Any] | None
-        whole = gathered(self.state_dict(), [self._own_shard()], first, self.process_set)
+        held = [self._own_shard()]
+        whole: dict[str, Any] | None = gathered(self.state_dict(), held, first, self.process_set)
         return whole
 
     def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

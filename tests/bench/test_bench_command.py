@@ -133,7 +133,7 @@ def test_the_other_parts_are_measured_and_shown():
     require(importlib.util.find_spec("mpi4py"), "needs mpi4py")
     output = bench(
         *("--json", "--sizes", "64K", "--peers", "gloo,mpi4py"),
-        *("--parts", "collectives,reductions,timeline,waiting,startup,growth,scale"),
+        *("--parts", "collectives,reductions,timeline,waiting,startup,growth,scale,sharding"),
         *("--mpi-home", conda_prefix("mpich")),
     )
     results = json.loads(output)
@@ -148,8 +148,13 @@ def test_the_other_parts_are_measured_and_shown():
     assert [row["work"] for row in results["growth"]] == ["optimizer", "async", "bytes"]
     assert all(row["amounts"][1] == 10 * row["amounts"][0] for row in results["growth"])
     assert [world["ranks"] for world in results["scale"]["worlds"]] == [2, 4, 8]
+    assert set(results["sharding"][0]["ratios"]) == {"hpcdl", "zero", "no_communication"}
+    state = results["shard_memory"][0]["state_bytes"]
+    assert state["hpcdl_sharded"] < 0.55 * state["gloo"]
     text = " ".join(shown(results).split())
     for words in (
+        "with ZeRO",
+        "Peak, sharded",
         "Adasum",
         "The timeline changes",
         "a new name",

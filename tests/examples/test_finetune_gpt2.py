@@ -43,8 +43,10 @@ def outputs(request, run_examples, tmp_path_factory):
         if data is not None:
             (folder / name).write_bytes(data)
         runs[name] = [folder / name, *tiny, "--workers", int(name == "utf-8")]
-    for name, options in {"ddp": [], "fsdp": ["--fsdp"]}.items():
+    for name, options in {"ddp": [], "fsdp": ["--fsdp"], "shard": ["--shard"]}.items():
         runs[name] = [*runs["notepad"], *options, "--output", folder / name]
+        resuming = [*runs["notepad"], *options, "--checkpoint", folder / f"{name}.saved"]
+        runs[f"half {name}"], runs[f"resumed {name}"] = [*resuming, "--epochs", 1], resuming
         runs[f"after {name}"] = [*runs["notepad"], "--model", folder / name]
     runs["no model"] = [*runs["notepad"], "--model", folder]
     if any(item.name == "test_the_loss_of_distilgpt2_falls" for item in request.session.items):
@@ -64,10 +66,13 @@ def test_how_the_text_was_saved_does_not_matter(outputs, name):
     assert losses(outputs[name]) == losses(outputs["utf-8"])
 
 
-def test_fsdp_trains_and_saves_what_ddp_does(outputs):
-    assert losses(outputs["fsdp"]) == pytest.approx(losses(outputs["ddp"]), abs=2e-3)
-    assert losses(outputs["after fsdp"]) == pytest.approx(losses(outputs["after ddp"]), abs=2e-3)
+@pytest.mark.parametrize("name", ["fsdp", "shard"])
+def test_sharding_trains_and_saves_what_ddp_does(outputs, name):
+    for run in ("{}", "after {}", "half {}", "resumed {}"):
+        own, expected = (losses(outputs[run.format(each)]) for each in (name, "ddp"))
+        assert own and own == pytest.approx(expected, abs=2e-3)
     assert losses(outputs["after ddp"])[0] < losses(outputs["ddp"])[-1]
+    assert "resuming in epoch 2" in outputs[f"resumed {name}"]
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -144,7 +144,8 @@ def test_what_cannot_be_saved_or_loaded_raises_on_every_rank(run):
 state = train(*build(fully_shard), range(1))
 hvd.save_checkpoint(state, "state")
 partial = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Partial()])
-for value, path in ((state, "data"), (None if RANK else state, "state"), (partial, "state"), ([state, lambda: 0], "state")):
+unfit = [None if RANK else state, partial, [state, lambda: 0]]
+for value, path in [(state, "data"), *((each, "state") for each in unfit)]:
     with raises(Exception):
         hvd.save_checkpoint(value, path)
 check(hvd.load_checkpoint("state"))

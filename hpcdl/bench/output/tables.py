@@ -25,8 +25,10 @@ from hpcdl.bench.worker.plan import (
     PACKED_BYTES,
     PACKED_TENSORS,
     SHARD_BYTES,
+    SHARDED,
     SUMS,
     TIMELINE,
+    ZERO,
 )
 from hpcdl.common.units import format_number, format_seconds, format_size
 
@@ -169,6 +171,35 @@ def _step_memory(rows: Sequence[Results]) -> Output:
     yield _grid(["Model", "Gradients", *headings], map(cells, rows))
 
 
+def _sharding(rows: Sequence[Results]) -> Output:
+    def cells(row: Results) -> list[str]:
+        own = format_seconds(row["timings"][SHARDED]["seconds"])
+        return [row["model"], own, *map(format_estimate, row["ratios"].values())]
+
+    titles = {"hpcdl": "Unsharded", ZERO: "DDP on Gloo with ZeRO", NO_COMMUNICATION: "Alone"}
+    yield "AdamW step with shard=True, and the others' time over it (90% interval)"
+    yield _grid(["Model", "Sharded", *map(titles.__getitem__, rows[0]["ratios"])], map(cells, rows))
+    for row in (each for each in rows if each["sent_by_a_node"]["hpcdl"]):
+        sharded, whole = (row["sent_by_a_node"][who] for who in (SHARDED, "hpcdl"))
+        yield (
+            f"In the {row['model']} step a node sends {sharded:,} bytes, and unsharded {whole:,}: "
+            f"{sharded / whole:.2f}x."
+        )
+
+
+def _shard_memory(rows: Sequence[Results]) -> Output:
+    titles = {SHARDED: "sharded", "gloo": "DDP"}
+    columns = [(kind, who) for kind in ("state", "peak") for who in rows[0]["peak_bytes"]]
+    yield f"A rank's AdamW state, and its peak memory beyond the {rows[0]['model']} model, in MiB"
+    yield _grid(
+        ["Ranks", *(f"{kind.title()}, {titles[who]}" for kind, who in columns)],
+        (
+            [str(row["ranks"]), *(f"{row[f'{k}_bytes'][who] / 2**20:,.1f}" for k, who in columns)]
+            for row in rows
+        ),
+    )
+
+
 def _link(rows: Sequence[Results]) -> Output:
     yield "Bytes that a node sends to the others in one allreduce"
     counts = ((row["bytes"], *row["sent_by_a_node"].values()) for row in rows)
@@ -278,6 +309,8 @@ def _grid(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> Table:
 
 _STUDIES: dict[str, Callable[[Any], Output]] = {
     "step_memory": _step_memory,
+    "sharding": _sharding,
+    "shard_memory": _shard_memory,
     "link": _link,
     "timeline": _timeline,
     "waiting": _waiting,

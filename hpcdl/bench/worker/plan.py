@@ -12,6 +12,7 @@ FLOAT32_BYTES = 4
 LEARNING_RATE = 1e-5
 MULTI_WORKER = "multiworker"  # TensorFlow's MultiWorkerMirroredStrategy
 BACKEND = "hpcdl_backend"  # torch.distributed on hpcdl
+SHARDED, ZERO = "hpcdl_sharded", "zero"  # shard=True, and ZeroRedundancyOptimizer under DDP
 
 # The baselines that do not communicate.
 COPY = "copy"

@@ -120,4 +120,4 @@ def refuse_before_saving() -> None:
             shard.refuse()
         save(obj, *args, **kwargs)
 
-    torch.save = checked_save  # type: ignore[assignment]
+    torch.save = checked_save

@@ -36,6 +36,7 @@ class Sharding:
         self._forms: dict[str, Form] = {}
         self._parameters: dict[str, Tensor] = {}
         """Those that the plan was made for. A label may pass to another."""
+        self._listed: tuple[object, dict[str, Tensor]] = None, {}
         self._loaded: dict[Any, Any] | None = None
         """Until the next step, so that one rank can load a state and broadcast it."""
         self._needs_ranks: set[int] = set()
@@ -91,14 +92,13 @@ class Sharding:
 
     def _named(self) -> dict[str, Tensor]:
         """In the order of the labels. The plan forgets what the optimizer no longer has."""
-        labels = self._reducer.labels
-        named = {labels[slot]: slot.live_parameter() for slot in self._reducer.slots}
-        for label, parameter in list(self._parameters.items()):
-            if named.get(label) is not parameter:
-                del self._plan[label], self._forms[label], self._parameters[label]
-            elif parameter.shape != self._forms[label].shape:
-                raise ShardedStateError(f"{label} has changed its shape since it was sharded")
-        return named
+        labels, slots = self._reducer.labels, self._reducer.slots
+        if slots is not self._listed[0]:
+            self._listed = slots, {labels[slot]: slot.live_parameter() for slot in slots}
+            for label, parameter in list(self._parameters.items()):
+                if self._listed[1].get(label) is not parameter:
+                    del self._plan[label], self._forms[label], self._parameters[label]
+        return self._listed[1]
 
     def _extend(self, new: dict[str, Tensor]) -> None:
         parameters = self._parameters | new
@@ -138,6 +138,8 @@ class Sharding:
         rest, pieces = dict(own["state"]), pieces_of(self._rank, self._plan)
         entries = {label: rest.pop(key, {}) for label, key in keys.items()}
         for label, entry in entries.items():
+            if self._parameters[label].shape != self._forms[label].shape:
+                raise ShardedStateError(f"{label} has changed its shape since it was sharded")
             _, start, stop = pieces.get(label, (0, 0, 0))
             tensors = find_each(entry, Tensor) if len(self._plan[label]) > 1 else []
             fits = all(each.shape in ((), (stop - start,)) for each in tensors)

@@ -81,7 +81,7 @@ def _trial(
     vars(twin).update(copy.deepcopy(own | {"state": defaultdict(dict), "param_groups": []}))
     twin.param_groups = list(groups.values())
 
-    def closure() -> Tensor:
+    def closure() -> Any:
         if not all(map(torch.equal, parameters, starts)):
             raise _NeedsOtherLoss
         return torch.ones(())

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 
+from support import ROOT
 from support.slurm import ON_RANK, on_lab
 
 TRAIN = ("python", ON_RANK / "train.py")
@@ -43,6 +44,27 @@ def test_two_requeues_end_with_the_weights_of_an_unbroken_run(cluster):
         np.testing.assert_array_equal(*weights)
 
     cluster.for_each(launchers, check)
+
+
+@on_lab()
+def test_the_sharded_gpt2_example_goes_on_with_fewer_ranks(cluster):
+    cluster.run(sys.executable, ROOT / "tests/examples/tiny_gpt2.py", "model")
+    (cluster.directory / "text").write_text("The cluster never sleeps.\n" * 400)
+    example = ROOT / "examples" / "pytorch_finetune_gpt2.py"
+    options = "text --model model --block-size 16 --lr 0.01 --epochs 3 --workers 0 --shard"
+    command = ("python", example, *options.split(), "--checkpoint", "saved", "--output", "tuned")
+    flags = ("-N2", "--requeue", "--parsable", "-o", "log")
+    job, log = cluster.submit(*flags, *command).stdout.strip(), cluster.directory / "log"
+    cluster.wait_until(lambda: log.exists() and "step 10/" in log.read_text())
+    cluster.run("scontrol", "hold", job)  # for when it is back in the queue
+    cluster.run("scancel", "--batch", "--signal=USR1", job)
+    cluster.wait_until(lambda: cluster.status(job)[0]["state"] == "PENDING")
+    cluster.run("scontrol", "update", f"JobId={job}", "NumNodes=1-1", "NumTasks=1")
+    cluster.run("scontrol", "release", job)
+    text = cluster.hpcdl("logs", "-f", job).stdout
+    assert re.findall(r"ranks: (\d)", text) == ["2", "1"], text
+    assert "resuming in epoch" in text and "saved in tuned" in text
+    assert re.findall(r"epoch (\d)/3: loss", text) == ["1", "2", "3"]
 
 
 @on_lab()

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import torch
 
-from ..plan import NO_COMMUNICATION, Plan
+from ..plan import NO_COMMUNICATION, SHARDED, Plan
 from ..pytorch.libraries import Gloo, Hpcdl, Trainer, local_trainer
 from ..pytorch.memory import peak_bytes, reset_peak, resident_bytes
 from ..pytorch.models import model_and_batches
 from ..pytorch.training import step, verify_replicas
 from ..records import append_record
 from ..timing import Variant
+from .sharding import adamw, sharded_trainer
 
 _STEPS = 4  # hpcdl and DDP have their final buckets after two.
 _M_MMAP_THRESHOLD, _MAPPED_BYTES = -3, 64 << 10  # See mallopt(3).
@@ -38,6 +39,8 @@ def run_plan(plan: Plan, folder: Path) -> None:
     gloo = None if Gloo.why_absent(world.size) else Gloo(world.rank, world.size, folder)
     if gloo:
         makers[gloo.name] = _default_ddp
+    if has_state := "sharding" in plan.parts:
+        makers = {SHARDED: sharded_trainer, **({gloo.name: _ddp_with_adamw} if gloo else {})}
     torch.manual_seed(0)  # hpcdl reports weights that differ between ranks.
     for make in makers.values():
         step(make(torch.nn.Linear(1, 1)), torch.ones(1))
@@ -56,7 +59,11 @@ def run_plan(plan: Plan, folder: Path) -> None:
             verify_replicas({Variant(library, "default settings"): trainer}, world)
         gradients = sum(each.nbytes for each in model.parameters())
         figures = {"library": library, "peak_bytes": int(peak), "gradient_bytes": gradients}
-        append_record(folder, world.rank, "step_memory", case=name, **figures)
+        if has_state:
+            (state,) = world.maximum([_state_bytes(trainer.optimizer)])
+            figures.update(ranks=world.size, state_bytes=int(state))
+        kind = "shard_memory" if has_state else "step_memory"
+        append_record(folder, world.rank, kind, case=name, **figures)
     else:
         append_record(
             folder, world.rank, "absent", peer=library, reason=Gloo.why_absent(world.size)
@@ -68,3 +75,11 @@ def run_plan(plan: Plan, folder: Path) -> None:
 
 def _default_ddp(model: torch.nn.Module) -> Trainer:
     return local_trainer(torch.nn.parallel.DistributedDataParallel(model))
+
+
+def _ddp_with_adamw(model: torch.nn.Module) -> Trainer:
+    return Trainer(torch.nn.parallel.DistributedDataParallel(model), adamw(model.parameters()))
+
+
+def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    return sum(each.nbytes for entry in optimizer.state.values() for each in entry.values())
