@@ -27,13 +27,16 @@ from hpcdl.torch.state_dicts import find_each
 FORMAT_VERSION = 1
 _VERSION_KEY = "hpcdl_checkpoint_folder"
 INDEX, _TENSORS = "index.pt", "tensors-"
+_SAMPLE = 8  # values
 
 Layout = dict[str, Any]
 """How a DTensor lay on its mesh, in plain values."""
 
 
 def is_needed(state: Any, path: Path) -> bool:
-    return any(map(_is_dtensor, find_each(state, Tensor))) or find(path) is not None
+    return (
+        any(map(_is_dtensor, find_each(state, Tensor))) or path.is_dir() or find(path) is not None
+    )
 
 
 def find(path: Path) -> Path | None:
@@ -142,8 +145,37 @@ def _write_tensors(tensors: dict[str, Tensor], chosen: Path | None) -> Path | No
     if not tensors:
         return None
     subfolder: Path = everyone[0][0]
+    samples: Any = [None] * dist.get_world_size() if own_rank() == 0 else None
+    dist.gather_object(_samples_of(tensors), samples)
+    checkpoints.on_rank_0(lambda: _refuse_unless_replicas(samples), subfolder)
     _run("save", tensors, subfolder)
     return subfolder
+
+
+def _samples_of(tensors: dict[str, Any]) -> dict[tuple[str, str], Tensor]:
+    """Of those on a mesh that leaves ranks out, by key and by this rank's place in that mesh."""
+    return {
+        (key, str(each.device_mesh.get_coordinate())): each.to_local()
+        .flatten()[:_SAMPLE]
+        .double()
+        .cpu()
+        for key, each in tensors.items()
+        if each.device_mesh.size() < dist.get_world_size() and each.to_local().numel()
+    }
+
+
+def _refuse_unless_replicas(samples: list[dict[tuple[str, str], Tensor]]) -> None:
+    """Of several meshes' tensors under one key, torch would keep a part from each."""
+    first: dict[tuple[str, str], Tensor] = {}
+    for rank, own in enumerate(samples):
+        for place, values in own.items():
+            known = first.setdefault(place, values)
+            # Replicas may differ by rounding.
+            if known.shape != values.shape or (known - values).norm() > 0.1 * known.norm():
+                raise ValueError(
+                    f"rank {rank} has another tensor under the key {place[0]} than a lower rank, "
+                    "as a pipeline's stages do; save those with torch.distributed.checkpoint"
+                )
 
 
 def _run(action: str, tensors: dict[str, Tensor], subfolder: Path, **options: Any) -> None:

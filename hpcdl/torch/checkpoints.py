@@ -43,7 +43,10 @@ def load_checkpoint(path: str | os.PathLike[str], *, mesh: Any = None, whole: bo
     if folder := checkpoint_folders.find(Path(path)):
         index = checkpoints.load_with(_load, folder / checkpoint_folders.INDEX)
         return checkpoint_folders.load(index, folder, mesh, whole)
-    return checkpoints.load_with(_load, path)
+    is_empty_folder = os.path.isdir(path) and not os.listdir(path)
+    return checkpoints.load_with(
+        _load, Path(path, checkpoint_folders.INDEX) if is_empty_folder else path
+    )
 
 
 def _dump(contents: Any, file: BinaryIO) -> None:

@@ -32,7 +32,7 @@ from hpcdl.torch.reduction.reducer import GradientReducer
 from hpcdl.torch.reduction.sending import Sender
 from hpcdl.torch.sharding.shard import Shard
 from hpcdl.torch.sharding.sharding import Sharding
-from hpcdl.torch.sharding.suitability import is_elementwise, refuse_unless_shardable
+from hpcdl.torch.sharding.suitability import method_for
 from hpcdl.torch.sharding.transfer import gathered
 
 Closure = Callable[[], Any]
@@ -320,10 +320,8 @@ def DistributedOptimizer(
     _check_optimizer(optimizer)
     check_reduction(op, gradient_predivide_factor, process_set)
     check_groups(num_groups, groups, torch.is_tensor)
-    if shard:
-        if op == Adasum:
-            raise ValueError("shard=True cannot take op=Adasum, where each rank steps everything")
-        refuse_unless_shardable(optimizer)
+    if shard and op == Adasum:
+        raise ValueError("shard=True cannot take op=Adasum, where each rank steps everything")
     names = _names_by_id(optimizer, named_parameters)
     keys = dict.fromkeys(map(id, listed_parameters(optimizer)))
     options = _Options(
@@ -344,6 +342,7 @@ def _wrap(
     optimizer: Optimizer, options: _Options, labels: list[str], state_dict: Any = None
 ) -> _DistributedOptimizer:
     """Saved optimizers refer to this function and to `_Options` by name."""
+    method = method_for(optimizer) if options.shard else None
     wrapped = _distributed_twin(optimizer)
     wrapped._wrapped_with, wrapped._skips_synchronize = options, False
     wrapped._adopted = listed_parameters(optimizer)
@@ -352,8 +351,8 @@ def _wrap(
     wrapped._reducer.take_over(dict(zip(slots, labels)), options.first_name)
     wrapped._reducer.look_for_parameters = functools.partial(_adopt_if_alive, weakref.ref(wrapped))
     wrapped._sharding = None
-    if options.shard:
-        wrapped._sharding = Sharding(wrapped._reducer, is_elementwise(type(optimizer)))
+    if method is not None:
+        wrapped._sharding = Sharding(wrapped._reducer, method)
         optimizer.__class__ = type(wrapped)  # or its state_dict() would pass for the whole
     if state_dict is not None:
         wrapped.load_state_dict(state_dict)

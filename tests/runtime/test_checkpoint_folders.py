@@ -140,11 +140,15 @@ report(steps)
 def test_what_cannot_be_saved_or_loaded_raises_on_every_rank(run):
     (run.work / "data").mkdir()
     (run.work / "data" / "precious").touch()
+    (run.work / "state").mkdir()
     program = """
+assert hvd.load_checkpoint("state") is None
 state = train(*build(fully_shard), range(1))
 hvd.save_checkpoint(state, "state")
 partial = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Partial()])
-unfit = [None if RANK else state, partial, [state, lambda: 0]]
+own_mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))["data"]
+stage = DTensor.from_local(torch.full((2,), RANK + 1.0), own_mesh)
+unfit = [None if RANK else state, partial, stage, [state, lambda: 0]]
 for value, path in [(state, "data"), *((each, "state") for each in unfit)]:
     with raises(Exception):
         hvd.save_checkpoint(value, path)

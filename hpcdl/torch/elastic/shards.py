@@ -26,7 +26,7 @@ class ShardCopies:
 
     def __init__(self) -> None:
         self._own: dict[int, Bytes] = {}
-        self._peers: defaultdict[int, list[Bytes]] = defaultdict(list)
+        self._peers: defaultdict[int, dict[int, Bytes]] = defaultdict(dict)
 
     def keep(self, shards: list[Shard]) -> None:
         self._own.update({each.outline.version: each.to_bytes() for each in shards})
@@ -42,8 +42,8 @@ class ShardCopies:
             # With its version in front, since a partner in another process set has another.
             message = np.concatenate([np.array([version]).view(np.uint8), self._own[version]])
             sent = {} if partner is None else {partner: message}
-            for each in exchange(sent, global_process_set).values():
-                self._peers[int.from_bytes(each[:8].tobytes(), "little")].append(each[8:])
+            for sender, each in exchange(sent, global_process_set).items():
+                self._peers[int.from_bytes(each[:8].tobytes(), "little")][sender] = each[8:]
         on_any_rank([True], "elastic.shards")
 
     def own(self, version: int) -> Shard:
@@ -51,7 +51,7 @@ class ShardCopies:
 
     def all_of(self, versions: Collection[int]) -> list[Shard]:
         own = [self._own[each] for each in versions if each in self._own]
-        peers = [data for each in versions for data in self._peers.get(each, ())]
+        peers = [data for each in versions for data in self._peers.get(each, {}).values()]
         return list(map(Shard.from_bytes, own + peers))
 
     def forget_all_but(self, versions: Collection[int]) -> None:

@@ -154,8 +154,9 @@ class OptimizerStateHandler(_TensorsHandler):
                 received = resharded(received, held, sharing_ranks(self.value), global_process_set)
             except ShardedStateError as error:
                 raise StateLostError(
-                    f"{error}: both ranks that kept a shard of it have been lost; to survive that, "
-                    "use state.keep_on_disk() or set HPCDL_ELASTIC_CHECKPOINT"
+                    f"{error}. Either both ranks that kept a shard of it have been lost, which "
+                    "state.keep_on_disk() survives, or the program called save() in place of "
+                    "commit(), which alone sends the copies"
                 ) from None
         self._write(received)
         self._copies.replicate(shards_of(self.value))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import io
+import os
+import pickle
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from hpcdl.common.errors import ShardedStateError
 from hpcdl.torch.sharding.plan import Form, Piece, Plan
-from hpcdl.torch.state_dicts import find_each, replace_each
+from hpcdl.torch.state_dicts import replace_each
 
 Entry = dict[str, Any]
 """What the optimizer keeps for a parameter. For a piece of one, its tensors are flat."""
@@ -107,6 +109,11 @@ def from_bytes(data: NDArray[np.uint8]) -> Any:
     return torch.load(io.BytesIO(data.data), "cpu", weights_only=False)
 
 
+class _WithoutTensors(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (int, ()) if isinstance(value, Tensor) else NotImplemented
+
+
 @functools.cache
 def refuse_before_saving() -> None:
     """`torch.save` empties its file before it pickles, so a refusal would cost the old one."""
@@ -114,10 +121,13 @@ def refuse_before_saving() -> None:
 
     @functools.wraps(save)
     def checked_save(obj: Any, *args: Any, **kwargs: Any) -> None:
-        optimizers = find_each(obj, torch.optim.Optimizer)
-        states = [each.state_dict() for each in optimizers if getattr(each, "_sharding", None)]
-        for shard in find_each([obj, states], Shard):
-            shard.refuse()
+        with open(os.devnull, "wb") as nowhere:
+            try:
+                _WithoutTensors(nowhere, protocol=5).dump(obj)
+            except ShardedStateError:
+                raise
+            except Exception:  # the real save may have another pickler
+                pass
         save(obj, *args, **kwargs)
 
     torch.save = checked_save

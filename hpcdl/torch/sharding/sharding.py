@@ -22,6 +22,7 @@ from hpcdl.torch.reduction.voting import Voter
 from hpcdl.torch.sharding import stepping
 from hpcdl.torch.sharding.plan import Form, Piece, Plan, extended, pieces_of
 from hpcdl.torch.sharding.shard import Entry, Outline, Shard, cut, refuse_before_saving
+from hpcdl.torch.sharding.suitability import Method
 from hpcdl.torch.sharding.versions import version_after, version_of_loaded
 from hpcdl.torch.state_dicts import find_each
 
@@ -29,8 +30,8 @@ StateDict = dict[str, Any]
 
 
 class Sharding:
-    def __init__(self, reducer: Voter, splits: bool) -> None:
-        self._reducer, self._splits = reducer, splits
+    def __init__(self, reducer: Voter, method: Method) -> None:
+        self._reducer, self._method, self._splits = reducer, method, method is Method.IN_PIECES
         self._version, self._rank = 0, 0
         self._plan: Plan = {}
         self._forms: dict[str, Form] = {}
@@ -39,6 +40,8 @@ class Sharding:
         self._listed: tuple[object, dict[str, Tensor]] = None, {}
         self._loaded: dict[Any, Any] | None = None
         """Until the next step, so that one rank can load a state and broadcast it."""
+        self._as_loaded = 0
+        """Shows whether the program has changed the state since."""
         self._needs_ranks: set[int] = set()
         refuse_before_saving()
 
@@ -77,18 +80,19 @@ class Sharding:
             "the parameters that have gradients": list(graded),
             "their options": stepping.options_of(optimizer),
         }
-        stepping.check_ranks_agree(facts, reducer.name, reducer.process_set)
+        nonce = stepping.check_ranks_agree(facts, reducer.name, reducer.process_set)
         if new := {*stateful, *(label for label in unplanned if label in graded)}:
             self._extend({label: named[label] for label in new})
             for label in stateful:
                 entry = optimizer.state.pop(named[label])
                 if own := self._own_entries({label: entry}).get(label):
                     optimizer.state[named[label]] = own
-        self._version = version_after(self._version, reducer.name, self.ranks())
+        self._version = version_after(self._version, nonce)
         self._loaded = None
         # Only torch's own optimizers are known to leave a parameter without a gradient alone.
         due = graded if self._splits else {label: named[label] for label in sorted(self._plan)}
-        return stepping.own_part_only(optimizer, due, self._plan, reducer.name, reducer.process_set)
+        how = self._plan, self._method, reducer.name, reducer.process_set
+        return stepping.own_part_only(optimizer, due, *how)
 
     def _named(self) -> dict[str, Tensor]:
         """In the order of the labels. The plan forgets what the optimizer no longer has."""
@@ -128,7 +132,7 @@ class Sharding:
 
     def state_dict(self, optimizer: Optimizer, own: StateDict) -> StateDict:
         """`own` is the wrapped optimizer's."""
-        if self._loaded is not None:
+        if self._loaded is not None and self._as_loaded == _sample_of_state(optimizer):
             return {**own, "state": self._loaded}
         return {**own, "state": self.shard(optimizer, own)} if self._plan else own
 
@@ -164,6 +168,7 @@ class Sharding:
             else:
                 own = self._take_whole(state, named, keys)
             yield {**state_dict, "state": own}
+            self._as_loaded = _sample_of_state(optimizer) if self._loaded else 0
         except BaseException:
             vars(self).update(before)
             raise
@@ -198,6 +203,12 @@ class Sharding:
         self._version = version_of_loaded(wholes)
         self._loaded = dict(state) if wholes else None
         return {keys[label]: entry for label, entry in self._own_entries(wholes).items()} | rest
+
+
+def _sample_of_state(optimizer: Optimizer) -> int:
+    return version_of_loaded(
+        {str(at): each for at, each in enumerate(optimizer.state.values()) if each}
+    )
 
 
 def sharded_in(optimizer: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -18,6 +19,7 @@ from hpcdl.runtime.ops.objects import allgather_object
 from hpcdl.runtime.ops.operations import AWAITED, Max
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.sharding.plan import Plan
+from hpcdl.torch.sharding.suitability import Method
 from hpcdl.torch.sharding.versions import version_after
 from hpcdl.torch.tensors import operations
 
@@ -44,26 +46,30 @@ def inside_hooks(optimizer: Optimizer, context: Callable[[], Any]) -> Iterator[N
         yield
 
 
-def check_ranks_agree(facts: dict[str, Any], name: str, process_set: ProcessSet) -> None:
-    """Each rank's share of the step becomes everybody's, so the drift check would see nothing."""
+def check_ranks_agree(facts: dict[str, Any], name: str, process_set: ProcessSet) -> int:
+    """Each rank's share of the step becomes everybody's, so the drift check would see nothing.
+
+    Returns a random number, the same on all ranks.
+    """
     digest = version_after(0, facts)
     how = f"{name} shards", Max, 1.0, 1.0, process_set, AWAITED
-    pending = arrays.operations.allreduce_in_place(np.array([digest, -digest]), *how)
-    most, negated_least = pending.wait()
+    numbers = np.array([digest, -digest, secrets.randbits(63)])
+    pending = arrays.operations.allreduce_in_place(numbers, *how)
+    most, negated_least, nonce = pending.wait().tolist()
     if pending.handle.joined_ranks():
         raise MismatchError(
             "with shard=True every rank has to take every step, but one has called join(); give "
             "all ranks equally many batches, or let those without one call step() alone"
         )
-    if most == -negated_least:
-        return
-    everyone = allgather_object(facts, f"{name} shards", process_set)
+    differs = most != -negated_least
+    everyone = allgather_object(facts, f"{name} shards", process_set) if differs else []
     for rank, theirs in zip(process_set.ranks, everyone):
         for subject in (each for each in facts if theirs[each] != everyone[0][each]):
             raise MismatchError(
                 f"with shard=True the ranks have to step alike, but ranks {process_set.ranks[0]} "
                 f"and {rank} differ in {subject}{_values(everyone[0][subject], theirs[subject])}"
             )
+    return int(nonce)
 
 
 def _values(first: Any, other: Any) -> str:
@@ -85,7 +91,12 @@ def options_of(optimizer: Optimizer) -> list[str]:
 
 @contextlib.contextmanager
 def own_part_only(
-    optimizer: Optimizer, due: dict[str, Tensor], plan: Plan, name: str, process_set: ProcessSet
+    optimizer: Optimizer,
+    due: dict[str, Tensor],
+    plan: Plan,
+    method: Method,
+    name: str,
+    process_set: ProcessSet,
 ) -> Iterator[None]:
     """Of the parameters that are `due`. On leaving, every rank gets all of their new values."""
     me, state = session.current_place().rank, optimizer.state
@@ -112,7 +123,12 @@ def own_part_only(
                 cut.append((parameter, own))
 
     listed = [(group, group["params"]) for group in optimizer.param_groups]
+    hidden = []
+    if method is Method.WITHOUT_GRADIENTS:
+        listed, hidden = [], [(each, each.grad) for each in due.values() if id(each) in stand_ins]
     try:
+        for parameter, _ in hidden:
+            parameter.grad = None
         for parameter, own in cut:
             state[own] = state.get(parameter, {})
         for group, parameters in listed:
@@ -120,6 +136,9 @@ def own_part_only(
             group["params"] = [each for each in present if each is not None]
         yield
     finally:
+        for parameter, gradient in hidden:
+            parameter.grad = gradient
+            state.pop(parameter, None)  # which some optimizers make for all that they list
         for group, parameters in listed:
             group["params"] = parameters
         for parameter, own in cut:

@@ -3,13 +3,14 @@
 import copy
 import pickle
 import tempfile
+from argparse import Namespace
 from pathlib import Path
 from unittest import mock
 
 import torch
 from harness import raises
 from setting import Distributed, OneProcess, equals_one_process, make_model
-from sharding import Lamb, sharded, state_bytes, train
+from sharding import Lamb, Layerwise, sharded, state_bytes, train
 from torch import nn, optim
 from torch.testing import assert_close
 from torch_device import DEVICE
@@ -31,7 +32,7 @@ def shared_folder():
 
 @mock.patch.object(transfer, "_ROUND_BYTES", 100)
 def case_a_checkpoint_of_shards_is_an_ordinary_optimizers():
-    for kind in (optim.AdamW, optim.Adagrad, Lamb):
+    for kind in (optim.AdamW, optim.Adagrad, Lamb, Layerwise):
         (model, optimizer), (_kept, folder) = sharded(kind), shared_folder()
         train(Distributed(), model, optimizer, range(2))
         hvd.save_checkpoint({"optimizer": [optimizer.state_dict()]}, folder / "saved")
@@ -55,7 +56,7 @@ def case_one_shard_is_never_saved_as_the_whole_and_the_old_file_stays():
     train(Distributed(), model, optimizer, [0])
     if hvd.rank() == 0:
         (path := folder / "saved").write_text("old")
-        for value in (optimizer.state_dict(), {"optimizer": plain.state_dict()}, [optimizer]):
+        for value in (optimizer.state_dict(), Namespace(state=plain.state_dict()), [optimizer]):
             with raises(ValueError, "gather_state_dict"):
                 torch.save(value, path)
             with raises(ValueError, "gather_state_dict"):
@@ -96,6 +97,29 @@ def case_a_rank_keeps_and_restores_copies_of_its_shard(setting):
     model.load_state_dict(best[0])
     optimizer.load_state_dict(best[1])
     return [*train(setting, model, optimizer).parameters(), *train(setting, *twin).parameters()]
+
+
+def case_states_that_have_branched_are_saved_apart():
+    (model, optimizer), (_kept, folder) = sharded(), shared_folder()
+    train(Distributed(), model, optimizer, [0])
+    start, branches = copy.deepcopy(optimizer.state_dict()), []
+    for step in (1, 2):
+        optimizer.load_state_dict(copy.deepcopy(start))
+        train(Distributed(), model, optimizer, [step])
+        branches.append(copy.deepcopy(optimizer.state_dict()))
+    hvd.save_checkpoint(branches, folder / "saved")
+    first, second = (each["state"][0]["exp_avg"] for each in hvd.load_checkpoint(folder / "saved"))
+    assert not torch.equal(first, second)
+    hvd.barrier()
+
+
+def case_a_loaded_state_that_is_cleared_stays_so():
+    model, optimizer = sharded()
+    optimizer.load_state_dict(unbroken(optim.AdamW, 2)[1].state_dict())
+    optimizer.state.clear()
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    train(Distributed(), model, optimizer, range(2))
+    assert_close(model.state_dict(), unbroken(optim.AdamW, 2)[0].state_dict())
 
 
 def case_ranks_may_list_sharded_parameters_in_any_order():

@@ -60,12 +60,29 @@ class Decaying(optim.SGD):
             each.data *= 0.9 + 0.01 * each.data.mean()
 
 
+class Layerwise(optim.Optimizer):
+    """A parameter's place matters, and all have state."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for place, each in enumerate(self.param_groups[0]["params"]):
+            total = self.state[each].setdefault("total", torch.zeros_like(each))
+            if each.grad is not None:
+                each -= 0.01 * 0.8**place * total.add_(each.grad)
+
+
 @equals_one_process
 def case_every_optimizer_shards(setting):
     names = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD Adafactor Muon"
     kinds = [(getattr(optim, name), {}) for name in names.split() if hasattr(optim, name)]
     kinds += [(Lamb, {}), (Decaying, {"momentum": 0.9}), (optim.Adam, {"amsgrad": True})]
-    kinds += [(optim.SGD, {"momentum": 0.9, "nesterov": True, "foreach": DEVICE == "cpu"})]
+    kinds += [
+        (Layerwise, {}),
+        (optim.SGD, {"momentum": 0.9, "nesterov": True, "foreach": DEVICE == "cpu"}),
+    ]
     if DEVICE == "cpu" and torch.__version__ >= "2.4":
         kinds.append((optim.AdamW, {"fused": True}))
     weights = []
@@ -214,7 +231,17 @@ def case_what_cannot_be_sharded_is_refused_by_name():
         def eval(self):
             pass
 
+    class Hoarding(optim.SGD):
+        def step(self, closure=None):
+            self.gradients = [each.grad for each in self.param_groups[0]["params"]]
+
+    class Nesting(optim.SGD):
+        def state_dict(self):
+            return {"base": super().state_dict()}
+
     refused = {
+        "Hoarding...outside its `state`": Hoarding,
+        "Nesting...state_dict": Nesting,
         "LBFGS": optim.LBFGS,
         "Lamb...gradients of others": lambda *arguments: Lamb(*arguments, clips=True),
         "Wrapper...wraps": Wrapper,

@@ -42,6 +42,9 @@ def train(state):
         state.sizes.append(hvd.size())
         suffer("commit")
         state.commit()
+        state.commit()  # as in a validation pass, where no step comes in between
+        copies = state._handlers["optimizer"]._copies._peers.values()
+        assert sum(map(len, copies)) <= 2 * 5, "copies pile up"
         members = hvd.allgather_object(int(WORKER))
         where = {"pid": os.getpid(), "agent": os.getppid(), "host": socket.gethostname()}
         publish("status", members=members, steps=len(state.sizes), **where)
