@@ -26,7 +26,8 @@ class PlainTensors:
     """Contiguous floating-point tensors of one device, for one operation in place."""
 
     framework: object
-    """To be set for a GPU's."""
+    gpu: int
+    """Both are to be set for a GPU's."""
     @staticmethod
     def read(tensors: list[Any], types: tuple[type, ...], /) -> PlainTensors | None:
         """None for other tensors, and without DLPack's C exchange API."""
@@ -153,11 +154,15 @@ class Engine:
         route: str,
         nccl: NcclLibrary | None,
         gpu_aware_network: Transport | None,
+        has_mpi_threads: bool,
+        prefers_mpi: bool,
         window_bytes: int,
         nccl_timeout_seconds: int,
         free_cache: Callable[[], None],
         on_spoiled_results: Callable[[bytes, int], None],
     ) -> None: ...
+    def wait_for_gpu(self, stream: int, /) -> None:
+        """Until the work on that stream and on hpcdl's own has ended."""
     def add_gpu_checksums(
         self, stream: int, word_bytes: int, pieces: list[tuple[int, int, int]], /
     ) -> None: ...

@@ -26,6 +26,9 @@ class Memory {
   // Valid until the next call for the same use. Growing drops the contents.
   virtual char* scratch(Scratch use, size_t bytes) = 0;
 
+  // Its address if a transport may be given that. Otherwise it has to go through scratch space.
+  virtual char* transferable(Region region) const { return region.contiguous(); }
+
   // Waits until a transport may read what has been written, and overwrite what has been read.
   virtual void settle(Waiter& waiter) = 0;
 
@@ -58,7 +61,7 @@ class Memory {
 
   // Likewise, unless it will do as it lies.
   const char* readable_partials(const Reduction& reduction, Region input, Scratch use) {
-    const char* const data = is_partial_already(reduction) ? input.contiguous() : nullptr;
+    const char* const data = is_partial_already(reduction) ? transferable(input) : nullptr;
     return data ? data : partials_of(reduction, input, use);
   }
 

@@ -3,20 +3,12 @@
 namespace hpcdl {
 namespace {
 
-// The most that one call moves, and so that a scratch buffer holds. MPI pipelines within it.
-constexpr size_t kCallBytes = 32 << 20;
-
 // What MPI adds. Complex sums are those of their parts.
 DType summand_of(DType dtype) {
   const DType partial = info(dtype).partial;
   return partial == DType::Complex64    ? DType::Float32
          : partial == DType::Complex128 ? DType::Float64
                                         : partial;
-}
-
-size_t tensor_bytes_per_call(DType dtype, size_t share = 1) {
-  return std::max<size_t>(1, kCallBytes / share / element_bytes(dtype, Form::Partial)) *
-         element_bytes(dtype, Form::Tensor);
 }
 
 std::vector<int> sizes_of(const std::vector<Region>& regions) {
@@ -38,8 +30,13 @@ bool MpiRoute::can_reduce(const Reduction& reduction) {
                                            summand == DType::Int64 || summand == DType::UInt64);
 }
 
+size_t MpiRoute::tensor_bytes_per_call(DType dtype, size_t share) const {
+  return std::max<size_t>(1, call_bytes_ / share / element_bytes(dtype, Form::Partial)) *
+         element_bytes(dtype, Form::Tensor);
+}
+
 char* MpiRoute::room_for(Region region, size_t bytes, Scratch use) {
-  char* const data = region.size() == bytes ? region.contiguous() : nullptr;
+  char* const data = region.size() == bytes ? memory_.transferable(region) : nullptr;
   return data ? data : memory_.scratch(use, bytes);
 }
 
@@ -85,7 +82,7 @@ void MpiRoute::reducescatter(Waiter& waiter, const Reduction& reduction,
 
 void MpiRoute::allgather(Waiter& waiter, const std::vector<Region>& blocks) {
   const size_t piece =
-      bounds_of(blocks).back() <= kCallBytes ? kCallBytes : kCallBytes / blocks.size();
+      bounds_of(blocks).back() <= call_bytes_ ? call_bytes_ : call_bytes_ / blocks.size();
   for (size_t at = 0, end = longest(blocks); at < end; at += piece) {
     const std::vector<Region> pieces = slices(blocks, at, piece);
     const SpanList all = joined(pieces);
@@ -97,8 +94,8 @@ void MpiRoute::allgather(Waiter& waiter, const std::vector<Region>& blocks) {
 }
 
 void MpiRoute::broadcast(Waiter& waiter, Region data, size_t root) {
-  for (size_t at = 0; at < data.size(); at += kCallBytes) {
-    const Region window = data.slice(at, kCallBytes);
+  for (size_t at = 0; at < data.size(); at += call_bytes_) {
+    const Region window = data.slice(at, call_bytes_);
     const Region packed(room_for(window, window.size(), Scratch::Packed), window.size());
     if (me_ == root) memory_.copy(window, packed);
     MpiCall call{MpiCall::Broadcast, DType::UInt8, packed.contiguous(), sizes_of({window})};
@@ -118,9 +115,19 @@ void MpiRoute::alltoall(Waiter& waiter, const std::vector<Region>& sends,
 
 void MpiRoute::even_alltoall(Waiter& waiter, const std::vector<Region>& sends,
                              const std::vector<Region>& receives) {
-  if (sends[0].size() == 0) return;
-  run(waiter, {MpiCall::Alltoall, DType::UInt8, receives[0].contiguous(), sizes_of({sends[0]}),
-               sends[0].contiguous()});
+  // Memory is of one kind on all members, so they make the same calls.
+  const size_t piece =
+      memory_.transferable(sends[0]) ? sends[0].size() : call_bytes_ / sends.size();
+  for (size_t at = 0; at < sends[0].size(); at += piece) {
+    const SpanList input = joined(slices(sends, at, piece)),
+                   output = joined(slices(receives, at, piece));
+    const Region source(room_for(input.all(), input.size(), Scratch::Packed), input.size());
+    const Region target(room_for(output.all(), output.size(), Scratch::Unpacked), output.size());
+    memory_.copy(input.all(), source);
+    run(waiter, {MpiCall::Alltoall, DType::UInt8, target.contiguous(),
+                 sizes_of({sends[0].slice(at, piece)}), source.contiguous()});
+    memory_.copy(target, output.all());
+  }
 }
 
 }  // namespace hpcdl

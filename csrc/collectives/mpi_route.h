@@ -7,8 +7,13 @@ namespace hpcdl {
 
 class MpiRoute final : public Route {
  public:
-  MpiRoute(std::unique_ptr<MpiCollectives> collectives, size_t me, Memory& memory)
-      : collectives_(std::move(collectives)), me_(me), memory_(memory) {}
+  // `call_bytes` is the most that one call moves, and so that a scratch buffer holds.
+  MpiRoute(std::unique_ptr<MpiCollectives> collectives, size_t me, Memory& memory,
+           size_t call_bytes = 32 << 20)
+      : collectives_(std::move(collectives)),
+        me_(me),
+        memory_(memory),
+        call_bytes_(std::min<size_t>(call_bytes, 1 << 30)) {}
 
   // MPI's minimum and maximum may lose a NaN, and it lacks the widest types.
   static bool can_reduce(const Reduction& reduction);
@@ -20,7 +25,7 @@ class MpiRoute final : public Route {
   void allgather(Waiter& waiter, const std::vector<Region>& blocks) override;
   void broadcast(Waiter& waiter, Region data, size_t root) override;
 
-  // The regions follow each other in memory, and MPI's counts can hold their sums.
+  // The regions follow each other in the host's memory, and MPI's counts can hold their sums.
   void alltoall(Waiter& waiter, const std::vector<Region>& sends,
                 const std::vector<Region>& receives) override;
   void even_alltoall(Waiter& waiter, const std::vector<Region>& sends,
@@ -29,11 +34,13 @@ class MpiRoute final : public Route {
  private:
   // Its address, or scratch space unless it is one piece with room for these bytes.
   char* room_for(Region region, size_t bytes, Scratch use);
+  size_t tensor_bytes_per_call(DType dtype, size_t share = 1) const;
   void run(Waiter& waiter, MpiCall call);
 
   const std::unique_ptr<MpiCollectives> collectives_;
   const size_t me_;
   Memory& memory_;
+  const size_t call_bytes_;
 };
 
 }  // namespace hpcdl

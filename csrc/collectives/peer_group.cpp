@@ -82,7 +82,9 @@ void PeerGroup::exchange_runs(Waiter& waiter, size_t to, const Runs& sends, size
     };
     // Each run where it lies, or in scratch space if it is scattered.
     const auto in_one_piece = [&](Runs runs, Scratch use) {
-      const auto is_scattered = [](Region run) { return run.size() > 0 && !run.contiguous(); };
+      const auto is_scattered = [&](Region run) {
+        return run.size() > 0 && !memory_.transferable(run);
+      };
       if (std::none_of(runs.begin(), runs.end(), is_scattered)) return runs;
       char* room = memory_.scratch(use, runs[0].size() + runs[1].size());
       for (Region& run : runs) {
@@ -308,21 +310,23 @@ void PeerGroup::relay(Waiter& waiter, const std::vector<Region>& sends, size_t o
                       const std::function<void(Region)>& arrived) {
   struct Direction {
     const std::vector<Region>& pieces;
+    const Memory& memory;
     char* room = nullptr;  // for those that are scattered
     size_t begun = 0, done = 0;
     std::array<TransferPtr, kPiecesInFlight> transfers{};
 
     Region in_one_piece(size_t index, size_t stride) const {
       const Region piece = pieces[index];
-      return piece.contiguous() ? piece
-                                : Region(room + index % kPiecesInFlight * stride, piece.size());
+      return memory.transferable(piece)
+                 ? piece
+                 : Region(room + index % kPiecesInFlight * stride, piece.size());
     }
     bool can_begin() const { return begun < std::min(pieces.size(), done + kPiecesInFlight); }
     bool has_news() const { return done < begun && transfers[done % kPiecesInFlight]->done(); }
-  } out{sends}, in{receives};
+  } out{sends, memory_}, in{receives, memory_};
   const size_t stride = std::max(longest(sends), longest(receives));
   for (Direction* const each : {&out, &in}) {
-    const auto is_scattered = [](Region piece) { return !piece.contiguous(); };
+    const auto is_scattered = [&](Region piece) { return !memory_.transferable(piece); };
     if (std::none_of(each->pieces.begin(), each->pieces.end(), is_scattered)) continue;
     each->room = memory_.scratch(each == &out ? Scratch::Packed : Scratch::Unpacked,
                                  kPiecesInFlight * stride);

@@ -36,6 +36,13 @@ class Route {
                              const std::vector<Region>& receives) {
     alltoall(waiter, sends, receives);
   }
+
+  // For one tensor, which thus is contiguous on all members, and whose blocks are equal. These
+  // return false, and do nothing, unless the route has a way without windows.
+  virtual bool allreduce_whole(Waiter&, const Reduction&, Region, Region) { return false; }
+  virtual bool reducescatter_whole(Waiter&, const Reduction&, Region, Region) { return false; }
+  virtual bool allgather_whole(Waiter&, Region, Region) { return false; }
+  virtual bool broadcast_whole(Waiter&, Region, Region, size_t /*root*/) { return false; }
 };
 
 }  // namespace hpcdl

@@ -55,7 +55,9 @@ Gpu::Gpu(std::shared_ptr<DeviceRuntime> runtime, int index, std::thread::id prog
       index_(index),
       program_thread_(program_thread),
       free_cache_(std::move(free_cache)),
-      stream_(enter()->create_stream()) {}
+      stream_(enter()->create_stream()) {
+  enter()->load_kernels();
+}
 
 Gpu::~Gpu() {
   for (void* event : spare_events_) runtime_->destroy_event(event);
@@ -91,18 +93,27 @@ char* Gpu::allocate(size_t bytes, bool pinned) {
 
 GpuBuffer::~GpuBuffer() {
   try {
-    if (data_) gpu_.enter()->release(data_, pinned_);
+    release();
   } catch (const std::runtime_error&) {
     // The GPU has failed, or its runtime is shutting down.
   }
 }
 
+void GpuBuffer::release() {
+  char* const data = std::exchange(data_, nullptr);
+  if (!data) return;
+  if (kind_ != Kind::NeverFreed) return gpu_.enter()->release(data, kind_ == Kind::Pinned);
+  for (const auto idle = gpu_.record(); !idle->has_happened();) std::this_thread::yield();
+  gpu_.spare_memory().add(gpu_.index(), size_, data);
+}
+
 char* GpuBuffer::at_least(size_t bytes) {
   constexpr size_t kUnit = 2 << 20;  // the driver's page
   if (data_ && bytes <= size_) return data_;
-  if (data_) gpu_.enter()->release(std::exchange(data_, nullptr), pinned_);
+  release();
   size_ = round_up(std::max({bytes, size_ + size_ / 2, kUnit}), kUnit);
-  return data_ = gpu_.allocate(size_, pinned_);
+  if (kind_ == Kind::NeverFreed) data_ = gpu_.spare_memory().take(gpu_.index(), size_);
+  return data_ ? data_ : data_ = gpu_.allocate(size_, kind_ == Kind::Pinned);
 }
 
 }  // namespace hpcdl

@@ -65,6 +65,7 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   EventPtr record() { return record(stream_); }
 
   char* allocate(size_t bytes, bool pinned);
+  SpareMemory& spare_memory() const { return runtime_->spare_memory; }
 
  private:
   const std::shared_ptr<DeviceRuntime> runtime_;
@@ -80,16 +81,24 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
 // grows.
 class GpuBuffer {
  public:
-  GpuBuffer(Gpu& gpu, bool pinned) : gpu_(gpu), pinned_(pinned) {}
+  // Memory that is never freed goes to the next such buffer, also after another init().
+  enum class Kind { Device, Pinned, NeverFreed };
+
+  GpuBuffer(Gpu& gpu, Kind kind) : gpu_(gpu), kind_(kind) {}
   GpuBuffer(const GpuBuffer&) = delete;
   ~GpuBuffer();
 
   // Growing drops the contents.
   char* at_least(size_t bytes);
 
+  bool contains(const char* address) const { return data_ <= address && address < data_ + size_; }
+  void abandon() { data_ = nullptr, size_ = 0; }
+
  private:
+  void release();
+
   Gpu& gpu_;
-  const bool pinned_;
+  const Kind kind_;
   char* data_ = nullptr;
   size_t size_ = 0;
 };

@@ -19,8 +19,28 @@ void check(GPU(Error_t) code, const char* doing) {
 GPU(Stream_t) native(Stream stream) { return static_cast<GPU(Stream_t)>(stream); }
 GPU(Event_t) native_event(void* event) { return static_cast<GPU(Event_t)>(event); }
 
+// While any thread captures a graph, some calls spoil that unless their own thread is exempt.
+class BesideCaptures {
+ public:
+  BesideCaptures() { exchange(); }
+  BesideCaptures(const BesideCaptures&) = delete;
+  ~BesideCaptures() { exchange(); }
+
+ private:
+  void exchange() { static_cast<void>(GPU(ThreadExchangeStreamCaptureMode)(&mode_)); }
+
+  GPU(StreamCaptureMode) mode_ = GPU(StreamCaptureModeRelaxed);
+};
+
+thread_local bool only_loads = false;
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), size_t blocks, Stream stream, Arguments... arguments) {
+  if (only_loads) {
+    GPU(FuncAttributes) attributes;
+    return check(GPU(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(kernel)),
+                 "loading its kernels");
+  }
   forget_error();  // which MPI or RCCL may have left
   GPU_LAUNCH(kernel, static_cast<unsigned>(blocks), kThreads, native(stream), arguments...);
   check(GPU(GetLastError)(), "launching a kernel");
@@ -86,6 +106,35 @@ class Runtime : public DeviceRuntime {
     return text;
   }
 
+  // Goes through every launch, so that there is no list of kernels to keep up.
+  void load_kernels() override {
+    struct Loading {
+      Loading() { only_loads = true; }
+      ~Loading() { only_loads = false; }
+    } loading;
+    const Piece pieces[] = {{nullptr, nullptr, 1}, {nullptr, nullptr, 1}};
+    VectorPair pair{};
+    pair.elements = 1;
+    Products result;
+    for (size_t code = 0; code < kTensorDTypes; ++code) {
+      const auto dtype = static_cast<DType>(code);
+      if (dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2) continue;  // only copied
+      for (const ReduceOp op : {ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max, ReduceOp::Product}) {
+        Runtime::combine(nullptr, {dtype, op}, nullptr, nullptr, nullptr, 1);
+      }
+      for (const Form from : {Form::Tensor, Form::Partial}) {
+        for (const Form to : {Form::Tensor, Form::Partial}) {
+          Runtime::convert(nullptr, {dtype, ReduceOp::Sum}, from, to, pieces, 1);
+        }
+      }
+      Runtime::dot_products(nullptr, dtype, &pair, 1, &result);
+      Runtime::blend(nullptr, dtype, &pair, 1);
+      Runtime::checksum(nullptr, info(dtype).bytes, pieces, 1);
+    }
+    Runtime::copy(nullptr, pieces, 2);
+    Runtime::mark(nullptr, nullptr, 0);
+  }
+
   // Of the highest priority, so that communication overtakes the backward pass's kernels.
   Stream create_stream() override {
     int lowest = 0, highest = 0;
@@ -126,12 +175,14 @@ class Runtime : public DeviceRuntime {
   }
 
   bool has_happened(void* event) override {
+    const BesideCaptures exempt;
     const GPU(Error_t) code = GPU(EventQuery)(native_event(event));
     code == GPU(ErrorNotReady) ? forget_error() : check(code, "waiting for it");
     return code == GPU(Success);
   }
 
   char* allocate(size_t bytes, bool pinned) override {
+    const BesideCaptures exempt;
     void* data = nullptr;
     check(pinned ? GPU_ALLOCATE_PINNED(&data, bytes) : GPU(Malloc)(&data, bytes),
           "allocating scratch space");
@@ -139,6 +190,7 @@ class Runtime : public DeviceRuntime {
   }
 
   void release(char* data, bool pinned) noexcept override {
+    const BesideCaptures exempt;
     static_cast<void>(pinned ? GPU_FREE_PINNED(data) : GPU(Free)(data));
   }
 

@@ -2,6 +2,8 @@
 // loaded at the first GPU tensor: so a GPU build imports where there is no driver.
 #pragma once
 
+#include <map>
+#include <mutex>
 #include <string>
 
 #include "kernels/adasum.h"
@@ -20,6 +22,28 @@ struct Piece {
 // dot_products() gives one result for each started run of so many elements of a pair.
 inline constexpr size_t kDotTile = 1 << 15;
 
+// Allocations that are out of use, and must not be freed.
+class SpareMemory {
+ public:
+  void add(int device, size_t bytes, char* data) {
+    const std::lock_guard lock(mutex_);
+    blocks_.emplace(std::pair(device, bytes), data);
+  }
+
+  // The smallest that has so many, which `bytes` then gives. Null if there is none.
+  char* take(int device, size_t& bytes) {
+    const std::lock_guard lock(mutex_);
+    const auto found = blocks_.lower_bound({device, bytes});
+    if (found == blocks_.end() || found->first.first != device) return nullptr;
+    bytes = found->first.second;
+    return blocks_.extract(found).mapped();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::multimap<std::pair<int, size_t>, char*> blocks_;
+};
+
 // Calls apply to the thread's current device, and throw std::runtime_error. Only release() waits.
 class DeviceRuntime {
  public:
@@ -29,6 +53,9 @@ class DeviceRuntime {
   virtual int current_device() = 0;
   virtual void set_device(int index) = 0;
   virtual std::string bus_id(int index) = 0;
+
+  // A kernel's first launch would load it, and that may wait for a kernel that waits for a peer.
+  virtual void load_kernels() = 0;
 
   virtual Stream create_stream() = 0;
   virtual void destroy_stream(Stream stream) noexcept = 0;
@@ -57,6 +84,8 @@ class DeviceRuntime {
   virtual void blend(Stream stream, DType dtype, const VectorPair* pairs, size_t count) = 0;
   // Adds a checksum of each source, in words of 1, 2 or 4 bytes, to the 64 bits at its target.
   virtual void checksum(Stream stream, size_t word_bytes, const Piece* pieces, size_t count) = 0;
+
+  SpareMemory spare_memory;  // here, since this outlives each engine
 };
 
 }  // namespace hpcdl

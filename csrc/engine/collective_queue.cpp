@@ -49,6 +49,7 @@ CollectiveQueue::CollectiveQueue(std::shared_ptr<Context> context, uint64_t key,
 void CollectiveQueue::leave() {
   close();
   mpi_.reset();
+  gpu_runner_.reset();
 }
 
 void CollectiveQueue::admit(Operation& operation) {

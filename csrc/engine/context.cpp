@@ -47,10 +47,11 @@ Context::Context(EngineOptions engine_options)
 
 void Context::use_gpu(GpuOptions gpu_options) {
   if (gpu()) throw std::logic_error("the engine has a GPU already");
-  owned_gpu_ =
-      std::make_unique<GpuContext>(std::move(gpu_options), *membership, program_thread,
-                                   [this](const Failure& cause) { return stop(cause, true); });
+  owned_gpu_ = std::make_unique<GpuContext>(
+      std::move(gpu_options), *membership, options.network.get(), program_thread,
+      [this](const Failure& cause) { return stop(cause, true); });
   gpu_ = owned_gpu_.get();
+  if (Transport* network = gpu_aware_network()) network->wake_with(ringer(memory, local_rank));
 }
 
 bool Context::has_stray_transfers() const {

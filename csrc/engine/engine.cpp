@@ -178,6 +178,20 @@ void Engine::remove_set(const ProcessSet& set, const Interrupt& interrupt) {
   sets_.erase(std::remove(sets_.begin(), sets_.end(), set), sets_.end());
 }
 
+void Engine::wait_for_gpu(Stream stream, const Interrupt& interrupt) {
+  if (!context_->gpu()) return;
+  Gpu& gpu = *context_->gpu()->gpu;
+  CheckedWaiter waiter(context_->doorbell, context_->router, [&] {
+    context_->stop_if_interrupted(interrupt);
+    if (auto stopped = context_->membership->own_failure()) throw *stopped;
+  });
+  try {
+    for (const Stream each : {stream, gpu.stream()}) GpuMemory::wait_for(waiter, *gpu.record(each));
+  } catch (const std::exception&) {
+    throw context_->stop_after_exception().of("barrier");
+  }
+}
+
 Handle Engine::submit(const ProcessSet& set, OperationPtr operation, Urgency urgency) {
   validate(*operation, set->ranks(), context_->options.rank);
   if (operation->gpu) {
@@ -243,7 +257,10 @@ bool Engine::is_driven_by_this_thread() {
 
 void Engine::stop(const std::string& event, bool everyone) {
   // Leaving in good order vouches for this rank's kernels.
-  if (!everyone && context_->gpu()) context_->gpu()->nccl_watch.drain();
+  if (GpuContext* const gpu = everyone ? nullptr : context_->gpu()) {
+    gpu->nccl_watch.drain();
+    gpu->nccl_watch.await_peers();
+  }
   // An abort is urgent, so its timeline goes without the others' last records.
   if (!everyone) context_->timeline.close();
   context_->stop(context_->membership->caused_here(event), everyone);

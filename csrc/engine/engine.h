@@ -36,6 +36,9 @@ class Engine {
                      Clock::duration timeout = {});
   void remove_set(const ProcessSet& set, const Interrupt& interrupt = {});
 
+  // Until the work on that stream and on hpcdl's own has ended.
+  void wait_for_gpu(Stream stream, const Interrupt& interrupt);
+
   // Throws std::invalid_argument for misuse, and Failure once the engine has stopped.
   Handle submit(const ProcessSet& set, OperationPtr operation, Urgency urgency);
 

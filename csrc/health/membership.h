@@ -15,7 +15,7 @@
 
 namespace hpcdl {
 
-enum class Topic : char { Departure, Stall, Idle, Timeline };
+enum class Topic : char { Departure, Stall, Idle, Timeline, Launches };
 
 class Membership {
  public:
@@ -50,6 +50,7 @@ class Membership {
   // The same, but ranks that left in good order do not count.
   std::optional<Failure> await_loss(std::chrono::milliseconds longest);
 
+  int rank() const { return rank_; }
   bool has_left(int rank);
 
   // The ranks at the other ends of this one's links, less those that have left.

@@ -2,17 +2,38 @@
 
 #include "common/background_thread.h"
 #include "common/text.h"
+#include "common/wire.h"
 
 namespace hpcdl {
 namespace {
 
-constexpr std::chrono::milliseconds kNcclWatchPeriod{20};
+constexpr std::chrono::milliseconds kNcclWatchPeriod{20}, kNetworkPollPeriod{1};
 
-// Before an abort. After success, NCCL's own thread may still be sending what a kernel has queued.
-// After an alarm, the peers must hear of it before the abort lets their kernels end.
+// The peers must hear of an alarm before the abort lets their kernels end.
 constexpr std::chrono::milliseconds kLingerTime{200};
 
+// Ranks mostly leave together, and then each one's question is its answer too.
+constexpr std::chrono::milliseconds kAnswerDelay{200};
+// The side channel may not reach a peer.
+constexpr std::chrono::seconds kLongestWaitForPeers{60};
+
 }  // namespace
+
+NcclWatch::NcclWatch(Gpu& gpu, Membership& membership, Transport* network,
+                     std::chrono::seconds timeout, Alarm alarm)
+    : gpu_(gpu),
+      mark_buffer_(gpu, GpuBuffer::Kind::Pinned),
+      membership_(membership),
+      polled_(network && network->needs_polling() ? network : nullptr),
+      timeout_(timeout),
+      alarm_(std::move(alarm)) {
+  membership_.listen(Topic::Launches, [this](std::string_view message) { hear(message); });
+}
+
+NcclWatch::~NcclWatch() {
+  close();
+  membership_.listen(Topic::Launches, nullptr);
+}
 
 void NcclWatch::adopt(const std::shared_ptr<nccl::Communicator>& communicator) {
   const std::lock_guard lock(mutex_);
@@ -29,6 +50,7 @@ void NcclWatch::adopt(const std::shared_ptr<nccl::Communicator>& communicator) {
 void NcclWatch::launching(Launch launch) {
   const std::lock_guard lock(mutex_);
   if (alarmed_) throw std::runtime_error("NCCL was aborted");
+  latest_[launch.set_key] = {launch.set_key, launch.step, launch.ranks, nullptr};
   launches_.push_back(std::move(launch));
   if (launches_.size() > 1) return;
   last_progress_ = Clock::now();
@@ -58,6 +80,79 @@ void NcclWatch::drain() {
     lock.lock();
     if (fault) fault_ = fault;
   }
+}
+
+void NcclWatch::await_peers() {
+  std::unique_lock lock(mutex_);
+  if (latest_.empty() || membership_.own_failure()) return;
+  std::string question;
+  std::set<int> peers;
+  put(question, membership_.rank());
+  for (const auto& [key, launch] : latest_) {
+    put(question, key, launch.step);
+    peers.insert(launch.ranks->begin(), launch.ranks->end());
+  }
+  peers.erase(membership_.rank());
+  has_asked_ = true;
+  lock.unlock();
+  membership_.send(Topic::Launches, question);
+  lock.lock();
+  const auto has_finished = [&](int peer) {
+    return finished_peers_.count(peer) || membership_.has_left(peer);
+  };
+  const auto deadline = Clock::now() + kLongestWaitForPeers;
+  while (!alarmed_ && !std::all_of(peers.begin(), peers.end(), has_finished) &&
+         Clock::now() < deadline) {
+    if (membership_.await_loss(std::chrono::milliseconds(0))) return;
+    changed_.wait_for(lock, polled_ ? kNetworkPollPeriod : kNcclWatchPeriod);
+    poll_network(lock);
+  }
+}
+
+// An answer is a question without steps.
+void NcclWatch::hear(std::string_view message) {
+  Reader reader(message);
+  Question question{reader.get<int>(), {}, Clock::now()};
+  while (!reader.at_end()) {
+    const auto key = reader.get<uint64_t>();
+    question.last_steps[key] = reader.get<uint64_t>();
+  }
+  const std::lock_guard lock(mutex_);
+  finished_peers_.insert(question.asker);
+  if (!question.last_steps.empty()) questions_.push_back(std::move(question));
+  changed_.notify_all();
+}
+
+void NcclWatch::answer_questions() {
+  questions_.remove_if([&](const Question& question) {
+    if (has_asked_ || membership_.has_left(question.asker)) return true;
+    if (Clock::now() - question.heard < kAnswerDelay) return false;
+    for (const auto& [key, step] : question.last_steps) {
+      const auto own = latest_.find(key);
+      if (own != latest_.end() && own->second.step < step) return false;
+    }
+    for (const Launch& launch : launches_) {
+      const auto asked = question.last_steps.find(launch.set_key);
+      if (asked != question.last_steps.end() && launch.step <= asked->second) return false;
+    }
+    std::string answer;
+    put(answer, membership_.rank());
+    membership_.send(Topic::Launches, answer, question.asker);
+    return true;
+  });
+}
+
+// MPI may still hold this rank's last message, without which a peer never launches its kernel.
+void NcclWatch::poll_network(std::unique_lock<std::mutex>& lock) {
+  if (!polled_ || membership_.own_failure()) return;
+  lock.unlock();
+  try {
+    const Gpu::Scope current(gpu_);  // a GPU-aware MPI would open a context on GPU 0
+    polled_->poll();
+  } catch (const std::runtime_error&) {
+    // Its next user reports that.
+  }
+  lock.lock();
 }
 
 // A peer's abort can make a kernel end with garbage, so one counts as finished only if there was
@@ -98,32 +193,37 @@ std::optional<Failure> NcclWatch::find_trouble() {
 void NcclWatch::watch() {
   std::unique_lock lock(mutex_);
   while (!alarmed_) {
-    changed_.wait(lock, [&] { return closing_ || !launches_.empty(); });
-    if (launches_.empty()) break;
+    changed_.wait(lock, [&] { return closing_ || !launches_.empty() || !questions_.empty(); });
+    if (closing_ && launches_.empty()) break;
     const auto before = Clock::now();
-    changed_.wait_for(lock, kNcclWatchPeriod);
+    changed_.wait_for(lock, polled_ ? kNetworkPollPeriod : kNcclWatchPeriod);
+    poll_network(lock);
     if (Clock::now() - before > kShortestSuspension) last_progress_ = Clock::now();
     if (const auto trouble = find_trouble()) {
       alarm_(*trouble, !launches_.empty() && launches_.front().number != 0);
       alarmed_ = true;
-      last_progress_ = Clock::now();
+      changed_.wait_for(lock, kLingerTime, [] { return false; });
     }
+    answer_questions();
   }
-  changed_.wait_until(lock, last_progress_ + kLingerTime, [] { return false; });
-  abort_all(lock);
+  end_all(lock);
 }
 
 // All at once: each abort waits for the stream, on which another communicator's kernel may spin.
-void NcclWatch::abort_all(std::unique_lock<std::mutex>& lock) {
-  alarmed_ = true;
+void NcclWatch::end_all(std::unique_lock<std::mutex>& lock) {
+  using Ending = nccl::Communicator::Ending;
+  const bool has_failed =
+      std::exchange(alarmed_, true) || membership_.await_loss(std::chrono::milliseconds(0));
   launches_.clear();
-  std::vector<std::thread> aborts;
-  for (const auto& known : communicators_) {
-    if (const auto communicator = known.lock())
-      aborts.emplace_back([communicator] { communicator->abort(); });
-  }
+  const auto known = communicators_;
   lock.unlock();
-  for (std::thread& abort : aborts) abort.join();
+  std::vector<std::shared_future<void>> endings;
+  for (const auto& each : known) {
+    if (const auto communicator = each.lock())
+      endings.push_back(communicator->end(has_failed ? Ending::Abort : Ending::Finalize));
+  }
+  const auto deadline = Clock::now() + nccl::Communicator::kEndingTime;
+  for (const auto& ending : endings) ending.wait_until(deadline);
 }
 
 void NcclWatch::close() {

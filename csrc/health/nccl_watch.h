@@ -7,10 +7,11 @@
 
 #include <condition_variable>
 #include <list>
+#include <set>
 #include <thread>
 
 #include "health/membership.h"
-#include "transport/nccl/library.h"
+#include "transport/nccl/communicator.h"
 
 namespace hpcdl {
 
@@ -28,13 +29,10 @@ class NcclWatch {
   // that will now be garbage.
   using Alarm = std::function<void(const Failure& cause, bool results_are_spoiled)>;
 
-  NcclWatch(Gpu& gpu, Membership& membership, std::chrono::seconds timeout, Alarm alarm)
-      : gpu_(gpu),
-        mark_buffer_(gpu, true),
-        membership_(membership),
-        timeout_(timeout),
-        alarm_(std::move(alarm)) {}
-  ~NcclWatch() { close(); }
+  // `network` is null on one node.
+  NcclWatch(Gpu& gpu, Membership& membership, Transport* network, std::chrono::seconds timeout,
+            Alarm alarm);
+  ~NcclWatch();
 
   void adopt(const std::shared_ptr<nccl::Communicator>& communicator);
 
@@ -45,18 +43,32 @@ class NcclWatch {
   // Waits until what has been launched has ended, or the alarm has been given.
   void drain();
 
+  // After drain(), for a rank that is about to leave: its peers' kernels may still need its memory.
+  void await_peers();
+
   // Lets what can still end do so, then frees all communicators. The rank has left the job.
   void close();
 
  private:
+  // From a rank whose own kernels have ended: have this one's, up to these steps of these sets?
+  struct Question {
+    int asker;
+    std::map<uint64_t, uint64_t> last_steps;
+    Clock::time_point heard;
+  };
+
   void watch();
   std::optional<Failure> forget_finished();
   std::optional<Failure> find_trouble();
-  void abort_all(std::unique_lock<std::mutex>& lock);
+  void end_all(std::unique_lock<std::mutex>& lock);
+  void poll_network(std::unique_lock<std::mutex>& lock);
+  void hear(std::string_view message);
+  void answer_questions();
 
   Gpu& gpu_;
   GpuBuffer mark_buffer_;
   Membership& membership_;
+  Transport* polled_;
   const std::chrono::seconds timeout_;
   const Alarm alarm_;
 
@@ -66,8 +78,12 @@ class NcclWatch {
   std::list<Launch> launches_;  // in the stream's order
   uint64_t* mark_ = nullptr;    // the number of the latest launch that has ended
   uint64_t last_number_ = 0;
+  std::map<uint64_t, Launch> latest_;  // by set
+  std::list<Question> questions_;
+  std::set<int> finished_peers_;
   std::optional<Failure> fault_;
   Clock::time_point last_progress_;
+  bool has_asked_ = false;
   bool alarmed_ = false;
   bool closing_ = false;
   std::thread thread_;

@@ -26,6 +26,11 @@ struct Fused {
   }
 };
 
+// Then fusing it with others saves no call.
+bool is_large(const Side& side, size_t bytes) {
+  return bytes >= side.route.memory().window_bytes();
+}
+
 // Where consecutive blocks of rows start and end, in bytes.
 std::vector<size_t> row_bounds(const std::vector<int64_t>& rows, size_t row_bytes) {
   std::vector<size_t> bounds{0};
@@ -51,7 +56,11 @@ void allgather(const Side& side, Waiter& waiter, Operation& operation) {
       rows[member] = operation.member_rows[member * tensors.size() + index];
     }
     const std::vector<Region> blocks = allocate_result(operation, index, rows);
-    inputs.add(Region(tensors[index].input, tensors[index].bytes()));
+    const Region input(tensors[index].input, tensors[index].bytes());
+    const Region output(blocks[0].contiguous(), input.size() * rows.size());
+    const bool goes_alone = tensors.size() == 1 || is_large(side, output.size());
+    if (goes_alone && are_even(rows) && side.route.allgather_whole(waiter, input, output)) continue;
+    inputs.add(input);
     for (size_t member = 0; member < rows.size(); ++member) lists[member].add(blocks[member]);
   }
   const std::vector<Region> blocks = regions_of(lists);
@@ -103,7 +112,8 @@ void alltoall(const Side& side, Waiter& waiter, Operation& operation) {
   const std::vector<int64_t>& rows = operation.member_rows;
   const size_t largest = *std::max_element(rows.begin(), rows.end()) * tensor.row_bytes();
   const bool is_even = operation.has_even_splits && are_even(rows);
-  const bool fits_mpi = (is_even ? largest / rows.size() : largest * rows.size()) <= INT_MAX;
+  const bool fits_mpi =
+      is_even ? largest / rows.size() <= INT_MAX : largest * rows.size() <= INT_MAX && !side.on_gpu;
   Route& route = fits_mpi ? side.route_for(Kind::Alltoall, largest) : side.route;
   operation.ran_in_mpi = &route == side.mpi;
   const std::vector<Region> sends = blocks_of(operation, tensor, rows.size());
@@ -118,7 +128,11 @@ void reducescatter(const Side& side, Waiter& waiter, Operation& operation, const
   if (!side.on_gpu) prefer_huge_pages(tensor.output, blocks[layout.me].size());
   Route& route = side.route_for(Kind::Reducescatter, tensor.bytes(), &reduction);
   operation.ran_in_mpi |= &route == side.mpi;
-  route.reducescatter(waiter, reduction, blocks, Region(tensor.output, blocks[layout.me].size()));
+  const Region input(tensor.input, tensor.bytes()), output(tensor.output, blocks[layout.me].size());
+  if (tensor.shape[0] % layout.size() == 0 &&
+      route.reducescatter_whole(waiter, reduction, input, output))
+    return;
+  route.reducescatter(waiter, reduction, blocks, output);
 }
 
 }  // namespace
@@ -184,11 +198,17 @@ size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>
       if (operation->op == ReduceOp::Adasum) {
         adasums[reduction].push_back({input, output});
       } else if (kind == Kind::Allreduce) {
-        reductions[reduction].add(*operation, input, output);
+        const bool has_run =
+            is_large(side, input.size()) && side.route_for(kind, input.size(), &reduction)
+                                                .allreduce_whole(waiter, reduction, input, output);
+        has_run ? void(++passes) : reductions[reduction].add(*operation, input, output);
       } else if (kind == Kind::Broadcast && !operation->has_many_roots()) {
-        const auto root =
-            std::lower_bound(layout.ranks.begin(), layout.ranks.end(), operation->peer);
-        broadcasts[root - layout.ranks.begin()].add(*operation, input, output);
+        const size_t root =
+            std::lower_bound(layout.ranks.begin(), layout.ranks.end(), operation->peer) -
+            layout.ranks.begin();
+        const bool has_run =
+            is_large(side, input.size()) && side.route.broadcast_whole(waiter, input, output, root);
+        has_run ? void(++passes) : broadcasts[root].add(*operation, input, output);
       } else if (kind == Kind::Reducescatter) {
         reducescatter(side, waiter, *operation, tensor);
         ++passes;

@@ -31,7 +31,7 @@ struct Side {
   bool on_gpu = false;
   bool adasum_averages_nodes = false;
   MpiRoute* mpi = nullptr;
-  const MpiTable* mpi_table = nullptr;
+  const MpiTable* mpi_table = nullptr;  // without one, MPI takes all that it can
 
   bool takes(const Tensor& tensor) const { return tensor.is_on_gpu() == on_gpu; }
 
@@ -39,7 +39,7 @@ struct Side {
   Route& route_for(Kind kind, size_t bytes, const Reduction* reduction = nullptr) const {
     if (reduction && info(reduction->dtype).partial == DType::Int128) return through_host;
     const bool can = mpi && (!reduction || MpiRoute::can_reduce(*reduction));
-    return can && mpi_table->has(kind, bytes) ? *mpi : route;
+    return can && (!mpi_table || mpi_table->has(kind, bytes)) ? *mpi : route;
   }
 };
 

@@ -33,8 +33,9 @@ auto in_python(const Call& call) {
 
 void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_rocm, int index,
              const std::string& route, std::shared_ptr<nccl::Library> nccl,
-             std::shared_ptr<Transport> gpu_aware_network, size_t window_bytes,
-             int nccl_timeout_seconds, py::object free_cache, py::object on_spoiled_results) {
+             std::shared_ptr<Transport> gpu_aware_network, bool has_mpi_threads, bool prefers_mpi,
+             size_t window_bytes, int nccl_timeout_seconds, py::object free_cache,
+             py::object on_spoiled_results) {
   const auto named = std::find(std::begin(kGpuRouteNames), std::end(kGpuRouteNames), route);
   if (named == std::end(kGpuRouteNames)) throw py::value_error("no such route: " + route);
   GpuOptions options;
@@ -44,6 +45,8 @@ void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_roc
   options.wanted_route = static_cast<GpuRoute>(named - kGpuRouteNames);
   options.nccl = std::move(nccl);
   options.gpu_aware_network = std::move(gpu_aware_network);
+  options.has_mpi_threads = has_mpi_threads;
+  options.prefers_mpi = prefers_mpi;
   options.window_bytes = window_bytes;
   options.nccl_timeout = std::chrono::seconds(nccl_timeout_seconds);
   // Never released: a thread that was left behind may hold it after Python has ended.
@@ -53,6 +56,12 @@ void use_gpu(Engine& engine, std::shared_ptr<DeviceRuntime> runtime, bool is_roc
     Py_AddPendingCall(PendingCall::run, new PendingCall{callback, cause});
   };
   engine.context()->use_gpu(std::move(options));
+}
+
+void wait_for_gpu(Engine& engine, uintptr_t stream) {
+  run_interruptibly([&](const Interrupt& interrupt) {
+    engine.wait_for_gpu(reinterpret_cast<Stream>(stream), interrupt);
+  });
 }
 
 // Each piece is the address of so many words, their count, and the address of their sum.
@@ -115,8 +124,10 @@ void bind_gpu(py::module_& module) {
 
   py::reinterpret_borrow<py::class_<Engine>>(module.attr("Engine"))
       .def("use_gpu", use_gpu, py::arg("runtime"), py::arg("is_rocm"), py::arg("index"),
-           py::arg("route"), py::arg("nccl"), py::arg("gpu_aware_network"), py::arg("window_bytes"),
+           py::arg("route"), py::arg("nccl"), py::arg("gpu_aware_network"),
+           py::arg("has_mpi_threads"), py::arg("prefers_mpi"), py::arg("window_bytes"),
            py::arg("nccl_timeout_seconds"), py::arg("free_cache"), py::arg("on_spoiled_results"))
+      .def("wait_for_gpu", wait_for_gpu)
       .def("add_gpu_checksums", add_gpu_checksums);
 }
 

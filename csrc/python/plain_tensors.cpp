@@ -29,13 +29,6 @@ const DlExchangeApi* api_of(py::handle type) {
   return api->major == 1 && api->read ? api : nullptr;
 }
 
-std::optional<DeviceType> device_type_of(const DlTensor& tensor) {
-  if (tensor.device_type == 1) return DeviceType::Cpu;
-  if (tensor.device_type == 2) return DeviceType::Cuda;
-  if (tensor.device_type == 10) return DeviceType::Rocm;
-  return std::nullopt;
-}
-
 // Those that gradients and weights have.
 std::optional<DType> dtype_of(const DlTensor& tensor) {
   constexpr uint8_t kFloat = 2, kBfloat = 4;
@@ -73,6 +66,7 @@ std::optional<PlainTensors> PlainTensors::read(const py::list& objects, const py
     return py::reinterpret_steal<py::bool_>(answer).ptr() == Py_True;
   };
   PlainTensors plain;
+  std::pair<int32_t, int32_t> first_device;
   plain.tensors.reserve(objects.size());
   for (const py::handle object : objects) {
     const auto is_its = [&](py::handle type) { return py::type::handle_of(object).is(type); };
@@ -81,19 +75,15 @@ std::optional<PlainTensors> PlainTensors::read(const py::list& objects, const py
       PyErr_Clear();  // as for a sparse tensor
       return std::nullopt;
     }
-    const auto device = device_type_of(given);
     const auto dtype = dtype_of(given);
-    if (!device || !dtype || !is_contiguous(given)) return std::nullopt;
+    const std::pair device(given.device_type, given.device_index);
+    if (plain.tensors.empty()) first_device = device;
+    if (device != first_device || !dtype || !is_contiguous(given)) return std::nullopt;
     Tensor& tensor = plain.tensors.emplace_back();
     tensor.dtype = *dtype;
     tensor.shape.assign(given.shape, given.shape + given.axes);
     tensor.input = tensor.output = given.data + given.byte_offset;
-    tensor.device = {*device, *device == DeviceType::Cpu ? 0 : given.device_index};
-    const Device& first = plain.tensors[0].device;
-    if (tensor.device.type != first.type || tensor.device.index != first.index ||
-        (!given.data && tensor.elements()) || is_negated(object)) {
-      return std::nullopt;
-    }
+    if ((!given.data && tensor.elements()) || is_negated(object)) return std::nullopt;
   }
   return plain;
 }
@@ -112,6 +102,7 @@ void bind_plain_tensors(py::module_& module) {
   py::class_<PlainTensors>(module, "PlainTensors")
       .def_static("read", PlainTensors::read)
       .def_readwrite("framework", &PlainTensors::framework)
+      .def_readwrite("gpu", &PlainTensors::gpu)
       .def("overlap", &PlainTensors::overlap)
       .def("checksums", checksums);
 }

@@ -9,7 +9,8 @@ namespace hpcdl::python {
 // Real, contiguous and on one device. The caller keeps them alive, and where they are.
 struct PlainTensors {
   std::vector<Tensor> tensors;        // each works in place
-  py::object framework = py::none();  // for a GPU's, the front end sets it
+  py::object framework = py::none();  // for a GPU's, the front end sets these
+  int gpu = 0;
 
   PlainTensors() = default;
   PlainTensors(PlainTensors&&) = default;

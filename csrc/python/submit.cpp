@@ -40,6 +40,11 @@ std::optional<std::string> name_from(py::handle name) {
   return bytes > 0 ? std::optional(std::string(text, bytes)) : std::nullopt;
 }
 
+Device gpu_device(const Context& context, int index) {
+  if (!context.gpu()) throw py::value_error("the engine has been given no GPU");
+  return {context.gpu()->options.type, index};
+}
+
 // From (input address, output address, dtype code, shape, GPU framework or 0, GPU index).
 void read_tensor(py::handle description, const Context& context, Tensor& tensor,
                  std::optional<GpuTensors>& on_gpu) {
@@ -61,8 +66,7 @@ void read_tensor(py::handle description, const Context& context, Tensor& tensor,
     tensor.shape[axis] = integer_from(PyTuple_GET_ITEM(field(3), axis));
   }
   if (PyLong_Check(field(4))) return;
-  if (!context.gpu()) throw py::value_error("the engine has been given no GPU");
-  tensor.device = {context.gpu()->options.type, static_cast<int>(integer_from(field(5)))};
+  tensor.device = gpu_device(context, static_cast<int>(integer_from(field(5))));
   if (!on_gpu) on_gpu.emplace(field(4), tensor.device.index);
 }
 
@@ -95,8 +99,9 @@ std::vector<Claims::Claim> read_tensors(py::handle given, const Context& context
   operation.tensors = std::move(plain.tensors);
   claims.reserve(operation.tensors.size());
   for (const Tensor& tensor : operation.tensors) add_claim({}, operation, tensor, claims);
-  if (!plain.framework.is_none())
-    on_gpu.emplace(plain.framework, operation.tensors[0].device.index);
+  if (plain.framework.is_none()) return claims;
+  for (Tensor& tensor : operation.tensors) tensor.device = gpu_device(context, plain.gpu);
+  on_gpu.emplace(plain.framework, plain.gpu);
   return claims;
 }
 

@@ -12,7 +12,7 @@ from typing import Any, Callable, Protocol
 from hpcdl import _core
 from hpcdl.common import errors, settings
 from hpcdl.common.errors import InitError
-from hpcdl.runtime import gpu_aware_mpi, session
+from hpcdl.runtime import gpu_aware_mpi, mpi, session
 from hpcdl.runtime.process_sets import ProcessSet, explain_unusable, global_process_set
 from hpcdl.system import nccl_library
 from hpcdl.system.loaded_libraries import all_loaded
@@ -104,6 +104,8 @@ def _start(active: session.Session, index: int) -> None:
         route=route,
         nccl=nccl_library.load(vendor()).library,
         gpu_aware_network=network,
+        has_mpi_threads=active.mpi_thread_level == mpi.THREAD_MULTIPLE,
+        prefers_mpi=network is not None and gpu_aware_mpi.is_preferred(),
         window_bytes=settings.GPU_WINDOW_BYTES.get(),
         nccl_timeout_seconds=settings.NCCL_TIMEOUT_SECONDS.get(),
         free_cache=free_cache or (lambda: None),
@@ -122,7 +124,7 @@ def _raise_unless_known(cause: bytes, rank: int) -> None:
 
 
 def gpu_route(process_set: ProcessSet = global_process_set) -> str | None:
-    """How the set's GPU tensors travel: "nccl", "mpi" or "staged". None until one has."""
+    """How the set's GPU tensors travel: "nccl", "mpi", "staged" or "one rank". None until then."""
     queue = getattr(process_set, "_queue", None)
     if queue is None:
         explain_unusable(process_set)

@@ -58,6 +58,13 @@ def why_not(vendor: str) -> str | None:
     return None
 
 
+def is_preferred() -> bool:
+    """To NCCL, if it is GPU-aware: sites install these MPIs for their collectives on GPUs."""
+    version = mpi.load().library.version
+    is_plus = "MVAPICH-PLUS" in version.upper() and not _why_off("MVP_ENABLE_GPU")
+    return is_plus or version.startswith("MVAPICH2")
+
+
 def _why_off(variable: str) -> str | None:
     return None if os.environ.get(variable, "").strip() == "1" else f"{variable} is not 1"
 

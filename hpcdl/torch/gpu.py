@@ -93,6 +93,15 @@ def note_thread() -> None:
         session.current().engine.set_autograd_thread()
 
 
+def wait_for_gpu() -> None:
+    """For the work on the current stream, and for hpcdl's own."""
+    active = session.active
+    if active is not None and active.gpu is not None:
+        active.engine.wait_for_gpu(cuda.current_stream(active.gpu))
+    elif (index := _current_gpu()) >= 0 and torch.cuda.memory_reserved(index):  # so, it is in use
+        torch.cuda.current_stream(index).synchronize()
+
+
 def _current_gpu() -> int:
     in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     return torch.cuda.current_device() if in_use else -1

@@ -71,8 +71,8 @@ class TensorOperations(Operations[Tensor]):
             if not is_native(tensors[0].device):
                 return None
             note_thread()
-            gpu.use(tensors[0].get_device())
-            plain.framework = cuda
+            plain.framework, plain.gpu = cuda, tensors[0].get_device()
+            gpu.use(plain.gpu)
         return plain
 
     def layout_of(self, tensor: Any) -> Layout | None:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import runpy
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -116,6 +117,13 @@ def a_device_id_is_accepted():
     assert total == 2
 
 
+def a_barrier_waits_for_the_gpu():
+    simulated_gpu.occupy(600_000, until="let go")
+    threading.Timer(0.3, simulated_gpu.number, ["let go", 1]).start()
+    dist.barrier()
+    assert simulated_gpu.number("let go")
+
+
 hvd.init()
 checksums_see_each_bit_and_its_place_but_not_the_address()  # before anything has used the GPU
 runpy.run_path(str(Path(__file__).with_name("train.py")))
@@ -126,3 +134,4 @@ drift_is_reported_from_checksums_that_are_steps_old()
 if hvd.gpu_route() == "nccl":
     a_bucket_leaves_after_the_streams_that_made_its_gradients()
     a_device_id_is_accepted()
+    a_barrier_waits_for_the_gpu()

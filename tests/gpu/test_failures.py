@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.gpu import run_on_simulated_gpus
+from support.gpu import run_on_simulated_gpus, simulated_gpus
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +78,47 @@ def test_a_rank_that_exits_lets_its_kernels_finish():
             assert total.numpy() == 2
     """
     run_on_simulated_gpus("nccl", 2, program)
+
+
+def test_a_rank_that_exits_awaits_its_peers_kernels_and_finalizes_nccl():
+    program = """
+        from harness import FOLDER
+        api.allreduce(array([0])).numpy()
+        number("nccl receives late", 1500 * RANK)
+        result = api.broadcast(array([5]), 0)
+        if RANK == 1:
+            time.sleep(1)
+            assert not (FOLDER / "event.left").exists() and result.numpy() == 5
+            wait_for("left")  # so it has not had to wait for this rank's own end
+        hpcdl.shutdown()
+        announce("left")
+        report([number(f"nccl {what}") for what in ("finalizations", "aborts", "communicators")])
+    """
+    assert run_on_simulated_gpus("nccl", 2, program, timeout=40).results == [[1, 0, 0]] * 2
+
+
+def test_a_launch_that_cannot_connect_is_aborted_and_even_that_may_hang():
+    program = """
+number("nccl's launch cannot connect", 1)
+number("nccl's abort hangs", RANK)
+report(outcome(use_a_result))
+hpcdl.shutdown()
+assert number("nccl aborts") == 1
+"""
+    env = {"HPCDL_NCCL_TIMEOUT_SECONDS": "1"}
+    job = run_on_simulated_gpus("nccl", 2, USE_A_RESULT + program, env=env, timeout=40)
+    assert all("had not finished allreduce 'loss'" in error for error in job.results)
+
+
+def test_mpi_delivers_what_it_has_queued_while_the_program_waits_for_nccl():
+    program = """
+        api.allreduce(array([0])).numpy()
+        number("mpi queues its sends", RANK)
+        report(api.allreduce(array([1]), op=api.Sum).numpy())
+    """
+    env = {"HPCDL_NCCL_TIMEOUT_SECONDS": "10"}
+    env["HPCDL_NCCL_LIBRARY"] = simulated_gpus("nccl")["HPCDL_NCCL_LIBRARY"]
+    assert run_on_simulated_gpus("mpi", 2, program, env=env, nodes="ab").results == [[2], [2]]
 
 
 def test_nccl_that_cannot_connect_times_out():

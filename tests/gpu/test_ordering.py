@@ -134,6 +134,94 @@ def test_every_thread_polls_a_gpu_aware_mpi_on_the_ranks_gpu():
     run_on_simulated_gpus("mpi", 2, program, nodes="ab")
 
 
+EVERY_COLLECTIVE = """
+def every_collective(tensor):
+    yield api.allreduce(tensor, op=api.Max)
+    yield api.allreduce(tensor, op=api.Adasum)
+    yield api.allreduce_(tensor)
+    yield api.broadcast_(tensor, 1)
+    for rows in (tensor, tensor[RANK:]):
+        yield api.allgather(rows)
+    for rows in (tensor, tensor[1:]):
+        yield api.reducescatter(rows)
+    yield api.alltoall(tensor)
+    yield api.alltoall(tensor, [1] * (SIZE - 1) + [tensor.shape[0] - SIZE + 1])[0]
+"""
+
+
+def test_mpi_runs_its_own_collectives_and_only_on_memory_that_is_never_freed():
+    program = """
+def use_and_free():
+    tensor = array(np.ones(600_000))
+    results = [tensor, *every_collective(tensor)]
+    assert all((each.numpy() == 1).all() for each in results)
+    for address in {each.block.address for each in results}:
+        gpu.device.cudaFree(gpu.c_void_p(address))
+    return results  # or the framework would use them again
+
+kept, held = [], []
+for _ in range(3):
+    kept.append(use_and_free())
+    hpcdl.shutdown()
+    held.append(number("bytes"))
+    init()
+assert held[1] == held[2]
+calls = "Allreduce Bcast Allgather Allgatherv Reduce_scatter_block Reduce_scatter Alltoall"
+report([call for call in calls.split() if not number(f"MPI_{call} on the device")])
+"""
+    assert run_on_simulated_gpus("mpi", 3, EVERY_COLLECTIVE + program).results == [[]] * 3
+
+
+def test_no_kernel_is_first_loaded_behind_nccls():
+    program = """
+for dtype in ("float16", "bfloat16", "float32", "float64"):
+    list(every_collective(array(np.ones(6), dtype)))
+for dtype in ("int8", "uint8", "int32", "complex64"):
+    api.grouped_allreduce([array([1], dtype), array([1], dtype)])
+assert number("kernels") and not number("kernels loaded lazily")
+"""
+    run_on_simulated_gpus("nccl", 2, EVERY_COLLECTIVE + program)
+
+
+@every_route
+def test_a_graph_capture_is_not_spoiled(route):
+    program = """
+        tensor, other, stream = array([1]), array([1]), gpu.new_stream()
+        api.allreduce(tensor)
+        gpu.occupy(200)
+        handle = api.allreduce_async(tensor)
+        if api.gpu_route() == "nccl":  # hpcdl then keeps the tensors until an event has happened
+            with gpu.on_stream(stream):
+                total = api.synchronize(handle)
+        gpu.device.begin_capture(gpu.c_void_p(stream))
+        time.sleep(0.4)
+        with gpu.on_stream(stream), raises(ValueError, "GPU graph"):
+            api.allreduce_(other)
+        assert number("spoiled captures") == 0
+    """
+    run_on_simulated_gpus(route, 2, program)
+
+
+def test_nccls_blocks_are_aligned_and_a_tensor_takes_one_call_where_it_lies():
+    program = """
+        assert api.reducescatter(array(np.ones(500_000))).numpy().min() == 1
+        assert number("nccl's unaligned blocks") == 0
+        counts = lambda: np.array([number("nccl calls"), number("bytes that hpcdl has written")])
+        for dtype in ("float32", "bfloat16"):
+            tensor = array(np.full(1_200_000, 3), dtype)
+            for call in (
+                lambda: api.allreduce(tensor, op=api.Sum),
+                lambda: api.broadcast(tensor, 1),
+                lambda: api.allgather(tensor),
+                lambda: api.reducescatter(tensor),
+            ):
+                before = counts()
+                assert np.allclose(call().numpy() % 6, 3, atol=0.03)
+                assert (counts() - before).tolist() == [1, 0]
+    """
+    run_on_simulated_gpus("nccl", 3, program)
+
+
 def test_two_hundred_gradients_take_few_launches():
     program = """
         gradients = [array(np.full(10 + index, RANK)) for index in range(200)]

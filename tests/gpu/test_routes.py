@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 REPORT_ROUTE = """
 assert api.gpu_route() is None
 assert api.allreduce(array([1]), op=api.Sum).numpy() == SIZE
-report([api.gpu_route(), number("nccl calls") > 0, number("mpi sends from the device") > 0])
+report([api.gpu_route(), number("nccl calls") > 0, number("MPI_Allreduce on the device") > 0])
 """
 STAGED, MPI, NCCL = ["staged", False, False], ["mpi", False, True], ["nccl", True, False]
 
@@ -55,6 +55,23 @@ def test_an_mpi_that_is_not_gpu_aware_gets_no_gpu_address(mpi):
 def test_an_mpi_that_was_built_for_gpus_must_also_be_switched_on(version, variables, expected):
     env = {"TEST_MPI_VERSION": version, **variables}
     assert run_on_simulated_gpus("mpi", 2, REPORT_ROUTE, env=env).results == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("version", "variable"),
+    [("MVAPICH2 Version: 2.3.7", "MV2_USE_CUDA"), ("MVAPICH-Plus Version: 4.0", "MVP_ENABLE_GPU")],
+)
+def test_mvapich_that_is_set_up_for_gpus_goes_before_nccl(version, variable):
+    env = {"TEST_MPI_VERSION": version, variable: "1"}
+    env["HPCDL_NCCL_LIBRARY"] = simulated_gpus("nccl")["HPCDL_NCCL_LIBRARY"]
+    assert run_on_simulated_gpus("mpi", 2, REPORT_ROUTE, env=env).results == [MPI] * 2
+    env = {**os.environ, **simulated_gpus("mpi"), **env, "UCX_TLS": "self,sm"}
+    output = subprocess.check_output([*HPCDL, "info", "--json"], env=env, timeout=60)
+    assert json.loads(output)["gpu"]["route"].startswith("mpi")
+
+
+def test_one_rank_does_not_claim_a_route():
+    assert run_on_simulated_gpus("nccl", 1, REPORT_ROUTE).results == [["one rank", False, False]]
 
 
 @pytest.mark.parametrize("version", ["4.1.6", "5.0.5"])

@@ -21,6 +21,7 @@ PeerGroup cross_groups_in_turn(const Layout& layout, Transport& transport, int t
 
 DirectRoute::DirectRoute(const Layout& layout, Transport& transport, int tag, GpuMemory& memory)
     : memory_(memory),
+      me_(layout.me),
       by_rank_(transport, tag, layout.ranks, layout.me, &memory),
       by_cross_group_(cross_groups_in_turn(layout, transport, tag, memory)) {}
 
@@ -45,6 +46,16 @@ void DirectRoute::reducescatter(Waiter& waiter, const Reduction& reduction,
     for (size_t& bound : bounds) bound /= info(reduction.dtype).bytes;
     const Region terms(partials, bounds.back() * element_bytes(reduction.dtype, Form::Partial));
     by_rank_.reduce_scatter(waiter, reduction, terms, partials, bounds, output.slice(at, piece));
+  }
+}
+
+// One peer at a time, since all data passes through a window.
+void DirectRoute::alltoall(Waiter& waiter, const std::vector<Region>& sends,
+                           const std::vector<Region>& receives) {
+  memory_.copy(sends[me_], receives[me_]);
+  for (size_t shift = 1, size = sends.size(); shift < size; ++shift) {
+    const size_t to = (me_ + shift) % size, from = (me_ + size - shift) % size;
+    by_rank_.exchange(waiter, to, sends[to], from, receives[from]);
   }
 }
 

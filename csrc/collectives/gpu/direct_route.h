@@ -24,12 +24,11 @@ class DirectRoute final : public Route {
     by_rank_.broadcast(waiter, data, root);
   }
   void alltoall(Waiter& waiter, const std::vector<Region>& sends,
-                const std::vector<Region>& receives) override {
-    by_rank_.alltoall(waiter, sends, receives);
-  }
+                const std::vector<Region>& receives) override;
 
  private:
   GpuMemory& memory_;
+  const size_t me_;
   PeerGroup by_rank_;
   // In this order the first steps of an allreduce, which move most, stay within a node.
   PeerGroup by_cross_group_;

@@ -2,6 +2,16 @@
 
 namespace hpcdl {
 
+char* GpuMemory::transferable(Region region) const {
+  char* const data = region.contiguous();
+  const auto holds = [&](const auto& entry) { return entry.second.contains(data); };
+  return std::any_of(scratch_.begin(), scratch_.end(), holds) ? data : nullptr;
+}
+
+void GpuMemory::abandon() {
+  for (auto& [use, buffer] : scratch_) buffer.abandon();
+}
+
 void GpuMemory::copy(Region source, Region target) {
   pieces_.clear();
   for_each_pair(source, 1, target, 1, [&](const char* from, char* to, size_t bytes) {

@@ -12,17 +12,25 @@ namespace hpcdl {
 
 class GpuMemory final : public Memory {
  public:
-  GpuMemory(std::shared_ptr<Gpu> gpu, size_t window_bytes)
-      : gpu_(std::move(gpu)), window_bytes_(window_bytes), products_(*gpu_, true) {}
+  GpuMemory(std::shared_ptr<Gpu> gpu, size_t window_bytes, bool is_for_mpi)
+      : gpu_(std::move(gpu)),
+        window_bytes_(window_bytes),
+        kind_(is_for_mpi ? GpuBuffer::Kind::NeverFreed : GpuBuffer::Kind::Device),
+        products_(*gpu_, GpuBuffer::Kind::Pinned) {}
 
   Gpu& gpu() const { return *gpu_; }
 
   size_t window_bytes() const override { return window_bytes_; }
   // A whole window at once, since growing waits for the device.
   char* scratch(Scratch use, size_t bytes) override {
-    return scratch_.try_emplace(use, *gpu_, false)
+    return scratch_.try_emplace(use, *gpu_, kind_)
         .first->second.at_least(std::max(bytes, window_bytes_));
   }
+  // Only scratch space. An MPI keeps handles on the memory that it is given, and may not notice
+  // when the framework frees that and gets its address again.
+  char* transferable(Region region) const override;
+  // Gives up the scratch space, which MPI may still be writing.
+  void abandon();
   void settle(Waiter& waiter) override { wait_for(waiter, *gpu_->record()); }
 
   // Either side may also be pinned memory.
@@ -44,6 +52,7 @@ class GpuMemory final : public Memory {
  private:
   const std::shared_ptr<Gpu> gpu_;
   const size_t window_bytes_;
+  const GpuBuffer::Kind kind_;
   std::map<Scratch, GpuBuffer> scratch_;
   GpuBuffer products_;
   std::vector<Piece> pieces_;

@@ -5,6 +5,8 @@
 namespace hpcdl {
 namespace {
 
+constexpr size_t kNcclAlignment = 16;  // it is slow on other blocks
+
 // Places for `pieces` in `window`, `stride` bytes apart, as NCCL's equal blocks need them.
 template <class Bytes>
 std::vector<Region> padded(char* window, size_t stride, const std::vector<Region>& pieces,
@@ -57,58 +59,105 @@ std::optional<NcclRoute::Wire> NcclRoute::wire_for(const Reduction& reduction) {
 void NcclRoute::allreduce(Waiter& waiter, const Reduction& reduction, Region input, Region output) {
   const std::optional<Wire> wire = wire_for(reduction);
   if (!wire) return fallback_.allreduce(waiter, reduction, input, output);
-  const bool as_it_is =
-      wire->before.prescale == 1 && (wire->form == Form::Partial || wire->before.divisor == 1);
-  const size_t length = memory_.tensor_window(reduction.dtype);
+  const size_t length = memory_.window_bytes() / wire->bytes(info(reduction.dtype).bytes) *
+                        info(reduction.dtype).bytes;
   for (size_t at = 0; at < input.size(); at += length) {
-    const Region in = input.slice(at, length), out = output.slice(at, length);
-    const size_t bytes = wire->bytes(in.size());
-    char* target = bytes == out.size() ? out.contiguous() : nullptr;
-    if (!target) target = window();
-    const char* source = as_it_is && bytes == in.size() ? in.contiguous() : nullptr;
-    if (!source) {
-      memory_.convert(wire->before, Form::Tensor, in, wire->form, Region(target, bytes));
-      source = target;
-    }
-    communicator_->run([&](const nccl::Library& nccl, nccl::Comm comm) {
-      return nccl.AllReduce(source, target, wire->count(in.size()), wire->type, wire->op, comm,
-                            stream());
-    });
-    memory_.convert(wire->after, wire->form, Region(target, bytes), Form::Tensor, out);
+    allreduce_piece(waiter, *wire, input.slice(at, length), output.slice(at, length));
   }
+}
+
+bool NcclRoute::allreduce_whole(Waiter& waiter, const Reduction& reduction, Region input,
+                                Region output) {
+  const std::optional<Wire> wire = wire_for(reduction);
+  if (!wire || wire->bytes(input.size()) != input.size()) return false;
+  allreduce_piece(waiter, *wire, input, output);
+  return true;
+}
+
+void NcclRoute::allreduce_piece(Waiter& waiter, const Wire& wire, Region input, Region output) {
+  const bool as_it_is =
+      wire.before.prescale == 1 && (wire.form == Form::Partial || wire.before.divisor == 1);
+  const size_t bytes = wire.bytes(input.size());
+  char* target = bytes == output.size() ? output.contiguous() : nullptr;
+  if (!target) target = window();
+  const char* source = as_it_is && bytes == input.size() ? input.contiguous() : nullptr;
+  if (!source) {
+    memory_.convert(wire.before, Form::Tensor, input, wire.form, Region(target, bytes));
+    source = target;
+  }
+  communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
+    return nccl.AllReduce(source, target, wire.count(input.size()), wire.type, wire.op, comm,
+                          stream());
+  });
+  memory_.convert(wire.after, wire.form, Region(target, bytes), Form::Tensor, output);
+}
+
+bool NcclRoute::reducescatter_whole(Waiter& waiter, const Reduction& reduction, Region input,
+                                    Region output) {
+  const std::optional<Wire> wire = wire_for(reduction);
+  if (!wire || input.size() == 0 || wire->bytes(input.size()) != input.size() ||
+      reduction.prescale != 1 || reduction.postscale != 1) {
+    return false;
+  }
+  const nccl::Op op = reduction.divisor == 1 ? wire->op : nccl::Op::Average;  // it divides first
+  communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
+    return nccl.ReduceScatter(input.contiguous(), output.contiguous(), wire->count(output.size()),
+                              wire->type, op, comm, stream());
+  });
+  return true;
+}
+
+bool NcclRoute::allgather_whole(Waiter& waiter, Region input, Region output) {
+  if (input.size() == 0) return false;
+  communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
+    return nccl.AllGather(input.contiguous(), output.contiguous(), input.size(), nccl::Type::UInt8,
+                          comm, stream());
+  });
+  return true;
+}
+
+bool NcclRoute::broadcast_whole(Waiter& waiter, Region input, Region output, size_t root) {
+  communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
+    return nccl.Broadcast(input.contiguous(), output.contiguous(), input.size(), nccl::Type::UInt8,
+                          static_cast<int>(root), comm, stream());
+  });
+  return true;
 }
 
 void NcclRoute::reducescatter(Waiter& waiter, const Reduction& reduction,
                               const std::vector<Region>& blocks, Region output) {
   const std::optional<Wire> wire = wire_for(reduction);
   if (!wire) return fallback_.reducescatter(waiter, reduction, blocks, output);
-  const size_t length = memory_.tensor_window(reduction.dtype, blocks.size());
+  const size_t unit = info(reduction.dtype).bytes, aligned = kNcclAlignment * unit;
+  const size_t length =
+      std::max(aligned, memory_.tensor_window(reduction.dtype, blocks.size()) / aligned * aligned);
   for (size_t at = 0, end = longest(blocks); at < end; at += length) {
     const std::vector<Region> pieces = slices(blocks, at, length);
-    const size_t stride = wire->bytes(longest(pieces));
-    char* const data = window();
+    const size_t block = round_up(longest(pieces), aligned), stride = wire->bytes(block);
+    char* const data = memory_.scratch(Scratch::Partials, stride * blocks.size());
     const std::vector<Region> places =
         padded(data, stride, pieces, [&](size_t bytes) { return wire->bytes(bytes); });
     memory_.convert(wire->before, Form::Tensor, joined(pieces).all(), wire->form,
                     joined(places).all());
-    communicator_->run([&](const nccl::Library& nccl, nccl::Comm comm) {
-      return nccl.ReduceScatter(data, data + me_ * stride, wire->count(longest(pieces)), wire->type,
-                                wire->op, comm, stream());
+    communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
+      return nccl.ReduceScatter(data, data + me_ * stride, wire->count(block), wire->type, wire->op,
+                                comm, stream());
     });
     memory_.convert(wire->after, wire->form, places[me_], Form::Tensor, output.slice(at, length));
   }
 }
 
-void NcclRoute::allgather(Waiter&, const std::vector<Region>& blocks) {
-  const size_t length = std::max<size_t>(1, memory_.window_bytes() / blocks.size() / 16) * 16;
+void NcclRoute::allgather(Waiter& waiter, const std::vector<Region>& blocks) {
+  const size_t length =
+      std::max<size_t>(1, memory_.window_bytes() / blocks.size() / kNcclAlignment) * kNcclAlignment;
   for (size_t at = 0, end = longest(blocks); at < end; at += length) {
     std::vector<Region> pieces = slices(blocks, at, length);
-    const size_t stride = round_up(longest(pieces), 16);  // NCCL is slow on unaligned blocks
+    const size_t stride = round_up(longest(pieces), kNcclAlignment);
     char* const data = memory_.scratch(Scratch::Partials,
                                        std::max(memory_.window_bytes(), stride * blocks.size()));
     std::vector<Region> places = padded(data, stride, pieces, [](size_t bytes) { return bytes; });
     memory_.copy(pieces[me_], places[me_]);
-    communicator_->run([&](const nccl::Library& nccl, nccl::Comm comm) {
+    communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
       return nccl.AllGather(data + me_ * stride, data, stride, nccl::Type::UInt8, comm, stream());
     });
     pieces[me_] = places[me_] = {};
@@ -116,12 +165,12 @@ void NcclRoute::allgather(Waiter&, const std::vector<Region>& blocks) {
   }
 }
 
-void NcclRoute::broadcast(Waiter&, Region data, size_t root) {
+void NcclRoute::broadcast(Waiter& waiter, Region data, size_t root) {
   for (size_t at = 0; at < data.size(); at += memory_.window_bytes()) {
     const Region piece = data.slice(at, memory_.window_bytes());
     char* const place = piece.contiguous() ? piece.contiguous() : window();
     if (root == me_) memory_.copy(piece, Region(place, piece.size()));
-    communicator_->run([&](const nccl::Library& nccl, nccl::Comm comm) {
+    communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
       return nccl.Broadcast(place, place, piece.size(), nccl::Type::UInt8, static_cast<int>(root),
                             comm, stream());
     });
@@ -129,10 +178,10 @@ void NcclRoute::broadcast(Waiter&, Region data, size_t root) {
   }
 }
 
-void NcclRoute::alltoall(Waiter&, const std::vector<Region>& sends,
+void NcclRoute::alltoall(Waiter& waiter, const std::vector<Region>& sends,
                          const std::vector<Region>& receives) {
   memory_.copy(sends[me_], receives[me_]);
-  communicator_->run([&](const nccl::Library& nccl, nccl::Comm comm) {
+  communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
     nccl.check(nccl.GroupStart());
     // An error inside a group is reported at its end.
     for (size_t member = 0; member < sends.size(); ++member) {

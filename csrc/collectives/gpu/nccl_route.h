@@ -1,4 +1,4 @@
-// The route for GPU memory through NCCL or RCCL. It only puts work on the stream, and never waits.
+// The route for GPU memory through NCCL or RCCL. It never waits for the GPU.
 //
 // Whether a region is contiguous differs between members, so it may decide where NCCL reads and
 // writes, but never how many calls are made or how long they are.
@@ -8,7 +8,7 @@
 
 #include "collectives/gpu/gpu_memory.h"
 #include "collectives/route.h"
-#include "transport/nccl/library.h"
+#include "transport/nccl/communicator.h"
 
 namespace hpcdl {
 
@@ -28,6 +28,13 @@ class NcclRoute final : public Route {
   void alltoall(Waiter& waiter, const std::vector<Region>& sends,
                 const std::vector<Region>& receives) override;
 
+  bool allreduce_whole(Waiter& waiter, const Reduction& reduction, Region input,
+                       Region output) override;
+  bool reducescatter_whole(Waiter& waiter, const Reduction& reduction, Region input,
+                           Region output) override;
+  bool allgather_whole(Waiter& waiter, Region input, Region output) override;
+  bool broadcast_whole(Waiter& waiter, Region input, Region output, size_t root) override;
+
  private:
   // How a reduction travels: converted by `before` into `form`, and back by `after`.
   struct Wire {
@@ -46,6 +53,7 @@ class NcclRoute final : public Route {
   };
 
   static std::optional<Wire> wire_for(const Reduction& reduction);
+  void allreduce_piece(Waiter& waiter, const Wire& wire, Region input, Region output);
   nccl::Stream stream() const { return static_cast<nccl::Stream>(memory_.gpu().stream()); }
   char* window() { return memory_.scratch(Scratch::Partials, memory_.window_bytes()); }
 

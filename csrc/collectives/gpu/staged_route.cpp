@@ -10,7 +10,7 @@ StagedRoute::StagedRoute(Communicator& host, GpuMemory& memory)
       memory_(memory),
       window_bytes_(std::max(round_up(memory.window_bytes() / kWindowsPerStage, kCacheLine),
                              kCacheLine * host.layout().size())),
-      slots_(memory.gpu(), true) {}
+      slots_(memory.gpu(), GpuBuffer::Kind::Pinned) {}
 
 // A slot has a window for inputs and one for outputs, each shared by `parts` regions. The stream's
 // order keeps a slot from being filled before it has been emptied.

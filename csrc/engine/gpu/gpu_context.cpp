@@ -2,12 +2,12 @@
 
 namespace hpcdl {
 
-GpuContext::GpuContext(GpuOptions gpu_options, Membership& membership,
+GpuContext::GpuContext(GpuOptions gpu_options, Membership& membership, Transport* network,
                        std::thread::id program_thread, std::function<Failure(const Failure&)> stop)
     : options(std::move(gpu_options)),
       gpu(std::make_shared<Gpu>(options.runtime, options.index, program_thread,
                                 options.free_cache)),
-      nccl_watch(*gpu, membership, options.nccl_timeout,
+      nccl_watch(*gpu, membership, network, options.nccl_timeout,
                  [this, stop](const Failure& cause, bool results_are_spoiled) {
                    const Failure root_cause = stop(cause);
                    if (results_are_spoiled && options.on_spoiled_results)
@@ -15,7 +15,6 @@ GpuContext::GpuContext(GpuOptions gpu_options, Membership& membership,
                  }) {}
 
 void GpuContext::admit(Operation& operation) {
-  release_finished();
   for (const Tensor& tensor : operation.tensors) {
     if (tensor.is_on_gpu() && tensor.device.index != gpu->index()) {
       refuse(operation, "the tensor is on GPU " + std::to_string(tensor.device.index) +
@@ -26,6 +25,7 @@ void GpuContext::admit(Operation& operation) {
   GpuWork& work = operation.gpu.value();
   if (gpu->enter()->is_capturing(work.stream))
     refuse(operation, "it cannot be captured in a GPU graph");
+  release_finished();
   work.ready = gpu->record(work.stream);
   if (!work.allocate) return;
   // Frameworks hand out memory that earlier kernels on the same stream may still be using.

@@ -11,8 +11,8 @@
 
 namespace hpcdl {
 
-enum class GpuRoute : uint8_t { Auto, Nccl, Mpi, Staged };
-inline constexpr const char* kGpuRouteNames[] = {"auto", "nccl", "mpi", "staged"};
+enum class GpuRoute : uint8_t { Auto, Nccl, Mpi, Staged, OneRank };
+inline constexpr const char* kGpuRouteNames[] = {"auto", "nccl", "mpi", "staged", "one rank"};
 
 struct GpuOptions {
   std::shared_ptr<DeviceRuntime> runtime;
@@ -21,6 +21,8 @@ struct GpuOptions {
   GpuRoute wanted_route = GpuRoute::Auto;
   std::shared_ptr<nccl::Library> nccl;
   std::shared_ptr<Transport> gpu_aware_network;  // reaches all ranks, and takes GPU addresses
+  bool has_mpi_threads = false;  // MPI_THREAD_MULTIPLE, which its own collectives need
+  bool prefers_mpi = false;      // to NCCL
   size_t window_bytes = 0;
   std::chrono::seconds nccl_timeout{0};
   std::function<void()> free_cache;  // as Gpu takes it
@@ -31,9 +33,9 @@ struct GpuOptions {
 
 class GpuContext {
  public:
-  // `stop` stops the job.
-  GpuContext(GpuOptions gpu_options, Membership& membership, std::thread::id program_thread,
-             std::function<Failure(const Failure&)> stop);
+  // `network` is null on one node. `stop` stops the job.
+  GpuContext(GpuOptions gpu_options, Membership& membership, Transport* network,
+             std::thread::id program_thread, std::function<Failure(const Failure&)> stop);
 
   // Ties an operation to the work that is now on its stream. Throws std::invalid_argument.
   void admit(Operation& operation);

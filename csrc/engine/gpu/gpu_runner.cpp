@@ -1,8 +1,5 @@
 #include "engine/gpu/gpu_runner.h"
 
-#include <future>
-
-#include "common/background_thread.h"
 #include "common/text.h"
 #include "ops/executor.h"
 
@@ -17,14 +14,24 @@ GpuRunner::GpuRunner(GpuContext& context, Communicator& host, Transport& router,
       route_(choice.route),
       // Horovod's scripts scale the learning rate for this if nccl_built() is true.
       adasum_averages_nodes_(choice.all_have_nccl),
-      memory_(context_.gpu, choice.window_bytes),
+      memory_(context_.gpu, choice.window_bytes, route_ == GpuRoute::Mpi),
       staged_(host, memory_) {
-  if (ranks_->size() == 1) {
+  if (route_ == GpuRoute::OneRank) {
     direct_.emplace(host.layout(), router, tag, memory_);  // it sends nothing
   } else if (route_ == GpuRoute::Mpi) {
     Transport& network = *context_.options.gpu_aware_network;
     network.guard_calls_with([gpu = context_.gpu] { return std::make_shared<Gpu::Scope>(*gpu); });
     direct_.emplace(host.layout(), network, tag, memory_);
+    if (choice.all_have_mpi_threads) {
+      mpi_.emplace(network.collectives_among(*ranks_, tag), host.layout().me, memory_,
+                   choice.window_bytes);
+    }
+  }
+}
+
+GpuRunner::~GpuRunner() {
+  if (route_ == GpuRoute::Mpi && context_.options.gpu_aware_network->has_stray_transfers()) {
+    memory_.abandon();
   }
 }
 
@@ -32,7 +39,7 @@ size_t GpuRunner::run(Waiter& waiter, const std::vector<OperationPtr>& batch, ui
   const Gpu::Scope current(*context_.gpu);  // NCCL goes by the thread's current GPU
   if (uses_nccl()) return run_on_nccl(waiter, batch, step);
   if (!direct_) return enqueue(staged_, waiter, batch);
-  if (ranks_->size() > 1) waiter.keep_polling(*context_.options.gpu_aware_network);
+  if (route_ == GpuRoute::Mpi) waiter.keep_polling(*context_.options.gpu_aware_network);
   return enqueue(*direct_, waiter, batch);
 }
 
@@ -59,26 +66,15 @@ void GpuRunner::connect_nccl(Waiter& waiter, Clock::duration limit) {
   if (me == 0) options.nccl->check(options.nccl->GetUniqueId(&id));
   host_.broadcast(waiter, Region(&id, sizeof id), 0);
 
-  // Nothing can interrupt NCCL while it connects, so it gets a thread that can be left behind.
-  const auto connect = std::make_shared<std::packaged_task<std::shared_ptr<nccl::Communicator>()>>(
-      [gpu = context_.gpu, library = options.nccl, id, size = ranks_->size(), me] {
-        return std::make_shared<nccl::Communicator>(library, gpu, id, static_cast<int>(size),
-                                                    static_cast<int>(me));
-      });
-  auto connected = connect->get_future();
-  start_background_thread("hpcdl-connect", [connect] { (*connect)(); }).detach();
-
+  const auto communicator = std::make_shared<nccl::Communicator>(
+      options.nccl, context_.gpu, id, static_cast<int>(ranks_->size()), static_cast<int>(me));
   const auto deadline = limit.count() > 0 ? Clock::now() + limit : Clock::time_point::max();
-  const auto has_ended = [&] {
-    return connected.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  };
-  waiter.until(Awaited::Event, [&] { return has_ended() || Clock::now() > deadline; });
-  if (!has_ended()) {
+  waiter.until(Awaited::Event, [&] { return communicator->is_ready() || Clock::now() > deadline; });
+  if (!communicator->is_ready()) {
     throw std::runtime_error(
         "NCCL did not connect " + ranks_text(*ranks_) + " within " + whole_seconds(limit) +
         "; NCCL_DEBUG=INFO shows its progress, and NCCL_SOCKET_IFNAME picks its interface");
   }
-  const std::shared_ptr<nccl::Communicator> communicator = connected.get();
   context_.nccl_watch.adopt(communicator);
   nccl_.emplace(communicator, me, memory_, staged_);
 }
@@ -89,8 +85,8 @@ size_t GpuRunner::enqueue(Route& route, Waiter& waiter, const std::vector<Operat
     if (operation->gpu->ready) operation->gpu->ready->precede(gpu.stream());
   }
   supply_identities(waiter, batch);
-  const size_t passes =
-      execute({host_, route, staged_, true, adasum_averages_nodes_}, waiter, batch);
+  const Side side{host_, route, staged_, true, adasum_averages_nodes_, mpi_ ? &*mpi_ : nullptr};
+  const size_t passes = execute(side, waiter, batch);
   const Gpu::EventPtr finished = gpu.record();
   for (const OperationPtr& operation : batch) operation->gpu->finished = finished;
   return passes;

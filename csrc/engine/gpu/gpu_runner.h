@@ -4,6 +4,7 @@
 #include "collectives/gpu/direct_route.h"
 #include "collectives/gpu/nccl_route.h"
 #include "collectives/gpu/staged_route.h"
+#include "collectives/mpi_route.h"
 #include "engine/gpu/route_choice.h"
 
 namespace hpcdl {
@@ -12,8 +13,9 @@ class GpuRunner {
  public:
   GpuRunner(GpuContext& context, Communicator& host, Transport& router, uint64_t set_key, int tag,
             const GpuRouteChoice& choice);
+  ~GpuRunner();
 
-  bool uses_nccl() const { return route_ == GpuRoute::Nccl && ranks_->size() > 1; }
+  bool uses_nccl() const { return route_ == GpuRoute::Nccl; }
 
   // Puts the batch's GPU tensors on hpcdl's stream, and returns the number of passes. The
   // operations have ended when their `finished` events have happened.
@@ -34,6 +36,7 @@ class GpuRunner {
   GpuMemory memory_;
   StagedRoute staged_;
   std::optional<DirectRoute> direct_;
+  std::optional<MpiRoute> mpi_;  // beside direct_, which takes what MPI cannot
   std::optional<NcclRoute> nccl_;
 };
 

@@ -6,7 +6,7 @@ namespace hpcdl {
 namespace {
 
 struct Capabilities {
-  bool has_gpu, has_nccl, has_gpu_aware_mpi;
+  bool has_gpu, has_nccl, has_gpu_aware_mpi, has_mpi_threads, prefers_mpi;
   GpuRoute wanted;
   uint32_t card;  // tells apart the GPUs of one host
   uint64_t window_bytes;
@@ -19,6 +19,8 @@ Capabilities capabilities_of(const GpuContext* context) {
   return {true,
           options.nccl != nullptr,
           options.gpu_aware_network != nullptr,
+          options.has_mpi_threads,
+          options.prefers_mpi,
           options.wanted_route,
           static_cast<uint32_t>(std::hash<std::string>()(bus_id)),
           options.window_bytes};
@@ -48,6 +50,8 @@ GpuRouteChoice choose_gpu_route(const GpuContext* context, const std::vector<std
     cards.emplace(hosts[rank], all[member].card);
   }
   choice.all_have_nccl = no_nccl.empty();
+  choice.all_have_mpi_threads =
+      std::all_of(all.begin(), all.end(), [](const auto& each) { return each.has_mpi_threads; });
 
   const std::string setting =
       std::string("HPCDL_GPU_ROUTE is ") + kGpuRouteNames[static_cast<size_t>(wanted)];
@@ -62,8 +66,12 @@ GpuRouteChoice choose_gpu_route(const GpuContext* context, const std::vector<std
     choice.objection = setting + ", but " + ranks_text(no_nccl) + " found no NCCL or RCCL" + hint;
   } else if (wanted == GpuRoute::Mpi && !no_mpi.empty() && layout.size() > 1) {
     choice.objection = setting + ", but no GPU-aware MPI started " + ranks_text(no_mpi) + hint;
+  } else if (layout.size() == 1) {
+    choice.route = GpuRoute::OneRank;
   } else if (wanted != GpuRoute::Auto) {
     choice.route = wanted;
+  } else if (no_mpi.empty() && all[0].prefers_mpi) {
+    choice.route = GpuRoute::Mpi;
   } else if (no_nccl.empty() && cards.size() == all.size()) {  // NCCL refuses to share a GPU
     choice.route = GpuRoute::Nccl;
   } else if (no_mpi.empty()) {

@@ -11,6 +11,7 @@ struct GpuRouteChoice {
   GpuRoute route = GpuRoute::Staged;
   size_t window_bytes = 0;
   bool all_have_nccl = false;
+  bool all_have_mpi_threads = false;
 };
 
 // All members call it, and get the same answer. `context` is null on one that has used no GPU.

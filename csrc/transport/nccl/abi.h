@@ -6,10 +6,10 @@
 
 namespace hpcdl::nccl {
 
-inline constexpr int kOldestVersion = 21000;  // the first with bfloat16
+inline constexpr int kOldestVersion = 21400;  // the first whose calls need not block
 
-enum class Result : int { Success = 0 };
-enum class Op : int { Sum = 0, Product = 1, Max = 2, Min = 3 };
+enum class Result : int { Success = 0, InProgress = 7 };
+enum class Op : int { Sum = 0, Product = 1, Max = 2, Min = 3, Average = 4 };
 enum class Type : int {
   UInt8 = 1,
   Int64 = 4,
@@ -23,6 +23,13 @@ enum class Type : int {
 struct UniqueId {
   char bytes[128];
 };
+// Its form in 2.14. NCCL reads `size` bytes, and takes its defaults for the rest.
+struct Config {
+  size_t size = offsetof(Config, blocking) + sizeof blocking;
+  unsigned magic = 0xcafebeef;
+  unsigned version = kOldestVersion;
+  int blocking = 0;
+};
 struct CommObject;
 using Comm = CommObject*;
 struct StreamObject;
@@ -33,8 +40,10 @@ using Stream = StreamObject*;
   X(GetVersion, Result, (int*))                                                  \
   X(GetErrorString, const char*, (Result))                                       \
   X(GetUniqueId, Result, (UniqueId*))                                            \
-  X(CommInitRank, Result, (Comm*, int, UniqueId, int))                           \
+  X(CommInitRankConfig, Result, (Comm*, int, UniqueId, int, Config*))            \
   X(CommGetAsyncError, Result, (Comm, Result*))                                  \
+  X(CommFinalize, Result, (Comm))                                                \
+  X(CommDestroy, Result, (Comm))                                                 \
   X(CommAbort, Result, (Comm))                                                   \
   X(AllReduce, Result, (const void*, void*, size_t, Type, Op, Comm, Stream))     \
   X(ReduceScatter, Result, (const void*, void*, size_t, Type, Op, Comm, Stream)) \

@@ -38,15 +38,23 @@ HPCDL_SAME(ncclDataType_t, Type)
 HPCDL_SAME(ncclUniqueId, UniqueId)
 HPCDL_SAME(ncclComm_t, Comm)
 HPCDL_SAME(VendorStream, Stream)
+template <>
+struct Ours<ncclConfig_t> {
+  using Is = Config;
+};
+constexpr ncclConfig_t kDefaults = NCCL_CONFIG_INITIALIZER;
+static_assert(offsetof(ncclConfig_t, blocking) == offsetof(Config, blocking) &&
+              kDefaults.magic == Config{}.magic);
 
 #define HPCDL_CHECK(name, result, parameters) \
   static_assert(std::is_same_v<OursFor<decltype(::nccl##name)>, name>, "nccl" #name);
 HPCDL_NCCL_FUNCTIONS(HPCDL_CHECK)
 
 static_assert(NCCL_VERSION_CODE >= kOldestVersion);
-static_assert(Result{ncclSuccess} == Result::Success);
+static_assert(Result{ncclSuccess} == Result::Success &&
+              Result{ncclInProgress} == Result::InProgress);
 static_assert(Op{ncclSum} == Op::Sum && Op{ncclProd} == Op::Product);
-static_assert(Op{ncclMax} == Op::Max && Op{ncclMin} == Op::Min);
+static_assert(Op{ncclMax} == Op::Max && Op{ncclMin} == Op::Min && Op{ncclAvg} == Op::Average);
 static_assert(Type{ncclUint8} == Type::UInt8);
 static_assert(Type{ncclInt64} == Type::Int64 && Type{ncclUint64} == Type::UInt64);
 static_assert(Type{ncclFloat16} == Type::Float16 && Type{ncclBfloat16} == Type::BFloat16);

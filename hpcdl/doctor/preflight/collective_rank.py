@@ -61,6 +61,8 @@ def _hpcdl_on_gpu(size: int) -> tuple[float, str]:
 
     tensor = torch.full((_ELEMENTS,), hvd.rank() + 1.0, device=_own_gpu())
     seconds = _timed_sum(lambda: hvd.allreduce(tensor, op=hvd.Sum), size)
+    if size == 1:
+        return seconds, "no route, since there is one rank: neither NCCL nor MPI was tried"
     return seconds, f"the GPU route {hvd.gpu_route() or 'by the CPU'}"
 
 

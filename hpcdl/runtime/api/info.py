@@ -72,7 +72,7 @@ def _gpu() -> Section:
         return {**section, "problem": str(error)}
     no_mpi = gpu_aware_mpi.why_not_before_start(vendor)
     best = "staged" if no_mpi else "mpi, if that starts the job"
-    if nccl.library:
+    if nccl.library and (no_mpi or not gpu_aware_mpi.is_preferred()):
         best = f"nccl, or for ranks that share a GPU, {best}"
     is_missing = {"nccl": not nccl.library, "mpi": no_mpi}.get(wanted)
     problem = f"HPCDL_GPU_ROUTE is {wanted}, which is not available here"

@@ -26,7 +26,7 @@ def growth_and_shrinkage(
     size = len(process_set.ranks)
     if op == Sum:
         return size, 1
-    if not on_gpu or gpu_route(process_set) in ("mpi", "staged"):
+    if not on_gpu or gpu_route(process_set) in ("mpi", "staged", "one rank"):
         return 1, 1
     term = prescale if prescale < 1 else prescale / size
     return max(1, term * size), max(1, 1 / term)

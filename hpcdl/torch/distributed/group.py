@@ -15,6 +15,7 @@ from hpcdl.torch.distributed.ordering import Queue
 from hpcdl.torch.distributed.saving import is_saving_in_background
 from hpcdl.torch.distributed.work import Batch, Task, Work, callback_thread, complete
 from hpcdl.torch.dynamo import methods_never_compiled
+from hpcdl.torch.gpu import wait_for_gpu
 
 NAME = "hpcdl"
 T = TypeVar("T")
@@ -56,6 +57,7 @@ class ProcessGroupHpcdl(ProcessGroup):  # type: ignore[misc]
         return work
 
     def barrier(self, opts: Any = None) -> dist.Work:
+        wait_for_gpu()  # as on NCCL, where programs rely on that
         return self._run(Collectives.barrier, [], [], opts)
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> dist.Work:

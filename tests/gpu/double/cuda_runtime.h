@@ -30,6 +30,8 @@ enum cudaError_t {
   cudaErrorIllegalAddress = 700
 };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal = 0, cudaStreamCaptureModeRelaxed = 2 };
+struct cudaFuncAttributes {};
 enum { cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2, cudaMemcpyDefault = 4 };
 using cudaStream_t = struct SimulatedStream*;
 using cudaEvent_t = struct SimulatedEvent*;
@@ -45,6 +47,8 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest);
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
@@ -63,21 +67,24 @@ char* behind(const void* address);
 
 // Declares an access by the work that is next put on the stream. A race ends the process.
 void touch(cudaStream_t stream, const void* address, size_t bytes, bool writes, const char* what);
-void touch_from_host(const void* address, size_t bytes, bool writes, const char* what);
+
+// MPI also keeps a handle on the allocation, so to free that afterwards ends the process.
+void touch_by_mpi(const void* address, size_t bytes, bool writes);
 }
 
 void enqueue(cudaStream_t stream, std::function<void()> work);
 
 // Applies behind() to every word of an argument.
 void rebase(void* argument, size_t bytes);
-void launch_grid(cudaStream_t stream, unsigned blocks, unsigned threads,
+void launch_grid(const void* kernel, cudaStream_t stream, unsigned blocks, unsigned threads,
                  std::function<void()> thread);
 
 template <class... Parameters, class... Arguments>
 void simulate(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, cudaStream_t stream,
               Arguments... arguments) {
   (rebase(&arguments, sizeof arguments), ...);
-  launch_grid(stream, blocks, threads, [=] { kernel(arguments...); });
+  launch_grid(reinterpret_cast<const void*>(kernel), stream, blocks, threads,
+              [=] { kernel(arguments...); });
 }
 #define GPU_LAUNCH simulate
 #define GPU_STORE_FOR_HOST(address, value) __atomic_store_n(address, value, __ATOMIC_RELEASE)

@@ -86,6 +86,7 @@ struct Machine {
   std::mutex mutex;
   size_t used = 0;
   std::map<void*, size_t> sizes;
+  std::set<const void*> loaded_kernels, known_to_mpi;
   std::set<cudaStream_t> streams;
   std::map<int, cudaStream_t> default_streams;
   std::map<std::string, long> numbers;  // counters and switches
@@ -97,10 +98,23 @@ Machine& machine = *new Machine;  // outlives the streams' threads
 
 thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 long count(const std::string& name, long change = 0) {
   const std::lock_guard lock(machine.mutex);
   return machine.numbers[name] += change;
+}
+
+// For the calls that CUDA forbids while any thread captures a graph.
+void note_unsafe_call() {
+  if (count("captures") && capture_mode != cudaStreamCaptureModeRelaxed)
+    count("spoiled captures", 1);
+}
+
+// Returns whether that was necessary.
+bool load(const void* kernel) {
+  const std::lock_guard lock(machine.mutex);
+  return machine.loaded_kernels.insert(kernel).second;
 }
 
 cudaStream_t resolve(cudaStream_t stream) {
@@ -143,6 +157,7 @@ void note_access(const void* actor, Knowledge& known, const void* address, size_
 cudaError_t allocate(void** address, size_t bytes, char* base) {
   bytes = (bytes + kPage - 1) / kPage * kPage;
   machine.contexts |= 1u << current_device;
+  note_unsafe_call();
   count("allocations", 1);
   count("bytes", static_cast<long>(bytes));
   const std::lock_guard lock(machine.mutex);
@@ -171,10 +186,11 @@ void rebase(void* argument, size_t bytes) {
   }
 }
 
-void launch_grid(cudaStream_t stream, unsigned blocks, unsigned threads,
+void launch_grid(const void* kernel, cudaStream_t stream, unsigned blocks, unsigned threads,
                  std::function<void()> thread) {
   if (resolve(stream)->device != current_device) last_error = cudaErrorInvalidDevice;
   count("kernels", 1);
+  count("kernels loaded lazily", load(kernel));  // which can wait for the whole device
   enqueue(stream, [=] {
     if (count("illegal access")) return;
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
@@ -197,8 +213,20 @@ void touch(cudaStream_t stream, const void* address, size_t bytes, bool writes, 
   note_access(stream, stream->known, address, bytes, writes, what);
 }
 
-void touch_from_host(const void* address, size_t bytes, bool writes, const char* what) {
-  note_access(&machine, machine.host_knows, address, bytes, writes, what);
+void touch_by_mpi(const void* address, size_t bytes, bool writes) {
+  if (bytes == 0 || behind(address) == address) return;
+  note_access(&machine, machine.host_knows, address, bytes, writes, "MPI");
+  const std::lock_guard lock(machine.mutex);
+  machine.known_to_mpi.insert(
+      std::prev(machine.sizes.upper_bound(const_cast<void*>(address)))->first);
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* kernel) {
+  return load(kernel), cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return std::swap(*mode, capture_mode), cudaSuccess;
 }
 
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
@@ -288,6 +316,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  note_unsafe_call();
   count("event queries", 1);
   if (count("illegal access")) return cudaErrorIllegalAddress;
   if (!event->latest_record.valid()) return cudaSuccess;
@@ -317,8 +346,13 @@ cudaError_t cudaMallocHost(void** address, size_t bytes) {
 cudaError_t cudaFreeHost(void* address) { return cudaFree(address); }
 
 cudaError_t cudaFree(void* address) {
+  note_unsafe_call();
   cudaDeviceSynchronize();
   std::unique_lock lock(machine.mutex);
+  if (machine.known_to_mpi.count(address)) {
+    std::fputs("simulated GPU: memory is freed for which MPI keeps a handle\n", stderr);
+    std::abort();
+  }
   const size_t bytes = machine.sizes.extract(address).mapped();
   lock.unlock();
   count("bytes", -static_cast<long>(bytes));
@@ -352,7 +386,10 @@ bool is_pinned(const void* address) {
 
 // Lets the caller act as the stream's next kernel. Unlike a synchronisation, it orders nothing.
 void catch_up(cudaStream_t stream) { resolve(stream)->synchronize(); }
-void begin_capture(cudaStream_t stream) { stream->capturing = true; }
+void begin_capture(cudaStream_t stream) {
+  stream->capturing = true;
+  count("captures", 1);
+}
 
 void upload(void* target, const char* source, size_t bytes, cudaStream_t stream) {
   touch(stream, target, bytes, true, "an upload");

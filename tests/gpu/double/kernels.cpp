@@ -3,6 +3,8 @@
 #include "device/runtime.cu"
 #undef hpcdl_device_runtime
 
+extern "C" long number(const char* name, long change);
+
 namespace hpcdl {
 namespace {
 
@@ -35,6 +37,7 @@ class WatchedRuntime final : public Runtime {
   static void touch_all(Stream stream, const Piece* pieces, size_t count, size_t source_unit,
                         size_t target_unit, const char* what) {
     for (const Piece* piece = pieces; piece < pieces + count; ++piece) {
+      number("bytes that hpcdl has written", static_cast<long>(piece->elements * target_unit));
       touch(native(stream), piece->source, piece->elements * source_unit, false, what);
       touch(native(stream), piece->target, piece->elements * target_unit, true, what);
     }

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "cuda_runtime.h"
@@ -27,6 +28,9 @@ struct CommObject {
   std::vector<int> sockets;
   std::atomic<bool> aborted{false};
   std::atomic<Result> error{Result::Success};
+  bool blocks = true;
+  std::atomic<bool> is_in_progress{false};
+  std::atomic<int> callers{0};
 };
 
 namespace {
@@ -110,21 +114,49 @@ void nccl_touches(Stream stream, const void* address, size_t bytes, bool writes)
   touch(reinterpret_cast<cudaStream_t>(stream), address, bytes, writes, "NCCL");
 }
 
+// NCCL connects in a call, or without blocking on a thread of its own.
+Result after_connecting(Comm comm, const char* obstacle, std::function<void()> work) {
+  if (comm->aborted) misused("a call on an aborted communicator");
+  if (comm->is_in_progress) misused("a call while another is in progress");
+  int device = 0;
+  cudaGetDevice(&device);
+  const auto run = [=] {
+    cudaSetDevice(device);
+    while (number(obstacle, 0) && !comm->aborted) usleep(5000);
+    if (!comm->aborted) work();
+    comm->is_in_progress = false;
+  };
+  if (comm->blocks) {
+    ++comm->callers;
+    run();
+    --comm->callers;
+    return comm->error;
+  }
+  comm->is_in_progress = true;
+  std::thread(run).detach();
+  return Result{7};
+}
+
+Result launch(Comm comm, Stream stream, std::function<void()> kernel) {
+  number("nccl calls", 1);
+  return after_connecting(comm, "nccl's launch cannot connect",
+                          [=] { enqueue(reinterpret_cast<cudaStream_t>(stream), kernel); });
+}
+
 // `finish` gets everybody's input.
 Result collective(Comm comm, Stream stream, const void* input, size_t bytes,
                   std::function<void(std::vector<std::string>&)> finish) {
-  if (comm->aborted) misused("a call on an aborted communicator");
-  number("nccl calls", 1);
   nccl_touches(stream, input, bytes, false);
-  enqueue(reinterpret_cast<cudaStream_t>(stream), [=, source = on_device(input)] {
+  return launch(comm, stream, [=, source = on_device(input)] {
     const std::string size(reinterpret_cast<const char*>(&bytes), sizeof bytes);
     for (const std::string& theirs : gather(comm, size)) {
       if (theirs != size) misused("the ranks' calls differ");
     }
     std::vector<std::string> all = gather(comm, std::string(source, bytes));
     if (!all.empty()) finish(all);
+    // A sender's kernel may end before the receiver's has taken its data.
+    for (long left = number("nccl receives late", 0); left > 0; --left) usleep(1000);
   });
-  return Result::Success;
 }
 
 DType dtype_of(Type type) {
@@ -149,11 +181,21 @@ DType dtype_of(Type type) {
 
 // Into all[0], rounding to the type at each step.
 void reduce(std::vector<std::string>& all, Type type, Op op) {
-  constexpr ReduceOp kOps[] = {ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min};
+  constexpr ReduceOp kOps[] = {ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min,
+                               ReduceOp::Sum};
   with_types(dtype_of(type), [&](auto element, auto partial) {
     using T = decltype(element);
     using Wide = decltype(partial);
     with_op<Wide>(kOps[static_cast<int>(op)], [&](auto combine) {
+      if constexpr (std::is_floating_point_v<Wide>) {
+        for (size_t rank = 0; rank < all.size() && op == Op{4};
+             ++rank) {  // an average scales first
+          T* const terms = reinterpret_cast<T*>(all[rank].data());
+          for (size_t at = 0; at < all[0].size() / sizeof(T); ++at) {
+            terms[at] = cast<T>(cast<Wide>(terms[at]) * (Wide{1} / all.size()));
+          }
+        }
+      }
       T* const result = reinterpret_cast<T*>(all[0].data());
       for (size_t rank = 1; rank < all.size(); ++rank) {
         const T* const next = reinterpret_cast<const T*>(all[rank].data());
@@ -197,9 +239,8 @@ Result ncclGetUniqueId(UniqueId* id) {
   return Result::Success;
 }
 
-Result ncclCommInitRank(Comm* made, int size, UniqueId id, int rank) {
-  while (number("nccl cannot connect", 0)) usleep(5000);
-  const Comm comm = *made = keep(new CommObject{rank, std::vector<int>(size, -1)});
+static void connect_to_peers(Comm comm, UniqueId id) {
+  const int rank = comm->rank, size = static_cast<int>(comm->sockets.size());
   const int listener = socket(AF_UNIX, SOCK_STREAM, 0);
   const sockaddr_un own = address_of(id, rank);
   if (bind(listener, reinterpret_cast<const sockaddr*>(&own), sizeof own) || listen(listener, size))
@@ -216,20 +257,37 @@ Result ncclCommInitRank(Comm* made, int size, UniqueId id, int rank) {
     comm->sockets[peer] = link;
   }
   close(listener);
-  number("nccl communicators", 1);
 
   int device = 0;
   cudaGetDevice(&device);
   const std::vector<std::string> devices = gather(comm, std::to_string(device));
-  return std::count(devices.begin(), devices.end(), devices[rank]) > 1 ? kInvalidUsage
-                                                                       : Result::Success;
+  if (!devices.empty() && std::count(devices.begin(), devices.end(), devices[rank]) > 1) {
+    comm->error = kInvalidUsage;
+  }
+}
+
+Result ncclCommInitRankConfig(Comm* made, int size, UniqueId id, int rank, Config* config) {
+  const Comm comm = *made = keep(new CommObject{rank, std::vector<int>(size, -1)});
+  comm->blocks = !config || config->blocking != 0;
+  number("nccl communicators", 1);
+  return after_connecting(comm, "nccl cannot connect", [=] { connect_to_peers(comm, id); });
+}
+
+Result ncclCommInitRank(Comm* made, int size, UniqueId id, int rank) {
+  return ncclCommInitRankConfig(made, size, id, rank, nullptr);
 }
 
 Result ncclCommGetAsyncError(Comm comm, Result* error) {
-  return *error = comm->error, Result::Success;
+  if (comm->aborted) misused("a call on an aborted communicator");
+  return *error = comm->is_in_progress ? Result{7} : comm->error.load(), Result::Success;
 }
 
-Result ncclCommAbort(Comm comm) {
+Result ncclCommFinalize(Comm comm) {
+  return after_connecting(comm, "nccl cannot finalize", [] { number("nccl finalizations", 1); });
+}
+
+Result ncclCommDestroy(Comm comm) {
+  if (comm->callers > 0) misused("a communicator is freed during a call on it");
   comm->aborted = true;
   int callers = 0;
   cudaGetDevice(&callers);
@@ -238,12 +296,12 @@ Result ncclCommAbort(Comm comm) {
   return Result::Success;
 }
 
-// What PyTorch's own backend calls besides.
-Result ncclCommInitRankConfig(Comm* made, int size, UniqueId id, int rank, void*) {
-  return ncclCommInitRank(made, size, id, rank);
+Result ncclCommAbort(Comm comm) {
+  number("nccl aborts", 1);
+  const Result result = ncclCommDestroy(comm);
+  while (number("nccl's abort hangs", 0)) usleep(5000);
+  return result;
 }
-Result ncclCommFinalize(Comm) { return Result::Success; }
-Result ncclCommDestroy(Comm comm) { return ncclCommAbort(comm); }
 
 Result ncclAllReduce(const void* input, void* output, size_t count, Type type, Op op, Comm comm,
                      Stream stream) {
@@ -257,6 +315,7 @@ Result ncclAllReduce(const void* input, void* output, size_t count, Type type, O
 Result ncclReduceScatter(const void* input, void* output, size_t count, Type type, Op op, Comm comm,
                          Stream stream) {
   const size_t bytes = bytes_of(count, type);
+  number("nccl's unaligned blocks", bytes % 16 != 0);
   nccl_touches(stream, output, bytes, true);
   return collective(comm, stream, input, bytes * comm->sockets.size(), [=](auto& all) {
     reduce(all, type, op);
@@ -297,9 +356,8 @@ Result ncclGroupStart() { return group.transfers.clear(), Result::Success; }
 
 Result ncclGroupEnd() {
   if (group.transfers.empty()) return Result::Success;
-  enqueue(reinterpret_cast<cudaStream_t>(group.stream),
-          [comm = group.comm, transfers = group.transfers] { exchange(comm, transfers); });
-  return Result::Success;
+  return launch(group.comm, group.stream,
+                [comm = group.comm, transfers = group.transfers] { exchange(comm, transfers); });
 }
 }
 

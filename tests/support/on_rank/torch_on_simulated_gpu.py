@@ -33,6 +33,7 @@ torch.cuda.ExternalStream = lambda handle, _: SimpleNamespace(
 torch.cuda.stream = lambda stream: simulated_gpu.on_stream(stream.cuda_stream)
 torch.cuda.set_device = lambda _: None
 torch._C._cuda_getCurrentRawStream = simulated_gpu.current_stream
+torch.cuda.memory_reserved = lambda _: 0
 torch.cuda.is_initialized = lambda: True
 torch.cuda.current_device = lambda: RANK
 
