@@ -13,7 +13,7 @@ BELOW = {
     "transport": ["common"],
     "transport/shm": ["transport"],
     "transport/mpi": ["transport"],
-    "transport/nccl": ["device"],
+    "transport/nccl": ["device", "transport"],
     "collectives": ["kernels", "transport/shm"],
     "collectives/gpu": ["collectives", "transport/nccl"],
     "ops": ["collectives", "device"],
