@@ -54,14 +54,35 @@ Gpu::Gpu(std::shared_ptr<DeviceRuntime> runtime, int index, std::thread::id prog
     : runtime_(std::move(runtime)),
       index_(index),
       program_thread_(program_thread),
-      free_cache_(std::move(free_cache)),
-      stream_(enter()->create_stream()) {
+      free_cache_(std::move(free_cache)) {
   enter()->load_kernels();
 }
 
 Gpu::~Gpu() {
   for (void* event : spare_events_) runtime_->destroy_event(event);
-  runtime_->destroy_stream(stream_);
+  for (const Stream stream : streams_) runtime_->destroy_stream(stream);
+}
+
+Stream Gpu::take_stream() {
+  const std::lock_guard lock(mutex_);
+  if (spare_streams_.empty()) return streams_.emplace_back(enter()->create_stream());
+  const Stream stream = spare_streams_.back();
+  spare_streams_.pop_back();
+  return stream;
+}
+
+void Gpu::give_back(Stream stream) {
+  const std::lock_guard lock(mutex_);
+  spare_streams_.push_back(stream);
+}
+
+std::vector<Gpu::EventPtr> Gpu::record_own_streams() {
+  std::unique_lock lock(mutex_);
+  const std::vector<Stream> streams = streams_;
+  lock.unlock();
+  std::vector<EventPtr> events;
+  for (const Stream stream : streams) events.push_back(record(stream));
+  return events;
 }
 
 Gpu::EventPtr Gpu::record(Stream stream) {
@@ -103,7 +124,9 @@ void GpuBuffer::release() {
   char* const data = std::exchange(data_, nullptr);
   if (!data) return;
   if (kind_ != Kind::NeverFreed) return gpu_.enter()->release(data, kind_ == Kind::Pinned);
-  for (const auto idle = gpu_.record(); !idle->has_happened();) std::this_thread::yield();
+  for (const Gpu::EventPtr& idle : gpu_.record_own_streams()) {
+    while (!idle->has_happened()) std::this_thread::yield();
+  }
   gpu_.spare_memory().add(gpu_.index(), size_, data);
 }
 

@@ -1,6 +1,6 @@
 // device/: streams, events, buffers and kernels, in one source for CUDA and HIP.
 //
-// The one GPU that a rank drives, and hpcdl's stream on it. Any thread may call it.
+// The one GPU that a rank drives, and hpcdl's streams on it. Any thread may call it.
 #pragma once
 
 #include <atomic>
@@ -57,12 +57,15 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   ~Gpu();
 
   int index() const { return index_; }
-  Stream stream() const { return stream_; }
   Scope enter() const { return Scope(*this); }
 
   // Happens once the work that is now on the stream has ended.
   EventPtr record(Stream stream);
-  EventPtr record() { return record(stream_); }
+  std::vector<EventPtr> record_own_streams();
+
+  // One that is given back may still have work, and serves the next taker.
+  Stream take_stream();
+  void give_back(Stream stream);
 
   char* allocate(size_t bytes, bool pinned);
   SpareMemory& spare_memory() const { return runtime_->spare_memory; }
@@ -72,8 +75,8 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   const int index_;
   const std::thread::id program_thread_;
   const std::function<void()> free_cache_;
-  Stream stream_;
   std::mutex mutex_;
+  std::vector<Stream> streams_, spare_streams_;
   std::vector<void*> spare_events_;
 };
 

@@ -127,6 +127,18 @@ __global__ void combine_kernel(const T* lower, const T* higher, T* target, size_
   if (at < elements) target[at] = Op::apply(lower[at], higher[at]);
 }
 
+template <class Bits>
+__global__ void order_kernel(Bits* data, size_t count, bool encodes, bool is_min) {
+  constexpr Bits kMagnitude = ~Bits{0} >> 1;
+  constexpr int kFractionBits = sizeof(Bits) == 4 ? 23 : 52;
+  constexpr Bits kInfinity = kMagnitude >> kFractionBits << kFractionBits;
+  const size_t at = size_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (at >= count) return;
+  Bits bits = data[at];
+  if (encodes && (bits & kMagnitude) > kInfinity) bits = is_min ? ~Bits{0} : kMagnitude;
+  data[at] = bits > kMagnitude ? bits ^ kMagnitude : bits;
+}
+
 __global__ void mark_kernel(uint64_t* pinned, uint64_t value) {
   if (threadIdx.x == 0) GPU_STORE_FOR_HOST(pinned, value);
 }

@@ -128,6 +128,7 @@ class Runtime : public DeviceRuntime {
         }
       }
       Runtime::dot_products(nullptr, dtype, &pair, 1, &result);
+      Runtime::order_keys(nullptr, info(dtype).bytes, ReduceOp::Min, true, nullptr, 1);
       Runtime::blend(nullptr, dtype, &pair, 1);
       Runtime::checksum(nullptr, info(dtype).bytes, pieces, 1);
     }
@@ -223,6 +224,16 @@ class Runtime : public DeviceRuntime {
                reinterpret_cast<T*>(target), elements);
       });
     });
+  }
+
+  void order_keys(Stream stream, size_t unit, ReduceOp op, bool encodes, char* data,
+                  size_t count) override {
+    const auto run = [&](auto* bits) {
+      launch(order_kernel<std::remove_pointer_t<decltype(bits)>>, (count + kThreads - 1) / kThreads,
+             stream, bits, count, encodes, op == ReduceOp::Min);
+    };
+    if (count == 0) return;
+    unit == 4 ? run(reinterpret_cast<uint32_t*>(data)) : run(reinterpret_cast<uint64_t*>(data));
   }
 
   void zero(Stream stream, char* target, size_t bytes) override {

@@ -77,6 +77,10 @@ class DeviceRuntime {
                        const Piece* pieces, size_t count) = 0;
   virtual void combine(Stream stream, const Reduction& reduction, const char* lower,
                        const char* higher, char* target, size_t elements) = 0;
+  // Turns floats of 4 or 8 bytes into signed integers of the same order, or back. A NaN becomes the
+  // one that wins under `op`, Min or Max.
+  virtual void order_keys(Stream stream, size_t unit, ReduceOp op, bool encodes, char* data,
+                          size_t count) = 0;
   virtual void zero(Stream stream, char* target, size_t bytes) = 0;
   virtual void mark(Stream stream, uint64_t* pinned, uint64_t value) = 0;
   virtual void dot_products(Stream stream, DType dtype, const VectorPair* pairs, size_t count,

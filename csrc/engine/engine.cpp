@@ -170,7 +170,8 @@ void Engine::remove_set(const ProcessSet& set, const Interrupt& interrupt) {
       context_->stop_if_interrupted(interrupt);
       context_->require(set->key(), set->ranks());
     });
-    GpuMemory::wait_for(waiter, *context_->gpu()->gpu->record());
+    for (const auto& idle : context_->gpu()->gpu->record_own_streams())
+      GpuMemory::wait_for(waiter, *idle);
     submit(set, std::make_shared<Operation>(), Urgency::Blocking).wait(interrupt);
   }
   set->leave();
@@ -186,7 +187,8 @@ void Engine::wait_for_gpu(Stream stream, const Interrupt& interrupt) {
     if (auto stopped = context_->membership->own_failure()) throw *stopped;
   });
   try {
-    for (const Stream each : {stream, gpu.stream()}) GpuMemory::wait_for(waiter, *gpu.record(each));
+    GpuMemory::wait_for(waiter, *gpu.record(stream));
+    for (const auto& idle : gpu.record_own_streams()) GpuMemory::wait_for(waiter, *idle);
   } catch (const std::exception&) {
     throw context_->stop_after_exception().of("barrier");
   }

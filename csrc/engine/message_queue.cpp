@@ -46,8 +46,9 @@ void MessageQueue::copy_on_gpu(Waiter& waiter, const char* source, char* target,
   if (bytes == 0) return;
   Gpu& gpu = *context_->gpu()->gpu;
   const Piece piece{source, target, bytes};
-  gpu.enter()->copy(gpu.stream(), &piece, 1);
-  GpuMemory::wait_for(waiter, *gpu.record());
+  const Stream stream = context_->gpu()->message_stream;
+  gpu.enter()->copy(stream, &piece, 1);
+  GpuMemory::wait_for(waiter, *gpu.record(stream));
 }
 
 // Points the side of the tensor that the transport uses at host memory.

@@ -9,6 +9,8 @@ namespace {
 
 constexpr std::chrono::milliseconds kNcclWatchPeriod{20}, kNetworkPollPeriod{1};
 
+constexpr size_t kMostStreams = 1 << 18;  // far more than a GPU has memory for communicators
+
 // The peers must hear of an alarm before the abort lets their kernels end.
 constexpr std::chrono::milliseconds kLingerTime{200};
 
@@ -41,9 +43,8 @@ void NcclWatch::adopt(const std::shared_ptr<nccl::Communicator>& communicator) {
   communicators_.erase(std::remove_if(communicators_.begin(), communicators_.end(), is_gone),
                        communicators_.end());
   communicators_.push_back(communicator);
-  if (mark_) return;
-  mark_ = reinterpret_cast<uint64_t*>(mark_buffer_.at_least(sizeof *mark_));
-  *mark_ = 0;
+  if (thread_.joinable() || closing_) return;
+  mark_buffer_.at_least(kMostStreams * sizeof(uint64_t));
   thread_ = start_background_thread("hpcdl-nccl", [this] { watch(); });
 }
 
@@ -57,11 +58,17 @@ void NcclWatch::launching(Launch launch) {
   changed_.notify_all();
 }
 
-void NcclWatch::launched() {
-  gpu_.enter()->mark(gpu_.stream(), mark_, last_number_ + 1);
+void NcclWatch::launched(Stream stream) {
+  const auto [entry, is_new] = marks_.try_emplace(stream);
+  if (is_new) {
+    entry->second = reinterpret_cast<uint64_t*>(mark_buffer_.at_least(0)) + marks_.size() - 1;
+    *entry->second = 0;
+  }
+  gpu_.enter()->mark(stream, entry->second, last_number_ + 1);
   const std::lock_guard lock(mutex_);
   if (alarmed_) throw std::runtime_error("NCCL was aborted");
   launches_.back().number = ++last_number_;
+  launches_.back().mark = entry->second;
 }
 
 void NcclWatch::drain() {
@@ -73,7 +80,9 @@ void NcclWatch::drain() {
     lock.unlock();
     std::optional<Failure> fault;
     try {
-      gpu_.record()->has_happened();  // a GPU that has faulted sets no more marks
+      gpu_.record_own_streams()
+          .front()
+          ->has_happened();  // a GPU that has faulted sets no more marks
     } catch (const std::runtime_error& error) {
       fault = membership_.caused_here(std::string("failed: ") + error.what());
     }
@@ -158,12 +167,13 @@ void NcclWatch::poll_network(std::unique_lock<std::mutex>& lock) {
 // A peer's abort can make a kernel end with garbage, so one counts as finished only if there was
 // still no obstacle after its mark was seen.
 std::optional<Failure> NcclWatch::forget_finished() {
-  const uint64_t ended = __atomic_load_n(mark_, __ATOMIC_ACQUIRE);
-  for (; !launches_.empty(); launches_.pop_front(), last_progress_ = Clock::now()) {
-    const Launch& oldest = launches_.front();
-    if (auto obstacle = membership_.obstacle_to_step(oldest.set_key, *oldest.ranks, oldest.step))
+  for (auto each = launches_.begin(); each != launches_.end();) {
+    const bool has_ended =
+        each->mark && __atomic_load_n(each->mark, __ATOMIC_ACQUIRE) >= each->number;
+    if (auto obstacle = membership_.obstacle_to_step(each->set_key, *each->ranks, each->step))
       return obstacle;
-    if (oldest.number == 0 || oldest.number > ended) break;
+    if (has_ended && each == launches_.begin()) last_progress_ = Clock::now();
+    each = has_ended ? launches_.erase(each) : std::next(each);
   }
   return std::nullopt;
 }
@@ -209,7 +219,7 @@ void NcclWatch::watch() {
   end_all(lock);
 }
 
-// All at once: each abort waits for the stream, on which another communicator's kernel may spin.
+// All at once: an abort waits for the GPU, on which another communicator's kernel may spin.
 void NcclWatch::end_all(std::unique_lock<std::mutex>& lock) {
   using Ending = nccl::Communicator::Ending;
   const bool has_failed =

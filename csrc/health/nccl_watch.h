@@ -23,6 +23,7 @@ class NcclWatch {
     std::shared_ptr<const std::vector<int>> ranks;
     OperationPtr example;
     uint64_t number = 0;  // 0 while it is being launched
+    const uint64_t* mark = nullptr;
   };
 
   // Is told the cause before NCCL is aborted, and whether the program may already hold results
@@ -38,7 +39,7 @@ class NcclWatch {
 
   // These enclose a launch, which may itself block on a peer. One launches at a time.
   void launching(Launch launch);
-  void launched();
+  void launched(Stream stream);
 
   // Waits until what has been launched has ended, or the alarm has been given.
   void drain();
@@ -75,8 +76,9 @@ class NcclWatch {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::weak_ptr<nccl::Communicator>> communicators_;
-  std::list<Launch> launches_;  // in the stream's order
-  uint64_t* mark_ = nullptr;    // the number of the latest launch that has ended
+  std::list<Launch> launches_;  // in the order of their launch
+  // For each stream, where it writes the number of its latest launch that has ended.
+  std::map<Stream, uint64_t*> marks_;
   uint64_t last_number_ = 0;
   std::map<uint64_t, Launch> latest_;  // by set
   std::list<Question> questions_;

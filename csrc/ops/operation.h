@@ -76,7 +76,8 @@ struct Tensor {
   size_t row_bytes() const { return elements(1) * info(dtype).bytes; }
 };
 
-// What an operation with GPU tensors has besides. It is `done` once its work is on hpcdl's stream.
+// What an operation with GPU tensors has besides. It is `done` once its work is on its set's
+// stream.
 struct GpuWork {
   Stream stream = nullptr;  // the caller's
 

@@ -104,10 +104,11 @@ void GpuTensors::order_consumer(const Operation& operation) {
 }
 
 // A framework reuses freed memory in the order of the stream that it was used on.
-void GpuTensors::release_when_unused(GpuContext& context, py::object objects) const noexcept {
+void GpuTensors::release_when_unused(GpuContext& context, const Operation& operation,
+                                     py::object objects) const noexcept {
   if (is_safe_to_release_) return;
   try {
-    context.keep_until_idle(share(std::move(objects)));
+    context.keep_for(operation, share(std::move(objects)));
   } catch (const std::runtime_error&) {
     // The GPU has failed, so nothing runs on it any more.
   }

@@ -30,7 +30,8 @@ class GpuTensors {
   }
 
   // Drops `objects` once the framework can safely use their memory for something else.
-  void release_when_unused(GpuContext& context, py::object objects) const noexcept;
+  void release_when_unused(GpuContext& context, const Operation& operation,
+                           py::object objects) const noexcept;
 
  private:
   Stream current_stream() const;

@@ -26,7 +26,7 @@ struct PythonHandle {
     if (!handle.operation->done || context->has_stray_transfers()) {
       keep_alive.release();
     } else if (on_gpu) {
-      on_gpu->release_when_unused(*context->gpu(), std::move(keep_alive));
+      on_gpu->release_when_unused(*context->gpu(), *handle.operation, std::move(keep_alive));
     }
   }
 

@@ -222,6 +222,42 @@ def test_nccls_blocks_are_aligned_and_a_tensor_takes_one_call_where_it_lies():
     run_on_simulated_gpus("nccl", 3, program)
 
 
+def test_min_and_max_keep_nans_and_let_the_host_run_ahead():
+    program = """
+        api.grouped_allreduce([array([0]), array([0])])
+        values = np.array([[-2, 0.5, np.nan, -np.inf, -0.25, 3], [-3, 1, 5, 7, -np.nan, np.inf]])
+        tensors = [array(values[RANK], each) for each in ("bfloat16", "float32", "float64")]
+        gpu.occupy(600_000, until="go")
+        results = [
+            (call(tensor, op=op), expected[share])
+            for tensor in tensors
+            for op, expected in ((api.Min, values.min(0)), (api.Max, values.max(0)))
+            for call, share in ((api.allreduce, ...), (api.reducescatter, np.arange(3) + 3 * RANK))
+        ]
+        number("go", 1)
+        for result, expected in results:
+            np.testing.assert_array_equal(result.numpy(), expected)
+    """
+    run_on_simulated_gpus("nccl", 2, program, timeout=30)
+
+
+def test_a_set_does_not_wait_for_another_sets_kernels():
+    program = """
+        from hpcdl.runtime.ops.set_registry import add_group
+        other = add_group([0, 1], 0)
+        for each in (other, api.global_process_set):
+            api.allreduce(array([0]), process_set=each).numpy()
+        with gpu.on_stream(gpu.new_stream()):
+            gpu.occupy(600_000, until="go")
+            late = api.allreduce(array([1]), op=api.Sum, process_set=other)
+            with gpu.on_stream(0):
+                assert api.allreduce(array([2]), op=api.Sum).numpy() == 4
+            number("go", 1)
+            assert late.numpy() == 2
+    """
+    run_on_simulated_gpus("nccl", 2, program, timeout=30)
+
+
 def test_two_hundred_gradients_take_few_launches():
     program = """
         gradients = [array(np.full(10 + index, RANK)) for index in range(200)]

@@ -17,7 +17,7 @@ void GpuMemory::copy(Region source, Region target) {
   for_each_pair(source, 1, target, 1, [&](const char* from, char* to, size_t bytes) {
     if (from != to) pieces_.push_back({from, to, bytes});
   });
-  if (!pieces_.empty()) gpu_->enter()->copy(gpu_->stream(), pieces_.data(), pieces_.size());
+  if (!pieces_.empty()) gpu_->enter()->copy(stream_, pieces_.data(), pieces_.size());
 }
 
 void GpuMemory::convert(const Reduction& reduction, Form from, Region source, Form to,
@@ -31,12 +31,12 @@ void GpuMemory::convert(const Reduction& reduction, Form from, Region source, Fo
                 [&](const char* input, char* output, size_t elements) {
                   pieces_.push_back({input, output, elements});
                 });
-  gpu_->enter()->convert(gpu_->stream(), reduction, from, to, pieces_.data(), pieces_.size());
+  gpu_->enter()->convert(stream_, reduction, from, to, pieces_.data(), pieces_.size());
 }
 
 void GpuMemory::combine(const Reduction& reduction, const char* lower, const char* higher,
                         char* target, size_t bytes) {
-  gpu_->enter()->combine(gpu_->stream(), reduction, lower, higher, target,
+  gpu_->enter()->combine(stream_, reduction, lower, higher, target,
                          bytes / element_bytes(reduction.dtype, Form::Partial));
 }
 
@@ -48,7 +48,7 @@ std::vector<Products> GpuMemory::dot_products(Waiter& waiter, DType dtype,
   size_t tiles = 0;
   for (const VectorPair& pair : pairs) tiles += tiles_of(pair);
   auto* tile = reinterpret_cast<Products*>(products_.at_least(tiles * sizeof(Products)));
-  gpu_->enter()->dot_products(gpu_->stream(), dtype, pairs.data(), pairs.size(), tile);
+  gpu_->enter()->dot_products(stream_, dtype, pairs.data(), pairs.size(), tile);
   settle(waiter);
 
   std::vector<Products> products;
@@ -60,12 +60,18 @@ std::vector<Products> GpuMemory::dot_products(Waiter& waiter, DType dtype,
 }
 
 void GpuMemory::blend(DType dtype, const std::vector<VectorPair>& pairs) {
-  gpu_->enter()->blend(gpu_->stream(), dtype, pairs.data(), pairs.size());
+  gpu_->enter()->blend(stream_, dtype, pairs.data(), pairs.size());
+}
+
+void GpuMemory::order_keys(const Reduction& reduction, bool encodes, Region partials) {
+  const size_t unit = element_bytes(reduction.dtype, Form::Partial);
+  gpu_->enter()->order_keys(stream_, unit, reduction.op, encodes, partials.contiguous(),
+                            partials.size() / unit);
 }
 
 char* GpuMemory::zeros(size_t bytes) {
   char* const data = scratch(Scratch::Zeros, bytes);
-  gpu_->enter()->zero(gpu_->stream(), data, bytes);
+  gpu_->enter()->zero(stream_, data, bytes);
   return data;
 }
 

@@ -1,6 +1,6 @@
 // collectives/gpu/: the three routes for GPU tensors: NCCL, GPU-aware MPI and staging.
 //
-// Memory on a GPU. Its calls become work on hpcdl's stream.
+// Memory on a GPU. Its calls become work on a stream of its own.
 #pragma once
 
 #include <map>
@@ -18,7 +18,12 @@ class GpuMemory final : public Memory {
         kind_(is_for_mpi ? GpuBuffer::Kind::NeverFreed : GpuBuffer::Kind::Device),
         products_(*gpu_, GpuBuffer::Kind::Pinned) {}
 
+  GpuMemory(const GpuMemory&) = delete;
+  ~GpuMemory() override { gpu_->give_back(stream_); }
+
   Gpu& gpu() const { return *gpu_; }
+  Stream stream() const { return stream_; }
+  Gpu::EventPtr record() { return gpu_->record(stream_); }
 
   size_t window_bytes() const override { return window_bytes_; }
   // A whole window at once, since growing waits for the device.
@@ -31,7 +36,7 @@ class GpuMemory final : public Memory {
   char* transferable(Region region) const override;
   // Gives up the scratch space, which MPI may still be writing.
   void abandon();
-  void settle(Waiter& waiter) override { wait_for(waiter, *gpu_->record()); }
+  void settle(Waiter& waiter) override { wait_for(waiter, *record()); }
 
   // Either side may also be pinned memory.
   void copy(Region source, Region target) override;
@@ -45,12 +50,16 @@ class GpuMemory final : public Memory {
 
   char* zeros(size_t bytes);
 
+  // See DeviceRuntime::order_keys(). `partials` is contiguous.
+  void order_keys(const Reduction& reduction, bool encodes, Region partials);
+
   static void wait_for(Waiter& waiter, Gpu::Event& event) {
     waiter.until(Awaited::Event, [&] { return event.has_happened(); });
   }
 
  private:
   const std::shared_ptr<Gpu> gpu_;
+  const Stream stream_ = gpu_->take_stream();
   const size_t window_bytes_;
   const GpuBuffer::Kind kind_;
   std::map<Scratch, GpuBuffer> scratch_;

@@ -33,7 +33,11 @@ std::optional<NcclRoute::Wire> NcclRoute::wire_for(const Reduction& reduction) {
   if (partial == DType::Bool) return as(Type::UInt8, means_any(reduction.op) ? Op::Max : Op::Min);
   if (partial == DType::Int64) return as(Type::Int64, op);
   if (partial == DType::UInt64) return as(Type::UInt64, op);
-  if (op == Op::Min || op == Op::Max) return std::nullopt;  // NCCL would drop a NaN
+  if (op == Op::Min || op == Op::Max) {  // of floats, NCCL would drop a NaN
+    Wire wire = as(partial == DType::Float32 ? Type::Int32 : Type::Int64, op);
+    wire.is_keyed = true;
+    return wire;
+  }
   const Type real =
       partial == DType::Float32 || partial == DType::Complex64 ? Type::Float32 : Type::Float64;
   if (partial == DType::Complex64 || partial == DType::Complex128) {
@@ -80,22 +84,25 @@ void NcclRoute::allreduce_piece(Waiter& waiter, const Wire& wire, Region input, 
   const size_t bytes = wire.bytes(input.size());
   char* target = bytes == output.size() ? output.contiguous() : nullptr;
   if (!target) target = window();
-  const char* source = as_it_is && bytes == input.size() ? input.contiguous() : nullptr;
+  const char* source =
+      as_it_is && !wire.is_keyed && bytes == input.size() ? input.contiguous() : nullptr;
   if (!source) {
     memory_.convert(wire.before, Form::Tensor, input, wire.form, Region(target, bytes));
+    if (wire.is_keyed) memory_.order_keys(wire.before, true, Region(target, bytes));
     source = target;
   }
   communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
     return nccl.AllReduce(source, target, wire.count(input.size()), wire.type, wire.op, comm,
                           stream());
   });
+  if (wire.is_keyed) memory_.order_keys(wire.after, false, Region(target, bytes));
   memory_.convert(wire.after, wire.form, Region(target, bytes), Form::Tensor, output);
 }
 
 bool NcclRoute::reducescatter_whole(Waiter& waiter, const Reduction& reduction, Region input,
                                     Region output) {
   const std::optional<Wire> wire = wire_for(reduction);
-  if (!wire || input.size() == 0 || wire->bytes(input.size()) != input.size() ||
+  if (!wire || wire->is_keyed || input.size() == 0 || wire->bytes(input.size()) != input.size() ||
       reduction.prescale != 1 || reduction.postscale != 1) {
     return false;
   }
@@ -139,10 +146,12 @@ void NcclRoute::reducescatter(Waiter& waiter, const Reduction& reduction,
         padded(data, stride, pieces, [&](size_t bytes) { return wire->bytes(bytes); });
     memory_.convert(wire->before, Form::Tensor, joined(pieces).all(), wire->form,
                     joined(places).all());
+    if (wire->is_keyed) memory_.order_keys(reduction, true, Region(data, stride * blocks.size()));
     communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
       return nccl.ReduceScatter(data, data + me_ * stride, wire->count(block), wire->type, wire->op,
                                 comm, stream());
     });
+    if (wire->is_keyed) memory_.order_keys(reduction, false, places[me_]);
     memory_.convert(wire->after, wire->form, places[me_], Form::Tensor, output.slice(at, length));
   }
 }

@@ -43,6 +43,7 @@ class NcclRoute final : public Route {
     size_t numbers;  // of that type in an element
     Form form;
     Reduction before, after;
+    bool is_keyed = false;  // floats travel as integers of the same order
 
     size_t count(size_t tensor_bytes) const {
       return tensor_bytes / info(before.dtype).bytes * numbers;
@@ -54,7 +55,7 @@ class NcclRoute final : public Route {
 
   static std::optional<Wire> wire_for(const Reduction& reduction);
   void allreduce_piece(Waiter& waiter, const Wire& wire, Region input, Region output);
-  nccl::Stream stream() const { return static_cast<nccl::Stream>(memory_.gpu().stream()); }
+  nccl::Stream stream() const { return static_cast<nccl::Stream>(memory_.stream()); }
   char* window() { return memory_.scratch(Scratch::Partials, memory_.window_bytes()); }
 
   const std::shared_ptr<nccl::Communicator> communicator_;

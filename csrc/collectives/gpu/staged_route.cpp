@@ -26,7 +26,7 @@ void StagedRoute::pipeline(Waiter& waiter, const Regions& inputs, const Regions&
   const auto download = [&](size_t at) {
     const Regions pieces = slices(inputs, at, piece);
     memory_.copy(joined(pieces).all(), slot(at, false, pieces));
-    return memory_.gpu().record();
+    return memory_.record();
   };
 
   Gpu::EventPtr next = end > 0 ? download(0) : nullptr;

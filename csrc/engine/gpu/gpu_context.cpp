@@ -27,20 +27,13 @@ void GpuContext::admit(Operation& operation) {
     refuse(operation, "it cannot be captured in a GPU graph");
   release_finished();
   work.ready = gpu->record(work.stream);
-  if (!work.allocate) return;
-  // Frameworks hand out memory that earlier kernels on the same stream may still be using.
-  work.allocate = [gpu = gpu, stream = work.stream, allocate = std::move(work.allocate)](
-                      size_t index, size_t bytes) {
-    char* const data = allocate(index, bytes);
-    gpu->record(stream)->precede(gpu->stream());
-    return data;
-  };
 }
 
-void GpuContext::keep_until_idle(std::shared_ptr<void> owner) {
-  Gpu::EventPtr idle = gpu->record();
+void GpuContext::keep_for(const Operation& operation, std::shared_ptr<void> owner) {
+  const Gpu::EventPtr finished = operation.gpu->finished;  // null if it failed on the way
+  const auto events = finished ? std::vector{finished} : gpu->record_own_streams();
   const std::lock_guard lock(mutex_);
-  kept_.emplace_back(std::move(idle), std::move(owner));
+  for (const Gpu::EventPtr& event : events) kept_.emplace_back(event, owner);
 }
 
 void GpuContext::release_finished() {

@@ -40,11 +40,12 @@ class GpuContext {
   // Ties an operation to the work that is now on its stream. Throws std::invalid_argument.
   void admit(Operation& operation);
 
-  // Holds `owner` until the work that is now on hpcdl's stream has ended.
-  void keep_until_idle(std::shared_ptr<void> owner);
+  // Holds `owner` until the GPU is done with the operation.
+  void keep_for(const Operation& operation, std::shared_ptr<void> owner);
 
   const GpuOptions options;
   const std::shared_ptr<Gpu> gpu;
+  const Stream message_stream = gpu->take_stream();
   LaunchOrder launch_order;
 
  private:

@@ -55,7 +55,7 @@ size_t GpuRunner::run_on_nccl(Waiter& waiter, const std::vector<OperationPtr>& b
   if (!nccl_) connect_nccl(waiter, batch.front()->timeouts.own_or(context_.options.nccl_timeout));
   context_.nccl_watch.launching({set_key_, step, ranks_, batch.front()});
   const size_t passes = enqueue(*nccl_, waiter, batch);
-  context_.nccl_watch.launched();
+  context_.nccl_watch.launched(memory_.stream());
   return passes;
 }
 
@@ -82,12 +82,21 @@ void GpuRunner::connect_nccl(Waiter& waiter, Clock::duration limit) {
 size_t GpuRunner::enqueue(Route& route, Waiter& waiter, const std::vector<OperationPtr>& batch) {
   Gpu& gpu = *context_.gpu;
   for (const OperationPtr& operation : batch) {
-    if (operation->gpu->ready) operation->gpu->ready->precede(gpu.stream());
+    GpuWork& work = *operation->gpu;
+    if (work.ready) work.ready->precede(memory_.stream());
+    if (!work.allocate) continue;
+    // Frameworks hand out memory that earlier kernels on the same stream may still be using.
+    work.allocate = [this, &gpu, stream = work.stream, allocate = std::move(work.allocate)](
+                        size_t index, size_t bytes) {
+      char* const data = allocate(index, bytes);
+      gpu.record(stream)->precede(memory_.stream());
+      return data;
+    };
   }
   supply_identities(waiter, batch);
   const Side side{host_, route, staged_, true, adasum_averages_nodes_, mpi_ ? &*mpi_ : nullptr};
   const size_t passes = execute(side, waiter, batch);
-  const Gpu::EventPtr finished = gpu.record();
+  const Gpu::EventPtr finished = memory_.record();
   for (const OperationPtr& operation : batch) operation->gpu->finished = finished;
   return passes;
 }

@@ -12,6 +12,7 @@ enum class Result : int { Success = 0, InProgress = 7 };
 enum class Op : int { Sum = 0, Product = 1, Max = 2, Min = 3, Average = 4 };
 enum class Type : int {
   UInt8 = 1,
+  Int32 = 2,
   Int64 = 4,
   UInt64 = 5,
   Float16 = 6,

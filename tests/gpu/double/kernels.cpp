@@ -29,6 +29,12 @@ class WatchedRuntime final : public Runtime {
     Runtime::combine(stream, reduction, lower, higher, target, elements);
   }
 
+  void order_keys(Stream stream, size_t unit, ReduceOp op, bool encodes, char* data,
+                  size_t count) override {
+    touch(native(stream), data, count * unit, true, "hpcdl's keys");
+    Runtime::order_keys(stream, unit, op, encodes, data, count);
+  }
+
   void checksum(Stream stream, size_t word_bytes, const Piece* pieces, size_t count) override {
     touch_all(stream, pieces, count, word_bytes, 0, "hpcdl's checksum");
     Runtime::checksum(stream, word_bytes, pieces, count);

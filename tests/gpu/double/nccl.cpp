@@ -160,8 +160,9 @@ Result collective(Comm comm, Stream stream, const void* input, size_t bytes,
 }
 
 DType dtype_of(Type type) {
-  if (type == Type{2}) return DType::Int32;  // only PyTorch sends these
   switch (type) {
+    case Type::Int32:
+      return DType::Int32;
     case Type::UInt8:
       return DType::Bool;
     case Type::Int64:
