@@ -156,7 +156,7 @@ class _DistributedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = self._synchronizing(closure, False)()
             args = lambda: loss, *args
-        with sharding.stepping(self):
+        with sharding.stepping(self, super().step):
             return step(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -52,8 +52,8 @@ class Sharding:
         return [session.place.rank if session.place else 0]
 
     @contextlib.contextmanager
-    def stepping(self, optimizer: Optimizer) -> Iterator[None]:
-        """Around the wrapped optimizer's step, when the gradients are final."""
+    def stepping(self, optimizer: Optimizer, step: Any) -> Iterator[None]:
+        """Around the `step` of the wrapped optimizer's class, when the gradients are final."""
         ranks = self.ranks()
         is_in_place = len(ranks) > 1 and self._rank == session.current_place().rank
         if self._plan and not (is_in_place and self._needs_ranks.issubset(ranks)):
@@ -64,7 +64,7 @@ class Sharding:
         if len(ranks) == 1:
             yield
             return
-        with stepping.inside_hooks(optimizer, lambda: self._own_part_only(optimizer)):
+        with stepping.inside_hooks(optimizer, step, lambda: self._own_part_only(optimizer)):
             yield
 
     def _own_part_only(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:

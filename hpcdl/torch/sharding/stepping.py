@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import secrets
 from collections.abc import Iterator
 from typing import Any, Callable
@@ -23,10 +24,20 @@ from hpcdl.torch.sharding.suitability import Method
 from hpcdl.torch.sharding.versions import version_after
 from hpcdl.torch.tensors import operations
 
+_WITH_HOOKS = Optimizer.profile_hook_step(print).__code__
+
+
+def _runs_hooks(step: Any) -> bool:
+    return getattr(step, "__code__", None) is _WITH_HOOKS
+
 
 @contextlib.contextmanager
-def inside_hooks(optimizer: Optimizer, context: Callable[[], Any]) -> Iterator[None]:
-    """Enters `context()` for the step itself, so that the program's hooks see all parameters."""
+def inside_hooks(optimizer: Optimizer, step: Any, context: Callable[[], Any]) -> Iterator[None]:
+    """Enters `context()` for `step` itself, so that the program's hooks see all parameters."""
+    if not _runs_hooks(inspect.unwrap(step, stop=_runs_hooks)):  # torch 2.1's compiler strips them
+        with context():
+            yield
+        return
     depth = 0  # a subclass's step may call its base's, with the hooks again
 
     def before(*_: Any) -> None:

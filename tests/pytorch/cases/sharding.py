@@ -121,7 +121,7 @@ def case_a_sharded_step_with_groups_a_scheduler_clipping_hooks_and_a_closure(set
 
         assert optimizer.step(closure) == step
         scheduler.step()
-    return seen
+    return [*seen, *model.parameters()]  # torch 2.1 may run no hook
 
 
 @equals_one_process(tolerance=1e-5)
