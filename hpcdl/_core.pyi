@@ -121,6 +121,7 @@ class Engine:
         stall_idle_seconds: int = 0,
         mpi_ranges: Sequence[tuple[int, int, int]] = (),
         forces_mpi: bool = False,
+        links_reach_everyone: bool = True,
     ) -> None: ...
     def submit(
         self,

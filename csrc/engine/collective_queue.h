@@ -11,6 +11,9 @@
 
 namespace hpcdl {
 
+std::unique_ptr<SharedWorkspace> open_workspace(Context& context, Waiter& waiter,
+                                                const Layout& layout);
+
 class CollectiveQueue final : public OperationQueue {
  public:
   CollectiveQueue(std::shared_ptr<Context> context, uint64_t key, Layout layout,
@@ -22,6 +25,9 @@ class CollectiveQueue final : public OperationQueue {
 
   // Whether one of the sorted `ranks` is blocked on something that this rank has not submitted.
   bool holds_up(const std::vector<int>& ranks);
+
+  // Takes part in the rounds up to that step even if nothing is pending.
+  void summon(uint64_t step);
 
   // Closes the queue, and frees what all members have to free together.
   void leave();
@@ -38,6 +44,10 @@ class CollectiveQueue final : public OperationQueue {
 
   void show_held_up(std::vector<int> ranks);
   void run_round(Waiter& waiter);
+  void merge_requests(Waiter& waiter, std::optional<LaunchOrder::Turn>& turn);
+  void summon_if_holding_up();
+  size_t launch(Waiter& waiter, std::optional<LaunchOrder::Turn>& turn);
+  bool carries_messages() const { return tag_ < kFirstSetTag; }
   std::optional<std::string> objection_to(Waiter& waiter, const Matcher::Match& match);
   std::optional<std::string> objection_to_gpu(Waiter& waiter, const Operation& operation);
   void end_join(Operation& join);
@@ -47,6 +57,8 @@ class CollectiveQueue final : public OperationQueue {
   const Clock::duration timeout_;
   Membership::Steps& steps_;
   std::atomic<GpuRoute> gpu_route_{GpuRoute::Auto};
+  std::atomic<uint64_t> summoned_until_{0};
+  std::atomic<int> summonses_{0};  // each counts as a listener
 
   // Under the lock.
   std::unordered_set<std::string> taken_names_;
@@ -63,9 +75,14 @@ class CollectiveQueue final : public OperationQueue {
   InlinePayloads payloads_;
   Pacing pacing_;
   bool in_round_ = false;
+  size_t unmatched_on_gpu_ = 0;
+  const LaunchOrder::Turn* proposed_turn_ = nullptr;  // while the members merge their lists
+  Clock::time_point holding_up_since_;
   std::string request_list_;
   std::vector<Matcher::Match> matches_;
   std::vector<OperationPtr> batch_, gpu_batch_, finished_;
 };
+
+using ProcessSet = std::shared_ptr<CollectiveQueue>;
 
 }  // namespace hpcdl

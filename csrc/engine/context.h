@@ -20,6 +20,7 @@ struct EngineOptions {
   std::shared_ptr<SharedFile> memory;
   std::shared_ptr<Transport> network;  // null on one node
   std::vector<SideChannel::Link> links;
+  bool links_reach_everyone = true;
   std::function<void()> before_data;  // tests strike here, between a match and its data
   StallLimits stall_limits;
   std::function<StackTrace()> read_stack;  // for stall reports; may be null
@@ -32,12 +33,14 @@ struct EngineOptions {
 
 struct Counters {
   std::atomic<uint64_t> rounds{0};
+  std::atomic<uint64_t> extra_rounds{0};  // for sizes or a launch time that a round did not carry
   std::atomic<uint64_t> request_bytes{0};
   std::atomic<uint64_t> passes{0};  // over data; fused operations share one
 };
 
-// Transport tags. Each process set has one of its own from kFirstSetTag on.
-enum : int { kSetupTag, kRequestTag, kReplyTag, kFirstSetTag };
+// Transport tags. Each process set has one of its own from kFirstSetTag on. GPU tensors that are
+// sent to a higher or a lower rank take the two before.
+enum : int { kSetupTag, kRequestTag, kReplyTag, kUpwardTag, kDownwardTag, kFirstSetTag };
 
 // Says whether the program wants a blocked call to end, as after Ctrl-C.
 using Interrupt = std::function<bool()>;

@@ -50,24 +50,6 @@ void merge_proposals(std::string_view lower, std::string_view higher, std::strin
   put(merged, SetProposal{a.key == b.key ? a.key : 0, std::max(a.tag, b.tag)});
 }
 
-std::unique_ptr<SharedWorkspace> open_workspace(Context& context, Waiter& waiter,
-                                                const Layout& layout) {
-  std::vector<int> ranks, local_ranks;
-  for (const size_t member : layout.my_node()) {
-    ranks.push_back(layout.ranks[member]);
-    local_ranks.push_back(context.router.local_index(ranks.back()));
-  }
-  const size_t me = layout.my_place().local_rank;
-  const size_t slot_bytes =
-      std::max(round_up(context.options.chunk_bytes, kCacheLine), kCacheLine * local_ranks.size());
-  uint64_t offset = 0;
-  if (me == 0)
-    offset = context.memory->reserve(SharedWorkspace::bytes_for(local_ranks.size(), slot_bytes));
-  PeerGroup(context.router, kSetupTag, ranks, me)
-      .broadcast(waiter, Region(&offset, sizeof offset), 0);
-  return std::make_unique<SharedWorkspace>(*context.memory, offset, slot_bytes, local_ranks, me);
-}
-
 }  // namespace
 
 Engine::Engine(EngineOptions options)
@@ -75,6 +57,14 @@ Engine::Engine(EngineOptions options)
       messages_(make_unforked<MessageQueue>(context_)) {
   context_->stall_watch.answer_with(
       [this](const StallWatch::Question& question) { return answer_status_query(question); });
+  context_->membership->listen(Topic::Summons, [this](std::string_view message) {
+    Reader reader(message);
+    const auto key = reader.get<uint64_t>();
+    const std::lock_guard lock(sets_mutex_);
+    for (const ProcessSet& set : sets_and_pairs()) {
+      if (set->key() == key) set->summon(reader.get<uint64_t>());
+    }
+  });
 }
 
 std::optional<RankStatus> Engine::answer_status_query(const StallWatch::Question& question) {
@@ -85,7 +75,7 @@ std::optional<RankStatus> Engine::answer_status_query(const StallWatch::Question
   const std::lock_guard lock(sets_mutex_);
   std::vector<OperationQueue*> queues{messages_.get()};
   bool is_needed = is_message;
-  for (const ProcessSet& set : sets_) {
+  for (const ProcessSet& set : sets_and_pairs()) {
     queues.push_back(set.get());
     if (is_message || set->key() != question.set_key) continue;
     is_needed = true;
@@ -212,6 +202,12 @@ Handle Engine::submit(const ProcessSet& set, OperationPtr operation, Urgency urg
   return handle;
 }
 
+std::vector<ProcessSet> Engine::sets_and_pairs() {
+  std::vector<ProcessSet> all = messages_->pairs();
+  all.insert(all.end(), sets_.begin(), sets_.end());
+  return all;
+}
+
 std::vector<ProcessSet> Engine::sets() {
   const std::lock_guard lock(sets_mutex_);
   return sets_;
@@ -268,9 +264,11 @@ void Engine::stop(const std::string& event, bool everyone) {
   context_->stop(context_->membership->caused_here(event), everyone);
   context_->timeline.close();
   context_->stall_watch.answer_with(nullptr);
+  context_->membership->listen(Topic::Summons, nullptr);
   // Each driver fails its own queue in any case. One must not wait for itself, or for another.
   if (is_driven_by_this_thread()) return;
   messages_->close();
+  for (const ProcessSet& pair : messages_->pairs()) pair->close();
   for (const ProcessSet& set : sets()) set->close();
   if (GpuContext* gpu = context_->gpu()) gpu->nccl_watch.close();
 }

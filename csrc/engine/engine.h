@@ -22,8 +22,6 @@ struct Handle {
   }
 };
 
-using ProcessSet = std::shared_ptr<CollectiveQueue>;
-
 class Engine {
  public:
   explicit Engine(EngineOptions options);
@@ -60,6 +58,7 @@ class Engine {
  private:
   void stop(const std::string& event, bool everyone);
   std::vector<ProcessSet> sets();
+  std::vector<ProcessSet> sets_and_pairs();  // under the lock
   std::optional<RankStatus> answer_status_query(const StallWatch::Question& question);
 
   const std::shared_ptr<Context> context_;

@@ -1,10 +1,37 @@
 #include "engine/message_queue.h"
 
+#include <numeric>
 #include <utility>
 
 #include "collectives/gpu/gpu_memory.h"
 
 namespace hpcdl {
+namespace {
+
+OperationPtr as_alltoall(const OperationPtr& message, int me) {
+  const Tensor& given = message->tensors[0];
+  const auto bytes = static_cast<int64_t>(given.bytes());
+  const bool sends = message->kind == Kind::Send;
+  const size_t other = me < message->peer ? 1 : 0;
+  auto operation = std::make_shared<Operation>();
+  operation->kind = Kind::Alltoall;
+  operation->message = message;
+  operation->gpu = message->gpu;
+  operation->timeouts = message->timeouts;
+  operation->splits = operation->received_splits = operation->member_rows = {0, 0};
+  (sends ? operation->splits : operation->received_splits)[other] = bytes;
+  operation->member_rows[sends ? 1 - other : other] = bytes;
+  operation->expected_splits = operation->received_splits;
+  Tensor& tensor = operation->tensors.emplace_back();
+  tensor.dtype = DType::UInt8;
+  tensor.shape = {sends ? bytes : 0};
+  tensor.input = given.input;
+  tensor.output = given.output;
+  tensor.device = given.device;
+  return operation;
+}
+
+}  // namespace
 
 // Process sets have keys with the top bit set.
 uint64_t MessageQueue::pair_key(int rank) const {
@@ -20,67 +47,103 @@ void MessageQueue::check() {
 }
 
 void MessageQueue::advance(Waiter& waiter) {
-  const bool data_is_moving = std::any_of(
-      peers_.begin(), peers_.end(), [](const auto& entry) { return !entry.second.moving.empty(); });
+  const bool data_is_moving = std::any_of(peers_.begin(), peers_.end(), [](const auto& entry) {
+    const Messages& moving = entry.second.moving;
+    return std::any_of(moving.begin(), moving.end(), [](auto& each) { return !each.between_gpus; });
+  });
   const Awaited awaited = awaits_events()  ? Awaited::Event
                           : data_is_moving ? Awaited::Data
                                            : Awaited::Arrival;
   waiter.until(awaited, [&] {
     bool moved = context_->router.poll();
-    for (auto& [rank, peer] : peers_) moved |= progress(rank, peer);
+    for (auto& [rank, peer] : peers_) {
+      moved |= hear(rank, peer);
+      moved |= collect(rank, peer);
+    }
     return moved || has_submissions();
   });
+  for (auto& [rank, peer] : peers_) answer(waiter, rank, peer);
   for (const OperationPtr& operation : finished_) {
-    if (operation->gpu) deliver(waiter, *operation);
+    Tensor& tensor = operation->tensors[0];
+    if (operation->kind == Kind::Receive && tensor.result.size() > 0) {
+      copy_on_gpu(waiter, *operation, tensor.result.data(), tensor.output);
+    }
+    tensor.result = Buffer();
   }
   finish(finished_);
   finished_.clear();
   if (!has_submissions()) return;
-  for (const OperationPtr& operation : take_submissions()) {
-    if (operation->gpu) stage(waiter, *operation);
-    begin(operation);
-  }
+  for (const OperationPtr& operation : take_submissions()) begin(waiter, operation);
 }
 
-void MessageQueue::copy_on_gpu(Waiter& waiter, const char* source, char* target, size_t bytes) {
-  if (bytes == 0) return;
+void MessageQueue::copy_on_gpu(Waiter& waiter, const Operation& operation, const char* source,
+                               char* target) {
   Gpu& gpu = *context_->gpu()->gpu;
-  const Piece piece{source, target, bytes};
+  const Piece piece{source, target, operation.tensors[0].bytes()};
   const Stream stream = context_->gpu()->message_stream;
+  GpuMemory::wait_for(waiter, *operation.gpu->ready);  // not in the copy, which may block
   gpu.enter()->copy(stream, &piece, 1);
   GpuMemory::wait_for(waiter, *gpu.record(stream));
 }
 
-// Points the side of the tensor that the transport uses at host memory.
-void MessageQueue::stage(Waiter& waiter, Operation& operation) {
-  Tensor& tensor = operation.tensors[0];
-  tensor.result = Buffer(tensor.bytes());
-  if (operation.kind == Kind::Send) {
-    copy_on_gpu(waiter, tensor.input, tensor.result.data(), tensor.bytes());
-    tensor.input = tensor.result.data();
-  } else {
-    tensor.input = std::exchange(tensor.output, tensor.result.data());
-  }
+std::vector<ProcessSet> MessageQueue::pairs() {
+  const std::lock_guard lock(mutex_);
+  std::vector<ProcessSet> all;
+  for (const auto& [key, pair] : pairs_) all.push_back(pair);
+  return all;
 }
 
-void MessageQueue::deliver(Waiter& waiter, Operation& operation) {
-  Tensor& tensor = operation.tensors[0];
-  if (operation.kind == Kind::Receive && !operation.failure) {
-    copy_on_gpu(waiter, tensor.output, const_cast<char*>(tensor.input), tensor.bytes());
-  }
-  tensor.result = Buffer();
+ProcessSet MessageQueue::pair_for(Waiter& waiter, const Operation& operation) {
+  const int me = context_->options.rank, peer = operation.peer;
+  const bool goes_up = (operation.kind == Kind::Send) == (me < peer);
+  const uint64_t key = pair_key(peer) | uint64_t{1} << 62 | uint64_t{goes_up} << 31;
+  if (const auto known = pairs_.find(key); known != pairs_.end()) return known->second;
+
+  // As if on two nodes, so that they need not agree on shared memory.
+  std::vector<int> node_of_rank(std::max(me, peer) + 1);
+  std::iota(node_of_rank.begin(), node_of_rank.end(), 0);
+  Layout layout({std::min(me, peer), std::max(me, peer)}, node_of_rank, me);
+  auto workspace = open_workspace(*context_, waiter, layout);
+  const auto pair = std::make_shared<CollectiveQueue>(
+      context_, key, std::move(layout), std::move(workspace), goes_up ? kUpwardTag : kDownwardTag,
+      Clock::duration::zero());
+  const std::lock_guard lock(mutex_);
+  return pairs_[key] = pair;
 }
 
-void MessageQueue::begin(const OperationPtr& operation) {
+void MessageQueue::move_data(Waiter& waiter, int rank, Message& message, const Envelope& theirs) {
+  Operation& operation = *message.operation;
+  Tensor& tensor = operation.tensors[0];
+  const bool sends = operation.kind == Kind::Send;
+  if (operation.failure || tensor.bytes() == 0) return;
+  if (operation.gpu && theirs.is_on_gpu) {
+    const ProcessSet pair = pair_for(waiter, operation);
+    message.between_gpus = as_alltoall(message.operation, context_->options.rank);
+    message.between_gpus->set_key = pair->key();
+    message.between_gpus->on_done = [&doorbell = context_->doorbell](Operation&) {
+      doorbell.ring();
+    };
+    return pair->submit(message.between_gpus, Urgency::Prompt);
+  }
+  if (operation.gpu) tensor.result = Buffer(tensor.bytes());
+  char* const staged = operation.gpu ? tensor.result.data() : nullptr;
+  if (staged && sends) copy_on_gpu(waiter, operation, tensor.input, staged);
+  Router& router = context_->router;
+  message.data_moved =
+      sends ? router.send(rank, kReplyTag, staged ? staged : tensor.input, tensor.bytes())
+            : router.receive(rank, kReplyTag, staged ? staged : tensor.output, tensor.bytes());
+}
+
+void MessageQueue::begin(Waiter& waiter, const OperationPtr& operation) {
   const int rank = operation->peer;
   const Tensor& tensor = operation->tensors[0];
   const Envelope envelope{operation->set_key, operation->tag, tensor.elements(),
-                          static_cast<uint64_t>(tensor.dtype)};
+                          static_cast<uint32_t>(tensor.dtype), tensor.is_on_gpu()};
   context_->membership->steps_of(pair_key(rank));
   Peer& peer = peers_[rank];
   if (operation->kind == Kind::Send) {
     peer.sends[envelope.channel()].push_back({operation, envelope});
-    return answer_requests(rank, peer, envelope.channel());
+    return answer_requests(waiter, rank, peer, envelope.channel());
   }
   Message& message = peer.receives[envelope.channel()].emplace_back(Message{operation, envelope});
   message.envelope_sent = context_->router.send(
@@ -120,40 +183,50 @@ MessageQueue::Message& MessageQueue::match(Peer& peer, std::map<Channel, Message
   return message;
 }
 
-void MessageQueue::answer_requests(int rank, Peer& peer, Channel channel) {
+void MessageQueue::answer_requests(Waiter& waiter, int rank, Peer& peer, Channel channel) {
   while (peer.sends.count(channel) && peer.requests.count(channel)) {
     std::deque<Envelope>& requests = peer.requests[channel];
-    Message& message = match(peer, peer.sends, requests.front());
+    const Envelope theirs = requests.front();
     requests.pop_front();
     if (requests.empty()) peer.requests.erase(channel);
 
+    Message& message = match(peer, peer.sends, theirs);
     message.envelope_sent = context_->router.send(
         rank, kReplyTag, reinterpret_cast<char*>(&message.envelope), sizeof(Envelope));
-    const Tensor& tensor = message.operation->tensors[0];
-    if (message.operation->failure || tensor.bytes() == 0) continue;
-    message.data_moved = context_->router.send(rank, kReplyTag, tensor.input, tensor.bytes());
+    move_data(waiter, rank, message, theirs);
   }
 }
 
-bool MessageQueue::progress(int rank, Peer& peer) {
-  bool moved = false;
-  std::optional<Envelope> theirs;
-  while (!peer.sends.empty() && (theirs = listen(rank, kRequestTag, peer.for_request))) {
-    peer.requests[theirs->channel()].push_back(*theirs);
-    answer_requests(rank, peer, theirs->channel());
-    moved = true;
-  }
-  while (!peer.receives.empty() && (theirs = listen(rank, kReplyTag, peer.for_reply))) {
-    Message& message = match(peer, peer.receives, *theirs);
-    const Tensor& tensor = message.operation->tensors[0];
-    if (!message.operation->failure && tensor.bytes() > 0) {
-      message.data_moved = context_->router.receive(rank, kReplyTag, tensor.output, tensor.bytes());
+bool MessageQueue::hear(int rank, Peer& peer) {
+  if (!peer.request && !peer.sends.empty())
+    peer.request = listen(rank, kRequestTag, peer.for_request);
+  if (!peer.reply && !peer.receives.empty()) peer.reply = listen(rank, kReplyTag, peer.for_reply);
+  return peer.request || peer.reply;
+}
+
+// Apart from hearing, since a GPU tensor may make it wait.
+void MessageQueue::answer(Waiter& waiter, int rank, Peer& peer) {
+  for (bool has_news = peer.request || peer.reply; has_news; has_news = hear(rank, peer)) {
+    if (const auto request = std::exchange(peer.request, std::nullopt)) {
+      peer.requests[request->channel()].push_back(*request);
+      answer_requests(waiter, rank, peer, request->channel());
     }
-    moved = true;
+    if (const auto reply = std::exchange(peer.reply, std::nullopt)) {
+      move_data(waiter, rank, match(peer, peer.receives, *reply), *reply);
+    }
   }
+}
+
+bool MessageQueue::collect(int rank, Peer& peer) {
+  bool moved = false;
   peer.moving.remove_if([&](const Message& message) {
     if (!message.envelope_sent->done()) return false;
     if (message.data_moved && !message.data_moved->done()) return false;
+    if (const OperationPtr& carrier = message.between_gpus) {
+      if (!carrier->done) return false;
+      message.operation->failure = carrier->failure;
+      message.operation->gpu->finished = carrier->gpu->finished;
+    }
     ++context_->membership->steps_of(pair_key(rank));
     context_->timeline.record(*message.operation, context_->router.local_index(rank) >= 0,
                               message.matched);

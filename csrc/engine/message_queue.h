@@ -2,20 +2,27 @@
 // the same set and tag, and the data follows the answer. So messages overtake each other only
 // across tags, nothing is buffered, and both sides see a mismatch.
 //
-// A GPU tensor travels as a copy in host memory.
+// Between two GPUs the data is an alltoall on a process set of just the two, one for each
+// direction, and so takes the route of any collective. Between a GPU and a CPU it travels as a copy
+// in host memory.
 #pragma once
 
 #include <deque>
 #include <list>
 #include <map>
 
-#include "engine/operation_queue.h"
+#include "engine/collective_queue.h"
 
 namespace hpcdl {
 
 class MessageQueue final : public OperationQueue {
  public:
-  using OperationQueue::OperationQueue;
+  explicit MessageQueue(std::shared_ptr<Context> context) : OperationQueue(std::move(context)) {
+    run_ahead_of_gpu();
+  }
+
+  // The process sets that carry GPU tensors. They last as long as this queue.
+  std::vector<ProcessSet> pairs();
 
  private:
   using Channel = std::pair<uint64_t, int64_t>;  // set and tag
@@ -24,7 +31,8 @@ class MessageQueue final : public OperationQueue {
     uint64_t set_key;
     int64_t tag;
     uint64_t elements;
-    uint64_t dtype;
+    uint32_t dtype;
+    uint32_t is_on_gpu;
 
     Channel channel() const { return {set_key, tag}; }
   };
@@ -33,6 +41,7 @@ class MessageQueue final : public OperationQueue {
     OperationPtr operation;
     Envelope envelope;
     TransferPtr envelope_sent{}, data_moved{};
+    OperationPtr between_gpus{};
     int64_t matched = kNoTime;
   };
   using Messages = std::list<Message>;  // transports hold addresses in it
@@ -46,6 +55,7 @@ class MessageQueue final : public OperationQueue {
     std::map<Channel, Messages> sends, receives;  // not yet matched
     std::map<Channel, std::deque<Envelope>> requests;
     Listener for_request, for_reply;
+    std::optional<Envelope> request, reply;  // heard, and not yet answered
     Messages moving;
 
     bool is_busy() const { return !sends.empty() || !receives.empty() || !moving.empty(); }
@@ -55,15 +65,19 @@ class MessageQueue final : public OperationQueue {
   void check() override;
   std::vector<int> ranks_needed(const Operation& message) const override { return {message.peer}; }
 
-  void copy_on_gpu(Waiter& waiter, const char* source, char* target, size_t bytes);
-  void stage(Waiter& waiter, Operation& operation);
-  void deliver(Waiter& waiter, Operation& operation);
-  void begin(const OperationPtr& operation);
-  bool progress(int rank, Peer& peer);
+  void copy_on_gpu(Waiter& waiter, const Operation& operation, const char* source, char* target);
+  ProcessSet pair_for(Waiter& waiter, const Operation& operation);
+  void move_data(Waiter& waiter, int rank, Message& message, const Envelope& theirs);
+  void begin(Waiter& waiter, const OperationPtr& operation);
+  bool hear(int rank, Peer& peer);
+  void answer(Waiter& waiter, int rank, Peer& peer);
+  bool collect(int rank, Peer& peer);
   std::optional<Envelope> listen(int rank, int tag, Listener& listener);
-  void answer_requests(int rank, Peer& peer, Channel channel);
+  void answer_requests(Waiter& waiter, int rank, Peer& peer, Channel channel);
   Message& match(Peer& peer, std::map<Channel, Messages>& waiting, const Envelope& theirs);
   uint64_t pair_key(int rank) const;
+
+  std::map<uint64_t, ProcessSet> pairs_;  // by key, under the lock
 
   // Only for the driver.
   std::map<int, Peer> peers_;

@@ -15,7 +15,7 @@
 
 namespace hpcdl {
 
-enum class Topic : char { Departure, Stall, Idle, Timeline, Launches };
+enum class Topic : char { Departure, Stall, Idle, Timeline, Launches, Summons };
 
 class Membership {
  public:

@@ -16,7 +16,7 @@ struct Header {
   bool is_sum;
   DType dtype;
   ReduceOp op;
-  char padding[9];
+  char padding[1];
 };
 static_assert((kPayloadOffset + sizeof(Header)) % kListAlignment == 0);
 
@@ -203,7 +203,9 @@ bool InlinePayloads::deliver(std::string_view payload, Operation& operation) con
   }
   std::vector<Entry> entries(layout_.size());
   const bool has_data = read_entries(payload, entries);
-  if (has_varying_rows(operation.kind)) deliver_sizes(entries, layout_.me, operation);
+  if (has_varying_rows(operation.kind) && operation.member_rows.empty()) {
+    deliver_sizes(entries, layout_.me, operation);
+  }
   if (!has_data) return false;
   if (hands_out_blocks(operation.kind)) {
     deliver_blocks(entries, layout_.me, operation);

@@ -15,7 +15,7 @@ namespace hpcdl {
 constexpr size_t kAlwaysInlineBytes = 64;
 
 // Where a payload must start in its list, and lists in memory, for the data to be aligned.
-constexpr size_t kPayloadOffset = 20, kListAlignment = 16;
+constexpr size_t kPayloadOffset = 28, kListAlignment = 16;
 
 class InlinePayloads {
  public:

@@ -2,9 +2,23 @@
 
 #include <algorithm>
 
+#include "ops/executor.h"
 #include "ops/signature.h"
 
 namespace hpcdl {
+namespace {
+
+uint32_t rows_to_each(const Operation& operation) {
+  if (!has_varying_rows(operation.kind) || operation.tensors.size() != 1)
+    return Request::kUnequalRows;
+  const Shape& rows =
+      operation.kind == Kind::Alltoall ? operation.splits : operation.tensors[0].shape;
+  if (rows.empty() || (operation.kind == Kind::Alltoall && !are_even(rows)))
+    return Request::kUnequalRows;
+  return static_cast<uint32_t>(std::min<int64_t>(rows[0], Request::kUnequalRows));
+}
+
+}  // namespace
 
 void Matcher::propose(const OperationPtr& operation) {
   std::string key = match_key(*operation, operation->sequence);
@@ -19,7 +33,7 @@ void Matcher::propose(const OperationPtr& operation) {
   match.requested = true;
   if (requests_.empty()) first_proposed_ = operation.get();
   write_signature(*operation, signature_);
-  add_request(signature_, operation->sequence);
+  add_request(signature_, operation->sequence).rows = rows_to_each(*operation);
 }
 
 void Matcher::report_stuck(const Operation& operation) {
@@ -44,11 +58,12 @@ Request& Matcher::add_request(std::string_view signature, uint64_t sequence) {
   return request;
 }
 
-void Matcher::write_request_list(const InlinePayloads& payloads, std::string& list) {
+void Matcher::write_request_list(const InlinePayloads& payloads, int64_t launch_time,
+                                 std::string& list) {
   std::sort(requests_.begin(), requests_.end(),
             [](const Request& a, const Request& b) { return a.subject() < b.subject(); });
   list.clear();
-  put(list, my_join_);
+  put(list, ListHeader{my_join_, launch_time});
   put_text_by(list, [&] {
     if (requests_.size() == 1 && first_proposed_) payloads.write(*first_proposed_, list);
   });
@@ -72,7 +87,7 @@ std::shared_ptr<const Matcher::Variant> Matcher::variant_of(const Request& reque
 
 std::string_view Matcher::count(std::string_view merged_list, std::vector<Match>& matches) {
   Reader reader(merged_list);
-  const auto latest_join = reader.get<LatestJoin>();
+  const auto latest_join = reader.get<ListHeader>().latest_join;
   if (latest_join.rank >= 0) last_joined_ = static_cast<int>(latest_join.rank);
   const std::string_view payload = reader.get_text();
 
@@ -95,6 +110,8 @@ std::string_view Matcher::count(std::string_view merged_list, std::vector<Match>
       match.variants.push_back(variant);
     }
     match.sequence = request.sequence;
+    match.rows =
+        match.ranks == 0 || match.rows == request.rows ? request.rows : Request::kUnequalRows;
     match.ranks += request.ranks;
     match.joined_ranks += request.joined_ranks;
     if (match.ranks == ranks_.size() && variant->example->kind != Kind::Join) {

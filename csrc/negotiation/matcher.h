@@ -23,6 +23,7 @@ class Matcher {
     uint64_t sequence = 0;
     size_t ranks = 0;
     size_t joined_ranks = 0;
+    uint32_t rows = Request::kUnequalRows;
     OperationPtr own;       // null on a rank that has joined
     OperationPtr stand_in;  // what such a rank has run in its place
     bool requested = false;
@@ -40,7 +41,7 @@ class Matcher {
   std::vector<int> ranks_held_up() const;
 
   bool has_requests() const { return !requests_.empty(); }
-  void write_request_list(const InlinePayloads& payloads, std::string& list);
+  void write_request_list(const InlinePayloads& payloads, int64_t launch_time, std::string& list);
 
   // Appends what is now complete to `matches`. Returns the inline payload of a sole match, if any.
   std::string_view count(std::string_view merged_list, std::vector<Match>& matches);

@@ -3,6 +3,7 @@
 // of ranks.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -14,13 +15,14 @@
 namespace hpcdl {
 
 struct Request {
-  static constexpr uint32_t kUncached = UINT32_MAX;
+  static constexpr uint32_t kUncached = UINT32_MAX, kUnequalRows = UINT32_MAX;
 
   uint32_t cache_id = kUncached;
   std::string_view signature;  // only if uncached
   uint64_t sequence = 0;
   uint32_t ranks = 1;
-  uint32_t joined_ranks = 0;  // those of `ranks` that request it only because they have joined
+  uint32_t joined_ranks = 0;     // those of `ranks` that request it only because they have joined
+  uint32_t rows = kUnequalRows;  // of an allgather or alltoall, if all of `ranks` send as many
 
   // If set, this is no request but a notice: `ranks` members from this one on are blocked until the
   // operation runs.
@@ -38,7 +40,7 @@ struct Request {
   void write(std::string& list) const {
     put(list, cache_id);
     if (cache_id == kUncached) put_text(list, signature);
-    put(list, sequence, ranks, joined_ranks, first_stuck);
+    put(list, sequence, ranks, joined_ranks, rows, first_stuck);
   }
 
   // Returns false at the end of the request list.
@@ -49,27 +51,36 @@ struct Request {
     sequence = reader.get<uint64_t>();
     ranks = reader.get<uint32_t>();
     joined_ranks = reader.get<uint32_t>();
+    rows = reader.get<uint32_t>();
     first_stuck = reader.get<int>();
     return true;
   }
 };
 
-// Opens every request list, before the inline payload and the requests. The clock only orders ranks
-// whose joins fall into the same round.
+// The clock only orders ranks whose joins fall into the same round.
 struct LatestJoin {
   int64_t time = 0;
   int64_t rank = -1;
 };
 
-static_assert(sizeof(LatestJoin) + sizeof(uint32_t) == kPayloadOffset);
+// Opens every request list, before the inline payload and the requests.
+struct ListHeader {
+  static constexpr int64_t kNoLaunchTime = INT64_MAX;
+
+  LatestJoin latest_join;
+  int64_t launch_time = kNoLaunchTime;  // the latest that a member proposes; see LaunchOrder
+};
+
+static_assert(sizeof(ListHeader) + sizeof(uint32_t) == kPayloadOffset);
 
 inline void merge_request_lists(std::string_view lower, std::string_view higher,
                                 std::string& merged) {
   Reader left(lower), right(higher);
-  const auto left_join = left.get<LatestJoin>();
-  const auto right_join = right.get<LatestJoin>();
+  const auto first = left.get<ListHeader>(), second = right.get<ListHeader>();
   merged.clear();
-  put(merged, left_join.time > right_join.time ? left_join : right_join);
+  put(merged,
+      ListHeader{(first.latest_join.time > second.latest_join.time ? first : second).latest_join,
+                 std::max(first.launch_time, second.launch_time)});
 
   const std::string_view left_payload = left.get_text(), right_payload = right.get_text();
   Request a, b;
@@ -88,6 +99,7 @@ inline void merge_request_lists(std::string_view lower, std::string_view higher,
     if (take_a && take_b) {
       a.ranks += b.ranks;
       a.joined_ranks += b.joined_ranks;
+      if (a.rows != b.rows) a.rows = Request::kUnequalRows;
     }
     const Request& next = take_a ? a : b;
     if (latest && latest->is_continued_by(next)) {

@@ -163,6 +163,12 @@ std::vector<Region> blocks_of(const Operation& operation, const Tensor& tensor, 
                    : even_bounds(tensor.shape[0], members, tensor.row_bytes()));
 }
 
+void assume_equal_sizes(Operation& operation, size_t members) {
+  operation.member_rows.assign(members, operation.tensors[0].shape[0]);
+  operation.received_splits = operation.splits;
+  operation.has_even_splits = true;
+}
+
 bool are_even(const std::vector<int64_t>& numbers) {
   return std::equal(numbers.begin() + 1, numbers.end(), numbers.begin());
 }

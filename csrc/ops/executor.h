@@ -52,6 +52,9 @@ std::vector<Region> blocks_of(const Operation& operation, const Tensor& tensor, 
 std::vector<Region> allocate_result(Operation& operation, size_t index,
                                     const std::vector<int64_t>& rows);
 
+// Of an allgather or alltoall in which each of the members sends what this one does.
+void assume_equal_sizes(Operation& operation, size_t members);
+
 bool are_even(const std::vector<int64_t>& numbers);
 
 // Every member passes the same operations in the same order. Returns the number of passes made.

@@ -79,6 +79,7 @@ void refuse(const Operation& operation, const std::string& reason) {
 }
 
 std::string Operation::label() const {
+  if (message) return message->label();
   const std::string what = name_of(kind);
   if (is_message(kind)) {
     return what + (kind == Kind::Send ? " to rank " : " from rank ") + std::to_string(peer) +

@@ -134,6 +134,8 @@ struct Operation {
   std::vector<int64_t> splits;
   std::vector<int64_t> expected_splits;  // the rows from each member, if `output` is for just those
 
+  std::shared_ptr<const Operation> message;  // of an alltoall that carries one on the GPU
+
   std::optional<GpuWork> gpu;
   const std::atomic<bool>* inputs_ready = nullptr;  // tests' stand-in for gpu->ready
 

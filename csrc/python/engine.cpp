@@ -27,7 +27,7 @@ EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::
                       const std::map<int, int>& sockets, size_t chunk_bytes, size_t cache_capacity,
                       int stall_warning_seconds, int stall_shutdown_seconds, int stall_idle_seconds,
                       const std::vector<std::tuple<int, size_t, size_t>>& mpi_ranges,
-                      bool forces_mpi) {
+                      bool forces_mpi, bool links_reach_everyone) {
   EngineOptions options;
   options.rank = rank;
   options.node_of_rank = std::move(node_of_rank);
@@ -35,6 +35,7 @@ EnginePtr make_engine(int rank, std::vector<int> node_of_rank, std::vector<std::
   options.memory = std::move(memory);
   options.network = std::move(network);
   for (const auto& [peer, socket] : sockets) options.links.push_back({socket, peer});
+  options.links_reach_everyone = links_reach_everyone;
   options.chunk_bytes = chunk_bytes;
   options.cache_capacity = cache_capacity;
   for (const auto& [kind, least, end] : mpi_ranges) {
@@ -72,6 +73,7 @@ void start_timeline(Engine& engine, const std::string& path, bool mark_cycles,
 py::dict counters_of(Engine& engine) {
   const Context& context = *engine.context();
   return py::dict(py::arg("rounds") = context.counters.rounds.load(),
+                  py::arg("extra_rounds") = context.counters.extra_rounds.load(),
                   py::arg("request_bytes") = context.counters.request_bytes.load(),
                   py::arg("passes") = context.counters.passes.load(),
                   py::arg("network_bytes") = context.router.network_bytes());
@@ -136,7 +138,8 @@ void bind_engine(py::module_& module) {
            py::arg("memory"), py::arg("network"), py::arg("sockets"), py::arg("chunk_bytes"),
            py::arg("cache_capacity"), py::arg("stall_warning_seconds") = 0,
            py::arg("stall_shutdown_seconds") = 0, py::arg("stall_idle_seconds") = 0,
-           py::arg("mpi_ranges") = py::list(), py::arg("forces_mpi") = false)
+           py::arg("mpi_ranges") = py::list(), py::arg("forces_mpi") = false,
+           py::arg("links_reach_everyone") = true)
       .def(
           "add_set",
           [](Engine& engine, const std::vector<int>& ranks, double timeout_seconds) {

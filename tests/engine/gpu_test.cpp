@@ -17,8 +17,10 @@ void give_gpu(const Rank& me, GpuRoute route) {
   me.engine.context()->use_gpu(std::move(options));
 }
 
-Call start_on_gpu(const Rank& me, size_t count, const ProcessSet& set) {
-  Call call(Kind::Allreduce, values_of(me.rank, count));
+Call start_on_gpu(const Rank& me, size_t count, const ProcessSet& set, Kind kind = Kind::Allreduce,
+                  int peer = 0) {
+  Call call(kind, values_of(me.rank, count));
+  call.operation->peer = peer;
   call.tensor().device = {DeviceType::Cuda, me.rank};
   call.operation->gpu.emplace();
   return me.start(std::move(call), Urgency::Prompt, set);
@@ -46,6 +48,25 @@ TEST(gpu_tensors_on_overlapping_sets) {
           CHECK(result_on_gpu(calls[at]) == sum_of(sets[at]->ranks(), step * 20));
         }
       }
+      me.engine.shutdown();  // while rank 0 still relays
+    });
+  }
+}
+
+TEST(gpu_messages_pass_around_a_ring_beside_collectives) {
+  for (const GpuRoute route : {GpuRoute::Staged, GpuRoute::Nccl}) {
+    run_on({{{0, 0, 1}}}, [&](Rank& me) {
+      give_gpu(me, route);
+      const int next = (me.rank + 1) % 3, previous = (me.rank + 2) % 3;
+      for (size_t count = 1; count < 600; count += 50) {
+        const Call sum = start_on_gpu(me, count, me.world);
+        const Call sent = start_on_gpu(me, count, me.world, Kind::Send, next);
+        const Call received = start_on_gpu(me, count, me.world, Kind::Receive, previous);
+        CHECK(result_on_gpu(received) == values_of(previous, count));
+        CHECK(result_on_gpu(sum) == sum_of(me.world->ranks(), count));
+        result_on_gpu(sent);
+      }
+      me.engine.shutdown();
     });
   }
 }

@@ -226,14 +226,14 @@ TEST(notices_of_neighbouring_members_merge_into_one) {
     std::string merged, next, both;
     for (const int member : stuck) {
       next.clear();
-      put(next, LatestJoin{});
+      put(next, ListHeader{});
       put_text(next, "");
-      Request{7, {}, 0, 1, 0, member}.write(next);
+      Request{7, {}, 0, 1, 0, 0, member}.write(next);
       if (!merged.empty()) merge_request_lists(merged, next, both);
       merged = merged.empty() ? next : both;
     }
     Reader reader(merged);
-    reader.get<LatestJoin>();
+    reader.get<ListHeader>();
     reader.get_text();
     std::vector<std::pair<int, int>> runs;
     for (Request request; request.read(reader);)

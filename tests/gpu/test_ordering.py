@@ -1,5 +1,7 @@
 """Streams, events and memory, on the simulated GPU."""
 
+import graphlib
+
 import pytest
 
 from support.gpu import run_on_simulated_gpus
@@ -213,7 +215,7 @@ def test_nccls_blocks_are_aligned_and_a_tensor_takes_one_call_where_it_lies():
                 lambda: api.allreduce(tensor, op=api.Sum),
                 lambda: api.broadcast(tensor, 1),
                 lambda: api.allgather(tensor),
-                lambda: api.reducescatter(tensor),
+                lambda: api.reducescatter(tensor, op=api.Sum),
             ):
                 before = counts()
                 assert np.allclose(call().numpy() % 6, 3, atol=0.03)
@@ -270,14 +272,95 @@ def test_two_hundred_gradients_take_few_launches():
 
 def test_overlapping_sets_launch_nccl_in_one_order():
     program = """
+        number("nccl keeps a log", 1)
         sets = [api.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
-        mine = [each for each in [*sets, api.global_process_set] if each.included()]
+        mine = [each for each in enumerate([*sets, api.global_process_set]) if each[1].included()]
         random = np.random.default_rng(RANK)
-        for _ in range(100):
+        for step in range(100):
             random.shuffle(mine)
-            handles = [api.allreduce_async(array([1]), op=api.Sum, process_set=s) for s in mine]
-            assert [api.synchronize(h).numpy()[0] for h in handles] == [s.size() for s in mine]
+            time.sleep(0.03 * (step == 50 + RANK))  # long enough for a summons
+            handles = [
+                api.allreduce_async(array(np.ones(1 + 4 * step + at)), op=api.Sum, process_set=each)
+                for at, each in mine
+            ]
+            assert [api.synchronize(h).numpy()[0] for h in handles] == [s.size() for _, s in mine]
+        report([number(f"bytes of nccl call {call}") for call in range(300)])
         for each in sets:
             api.remove_process_set(each)
     """
-    run_on_simulated_gpus("nccl", 3, program, timeout=60)
+    order = graphlib.TopologicalSorter()
+    for launches in run_on_simulated_gpus("nccl", 3, program, timeout=60).results:
+        for earlier, later in zip(launches, launches[1:]):
+            order.add(later, earlier)
+    assert len(list(order.static_order())) == 400  # it raises on a cycle
+
+
+def test_a_repeated_operation_launches_after_one_round():
+    program = """
+        from hpcdl.runtime import session
+        from hpcdl.runtime.ops.set_registry import add_group
+
+        def rounds_of(work):
+            before = session.active.engine.counters()
+            work()
+            after = session.active.engine.counters()
+            return [after[name] - before[name] for name in ("rounds", "extra_rounds")]
+
+        sets, tensor = [api.global_process_set, add_group([0, 1, 2], 0)], array(np.ones(6))
+        calls = api.allreduce, api.allgather, api.alltoall, api.reducescatter
+        in_turn = lambda: [call(tensor, process_set=each) for each in sets for call in calls]
+        assert rounds_of(in_turn)[1] == 2
+        repeats = [rounds_of(in_turn) for _ in range(10)]
+        # A rank that waits for 10 ms says so in a round of its own.
+        assert min(repeats) == [8, 0] and not any(extra for _, extra in repeats)
+
+        def at_once(start, given):
+            time.sleep(0.1 * RANK)  # so that a round has several requests
+            for handle in [start(given) for _ in range(8)]:
+                api.synchronize(handle)
+
+        assert rounds_of(lambda: at_once(api.allgather_async, tensor))[1] == 0
+        assert rounds_of(lambda: at_once(api.alltoall_async, tensor))[1] == 0
+        assert rounds_of(lambda: at_once(api.allgather_async, tensor[RANK:]))[1] > 0
+    """
+    run_on_simulated_gpus("nccl", 3, program, nodes="aab", launcher="mpich")
+
+
+def test_a_set_that_waits_for_a_member_does_not_hold_up_another():
+    program = """
+        pair = api.add_process_set([0, 1])
+        api.allreduce(array([0]))
+        if RANK < 2:
+            api.allreduce(array([0]), process_set=pair)
+        for turn in range(3):
+            if RANK == 0:
+                early = api.allreduce_async(array([1]), op=api.Sum)
+                time.sleep(0.05)
+            if RANK < 2:
+                assert api.allreduce(array([1]), op=api.Sum, process_set=pair).numpy() == 2
+            if RANK > 0:
+                early = api.allreduce_async(array([1]), op=api.Sum)
+            assert api.synchronize(early).numpy() == 3
+    """
+    run_on_simulated_gpus("nccl", 3, program, nodes="aab", launcher="mpich", timeout=30)
+
+
+def test_messages_go_through_nccl_and_let_the_host_run_ahead():
+    program = """
+        def swap(values):
+            given, got = array(values), array(np.zeros(len(values)))
+            gpu.occupy(600_000, until="go")
+            for handle in [api.send_async(given, 1 - RANK), api.recv_async(got, 1 - RANK)]:
+                api.synchronize(handle)
+            return got
+
+        number("go", 1)
+        swap([0]).numpy()
+        number("go", -1)
+        got = swap(np.full(500_000, RANK + 1))
+        number("go", 1)
+        assert (got.numpy() == 2 - RANK).all()
+        assert number(f"nccl bytes to {1 - RANK}") == 2_000_004
+        assert number("bytes that hpcdl has written") == 0
+    """
+    run_on_simulated_gpus("nccl", 2, program, timeout=30)

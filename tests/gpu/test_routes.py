@@ -145,6 +145,10 @@ def test_groups_and_messages_may_mix_cpu_and_gpu():
             api.send(array([5]), 1)
         else:
             assert api.recv(np.zeros(1, "float32"), 0) == 5
+        if RANK == 0:
+            assert api.recv(array([0]), 1).numpy() == 6
+        else:
+            api.send(np.full(1, 6, "float32"), 0)
     """
     run_on_simulated_gpus("nccl", 2, program)
 

@@ -106,11 +106,16 @@ bool NcclRoute::reducescatter_whole(Waiter& waiter, const Reduction& reduction, 
       reduction.prescale != 1 || reduction.postscale != 1) {
     return false;
   }
-  const nccl::Op op = reduction.divisor == 1 ? wire->op : nccl::Op::Average;  // it divides first
+  // NCCL's average scales the terms first, which rounds them unless the factor is a power of two.
+  const int divisor = reduction.divisor;
+  const bool nccl_divides =
+      divisor > 1 && (wire->form == Form::Tensor || (divisor & (divisor - 1)) == 0);
+  const nccl::Op op = nccl_divides ? nccl::Op::Average : wire->op;
   communicator_->run(waiter, [&](const nccl::Library& nccl, nccl::Comm comm) {
     return nccl.ReduceScatter(input.contiguous(), output.contiguous(), wire->count(output.size()),
                               wire->type, op, comm, stream());
   });
+  if (!nccl_divides) memory_.convert(wire->after, wire->form, output, Form::Tensor, output);
   return true;
 }
 

@@ -45,13 +45,6 @@ size_t GpuRunner::run(Waiter& waiter, const std::vector<OperationPtr>& batch, ui
 
 size_t GpuRunner::run_on_nccl(Waiter& waiter, const std::vector<OperationPtr>& batch,
                               uint64_t step) {
-  LaunchOrder::Turn turn(context_.launch_order, set_key_);
-  int64_t time = turn.proposed_time();
-  host_.allreduce(waiter, {DType::Int64, ReduceOp::Max}, Region(&time, sizeof time),
-                  Region(&time, sizeof time));
-  turn.move_to(time);
-  waiter.until(Awaited::Event, [&] { return turn.has_come(); });
-
   if (!nccl_) connect_nccl(waiter, batch.front()->timeouts.own_or(context_.options.nccl_timeout));
   context_.nccl_watch.launching({set_key_, step, ranks_, batch.front()});
   const size_t passes = enqueue(*nccl_, waiter, batch);

@@ -18,7 +18,8 @@ class GpuRunner {
   bool uses_nccl() const { return route_ == GpuRoute::Nccl; }
 
   // Puts the batch's GPU tensors on the set's stream, and returns the number of passes. The
-  // operations have ended when their `finished` events have happened.
+  // operations have ended when their `finished` events have happened. Under NCCL it is the set's
+  // turn.
   size_t run(Waiter& waiter, const std::vector<OperationPtr>& batch, uint64_t step);
 
  private:

@@ -3,6 +3,9 @@
 //
 // A launch gets the latest of the times that the set's members propose, and waits for all launches
 // of this rank that have, or may still get, an earlier one. This is Skeen's atomic multicast.
+//
+// The proposals travel in the round that matches the operations. That round waits for members with
+// nothing pending, who may in turn wait for a launch behind it, so its members can be summoned.
 #pragma once
 
 #include <algorithm>
@@ -26,6 +29,7 @@ class LaunchOrder {
     ~Turn() {
       const std::lock_guard lock(order_.mutex_);
       order_.queue_.erase(place_);
+      order_.agreed_.erase(place_);
     }
 
     int64_t proposed_time() const { return place_.first; }
@@ -35,12 +39,18 @@ class LaunchOrder {
       order_.queue_.erase(place_);
       place_.first = agreed_time;
       order_.queue_.insert(place_);
+      order_.agreed_.insert(place_);
       order_.clock_ = std::max(order_.clock_, agreed_time);
     }
 
     bool has_come() const {
       const std::lock_guard lock(order_.mutex_);
       return *order_.queue_.begin() == place_;
+    }
+
+    bool holds_up_another() const {
+      const std::lock_guard lock(order_.mutex_);
+      return order_.agreed_.upper_bound(place_) != order_.agreed_.end();
     }
 
    private:
@@ -51,7 +61,7 @@ class LaunchOrder {
  private:
   std::mutex mutex_;
   int64_t clock_ = 0;
-  std::set<std::pair<int64_t, uint64_t>> queue_;
+  std::set<std::pair<int64_t, uint64_t>> queue_, agreed_;
 };
 
 }  // namespace hpcdl

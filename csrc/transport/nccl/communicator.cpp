@@ -59,7 +59,8 @@ std::string Communicator::async_error() {
 
 std::shared_future<void> Communicator::end(Ending ending) {
   // Only under NCCL_COMM_BLOCKING=1 can a call stay that long. The communicator is then left alone.
-  const std::unique_lock lock(mutex_, kEndingTime);
+  // By the system clock, since ThreadSanitizer does not see a lock that is taken by the steady one.
+  const std::unique_lock lock(mutex_, std::chrono::system_clock::now() + kEndingTime);
   if (!lock) return std::async(std::launch::deferred, [] {}).share();
   if (!comm_) return ended_;
   const auto release = std::make_shared<std::packaged_task<void()>>(

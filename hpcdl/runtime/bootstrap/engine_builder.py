@@ -42,6 +42,7 @@ class Bootstrap(abc.ABC):
     reporter = Reporter()
     mpi_thread_level: int | None = None
     mpi_network: _core.Transport | None = None
+    links_reach_everyone = True
 
     def start(self, tuning: dict[str, int]) -> Session:
         """Collective."""
@@ -60,6 +61,7 @@ class Bootstrap(abc.ABC):
                 rank, nodes, layout.hosts, memory, network, sockets, **tuning,
                 mpi_ranges=settings.mpi_ranges(layout.mpi_collectives),
                 forces_mpi=layout.mpi_collectives == "always",
+                links_reach_everyone=self.links_reach_everyone,
             )  # fmt: skip
             undo.pop_all()
         return Session(engine, rank, layout.hosts, self.mpi_thread_level, self.mpi_network)

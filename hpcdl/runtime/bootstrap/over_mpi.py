@@ -52,6 +52,7 @@ class OverTransport(Bootstrap):
         with contextlib.closing(handshake.Listener(server, layout.secret)) as listener:
             self._gather(Listening(server.getsockname()[1]))
             problems: list[Problem | None] = self._gather(None)
+        self.links_reach_everyone = not any(problems)
         links: Links = {}
         while not listener.arrivals.empty():
             peer, link = listener.arrivals.get()
@@ -79,5 +80,5 @@ class OverTransport(Bootstrap):
                     "the launcher or MPI will notice.",
                     stacklevel=2,
                 )
-        self._gather(problem)
+        self.links_reach_everyone = not any(self._gather(problem))
         return links

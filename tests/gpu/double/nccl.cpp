@@ -63,7 +63,7 @@ bool exchange(Comm comm, std::vector<Transfer> transfers) {
   for (;;) {
     if (number("nccl reports an error", 0)) comm->error = kRemoteError;
     const bool stuck = comm->error != Result::Success || number("nccl hangs", 0);
-    if (comm->aborted) {
+    if (comm->aborted && !number("nccl's kernels ignore an abort", 0)) {
       // NCCL's kernel then skips its work, but still tells the peers that their data is there.
       for (const auto& [peer, sends, data, bytes] : transfers) {
         const std::string junk =
@@ -147,6 +147,8 @@ Result launch(Comm comm, Stream stream, std::function<void()> kernel) {
 Result collective(Comm comm, Stream stream, const void* input, size_t bytes,
                   std::function<void(std::vector<std::string>&)> finish) {
   nccl_touches(stream, input, bytes, false);
+  if (number("nccl keeps a log", 0))
+    number(("bytes of nccl call " + std::to_string(number("nccl calls", 0))).c_str(), bytes);
   return launch(comm, stream, [=, source = on_device(input)] {
     const std::string size(reinterpret_cast<const char*>(&bytes), sizeof bytes);
     for (const std::string& theirs : gather(comm, size)) {
@@ -198,7 +200,7 @@ void reduce(std::vector<std::string>& all, Type type, Op op) {
         }
       }
       T* const result = reinterpret_cast<T*>(all[0].data());
-      for (size_t rank = 1; rank < all.size(); ++rank) {
+      for (size_t rank = 1 + number("nccl drops a term", 0); rank < all.size(); ++rank) {
         const T* const next = reinterpret_cast<const T*>(all[rank].data());
         for (size_t at = 0; at < all[0].size() / sizeof(T); ++at) {
           result[at] = cast<T>(combine.apply(cast<Wide>(result[at]), cast<Wide>(next[at])));
@@ -261,7 +263,10 @@ static void connect_to_peers(Comm comm, UniqueId id) {
 
   int device = 0;
   cudaGetDevice(&device);
-  const std::vector<std::string> devices = gather(comm, std::to_string(device));
+  const char* const host = getenv("NCCL_HOSTID");
+  std::string card = std::to_string(device) + (host ? host : "");
+  card.resize(32);
+  const std::vector<std::string> devices = gather(comm, card);
   if (!devices.empty() && std::count(devices.begin(), devices.end(), devices[rank]) > 1) {
     comm->error = kInvalidUsage;
   }
