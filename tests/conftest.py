@@ -12,6 +12,7 @@ FIRST_FOLDERS = (
     "packaging",
     "engine",
     "cluster",
+    "selftest",
     "gpu",
     "collectives",
     "frameworks",

@@ -17,6 +17,7 @@ SUBCOMMANDS = (
     "logs",
     "cancel",
     "doctor",
+    "selftest",
     "report",
     "site",
     "modules",

@@ -39,9 +39,9 @@ class Outcome:
         return f"failed with exit code {self.status}" if self.status else "gave no answer"
 
 
-def python_command(module: str, *arguments: str) -> list[str]:
-    """Calls `main()` in a module of doctor, and imports nothing from the current directory."""
-    start = f"import sys; sys.path = list(filter(None, sys.path)); import {__package__}.{module}"
+def python_command(module: str, *arguments: str, package: str = "hpcdl.doctor") -> list[str]:
+    """Calls `main()` in a module, and imports nothing from the current directory."""
+    start = f"import sys; sys.path = list(filter(None, sys.path)); import {package}.{module}"
     return [sys.executable, "-c", f"{start} as m; m.main(*sys.argv[1:])", *arguments]
 
 

@@ -3,16 +3,14 @@
 import contextlib
 import io
 import os
-import runpy
 import threading
-from pathlib import Path
 from unittest import mock
 
 import simulated_gpu
 import torch
 import torch.distributed as dist
 import torch_on_simulated_gpu  # noqa: F401
-from harness import RANK
+from harness import RANK, report
 
 import hpcdl.torch as hvd
 from hpcdl.torch.gpu import cuda
@@ -126,8 +124,6 @@ def a_barrier_waits_for_the_gpu():
 
 hvd.init()
 checksums_see_each_bit_and_its_place_but_not_the_address()  # before anything has used the GPU
-runpy.run_path(str(Path(__file__).with_name("train.py")))
-dist.destroy_process_group()
 float16_is_given_up_only_where_the_route_would_spoil_it()
 the_host_reads_checksums_only_of_gradients_that_were_touched()
 drift_is_reported_from_checksums_that_are_steps_old()
@@ -135,3 +131,4 @@ if hvd.gpu_route() == "nccl":
     a_bucket_leaves_after_the_streams_that_made_its_gradients()
     a_device_id_is_accepted()
     a_barrier_waits_for_the_gpu()
+report(hvd.gpu_route())

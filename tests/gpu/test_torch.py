@@ -5,24 +5,15 @@ from pathlib import Path
 import pytest
 
 from support import framework_variables
-from support.gpu import simulated_gpus, torch_gpus
+from support.gpu import simulated_gpus
 from support.ranks import run_ranks
-
-TRAIN = Path(__file__).with_name("train.py")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["staged", "nccl"])
-def test_training_and_other_cases_on_the_simulated_gpu(route):
-    env = {**simulated_gpus(route), "TEST_DEVICE": "cpu"}
-    assert run_ranks(2, TRAIN.with_name("simulated_torch_cases.py"), env=env).results == [route] * 2
-
-
-@pytest.mark.parametrize("route", ["staged", "nccl"])
-def test_training_on_cuda(route):
-    launcher, variables = torch_gpus(route)
-    env = {**variables, "TEST_DEVICE": "cuda"}
-    assert run_ranks(2, TRAIN, launcher=launcher, env=env).results == [route] * 2
+def test_cases_on_the_simulated_gpu(route):
+    cases = Path(__file__).with_name("simulated_torch_cases.py")
+    assert run_ranks(2, cases, env=simulated_gpus(route)).results == [route] * 2
 
 
 @pytest.mark.slow

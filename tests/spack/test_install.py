@@ -142,8 +142,9 @@ def test_a_venv_keeps_its_own_torch(with_modules, tmp_path, steps):
 def test_spack_test_run(spack, environment):
     spack.run("-e", environment, "test", "run", "--alias", "hpcdl", "py-hpcdl")
     log = spack.run("-e", environment, "test", "results", "--logs", "hpcdl")
-    for name in ("test_allreduce", "test_mpi_allreduce", "test_imports"):
+    for name in ("test_selftest", "test_imports"):
         assert f"PASSED: PyHpcdl::{name}" in log
+    assert "passed  collectives 3 ranks, over MPI" in log
 
 
 def test_the_variants_drive_a_cuda_build(spack, tmp_path):

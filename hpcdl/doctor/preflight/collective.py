@@ -28,6 +28,7 @@ _STAGES = {
 _ERROR_LINE = re.compile(r"error\b|fatal|abort|fault|refused|unreachable", re.IGNORECASE)
 _INDENTED = re.compile(r"(\[\w+\]:? )* ")
 _RUN = "import sys; sys.path = list(filter(None, sys.path)); from hpcdl.cli import main; main()"
+HPCDL_RUN = (sys.executable, "-c", _RUN, "run")
 _NEXT_STEPS = {
     "hpcdl": "Mend the other findings first. Then try another MPI, or another --launcher.",
     "torch": "Mend the other findings first. Between nodes, name an interface that all of them "
@@ -47,6 +48,16 @@ class CollectiveJob:
     severity: Severity = Severity.ERROR
 
 
+def job_environment(allocation: Allocation | None) -> dict[str, str]:
+    """For a job that must neither overwrite the real one's timeline, nor crowd a login node."""
+    shell = allocation.environment if allocation else without(os.environ, OF_RANK, OF_ALLOCATION)
+    shell = {name: text for name, text in shell.items() if not name.endswith("_TIMELINE")}
+    shell["OMP_NUM_THREADS"] = "1"
+    if not allocation:
+        shell |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HYDRA_IFACE"), "lo")
+    return shell
+
+
 def jobs_to_try(
     reports: Sequence[NodeReport], allocation: Allocation | None
 ) -> Iterator[CollectiveJob]:
@@ -55,15 +66,9 @@ def jobs_to_try(
     gpus = min(map(_usable_gpus, reports))
     accelerator = first.accelerator if gpus else "cpu"
     ranks = len(hosts) * gpus or max(2, len(hosts))
-    shell = allocation.environment if allocation else without(os.environ, OF_RANK, OF_ALLOCATION)
-    # Doctor's job must neither overwrite the real one's timeline, nor crowd a login node.
-    shell = {name: text for name, text in shell.items() if not name.endswith("_TIMELINE")}
-    shell["OMP_NUM_THREADS"] = "1"
-    run = [sys.executable, "-c", _RUN, "run", "-np", str(ranks)]
+    shell, run = job_environment(allocation), [*HPCDL_RUN, "-np", str(ranks)]
     if allocation:
         run += [f"--accelerator={accelerator}", "--framework=pytorch"]
-    else:
-        shell |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HYDRA_IFACE"), "lo")
     has_mpi = all(each.traits.get("MPI") not in (None, "none", "does not load") for each in reports)
     # On one host, a setting that asks for MPI would be refused by `hpcdl run`.
     by_itself = shell if allocation else {**shell, "HPCDL_TRANSPORT": "auto"}

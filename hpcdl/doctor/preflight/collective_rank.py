@@ -22,7 +22,7 @@ def main(library: str, accelerator: str, rank_count: str) -> None:
         children.tell(f"rank {host} {os.getpid()}", stage)
 
     reached("started")
-    through = {"hpcdl": _through_hpcdl, "torch": _through_torch}[library]
+    through = {"hpcdl": _through_hpcdl, "torch": through_torch}[library]
     through(accelerator, int(rank_count), reached)
     reached("finished")
 
@@ -37,9 +37,7 @@ def _through_hpcdl(accelerator: str, size: int, reached: Callable[[str], None]) 
     hpcdl.init()
     reached("connected")
     rank, hosts = hpcdl.rank(), hpcdl.allgather_object(socket.gethostname())
-    through = "shared memory"
-    if len(set(hosts)) > 1 or os.environ.get("HPCDL_TRANSPORT") == "mpi":
-        through = "MPI" if hpcdl.mpi_enabled() else "Gloo"
+    through = transport_in_use()
     array = np.full(_ELEMENTS, rank + 1, np.float32)
     seconds = _timed_sum(lambda: hpcdl.allreduce(array, op=hpcdl.Sum), size)
     result: dict[str, Any] = {"thread level": session.current().mpi_thread_level}
@@ -54,6 +52,15 @@ def _through_hpcdl(accelerator: str, size: int, reached: Callable[[str], None]) 
     hpcdl.shutdown()
 
 
+def transport_in_use() -> str:
+    import hpcdl
+    from hpcdl.runtime import session
+
+    if len(set(session.current().hosts)) == 1 and os.environ.get("HPCDL_TRANSPORT") != "mpi":
+        return "shared memory"
+    return "MPI" if hpcdl.mpi_enabled() else "Gloo"
+
+
 def _hpcdl_on_gpu(size: int) -> tuple[float, str]:
     import torch
 
@@ -66,7 +73,7 @@ def _hpcdl_on_gpu(size: int) -> tuple[float, str]:
     return seconds, f"the GPU route {hvd.gpu_route() or 'by the CPU'}"
 
 
-def _through_torch(accelerator: str, size: int, reached: Callable[[str], None]) -> None:
+def through_torch(accelerator: str, size: int, reached: Callable[[str], None]) -> None:
     import torch
     import torch.distributed as dist
 

@@ -41,7 +41,7 @@ class Result:
 
 def run_preflight(seconds: float, with_collectives: bool, accelerator: str | None) -> Result:
     """`seconds` is the limit for the nodes' checks, and again for each collective."""
-    rank = _own_rank()
+    rank = own_rank()
     if rank not in (None, "0"):
         return Result()
     result = Result()
@@ -69,7 +69,7 @@ def run_preflight(seconds: float, with_collectives: bool, accelerator: str | Non
     return result
 
 
-def _own_rank() -> str | None:
+def own_rank() -> str | None:
     names = list(_RANK_VARIABLES)
     if ancestry.is_srun_task(os.environ):
         names += ["PMI_RANK", "SLURM_PROCID"]

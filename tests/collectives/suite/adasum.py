@@ -1,38 +1,11 @@
 """The reduction that adds orthogonal gradients and averages parallel ones."""
 
 import numpy as np
-import reference
 from harness import raises
-from world import case, without_nccl
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
-
-
-def related_inputs(world, shape, dtype="float32", seed=0):
-    """With a common part, since long random vectors are so nearly orthogonal that they just add."""
-    common = reference.sample(world.size, shape, dtype, seed)
-    parts = [part + common for part in world.inputs(shape, dtype, seed)[1]]
-    return world.tensor(parts[world.rank], dtype), parts
-
-
-def check_adasum(world, tensor, expected, dtype="float32"):
-    actual = world.front.values(tensor)
-    assert (world.front.dtype(tensor), actual.shape) == (dtype, np.shape(expected))
-    # Terms cancel, so the error follows the size of the inputs and not of each result.
-    # In float64 it is that of a long dot product, summed in another order.
-    bound = 1e-11 if dtype == "float64" else 1e-5
-    close = np.isclose(actual.astype(np.float64), expected, reference.tolerance(dtype), bound)
-    assert close.all(), f"{dtype} {actual.shape}: {actual[~close]} != {expected[~close]}"
-
-
-@case
-def every_float_and_size(world):
-    for dtype in (name for name in FLOATS if name in world.front.dtypes):
-        for shape in [(), (0,), (2,), (5, 3), (world.chunk_bytes // 2 + 1,)]:
-            mine, parts = related_inputs(world, shape, dtype)
-            result = world.api.allreduce(mine, op=world.api.Adasum)
-            check_adasum(world, result, world.adasum(parts), dtype)
-        world.check_same_everywhere(world.front.values(result), dtype)
+from hpcdl.selftest.cases import reference
+from hpcdl.selftest.cases.adasum import check_adasum, related_inputs
+from hpcdl.selftest.cases.world import case, without_nccl
 
 
 @case(when=without_nccl)
@@ -46,7 +19,7 @@ def orthogonal_inputs_add_equal_ones_average_and_zeros_do_nothing(world):
         world.check(world.api.allreduce(world.tensor(values), op=world.api.Adasum), expected)
 
 
-@case
+@case()
 def each_tensor_of_a_group_has_its_own_coefficients(world):
     shapes = [(1,), (700,), (0,), (4, 2), (31,)]
     tensors, parts = zip(*(related_inputs(world, shape, seed=len(shape)) for shape in shapes))
@@ -57,7 +30,7 @@ def each_tensor_of_a_group_has_its_own_coefficients(world):
         world.check(world.api.allreduce(tensor, **options), world.front.values(result))
 
 
-@case
+@case()
 def fusing_changes_no_bit_of_a_result(world):
     shapes = [(3,), (world.chunk_bytes + 5,), (1,), (world.chunk_bytes // 3,), (64,)]
     tensors, parts = zip(*(related_inputs(world, shape, seed=shape[0]) for shape in shapes))
@@ -81,7 +54,7 @@ def on_a_process_set_and_under_join(world):
     assert api.join() != 0
 
 
-@case(ranks=6)
+@case(ranks=6, any_size=True)
 def every_size_up_to_seven(world):
     api, (mine, parts) = world.api, related_inputs(world, (700,))
     orthogonal, equal, zeros = np.eye(7)[world.rank], [3, -1], [0, 0]
@@ -96,7 +69,7 @@ def every_size_up_to_seven(world):
             world.check(api.allreduce(mine, op=api.Sum, process_set=members), sum(parts[:size]))
 
 
-@case
+@case()
 def only_an_allreduce_of_floats_takes_it(world):
     with raises(ValueError, "Adasum", "int32"):
         world.api.allreduce(world.tensor([1], "int32"), op=world.api.Adasum)

@@ -1,12 +1,22 @@
 """The cache, fusion and the hierarchy save what they should, by the engine's own counters."""
 
+import contextlib
 import os
 
 import numpy as np
 from harness import NODES
-from world import case, on_cpu
 
 from hpcdl.common import settings
+from hpcdl.runtime import session
+from hpcdl.selftest.cases.world import case, on_cpu
+
+
+@contextlib.contextmanager
+def counting():
+    """Yields a dict that afterwards says how far each of the engine's counters rose."""
+    before, rise = session.active.engine.counters(), {}
+    yield rise
+    rise.update({key: now - before[key] for key, now in session.active.engine.counters().items()})
 
 
 def node_of_each_rank(world):
@@ -19,7 +29,7 @@ def node_of_each_rank(world):
 def a_repeated_operation_costs_an_id(world):
     name, sent = "layer." * 500, []
     for _ in range(2):
-        with world.counting() as rise:
+        with counting() as rise:
             world.api.allreduce(world.tensor([1]), name=name)
         sent.append(rise["request_bytes"])
     assert sent[0] > len(name) > 10 * sent[1], sent
@@ -36,7 +46,7 @@ def a_tiny_allreduce_takes_no_pass_and_gives_the_bits_of_one(world):
         mine = world.tensor(np.random.default_rng(world.rank).normal(0, 99, 7), dtype)
         for options in ({"op": api.Max}, {"prescale_factor": 0.3, "postscale_factor": 1.7}):
             api.barrier()
-            with world.counting() as rise:
+            with counting() as rise:
                 alone = world.front.values(api.allreduce(mine, **options))
             assert rise["passes"] == 0, rise
             world.check_same_everywhere(alone)
@@ -49,15 +59,15 @@ def a_small_blocking_call_of_any_kind_takes_no_pass(world):
     api, mine = world.api, world.tensor(np.ones(world.size))
     for call in (api.allgather, api.alltoall, api.reducescatter, lambda t: api.broadcast(t, 0)):
         api.barrier()
-        with world.counting() as rise:
+        with counting() as rise:
             call(mine)
         assert rise["passes"] == 0, (call, rise)
 
 
-@case
+@case()
 def small_operations_are_fused(world):
     tensors = [world.tensor([index], "int32" if index % 2 else "float32") for index in range(50)]
-    with world.counting() as rise:
+    with counting() as rise:
         world.api.grouped_allreduce(tensors)
     assert rise["passes"] == 2, rise
 
@@ -73,7 +83,7 @@ def a_node_sends_each_byte_across_about_once(world):
         ("allgather", api.allgather, (count - 1) * world.size * size),
         ("reducescatter", api.reducescatter, (count - 1) * size),
     ]:
-        with world.counting() as rise:
+        with counting() as rise:
             call(mine)
         sent = api.allreduce(world.tensor(rise["network_bytes"], "int64"), op=api.Sum)
         assert least <= int(world.front.values(sent)) <= 1.05 * least, (name, sent, least)

@@ -3,11 +3,11 @@
 import gc
 
 import numpy as np
-import reference
 from harness import raises, wait_until
-from world import case, mutable
 
 import hpcdl
+from hpcdl.selftest.cases import reference
+from hpcdl.selftest.cases.world import case, mutable
 
 GROUP = [((3, 2), "float32"), ((0,), "int32"), ((700,), "float16"), ((7,), "float32")]
 
@@ -22,7 +22,7 @@ def both_ways(world, name, *arguments, **options):
     yield world.api.synchronize(getattr(world.api, f"{name}_async")(*arguments, **options))
 
 
-@case
+@case()
 def handles_can_be_polled_and_finished_in_any_order(world):
     api = world.api
     mine, parts = world.inputs((world.size, 2))
@@ -65,7 +65,7 @@ def in_place_forms_return_their_argument(world):
             world.check(second, expected(parts))
 
 
-@case
+@case()
 def groups_mix_shapes_and_dtypes(world):
     tensors, parts = group_inputs(world)
     for name, options, expected in [
@@ -104,13 +104,13 @@ def a_tensor_cannot_be_twice_in_a_group_in_place(world):
         world.check_reduced(result, parts)
 
 
-@case
+@case()
 def an_empty_group_gives_an_empty_result(world):
     for name in ("grouped_allreduce", "grouped_allgather", "grouped_reducescatter"):
         assert [len(results) for results in both_ways(world, name, [])] == [0, 0]
 
 
-@case
+@case()
 def empty_tensors(world):
     api = world.api
     for shape in [(0,), (0, 3), (world.size, 0), (world.size * 2, 0, 2)]:
@@ -122,7 +122,7 @@ def empty_tensors(world):
         world.check(api.reducescatter(mine), reference.share(parts[0], world.rank, world.size))
 
 
-@case
+@case()
 def tensors_without_dimensions(world):
     api, mine = world.api, world.tensor(world.rank + 1)
     world.check(api.allreduce(mine, op=api.Max), world.size)
@@ -142,7 +142,7 @@ def layouts(world, dtype):
     return [(tensors[(at + world.rank) % len(tensors)], parts) for at in range(len(tensors))]
 
 
-@case
+@case()
 def non_contiguous_and_byte_swapped_inputs(world):
     api, rows = world.api, slice(2 * world.rank, 2 * world.rank + 2)
     for dtype in map(world.nearest, ("int16", "complex64")):

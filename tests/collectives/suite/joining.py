@@ -3,14 +3,14 @@
 import itertools
 
 import numpy as np
-import reference
 from harness import raises
-from world import case
 
 import hpcdl
+from hpcdl.selftest.cases import reference
+from hpcdl.selftest.cases.world import case
 
 
-@case
+@case()
 def joined_ranks_change_no_result_and_the_last_is_returned(world):
     api = world.api
     for last in (world.last, 0, world.size // 2):

@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from harness import raises, wait_until
-from world import case
+
+from hpcdl.selftest.cases.world import case
 
 
-@case
+@case()
 def any_submission_order(world):
     inputs = [world.inputs((index + 1,), seed=index) for index in range(40)]
     for step in range(3):  # later steps come from the cache
@@ -34,7 +35,7 @@ def an_operation_that_a_rank_lacks_holds_nothing_up(world):
     world.check_reduced(api.synchronize(handle), parts)
 
 
-@case
+@case()
 def several_threads(world):
     def work(thread):
         for step in range(8):
@@ -48,7 +49,7 @@ def several_threads(world):
         assert list(pool.map(work, range(4))) == [0, 1, 2, 3]
 
 
-@case
+@case()
 def a_name_is_taken_until_its_handle_is_collected(world):
     api = world.api
     mine, parts = world.inputs((4,))
@@ -65,7 +66,7 @@ def a_name_is_taken_until_its_handle_is_collected(world):
     world.check_reduced(api.synchronize(again), parts, "float32", "Max")
 
 
-@case
+@case()
 def a_name_may_change_its_meaning(world):
     for shape, dtype, op in [(3, "int8", "Sum"), (4, "int8", "Sum"), (4, "float64", "Min")] * 2:
         mine, parts = world.inputs(shape, dtype)
@@ -73,7 +74,7 @@ def a_name_may_change_its_meaning(world):
         world.check_reduced(result, parts, dtype, op)
 
 
-@case
+@case()
 def unusual_names(world):
     names = ["a", "a\0b", "a\0c", "größe/层", "#0", "long" * (world.chunk_bytes // 2)]
     order = names if world.rank % 2 else names[::-1]

@@ -1,25 +1,10 @@
 """Send and receive."""
 
-import numpy as np
 from harness import raises
-from world import WINDOW_BYTES, case, mutable
 
 import hpcdl
-
-
-def receive(world, shape, source, dtype="float32", **options):
-    return world.api.recv(world.tensor(np.zeros(shape), dtype), source, **options)
-
-
-@case(ranks=2, when=mutable)
-def around_the_ring(world):
-    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
-    kinds = [((3, 2), dtype) for dtype in world.front.dtypes]
-    for shape, dtype in [*kinds, ((), "int64"), ((0,), "int8"), ((WINDOW_BYTES + 3,), "int8")]:
-        mine, parts = world.inputs(shape, dtype)
-        sent = world.api.send_async(mine, after)
-        world.check(receive(world, shape, before, dtype), parts[before], dtype)
-        world.api.synchronize(sent)
+from hpcdl.selftest.cases.movement import receive
+from hpcdl.selftest.cases.world import case, mutable
 
 
 @case(ranks=2, when=mutable)

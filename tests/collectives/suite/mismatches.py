@@ -2,9 +2,9 @@
 
 import numpy as np
 from harness import raises
-from world import case
 
 import hpcdl
+from hpcdl.selftest.cases.world import case
 
 
 def check_mismatch(world, what, usual, odd, call):
@@ -74,3 +74,19 @@ def neighbours_in_the_same_round_are_unharmed(world):
     with raises(hpcdl.MismatchError, "shapes of tensor 1", "rank 0 gave (2,)"):
         api.synchronize(bad)
     world.check_reduced(api.synchronize(before), parts)
+
+
+@case()
+def meaningless_reductions_are_refused(world):
+    with raises(ValueError, "bool cannot be averaged"):
+        world.api.allreduce(world.tensor([1], "bool"))
+    if "complex64" in world.front.dtypes:
+        with raises(ValueError, "complex numbers have no Min"):
+            world.api.allreduce(world.tensor([1], "complex64"), op=world.api.Min)
+    with raises(ValueError, "finite"):
+        world.api.allreduce(world.tensor([1]), prescale_factor=np.nan)
+    with raises(ValueError, "op must be"):
+        world.api.allreduce(world.tensor([1]), op=17)
+    with raises(ValueError, "not both"):
+        world.api.allreduce(world.tensor([1]), average=True, op=world.api.Sum)
+    world.check_usable()

@@ -1,11 +1,11 @@
 """Collectives among some of the ranks."""
 
 import numpy as np
-import reference
 from harness import raises
-from world import case
 
 import hpcdl
+from hpcdl.selftest.cases import reference
+from hpcdl.selftest.cases.world import case
 
 
 @case(ranks=2)
@@ -31,19 +31,6 @@ def every_collective_on_a_subset(world):
         api.barrier(**on)
         with raises(ValueError, "not in the process set"):
             api.broadcast(mine, world.last // 2, **on)
-
-
-@case(ranks=3)
-def a_triangle_of_sets_does_not_deadlock(world):
-    api = world.api
-    with world.process_sets([0, 1], [1, 2], [0, 2]) as sets:
-        # Each rank starts with, and first waits for, the set that its partner takes second.
-        own = [sets[world.rank], sets[world.rank - 1]] if world.rank < 3 else []
-        for count in (1, 3 * world.chunk_bytes // 4):
-            mine, parts = world.inputs((count,))
-            handles = [api.allreduce_async(mine, name="x", op=api.Sum, process_set=s) for s in own]
-            for pair, handle in zip(own, handles):
-                world.check_reduced(api.synchronize(handle), [parts[rank] for rank in pair.ranks])
 
 
 @case(ranks=2)

@@ -4,8 +4,9 @@ import os
 import random
 
 import numpy as np
-import reference
-from world import case
+
+from hpcdl.selftest.cases import reference
+from hpcdl.selftest.cases.world import case
 
 SEEDS = range(int(os.environ.get("TEST_SEEDS", "3")))
 
@@ -69,7 +70,7 @@ def run_program(world, seed, sets):
             check(world.api.synchronize(handle))
 
 
-@case
+@case()
 def random_programs(world):
     for seed in SEEDS:
         run_program(world, seed, [world.api.global_process_set])

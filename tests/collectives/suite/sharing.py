@@ -6,7 +6,8 @@ import weakref
 import numpy as np
 from front_ends import NumPy, Torch
 from harness import raises, wait_until
-from world import case, mutable
+
+from hpcdl.selftest.cases.world import case, mutable
 
 
 def has_views(world):
@@ -107,7 +108,7 @@ def operations_without_handles_run_in_order(world):
         world.check(api.allreduce(mine, op=api.Max), np.full((2, 3), world.size**3))
 
 
-@case
+@case()
 def a_copy_of_a_handle_works_or_raises(world):
     api, one = world.api, world.tensor([1])
     for copy in (int, lambda handle: pickle.loads(pickle.dumps(handle))):

@@ -197,6 +197,8 @@ void launch_grid(const void* kernel, cudaStream_t stream, unsigned blocks, unsig
       for (threadIdx.x = threads; threadIdx.x-- > 0;) thread();
     }
   });
+  if (count("the host is the framework's stream") && !resolve(stream)->is_hpcdls)
+    resolve(stream)->synchronize();
 }
 
 extern "C" {

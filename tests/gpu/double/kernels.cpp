@@ -18,7 +18,9 @@ class WatchedRuntime final : public Runtime {
                size_t count) override {
     touch_all(stream, pieces, count, element_bytes(reduction.dtype, from),
               element_bytes(reduction.dtype, to), "hpcdl's convert");
-    Runtime::convert(stream, reduction, from, to, pieces, count);
+    Reduction applied = reduction;
+    if (number("kernels forget the prescale factor", 0)) applied.prescale = 1;
+    Runtime::convert(stream, applied, from, to, pieces, count);
   }
 
   void combine(Stream stream, const Reduction& reduction, const char* lower, const char* higher,

@@ -17,6 +17,7 @@ from hpcdl.runtime.api import exports
 from hpcdl.runtime.ops import arrays
 from hpcdl.runtime.ops.collectives import Collectives
 from hpcdl.runtime.ops.operations import DTYPE_CODES, Operations
+from hpcdl.selftest.cases import front_ends
 
 device = ctypes.CDLL(os.environ["HPCDL_GPU_LIBRARY"])
 device.number.restype = c_long
@@ -176,3 +177,54 @@ api = SimpleNamespace(
         for name in [*exports.__all__, *arrays.__all__]
     }
 )
+
+
+class SimulatedGpu(front_ends.FrontEnd):
+    """This framework, for the self-test's cases."""
+
+    on_gpu = True
+
+    def __init__(self):
+        self.api = api
+        self.dtypes = [
+            *front_ends.PLAIN,
+            *front_ends.COMPLEX,
+            *front_ends.WIDE_UNSIGNED,
+            "bfloat16",
+        ]
+
+    tensor = staticmethod(array)
+    copy = ArrayOperations().copy
+
+    def strided(self, values, dtype):
+        """There are no strides, but there are slices at odd addresses."""
+        return [array(np.concatenate([values[:1], values]), dtype)[1:]]
+
+    def values(self, tensor):
+        return tensor.numpy()
+
+    def dtype(self, tensor):
+        return tensor.dtype
+
+    def versions(self):
+        return {"gpu": "simulated", "gpus": 2}
+
+    def delay(self):
+        occupy(200)
+
+    def side_stream(self):
+        return on_stream(new_stream())
+
+    def empty_cache(self):
+        device.cudaDeviceSynchronize()
+        for pool in _free_blocks.values():
+            while pool:
+                device.cudaFree(c_void_p(pool.pop()))
+
+    @contextlib.contextmanager
+    def capturing(self):
+        synchronize()
+        device.begin_capture(c_void_p(current_stream()))
+        yield
+        number("captures", -1)
+        assert not number("spoiled captures"), "the capture was spoiled"

@@ -5,17 +5,18 @@ own stream still runs late, so a result that is used without waiting for it is w
 """
 
 import contextlib
+import importlib
 from types import SimpleNamespace
 
 import simulated_gpu
 import torch
-from harness import RANK
 
 import hpcdl.torch.gpu
 import hpcdl.torch.reduction.fingerprint
 import hpcdl.torch.tensors
 
-simulated_gpu.choose(RANK)
+if not hpcdl.is_initialized():
+    simulated_gpu.choose(importlib.import_module("harness").RANK)
 simulated_gpu.number("all memory is on the device", 1)
 simulated_gpu.number("the host is the framework's stream", 1)
 
@@ -35,11 +36,11 @@ torch.cuda.set_device = lambda _: None
 torch._C._cuda_getCurrentRawStream = simulated_gpu.current_stream
 torch.cuda.memory_reserved = lambda _: 0
 torch.cuda.is_initialized = lambda: True
-torch.cuda.current_device = lambda: RANK
+torch.cuda.current_device = lambda: simulated_gpu.index
 
 torch.Tensor.is_cuda = property(torch.Tensor.is_floating_point)
 torch.Tensor.is_cpu = property(lambda tensor: not tensor.is_floating_point())
-torch.Tensor.get_device = lambda _: RANK
+torch.Tensor.get_device = lambda _: simulated_gpu.index
 torch.Tensor.record_stream = lambda *_: None
 _future_init = torch.futures.Future.__init__
 torch.futures.Future.__init__ = lambda future, devices=None: _future_init(future)
@@ -52,5 +53,3 @@ def _allocate(_index, _stream, size):
 
 hpcdl.torch.gpu.cuda.allocate = _allocate
 hpcdl.torch.tensors.is_native = hpcdl.torch.reduction.fingerprint.is_native = lambda _: True
-_tolist = torch.Tensor.tolist
-torch.Tensor.tolist = lambda tensor: simulated_gpu.synchronize() or _tolist(tensor)

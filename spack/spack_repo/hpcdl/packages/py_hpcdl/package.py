@@ -10,14 +10,6 @@ from spack.package import *
 
 FRAMEWORK_PACKAGES = {"pytorch": "py-torch", "tensorflow": "py-tensorflow", "mxnet": "mxnet"}
 
-ALLREDUCE = """
-import hpcdl, numpy
-hpcdl.init()
-total = hpcdl.allreduce(numpy.full(1000, hpcdl.rank() + 1), op=hpcdl.Sum)
-assert hpcdl.size() == 2 and (total == 3).all(), (hpcdl.size(), total)
-print(f"rank {hpcdl.rank()} has the sum")
-"""
-
 
 class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
     """Distributed deep learning for HPC clusters, and a drop-in replacement for Horovod."""
@@ -204,20 +196,8 @@ class PyHpcdl(PythonPackage, CudaPackage, ROCmPackage):
             for library in find_libraries("libgdrapi", spec["gdrcopy"].prefix, recursive=True):
                 env.set("HPCDL_GDRCOPY_LIB", library)
 
-    def test_allreduce(self) -> None:
-        """sum an array across two ranks"""
-        hpcdl = Executable(self.prefix.bin.hpcdl)
-        python = self.spec["python"].command.path
-        output = hpcdl("run", "-np", "2", python, "-c", ALLREDUCE, output=str, error=str)
-        check_outputs(["rank 0 has the sum", "rank 1 has the sum"], output)
-
-    def test_mpi_allreduce(self) -> None:
-        """sum an array across two ranks that the MPI starts"""
-        if self.spec.satisfies("~mpi"):
-            raise SkipTest("Needs +mpi")
-        mpiexec = which("mpiexec", path=self.spec["mpi"].prefix.bin)
-        if not mpiexec:
-            raise SkipTest("This MPI starts only under srun")
-        python = self.spec["python"].command.path
-        output = mpiexec("-n", "2", python, "-c", ALLREDUCE, output=str, error=str)
-        check_outputs(["rank 0 has the sum", "rank 1 has the sum"], output)
+    def test_selftest(self) -> None:
+        """run hpcdl's self-test on CPUs, also through the MPI"""
+        # Spack's tests often run on a login node, which has no GPU and is no place for timings.
+        stages = [f"--stage={name}" for name in ("kernels", "collectives", "training", "failures")]
+        Executable(self.prefix.bin.hpcdl)("selftest", "--device=cpu", *stages)

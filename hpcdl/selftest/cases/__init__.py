@@ -1,0 +1,1 @@
+"""What the ranks check. The test suite runs the same cases on more front ends and transports."""

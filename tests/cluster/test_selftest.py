@@ -1,0 +1,22 @@
+"""`hpcdl selftest` on a whole allocation."""
+
+import re
+
+from support import HPCDL
+from support.slurm import on_lab
+
+
+@on_lab()
+def test_through_submit_it_speaks_once_for_all_nodes(cluster):
+    shape = "-N2", "--ntasks-per-node=3", *cluster.launchers()["srun"]
+    stages = [f"--stage={name}" for name in ("control", "collectives", "failures")]
+    log = cluster.submit(*shape, "--wait", "--", *HPCDL, "selftest", *stages).stdout
+    assert "launch: 2 nodes, 3 ranks per node" in log and "mpi: MVAPICH" in log
+    assert re.findall(r"passed +(\w+ +\d ranks(?:, over \w+)?)", log) == [
+        "versions    6 ranks",
+        "control     6 ranks",
+        "collectives 4 ranks, over MPI",
+        "collectives 6 ranks, over MPI",
+        "failures    6 ranks, over MPI",
+        "failures    4 ranks, over Gloo",
+    ], log
