@@ -26,9 +26,10 @@ struct Fused {
   }
 };
 
-// Then fusing it with others saves no call.
-bool is_large(const Side& side, size_t bytes) {
-  return bytes >= side.route.memory().window_bytes();
+// Then fusing it with others saves no call. A lone tensor, such as DDP's bucket, is seldom worth
+// the two copies either.
+bool is_large(const Side& side, const Operation& operation, size_t bytes) {
+  return bytes >= side.route.memory().window_bytes() / (operation.tensors.size() == 1 ? 8 : 1);
 }
 
 // Where consecutive blocks of rows start and end, in bytes.
@@ -58,7 +59,7 @@ void allgather(const Side& side, Waiter& waiter, Operation& operation) {
     const std::vector<Region> blocks = allocate_result(operation, index, rows);
     const Region input(tensors[index].input, tensors[index].bytes());
     const Region output(blocks[0].contiguous(), input.size() * rows.size());
-    const bool goes_alone = tensors.size() == 1 || is_large(side, output.size());
+    const bool goes_alone = tensors.size() == 1 || is_large(side, operation, output.size());
     if (goes_alone && are_even(rows) && side.route.allgather_whole(waiter, input, output)) continue;
     inputs.add(input);
     for (size_t member = 0; member < rows.size(); ++member) lists[member].add(blocks[member]);
@@ -204,16 +205,16 @@ size_t execute(const Side& side, Waiter& waiter, const std::vector<OperationPtr>
       if (operation->op == ReduceOp::Adasum) {
         adasums[reduction].push_back({input, output});
       } else if (kind == Kind::Allreduce) {
-        const bool has_run =
-            is_large(side, input.size()) && side.route_for(kind, input.size(), &reduction)
-                                                .allreduce_whole(waiter, reduction, input, output);
+        const bool has_run = is_large(side, *operation, input.size()) &&
+                             side.route_for(kind, input.size(), &reduction)
+                                 .allreduce_whole(waiter, reduction, input, output);
         has_run ? void(++passes) : reductions[reduction].add(*operation, input, output);
       } else if (kind == Kind::Broadcast && !operation->has_many_roots()) {
         const size_t root =
             std::lower_bound(layout.ranks.begin(), layout.ranks.end(), operation->peer) -
             layout.ranks.begin();
-        const bool has_run =
-            is_large(side, input.size()) && side.route.broadcast_whole(waiter, input, output, root);
+        const bool has_run = is_large(side, *operation, input.size()) &&
+                             side.route.broadcast_whole(waiter, input, output, root);
         has_run ? void(++passes) : broadcasts[root].add(*operation, input, output);
       } else if (kind == Kind::Reducescatter) {
         reducescatter(side, waiter, *operation, tensor);

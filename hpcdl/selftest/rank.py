@@ -6,7 +6,6 @@ import faulthandler
 import importlib
 import os
 import socket
-import traceback
 from typing import Any
 
 import hpcdl
@@ -39,8 +38,8 @@ def main(device: str, topics: str, seconds: str, shares_gpu: str) -> None:
 
     try:
         world = World(_front_end(device, bool(_NEED_TORCH.intersection(wanted))))
-    except (ImportError, RuntimeError):
-        report({"case": "device", "state": "failed", "error": traceback.format_exc()})
+    except (ImportError, front_ends.AbsentDeviceError) as error:
+        report({"case": "device", "state": "failed", "error": str(error)})
         return hpcdl.abort("the device is absent")
     for topic in wanted:
         importlib.import_module(f"hpcdl.selftest.cases.{topic}")
@@ -53,5 +52,7 @@ def main(device: str, topics: str, seconds: str, shares_gpu: str) -> None:
 def _front_end(device: str, needs_torch: bool) -> front_ends.FrontEnd:
     if device not in ("cpu", gpu.vendor()):
         built = gpu.vendor() or "CPUs only"
-        raise RuntimeError(f"hpcdl is built for {built}; install it with HPCDL_GPU={device}")
+        raise front_ends.AbsentDeviceError(
+            f"hpcdl is built for {built}; install it with HPCDL_GPU={device}"
+        )
     return front_ends.for_device(device, needs_torch)

@@ -114,7 +114,9 @@ def test_skipping_everything_fails():
 @pytest.mark.timeout(600)
 def test_on_cuda():
     _, variables = torch_gpus("nccl")
-    # torch's own NCCL does not run on the simulated GPU, and CUDA's graphs do not either.
-    stages = ["kernels", "training", "failures"] if "HPCDL_GPU_LIBRARY" in variables else []
+    # torch's own NCCL does not run on the simulated GPU.
+    stages = (
+        ["kernels", "streams", "training", "failures"] if "HPCDL_GPU_LIBRARY" in variables else []
+    )
     report = selftest("--device=cuda", *(f"--stage={name}" for name in stages), **variables)
     assert report["passed"], report["text"]

@@ -19,6 +19,10 @@ WIDE_UNSIGNED = ["uint16", "uint32", "uint64"]
 _DELAY_CYCLES = 200_000_000
 
 
+class AbsentDeviceError(Exception):
+    pass
+
+
 class FrontEnd(abc.ABC):
     api: Any
     dtypes: list[str]
@@ -114,7 +118,9 @@ class TorchOnGpu(Torch):
         super().__init__()
         self._cuda = self._torch.cuda
         if not self._cuda.is_available():
-            raise RuntimeError(f"torch {self._torch.__version__} sees no GPU")
+            raise AbsentDeviceError(
+                f"torch {self._torch.__version__} sees no GPU here; use a GPU node, or --device cpu"
+            )
         self.device = f"cuda:{hpcdl.gpu_index()}"  # for all threads
         self._cuda.set_device(self.device)
 

@@ -82,5 +82,6 @@ def torchs_barrier_waits_for_the_gpu(world: World) -> None:
     with process_group():
         torch.distributed.all_reduce(world.tensor([1]))
         world.front.delay()
+        caught_up = torch.cuda.current_stream().record_event()
         torch.distributed.barrier()
-        assert torch.cuda.current_stream().query(), "the GPU was still busy"
+        assert caught_up.query(), "the GPU was still busy"

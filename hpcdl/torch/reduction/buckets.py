@@ -127,7 +127,7 @@ def plan_buckets(arrivals: Gradients, process_set: ProcessSet, wanted_bytes: int
         bucket, filled, limit = filling.get(kind, (None, 0, 0))
         if bucket is None or filled >= limit or filled + size > 2 * limit:
             bucket = Bucket(gradient.get_device() if gradient.is_cuda else None)
-            wanted = min(later_bytes, all_bytes - later_bytes) // 6
+            wanted = min(later_bytes, all_bytes - later_bytes) // (6 if on_cpu else 2)
             filled, limit = 0, min(max(wanted, least), most)
             buckets.append(bucket)
         bucket.slots.append(slot)

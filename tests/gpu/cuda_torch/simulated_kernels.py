@@ -165,7 +165,7 @@ def install():
         warnings.simplefilter("ignore")  # that a kernel is overridden
         for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
             space, _, name = qualified.partition("::")
-            if space == "aten" and name.partition(".")[0] not in _LAUNCH_NO_KERNEL:
+            if space == "aten" and name.partition(".")[0] not in {*_LAUNCH_NO_KERNEL, *_COMPOSITES}:
                 _replace(name, "CUDA")
         for name in _COMPOSITES:
             _replace(name, "CUDA")

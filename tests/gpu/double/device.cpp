@@ -392,6 +392,11 @@ void begin_capture(cudaStream_t stream) {
   stream->capturing = true;
   count("captures", 1);
 }
+bool end_capture(cudaStream_t stream) {
+  stream->capturing = false;
+  count("captures", -1);
+  return count("spoiled captures") == 0;
+}
 
 void upload(void* target, const char* source, size_t bytes, cudaStream_t stream) {
   touch(stream, target, bytes, true, "an upload");

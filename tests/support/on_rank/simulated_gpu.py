@@ -226,5 +226,4 @@ class SimulatedGpu(front_ends.FrontEnd):
         synchronize()
         device.begin_capture(c_void_p(current_stream()))
         yield
-        number("captures", -1)
-        assert not number("spoiled captures"), "the capture was spoiled"
+        assert device.end_capture(c_void_p(current_stream())) & 1, "the capture was spoiled"
