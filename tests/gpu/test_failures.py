@@ -121,8 +121,20 @@ def test_mpi_delivers_what_it_has_queued_while_the_program_waits_for_nccl():
     assert run_on_simulated_gpus("mpi", 2, program, env=env, nodes="ab").results == [[2], [2]]
 
 
-def test_nccl_that_cannot_connect_times_out():
-    program = 'number("nccl cannot connect", RANK)\nreport(outcome(api.allreduce, array([1])))'
+def test_an_old_nccl_gets_calls_that_block():
+    program = """
+        number("nccl is old", 1)
+        assert api.allreduce(array([1]), op=api.Sum).numpy() == 2
+        hpcdl.shutdown()
+        assert number("nccl finalizations") == 1
+    """
+    run_on_simulated_gpus("nccl", 2, program)
+
+
+@pytest.mark.parametrize("is_old", [0, 1])
+def test_nccl_that_cannot_connect_times_out(is_old):
+    program = f'number("nccl is old", {is_old})\nnumber("nccl cannot connect", RANK)\n'
+    program += "report(outcome(api.allreduce, array([1])))"
     job = run_on_simulated_gpus("nccl", 2, program, env={"HPCDL_NCCL_TIMEOUT_SECONDS": "1"})
     assert all("NCCL did not connect" in error for error in job.results)
 

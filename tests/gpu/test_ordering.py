@@ -209,7 +209,7 @@ def test_nccls_blocks_are_aligned_and_a_tensor_takes_one_call_where_it_lies():
         assert api.reducescatter(array(np.ones(500_000))).numpy().min() == 1
         assert number("nccl's unaligned blocks") == 0
         counts = lambda: np.array([number("nccl calls"), number("bytes that hpcdl has written")])
-        for dtype in ("float32", "bfloat16"):
+        for dtype in ("float32", "bfloat16", "int32", "uint8"):
             tensor = array(np.full(1_200_000, 3), dtype)
             for call in (
                 lambda: api.allreduce(tensor, op=api.Sum),

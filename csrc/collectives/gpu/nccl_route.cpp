@@ -31,6 +31,14 @@ std::optional<NcclRoute::Wire> NcclRoute::wire_for(const Reduction& reduction) {
   };
   const DType dtype = reduction.dtype, partial = info(dtype).partial;
   if (partial == DType::Bool) return as(Type::UInt8, means_any(reduction.op) ? Op::Max : Op::Min);
+  const bool is_scaled =
+      reduction.prescale != 1 || reduction.postscale != 1 || reduction.divisor != 1;
+  if (!is_scaled && (dtype == DType::Int8 || dtype == DType::UInt8 || dtype == DType::Int32)) {
+    const Type type = dtype == DType::Int32  ? Type::Int32
+                      : dtype == DType::Int8 ? Type::Int8
+                                             : Type::UInt8;
+    return Wire{type, op, 1, Form::Tensor, reduction, reduction};  // they wrap alike in any width
+  }
   if (partial == DType::Int64) return as(Type::Int64, op);
   if (partial == DType::UInt64) return as(Type::UInt64, op);
   if (op == Op::Min || op == Op::Max) {  // of floats, NCCL would drop a NaN

@@ -6,11 +6,15 @@
 
 namespace hpcdl::nccl {
 
-inline constexpr int kOldestVersion = 21400;  // the first whose calls need not block
+inline constexpr int kOldestVersion = 21400;  // the first with ncclCommFinalize and a Config
+// Before, a call that does not block leaves its state with the calling thread, where the next
+// communicator trips over it, or hangs at random.
+inline constexpr int kOldestNonBlockingVersion = 22700;
 
 enum class Result : int { Success = 0, InProgress = 7 };
 enum class Op : int { Sum = 0, Product = 1, Max = 2, Min = 3, Average = 4 };
 enum class Type : int {
+  Int8 = 0,
   UInt8 = 1,
   Int32 = 2,
   Int64 = 4,

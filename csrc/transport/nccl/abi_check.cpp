@@ -56,6 +56,7 @@ static_assert(Result{ncclSuccess} == Result::Success &&
 static_assert(Op{ncclSum} == Op::Sum && Op{ncclProd} == Op::Product);
 static_assert(Op{ncclMax} == Op::Max && Op{ncclMin} == Op::Min && Op{ncclAvg} == Op::Average);
 static_assert(Type{ncclUint8} == Type::UInt8 && Type{ncclInt32} == Type::Int32);
+static_assert(Type{ncclInt8} == Type::Int8);
 static_assert(Type{ncclInt64} == Type::Int64 && Type{ncclUint64} == Type::UInt64);
 static_assert(Type{ncclFloat16} == Type::Float16 && Type{ncclBfloat16} == Type::BFloat16);
 static_assert(Type{ncclFloat32} == Type::Float32 && Type{ncclFloat64} == Type::Float64);

@@ -29,10 +29,19 @@ bool has_finalized(const Library& library, Comm comm) {
 Communicator::Communicator(std::shared_ptr<Library> library, std::shared_ptr<Gpu> gpu, UniqueId id,
                            int size, int rank)
     : library_(std::move(library)), gpu_(std::move(gpu)) {
-  const Gpu::Scope current(*gpu_);
-  Config config;
-  const Result result = library_->CommInitRankConfig(&comm_, size, id, rank, &config);
-  if (result != Result::InProgress) library_->check(result);
+  // On a thread of its own, which is left behind if a call that blocks never connects.
+  const auto connect = std::make_shared<std::packaged_task<Comm()>>(
+      [library = library_, gpu = gpu_, id, size, rank] {
+        const Gpu::Scope current(*gpu);
+        Config config;
+        config.blocking = library->version() < kOldestNonBlockingVersion;
+        Comm comm = nullptr;
+        const Result result = library->CommInitRankConfig(&comm, size, id, rank, &config);
+        if (result != Result::InProgress) library->check(result);
+        return comm;
+      });
+  connecting_ = connect->get_future();
+  start_background_thread("hpcdl-nccl-init", [connect] { (*connect)(); }).detach();
 }
 
 Communicator::~Communicator() {
@@ -46,6 +55,10 @@ Comm Communicator::live_comm() const {
 
 bool Communicator::is_ready() {
   const std::lock_guard lock(mutex_);
+  if (connecting_.valid()) {
+    if (connecting_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+    comm_ = connecting_.get();
+  }
   const Result state = state_of(*library_, live_comm());
   if (state != Result::InProgress) library_->check(state);
   return state == Result::Success;
@@ -58,7 +71,7 @@ std::string Communicator::async_error() {
 }
 
 std::shared_future<void> Communicator::end(Ending ending) {
-  // Only under NCCL_COMM_BLOCKING=1 can a call stay that long. The communicator is then left alone.
+  // Only a call that blocks can stay that long. The communicator is then left alone.
   // By the system clock, since ThreadSanitizer does not see a lock that is taken by the steady one.
   const std::unique_lock lock(mutex_, std::chrono::system_clock::now() + kEndingTime);
   if (!lock) return std::async(std::launch::deferred, [] {}).share();

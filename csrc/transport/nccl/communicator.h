@@ -1,4 +1,5 @@
-// A communicator whose calls do not block, since NCCL can abort no other kind safely.
+// A communicator whose calls do not block, where NCCL is new enough, since it can abort no other
+// kind safely.
 #pragma once
 
 #include <future>
@@ -32,6 +33,10 @@ class Communicator {
       const Result result = launch(*library_, live_comm());
       if (result != Result::InProgress) return library_->check(result);
     }
+    // NCCL's own thread mostly needs less time than the shortest nap.
+    for (const auto end = Clock::now() + kYieldTime; Clock::now() < end; sched_yield()) {
+      if (is_ready()) return;
+    }
     waiter.until(Awaited::Event, [this] { return is_ready(); });
   }
 
@@ -46,11 +51,14 @@ class Communicator {
   static constexpr std::chrono::seconds kEndingTime{10};
 
  private:
+  static constexpr std::chrono::microseconds kYieldTime{200};
+
   Comm live_comm() const;
 
   const std::shared_ptr<Library> library_;
   const std::shared_ptr<Gpu> gpu_;
   std::timed_mutex mutex_;  // NCCL allows one call at a time
+  std::future<Comm> connecting_;
   Comm comm_ = nullptr;
   std::shared_future<void> ended_;
 };

@@ -33,7 +33,8 @@ class WatchedRuntime final : public Runtime {
 
   void order_keys(Stream stream, size_t unit, ReduceOp op, bool encodes, char* data,
                   size_t count) override {
-    touch(native(stream), data, count * unit, true, "hpcdl's keys");
+    const Piece keys{data, data, count};
+    touch_all(stream, &keys, 1, unit, unit, "hpcdl's keys");
     Runtime::order_keys(stream, unit, op, encodes, data, count);
   }
 

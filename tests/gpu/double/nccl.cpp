@@ -165,8 +165,10 @@ DType dtype_of(Type type) {
   switch (type) {
     case Type::Int32:
       return DType::Int32;
+    case Type::Int8:
+      return DType::Int8;
     case Type::UInt8:
-      return DType::Bool;
+      return DType::UInt8;
     case Type::Int64:
       return DType::Int64;
     case Type::UInt64:
@@ -232,7 +234,9 @@ extern "C" {
 #define DECLARE(name, result, parameters) nccl::name nccl##name;
 HPCDL_NCCL_FUNCTIONS(DECLARE)
 
-Result ncclGetVersion(int* version) { return *version = 22105, Result::Success; }
+Result ncclGetVersion(int* version) {
+  return *version = number("nccl is old", 0) ? 22501 : 22809, Result::Success;
+}
 const char* ncclGetErrorString(Result result) {
   return result == kInvalidUsage ? "invalid usage" : "remote process exited";
 }
@@ -275,6 +279,8 @@ static void connect_to_peers(Comm comm, UniqueId id) {
 Result ncclCommInitRankConfig(Comm* made, int size, UniqueId id, int rank, Config* config) {
   const Comm comm = *made = keep(new CommObject{rank, std::vector<int>(size, -1)});
   comm->blocks = !config || config->blocking != 0;
+  if (!comm->blocks && number("nccl is old", 0))
+    misused("before 2.27, only calls that block are safe");
   number("nccl communicators", 1);
   return after_connecting(comm, "nccl cannot connect", [=] { connect_to_peers(comm, id); });
 }
