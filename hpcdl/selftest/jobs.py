@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -52,14 +53,19 @@ class Runner:
     def results(self, stages: Sequence[str]) -> Iterator[Result]:
         versions = self._run(VERSIONS)
         if self._allocation and versions.facts.get("ranks") == 1:
+            if "SLURMD_NODENAME" not in os.environ:  # the shell of salloc is on the login node
+                os.execvp(
+                    "srun", ["srun", "--overlap", sys.executable, "-m", "hpcdl", *sys.argv[1:]]
+                )
             self._allocation = None  # several ranks then share what it has
         yield versions
         if versions.state == "failed":
             return
         planner = Planner(self._device, self._allocation is not None, versions.facts)
         for job in (job for stage in stages for job in planner.jobs(stage)):
-            skipped = Result(job.stage, "skipped", job.ranks, job.route, reason=job.skipped_because)
-            yield skipped if job.skipped_because else self._run(job)
+            state = "failed" if job.fails_unrun else "skipped"
+            unrun = Result(job.stage, state, job.ranks, job.route, reason=job.skipped_because)
+            yield unrun if job.skipped_because else self._run(job)
 
     def _run(self, job: Job) -> Result:
         arguments = self._device, job.topics, str(self._seconds), "shares" * job.shares_gpu

@@ -22,6 +22,8 @@ class Job:
     route: str = ""
     """For GPUs, or on CPUs the transport. Empty for the default."""
     skipped_because: str = ""
+    fails_unrun: bool = False
+    """What it needs is there, but broken."""
     mpiexec: str = ""
     least_ranks: int = 0
     """If it is elastic."""
@@ -51,19 +53,19 @@ class Planner:
         elif stage == "control":
             yield Job(stage, "control", everyone)
         elif stage == "kernels":
-            if not self.in_allocation:  # which takes no fewer ranks than it has nodes
-                yield Job(stage, "reductions", 1, variables=_WINDOW)
-            else:
-                yield Job(stage, "", 1, skipped_because="in an allocation, collectives covers them")
+            # Only an elastic job may have fewer ranks than the allocation has nodes.
+            yield Job(
+                stage, "reductions", 1, least_ranks=int(self.in_allocation), variables=_WINDOW
+            )
         elif stage == "collectives":
             for ranks in self._sizes():
                 job = Job(stage, "reductions,movement,sizes,adasum", ranks, variables=_WINDOW)
-                yield from self._on_each_route(job, ranks == self._sizes()[0])
+                yield from self._on_each_route(job)
         elif stage == "streams" and not on_gpu:
             yield Job(stage, "", everyone, skipped_because="a CPU has none")
         elif stage in ("streams", "training"):
             job = Job(stage, stage, everyone)
-            yield from self._on_each_route(job, False) if on_gpu else [job]
+            yield from self._on_each_route(job) if on_gpu else [job]
         elif stage == "speed":
             job = self._on_best_route(Job(stage, stage, everyone))
             has_mpi = not self._why_not("mpi") and not self.in_allocation
@@ -91,19 +93,20 @@ class Planner:
         takes_nccl = self.device != "cpu" and not self.in_allocation and not self._why_not("nccl")
         return replace(job, route="nccl") if takes_nccl else job
 
-    def _on_each_route(self, job: Job, tells_of_skips: bool) -> Iterator[Job]:
+    def _on_each_route(self, job: Job) -> Iterator[Job]:
         on_cpus = [""] if self.in_allocation else ["shm", "mpi"]
         for route in on_cpus if self.device == "cpu" else ("staged", "nccl", "mpi"):
             if not (reason := self._why_not(route)):
                 needs_mpiexec = route == "mpi" and not self.in_allocation
                 mpiexec = self.versions["mpiexec"] if needs_mpiexec else ""
                 yield replace(job, route=route, mpiexec=mpiexec)
-            elif tells_of_skips:
-                yield replace(job, route=route, skipped_because=reason)
+            else:
+                is_broken = route == "mpi" and "mpi problem" in self.versions
+                yield replace(job, route=route, skipped_because=reason, fails_unrun=is_broken)
 
     def _why_not(self, route: str) -> str:
         if route == "mpi" and "mpi" not in self.versions:
-            return "there is no MPI"
+            return str(self.versions.get("mpi problem", "there is no MPI"))
         if route == "mpi" and not self.in_allocation and "mpiexec" not in self.versions:
             return "this MPI has no mpiexec; run it in an allocation"
         answer: str = self.versions.get({"mpi": "gpu-aware mpi"}.get(route, route), "")

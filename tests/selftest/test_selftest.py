@@ -3,8 +3,10 @@
 import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from support import HPCDL, ROOT, conda_prefix
@@ -46,7 +48,7 @@ def test_on_cpus():
     assert report["passed"], report["text"]
     assert jobs(report, "skipped") == {("streams", "")}
     assert {("collectives", "shared memory"), ("collectives", "MPI")} < jobs(report, "passed")
-    assert speeds(report)["allreduce of 4 KiB"].keys() == {"hpcdl", "gloo", "mpi"}
+    assert speeds(report)["allreduce of 4 KiB"].keys() == {"hpcdl", "hpcdl_backend", "gloo", "mpi"}
     assert "mpi: Open MPI" in report["text"] and "bare MPI takes" in report["text"]
 
 
@@ -104,6 +106,23 @@ def test_an_absent_device_fails_at_once():
     assert "install it with HPCDL_GPU=rocm" in report["text"]
     if not pytest.importorskip("torch").cuda.is_available():
         assert "sees no GPU" in selftest("--device=cuda", **simulated_gpus("nccl"))["text"]
+
+
+def test_an_mpi_that_does_not_load_fails(tmp_path):
+    (library := tmp_path / "libmpi.so").write_text("junk")
+    report = selftest("--device=cpu", "--stage=collectives", HPCDL_MPI_LIBRARY=str(library))
+    assert jobs(report, "failed") == {("collectives", "mpi")} and "cannot load" in report["text"]
+
+
+def test_sigterm_ends_its_job_and_leaves_a_report():
+    command = [*HPCDL, "selftest", "--json", "--device=cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as running:
+        running.stderr.readline()
+        while not (children := psutil.Process(running.pid).children(recursive=True)):
+            time.sleep(0.05)
+        running.terminate()
+        report = json.loads(running.communicate(timeout=60)[0])
+    assert not report["passed"] and report["jobs"] and not psutil.wait_procs(children, 20)[1]
 
 
 def test_skipping_everything_fails():

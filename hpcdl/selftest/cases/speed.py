@@ -7,6 +7,7 @@ import ctypes
 import os
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ import hpcdl
 from hpcdl.bench.worker import timing
 from hpcdl.bench.worker.plan import BARRIER, COPY, RESNET, Plan
 from hpcdl.bench.worker.pytorch.allreduce import time_allreduce
-from hpcdl.bench.worker.pytorch.libraries import Gloo, Hpcdl, Library
+from hpcdl.bench.worker.pytorch.libraries import Gloo, Hpcdl, HpcdlBackend, Library
 from hpcdl.bench.worker.pytorch.packing import time_packing
 from hpcdl.bench.worker.pytorch.training import time_training
 from hpcdl.common.units import format_size
@@ -78,7 +79,8 @@ def _libraries(world: World) -> Iterator[tuple[Hpcdl, list[Library], Plan]]:
     with tempfile.TemporaryDirectory() as folder:
         store = hpcdl.broadcast_object(f"file://{folder}/store") if own.nodes == 1 else "env://"
         torchs = _Torchs("nccl" if device == "cuda" else "gloo", store)
-        libraries = [own, torchs, *([_BareMpi()] if _has_bare_mpi(world) else [])]
+        backend = HpcdlBackend(own.rank, own.size, Path(folder))
+        libraries = [own, torchs, backend, *([_BareMpi()] if _has_bare_mpi(world) else [])]
         try:
             yield own, libraries, Plan(own.size, [], [], _TRIALS, _TRIAL_SECONDS, [], device=device)
         finally:

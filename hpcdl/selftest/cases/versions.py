@@ -11,26 +11,32 @@ from typing import Any
 import hpcdl
 from hpcdl import _core
 from hpcdl.common.errors import InitError
+from hpcdl.common.wording import first_few
 from hpcdl.runtime import gpu, gpu_aware_mpi, mpi, session
 from hpcdl.selftest.cases.world import World, case
 from hpcdl.system import nccl_library
-from hpcdl.system.mpi import find_mpiexec
+from hpcdl.system.mpi import find_for_process, find_mpiexec
 
 
 @case(any_size=True)
 def of_this_installation(world: World) -> dict[str, Any]:
+    hosts = list(dict.fromkeys(session.current().hosts))
     facts: dict[str, Any] = {
         "hpcdl": f"{hpcdl.__version__} in {Path(hpcdl.__file__).parent}",
         "python": platform.python_version(),
         "ranks": world.size,
-        "nodes": len(set(session.current().hosts)),
+        "nodes": len(hosts),
+        "hosts": first_few(hosts),
     }
     if importlib.util.find_spec("torch"):
         facts["torch"] = importlib.import_module("torch").__version__
-    with contextlib.suppress(InitError):
-        facts["mpi"] = mpi.load().name
-        if mpiexec := find_mpiexec(mpi.load().found):
-            facts["mpiexec"] = str(mpiexec.program)
+    try:
+        if found := find_for_process():
+            facts["mpi"] = mpi.load().name
+            if mpiexec := find_mpiexec(found):
+                facts["mpiexec"] = str(mpiexec.program)
+    except InitError as error:
+        facts["mpi problem"] = str(error)
     if world.front.on_gpu:
         facts |= _of_gpus(gpu.vendor())
     return facts | world.front.versions()
