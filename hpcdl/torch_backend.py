@@ -7,10 +7,14 @@ backend itself, in `hpcdl.torch.distributed`, is loaded only when a program asks
 from __future__ import annotations
 
 import functools
+import importlib
+import os
 import sys
 import traceback
 import warnings
 from typing import Any, Callable
+
+from hpcdl import watch
 
 NAME = "hpcdl"
 _FOR_EVER_SECONDS = 1 << 30
@@ -33,6 +37,8 @@ class _Plugins(dict[str, Any]):
 def register() -> None:
     """Lets `init_process_group("hpcdl")` work. Calling it again does nothing."""
     try:
+        if os.environ.get(watch.FILE_VARIABLE) or os.environ.get(watch.KEY_VARIABLE):
+            importlib.import_module("hpcdl.watch.rank").start()
         import torch.distributed as dist
 
         if not dist.is_available() or hasattr(dist.Backend, NAME.upper()):

@@ -246,6 +246,12 @@ bool Engine::wait_or_give_way(const std::vector<Handle>& handles, const Interrup
   return !deadlocked;
 }
 
+bool Engine::is_awaited() {
+  const std::lock_guard lock(sets_mutex_);
+  return messages_->is_awaited() ||
+         std::any_of(sets_.begin(), sets_.end(), [](auto& set) { return set->is_awaited(); });
+}
+
 bool Engine::is_driven_by_this_thread() {
   for (const ProcessSet& set : sets()) {
     if (set->is_driven_by_this_thread()) return true;

@@ -50,6 +50,9 @@ class Engine {
   void shutdown(const std::string& event = "shut down") { stop(event, false); }
   void abort(const std::string& event) { stop(event, true); }
 
+  // Whether the program waits for an operation, in a call or for a completion callback.
+  bool is_awaited();
+
   // True inside a completion callback or a signal handler, where the engine cannot be destroyed.
   bool is_driven_by_this_thread();
 

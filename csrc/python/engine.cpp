@@ -180,6 +180,12 @@ void bind_engine(py::module_& module) {
              const auto cause = engine.context()->membership->own_failure();
              if (cause) throw cause->of(activity);
            })
+      .def(
+          "activity",
+          [](Engine& self) {
+            return std::pair(self.context()->recent_operations->count(), self.is_awaited());
+          },
+          py::call_guard<py::gil_scoped_release>())
       .def("counters", counters_of)
       .def("disown_after_fork", [](Engine& engine) {
         engine.context()->membership->side_channel().close_inherited_sockets();

@@ -15,6 +15,8 @@ SUBCOMMANDS = (
     "submit",
     "status",
     "logs",
+    "top",
+    "stacks",
     "cancel",
     "doctor",
     "selftest",

@@ -16,26 +16,32 @@ from hpcdl.cluster.slurm.waiting import PATIENCE_SECONDS, JobLogs, describe, wai
 
 @click.command("logs")
 @click.option("-f", "--follow", "follows", is_flag=True, help="Go on until the job ends.")
+@click.option(
+    "--rank", type=click.IntRange(0), metavar="N", help="Only what this rank has printed."
+)
 @click.argument("job")
-def command(job: str, follows: bool) -> None:
+def command(job: str, follows: bool, rank: int | None) -> None:
     """Print the log of JOB, such as 123 or 123_4.
 
     With -f, exit with the job's exit code.
     """
     job_id = JobId.parse(job)
     if follows:
-        sys.exit(follow(job_id, lambda: find_job(job_id, Path.cwd())))
+        sys.exit(follow(job_id, lambda: find_job(job_id, Path.cwd()), rank))
     found = patiently(lambda: find_job(job_id, Path.cwd()))
-    logs, statuses = JobLogs(sys.stdout.buffer), found.statuses
+    logs, statuses = JobLogs(sys.stdout.buffer, rank), found.statuses
     if not patiently(lambda: logs.locate(found)):
         expected = f" at {statuses[0].log}" if statuses[0].log else ""
         raise click.ClickException(f"job {job} is {describe(statuses)}: no log{expected}")
     logs.copy_news(statuses)
+    if rank is not None and not logs.has_copied():
+        report(f"job {job} has no output that is known to be rank {rank}'s")
 
 
-def follow(job: JobId, find: Callable[[], FoundJob]) -> int:
+def follow(job: JobId, find: Callable[[], FoundJob], rank: int | None = None) -> int:
+    logs = JobLogs(sys.stdout.buffer, rank)
     try:
-        return wait_for(patiently(find, PATIENCE_SECONDS), sys.stdout.buffer, report)
+        return wait_for(patiently(find, PATIENCE_SECONDS), logs, report)
     except KeyboardInterrupt:
         report(f"stopped waiting, but the job goes on; to end it: hpcdl cancel {job.number}")
         return 130

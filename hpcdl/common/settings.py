@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Mapping
@@ -281,6 +282,13 @@ STALL_CHECK_DISABLE = Setting(
     "1 turns off the three settings above.",
     horovod_name="STALL_CHECK_DISABLE",
 )
+WATCH = Setting(
+    "WATCH",
+    1,
+    _SWITCH,
+    "0 starts a job without what [watches it](watching.md): no `top`, no log for each rank, and no "
+    "report of torch's own stalls.",
+)
 TIMELINE = Setting(
     "TIMELINE",
     "",
@@ -297,6 +305,16 @@ TIMELINE_MARK_CYCLES = Setting(
 )
 
 ALL: list[Setting[Any]] = [each for each in list(globals().values()) if isinstance(each, Setting)]
+
+
+def watched_stall_seconds(environment: Mapping[str, str]) -> int | None:
+    """When a job's watcher warns, or 0. None for no watcher, as with a value that ranks refuse."""
+    with contextlib.suppress(InitError):
+        if WATCH.get(environment):
+            return STALL_WARNING_SECONDS.get(environment) * (
+                1 - STALL_CHECK_DISABLE.get(environment)
+            )
+    return None
 
 
 def stall_limits() -> dict[str, int]:

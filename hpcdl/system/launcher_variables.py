@@ -13,7 +13,7 @@ OF_STEP = re.compile(
 OF_RANK = re.compile(
     OF_STEP.pattern + r"|OMPI_(?!MCA_|ALLOW_|CC$|CXX$)|OMPI_MCA_(ess|orte_|pmix)|PRTE_LAUNCHED"
     r"|(MV2|MVP)_COMM_WORLD_|MPI_LOCAL|MPI(SPAWN|RUN)_|TORCHELASTIC_|(LOCAL_)?(RANK|WORLD_SIZE)$"
-    r"|HPCDL_((LOCAL_)?(RANK|SIZE)|JOB_(RANK|DIR)|HOSTS|(VICTIM|WARNING)_FILE)$"
+    r"|HPCDL_((LOCAL_)?(RANK|SIZE)|JOB_(RANK|DIR)|HOSTS|(VICTIM|WARNING|WATCH)_FILE|WATCH_KEY)$"
 )
 # These have an mpiexec take its hosts from Slurm, and start its helpers through srun.
 OF_ALLOCATION = re.compile(

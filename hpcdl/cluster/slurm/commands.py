@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.slurm.directives import Directives
@@ -132,6 +133,38 @@ def check_mpi_plugin(plugin: str) -> None:
 
 def cancel(job: JobId) -> None:
     output_of(["scancel", *job.cluster_option, job.number])
+
+
+def start_step(
+    job: JobId, command: Sequence[str], pipe: socket.socket, errors: IO[bytes]
+) -> subprocess.Popen[bytes]:
+    """One task beside the job's own, which reads and writes `pipe`."""
+    beside = [
+        "--overlap",
+        "--nodes=1",
+        "--ntasks=1",
+        "--mpi=none",
+        "--cpu-bind=none",
+        "--gres=none",
+        "--mem=0",
+        "-c1",
+    ]
+    words = [
+        "srun",
+        *job.cluster_option,
+        f"--jobid={job.number}",
+        *beside,
+        "--job-name=hpcdl-watch",
+    ]
+    environment = without(_environment(), re.compile("HPCDL_|SRUN_|SLURM_LABELIO"))
+    return subprocess.Popen(
+        [*words, "--chdir=/", *command],
+        stdin=pipe.fileno(),
+        stdout=pipe.fileno(),
+        stderr=errors,
+        env=environment,
+        start_new_session=True,  # srun has its own ideas of Ctrl-C
+    )
 
 
 def identity_in(configuration: str) -> dict[str, str]:

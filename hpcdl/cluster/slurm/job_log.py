@@ -104,11 +104,15 @@ def _prepare_folder(directory: Path, directives: Directives, option: str) -> Non
 
 
 class LogFollower:
-    def __init__(self, destination: BinaryIO, label: str = "") -> None:
-        """With a label, whole lines are copied, each after that label."""
+    def __init__(self, destination: BinaryIO, label: str = "", rank: int | None = None) -> None:
+        """With a label, whole lines are copied, each after that label. With a rank, only those
+        that `hpcdl run` or `srun --label` has marked as its own.
+        """
         self._destination = destination
         self._label = label.encode()
-        self._offset_bytes = 0
+        self._wanted = re.compile(b"" if rank is None else rb"\[%d\] ?| *0*%d: " % (rank, rank))
+        self._goes_by_lines = bool(label) or rank is not None
+        self._offset_bytes, self.has_copied = 0, False
 
     def copy_news(self, path: Path, is_complete: bool = False) -> None:
         if not path.is_file():
@@ -119,12 +123,16 @@ class LogFollower:
             if os.fstat(log.fileno()).st_size < self._offset_bytes:
                 self._offset_bytes = 0
             log.seek(self._offset_bytes)
-            if not self._label:
+            if not self._goes_by_lines:
                 shutil.copyfileobj(log, self._destination)
                 self._offset_bytes = log.tell()
-            for line in log if self._label else ():
+                self.has_copied = self._offset_bytes > 0
+            for line in log if self._goes_by_lines else ():
                 if not (line.endswith(b"\n") or is_complete):
                     break
-                self._destination.write(self._label + line.removesuffix(b"\n") + b"\n")
+                if mark := self._wanted.match(line):
+                    text = line[mark.end() :].removesuffix(b"\n")
+                    self._destination.write(self._label + text + b"\n")
+                    self.has_copied = True
                 self._offset_bytes += len(line)
         self._destination.flush()

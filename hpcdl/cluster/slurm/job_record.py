@@ -250,6 +250,11 @@ def find_records(numbers: Collection[str], directory: Path) -> dict[str, list[Jo
     }
 
 
+def folders_of_runs(number: str, directory: Path) -> list[Path]:
+    """Those of `hpcdl run` inside that job, the newest first."""
+    return sorted(_beside(directory).glob(f"{number}.*.*"), key=os.path.getmtime, reverse=True)
+
+
 def remembered_records(count: int) -> list[JobRecord]:
     """This user's last jobs whose folders still exist."""
     links = sorted(_index().glob("*"), key=lambda link: link.lstat().st_mtime, reverse=True)

@@ -23,8 +23,8 @@ _PAUSE_AFTER_EXIT_SECONDS = 0.5
 
 
 class JobLogs:
-    def __init__(self, destination: BinaryIO) -> None:
-        self._destination = destination
+    def __init__(self, destination: BinaryIO, rank: int | None = None) -> None:
+        self._destination, self._rank = destination, rank
         self._followers: dict[str, dict[Path, LogFollower]] = {}
         self._finished: set[str] = set()
 
@@ -43,10 +43,17 @@ class JobLogs:
                     from_controller = logs_known_to_controller(job.id) if job.is_queued else {}
                 paths = from_controller.get(status.job, [])[:1]
             is_task = "_" in status.job and status.job != job.id.number
+            rank, label = self._rank, f"[{status.job}] " if is_task else ""
+            if rank is not None and job.record:
+                own = job.record.task(status.job).folder / f"output.{rank}"
+                paths, rank = ([own], None) if own.is_file() else (paths, rank)
             for path in filter(Path.is_file, paths):
-                follower = LogFollower(self._destination, f"[{status.job}] " if is_task else "")
+                follower = LogFollower(self._destination, label, rank)
                 self._followers.setdefault(status.job, {}).setdefault(path.resolve(), follower)
         return bool(self._followers)
+
+    def has_copied(self) -> bool:
+        return any(each.has_copied for task in self._followers.values() for each in task.values())
 
     def copy_news(self, statuses: list[JobStatus]) -> None:
         for status in statuses:
@@ -57,12 +64,12 @@ class JobLogs:
                     self._finished.add(status.job)  # an array can have thousands
 
 
-def wait_for(job: FoundJob, log: BinaryIO, report: Callable[[str], None]) -> int:
-    """Copies the job's log to `log`, reports each change of state, and returns the exit code.
+def wait_for(job: FoundJob, logs: JobLogs, report: Callable[[str], None]) -> int:
+    """Copies the job's logs, reports each change of state, and returns the exit code.
 
     That of an array is its first task's that is not 0.
     """
-    logs, number = JobLogs(log), job.id.number
+    number = job.id.number
     reported, pause, last_answer = "", _FIRST_PAUSE_SECONDS, time.monotonic()
     is_fresh, had_exited = True, False
     while True:

@@ -10,16 +10,18 @@ from pathlib import Path
 
 import jinja2
 
-from hpcdl import __version__
+from hpcdl import __version__, watch
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.submit.job import Job
 from hpcdl.cluster.templates import render
+from hpcdl.common import settings
 
 _PARTS = ("directives", "setup", "launch")
 
 
 def batch_script(job: Job) -> bytes:
     """Bytes, since paths and arguments need not be valid text."""
+    stall_seconds = settings.watched_stall_seconds({**os.environ, **job.ranks.variables})
     values = {
         "job": job,
         "request": job.request,
@@ -27,6 +29,9 @@ def batch_script(job: Job) -> bytes:
         "launcher": job.launcher,
         "version": __version__,
         "python": sys.executable,
+        "watch_server": watch.command_of("server"),
+        "is_watched": stall_seconds is not None,
+        "stall_seconds": stall_seconds,
         "first_set": _first_set,
         "logs_to_empty": _logs_to_empty(job),
     }

@@ -17,6 +17,7 @@ from hpcdl.cluster.slurm.job_status import JobStatus
 from hpcdl.cluster.slurm.waiting import describe
 from hpcdl.common.wording import first_few
 from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.doctor.logs import unfinished
 from hpcdl.doctor.logs.diagnosis import Diagnosis
 
 
@@ -73,7 +74,7 @@ class Job(FoundJob):
 
     def _diagnose(self, status: JobStatus, diagnosis: Diagnosis, logs: list[Path]) -> list[Finding]:
         if status.state == "PENDING" and not status.has_started:
-            return []
+            return list(unfinished.of_pending(status))
         expected = self._logs_of(status)
         found = [path for path in expected if path.is_file()]
         for path in {path.resolve(): path for path in (*found, *logs)}.values():
@@ -85,6 +86,10 @@ class Job(FoundJob):
         findings = diagnosis.findings()
         if not found and not logs and status.state != "CANCELLED":
             findings.append(_no_log(status, expected))
+        if status.state == "PENDING":
+            findings += unfinished.of_pending(status)
+        elif status.state == "RUNNING" and len(self.statuses) == 1:
+            findings += unfinished.of_running(self, status)
         return findings
 
     def _logs_of(self, status: JobStatus) -> list[Path]:

@@ -16,6 +16,9 @@ from hpcdl.launch.output.streams import ErrorStream
 from hpcdl.launch.output.style import OutputStyle
 
 _FATES_SHOWN = 8
+# Such a rank's sockets close, and its peers raise, a moment before its end is seen.
+_SUDDEN_SIGNALS = signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGKILL
+_DYING_SECONDS = 0.3
 
 
 class FailureReport:
@@ -41,6 +44,7 @@ class FailureReport:
         def failed_at(end: Exited) -> float:
             exited_at = self._ended_at[end.worker]
             traceback = self._errors[end.worker].log.traceback_before(exited_at)
+            exited_at -= _DYING_SECONDS * (end.signal in _SUDDEN_SIGNALS)
             return min(traceback.began_at, exited_at) if traceback else exited_at
 
         return sorted((end for end in self.exits.values() if end.code), key=failed_at)

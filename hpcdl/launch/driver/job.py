@@ -6,17 +6,21 @@ This is what all jobs share. one_host.py, multi_host.py and elastic.py add the r
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import math
 import os
 import queue
 import signal
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
+from hpcdl import watch
+from hpcdl.common import settings
 from hpcdl.common.wording import name_ranks
 from hpcdl.control import messages
 from hpcdl.control.messages import Exited, Message
@@ -25,10 +29,12 @@ from hpcdl.launch.agent.processes import TERMINATE_GRACE_SECONDS
 from hpcdl.launch.command import LaunchError
 from hpcdl.launch.driver.failure_report import FailureReport, follow
 from hpcdl.launch.environment import master_variables, rank_variables
+from hpcdl.launch.hosts import is_this_machine
 from hpcdl.launch.output.console import STDERR, STDOUT, Console
 from hpcdl.launch.output.printer import Printer
 from hpcdl.launch.output.streams import ErrorStream, Stream
 from hpcdl.launch.output.style import OutputStyle
+from hpcdl.watch.server import Server
 
 # After a failure: for ranks to notice it, and then for those that it involves to finish exiting.
 SETTLE_SECONDS = 1.0
@@ -106,6 +112,7 @@ class Driver(abc.ABC, Generic[Link]):
         self._started = 0
         self._errors: dict[int, ErrorStream] = {}
         self._master: dict[str, str] = {}
+        self._server: Server | None = None
         self._exits: dict[int, Exited] = {}
         self._exited_at: dict[int, float] = {}
         self._root_causes: dict[int, int] = {}
@@ -128,6 +135,8 @@ class Driver(abc.ABC, Generic[Link]):
                 report = FailureReport(self._exits, self._exited_at, causes, self._errors)
             finally:
                 self._end_agents()
+                if self._server:
+                    self._server.close()
         ending = self._conclude(report)
         for line in ending.report:
             self._console.say(line)
@@ -163,7 +172,7 @@ class Driver(abc.ABC, Generic[Link]):
         hosts = [each.host for each in self._workers.values()] + [host for host, _ in places]
         slots = [each.slot for each in self._workers.values()] + [slot for _, slot in places]
         sizes, size, more_variables = Counter(hosts), len(hosts), self._plan.place_variables
-        self._master = self._master or master_variables(list(sizes))
+        self._master = self._master or master_variables(list(sizes)) | self._watch(list(sizes))
         configuration = self._configuration(list(sizes))
         for rank, (host, slot) in enumerate(places, len(self._workers)):
             number, self._started = self._started, self._started + 1
@@ -178,6 +187,16 @@ class Driver(abc.ABC, Generic[Link]):
                 self._agents[host] = self._connect(host)
             start = messages.Start(number, messages.pack_variables(variables), configuration)
             self._agents[host].send(start)
+
+    def _watch(self, hosts: Sequence[str]) -> dict[str, str]:
+        """Starts what reports torch's own stalls, unless the batch script around this has."""
+        environment = self._plan.environment
+        seconds = settings.watched_stall_seconds(environment)
+        if seconds and not environment.get(watch.FILE_VARIABLE):
+            host = None if all(map(is_this_machine, hosts)) else socket.gethostname()
+            with contextlib.suppress(OSError):  # the job goes on unwatched
+                self._server = Server(host, self._printer.say, seconds)
+        return {watch.KEY_VARIABLE: self._server.key} if self._server else {}
 
     def _open_streams(self, number: int, size: int) -> None:
         console, style = self._console, self._plan.style

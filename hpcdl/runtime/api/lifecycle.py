@@ -12,11 +12,13 @@ from hpcdl import _core
 from hpcdl.common.errors import InitError, StoppedError
 from hpcdl.runtime import driver_link, mpi, session
 from hpcdl.runtime.api import crash_report, timeline
+from hpcdl.runtime.api.watched import WatchedRuntime
 from hpcdl.runtime.bootstrap import startup
 from hpcdl.runtime.discovery import Launch
 from hpcdl.runtime.ops import set_registry
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.runtime.transport import Transport
+from hpcdl.watch import rank as watch
 
 _LONGEST_REASON = 300
 _changing = threading.RLock()
@@ -43,6 +45,7 @@ def init(
         if session.place is not None:
             return
         session.release_previous()
+        watch.start(WatchedRuntime())
         startup.start(comm, transport, launch)
         _core.install_crash_handlers(session.current().engine)
         try:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from hpcdl import _core
@@ -46,6 +48,22 @@ def stop_timeline() -> None:
     """Ends the timeline, if there is one. On rank 0 the file is complete when this returns."""
     _timeline.path = None
     _core.stop_timeline(session.current().engine)
+
+
+@contextlib.contextmanager
+def recording(path: str) -> Iterator[None]:
+    """On rank 0, for somebody outside the job. A timeline that the program starts takes over."""
+    if _timeline.path:
+        raise ValueError(f"the job is already writing the timeline {_timeline.path}")
+    _start(own := Path(path), False)
+    _timeline.path, _timeline.mark_cycles = own, False
+    try:
+        yield
+    finally:
+        if _timeline.path == own:
+            _timeline.path = None
+            if active := session.active:
+                _core.stop_timeline(active.engine)
 
 
 def start_at_init() -> None:

@@ -1,0 +1,91 @@
+"""What no log tells: why a job will not start, and for whom a running one waits."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import statistics
+from collections.abc import Iterator
+
+from hpcdl.cluster.errors import ClusterError
+from hpcdl.cluster.slurm.job_lookup import FoundJob
+from hpcdl.cluster.slurm.job_status import JobStatus
+from hpcdl.cluster.slurm.running_job import RunningJob
+from hpcdl.common.tracebacks import program_line
+from hpcdl.doctor.findings import Finding, Severity
+from hpcdl.watch import stacks, views
+
+_SAMPLE_SECONDS = 3
+_MOST_CALLS = 10
+# Of squeue's reasons, those that waiting does not end. Each has its cause and its fix.
+_LASTING_REASONS = {
+    "DependencyNeverSatisfied": (
+        "a job that it depends on did not end as required",
+        "Cancel it, mend that job, and submit both again. To start it anyway: "
+        "scontrol update JobId={job} Dependency=",
+    ),
+    "JobHeldUser": ("it is held", "scontrol release {job}"),
+    "JobHeldAdmin": ("an administrator has held it", "Ask the administrators."),
+    "launch.failed.requeued.held|JobHoldMaxRequeue|job.requeued.in.held.state": (
+        "Slurm has requeued and held it",
+        "`scontrol release {job}` tries again. If it is held again, tell the administrators.",
+    ),
+    "PartitionTimeLimit|PartitionNodeLimit|PartitionConfig|BadConstraints": (
+        "its partition cannot give what it asks for",
+        "Compare it with `scontrol show partition`, and submit it again.",
+    ),
+    r"(QOS|Assoc)Max\w*PerJob\w*|QOSMin\w+": (
+        "it is outside a limit of its QOS or account for one job",
+        "Compare it with `sacctmgr show qos`, and submit it again.",
+    ),
+    "InvalidAccount|InvalidQOS|AccountNotAllowed|QOSNotAllowed": (
+        "its account or QOS may not be used here",
+        "`sacctmgr show associations user=$USER` lists yours. Submit it again with -A or -q.",
+    ),
+}
+
+
+def of_pending(status: JobStatus) -> Iterator[Finding]:
+    for pattern, (cause, fix) in _LASTING_REASONS.items():
+        if re.fullmatch(pattern, status.reason):
+            title = f"job {status.job} will not start, because {cause}"
+            evidence = [f"Slurm: it is PENDING ({status.reason})"]
+            severity = Severity.WARNING if status.reason == "JobHeldUser" else Severity.ERROR
+            yield Finding(
+                "job-will-not-start", severity, title, evidence, fix.format(job=status.job)
+            )
+
+
+def of_running(job: FoundJob, status: JobStatus) -> Iterator[Finding]:
+    ranks = []
+    with contextlib.suppress(ClusterError):  # its log is then all that there is
+        ranks = RunningJob(job, status).ask("rates", seconds=_SAMPLE_SECONDS)
+    if silent := views.silent(ranks):
+        yield Finding(
+            "rank-silent",
+            Severity.WARNING,
+            f"{stacks.who(silent)} did not answer",
+            [f"process {each['pid']} on {each['host']}" for each in silent[:4]],
+            "The process is stopped, its host is cut off, or native code holds Python's GIL. "
+            "If ps there shows state T, `kill -CONT` continues it.",
+            ranks=[each["rank"] for each in silent],
+            hosts=sorted({each["host"] for each in silent}),
+        )
+    if slow := views.stragglers(ranks):
+        share = statistics.median_high(each.get("waiting_share", 0) for each in ranks)
+        commonest = stacks.grouped(slow)[-1]
+        place = program_line((file, line) for file, line, _ in commonest[0]["stack"])
+        yield Finding(
+            "straggler",
+            Severity.WARNING,
+            f"the job waits for {stacks.who(slow)}{place}",
+            [
+                f"in the last {_SAMPLE_SECONDS} s, most ranks waited {share:.0%} of the time, and "
+                f"rank {slow[0]['rank']} {slow[0]['waiting_share']:.0%}",
+                *stacks.lines_of(commonest, _MOST_CALLS),
+            ],
+            f"`hpcdl top {status.job}` shows whether that lasts. Look for unequal batches, slow "
+            "data loading, or work that only one rank does. If it is always one host, avoid it.",
+            ranks=[each["rank"] for each in slow],
+            hosts=sorted({each["host"] for each in slow}),
+        )
