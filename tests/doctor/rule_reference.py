@@ -5,26 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hpcdl.cluster.toml_files import read_toml
-from hpcdl.doctor.logs.rule_files import FIELD, SHIPPED_FOLDER, Kind, Rule, load_rules
+from hpcdl.doctor.logs.rule_files import FIELD, Kind, Rule, load_rules, shipped_files
 
 _HEADINGS = {
     "hpcdl": "Messages of hpcdl",
+    "watcher": "Messages of hpcdl's watcher",
     "processes": "Messages of Python and the shell",
     "slurm": "Messages of Slurm",
     "lmod": "Messages of Lmod",
     "mpi": "Messages of MPI",
     "nccl": "Messages of NCCL and GPUs",
+    "network": "Messages of InfiniBand, UCX, libfabric and TCP",
     "pytorch": "Messages of PyTorch and torchrun",
     "horovod": "Messages of Horovod",
+    "unknown": "Messages of other kinds",
 }
 
 
 def reference() -> str:
     matchers = load_rules([])
     blocks = []
-    for file, heading in _HEADINGS.items():
-        blocks.append(f"## {heading}")
-        for name in read_toml(SHIPPED_FOLDER / f"{file}.toml")["rules"]:
+    for file in sorted(shipped_files(), key=lambda file: list(_HEADINGS).index(file.stem)):
+        blocks.append(f"## {_HEADINGS[file.stem]}")
+        for name in read_toml(file)["rules"]:
             blocks += _section(matchers[name].rule)
     return "\n\n".join(blocks) + "\n"
 

@@ -258,7 +258,6 @@ E0302 04:00:11 cuda_fft.cc:477] Unable to register cuFFT factory
 n1:811:811 [0] NCCL INFO NET/Plugin: libnccl-net.so: cannot open shared object file
 n1:811:811 [0] NCCL INFO NCCL_IB_DISABLE set by environment to 1.
 n1:812:903 [1] NCCL INFO MNNVL busId 0x2a000 fabric UUID 0.0 cliqueId 0x0 state 3
-ERROR: could not reach the dashboard
 {steps(30)}sample: Killed by a Segmentation fault, he raised his hand
 Exception ignored in: <function _Loader.__del__ at 0x7f>
 {traceback("AssertionError: can only test a child process")}Test Error: 0.031, top-5 error: 1e-3
@@ -332,13 +331,14 @@ def test_gpu_binding_is_explained_and_not_the_generic_error_after_it():
     assert finding.id == "invalid-device-ordinal" and "--gpus-per-node" in finding.fix
 
 
-def test_elastic_adasum_s_failed_restore_shows_both_errors():
+def test_a_failed_restore_of_horovod_s_optimizer_is_an_after_effect_of_adasum():
     log = traceback("HorovodInternalError: the first backward pass failed", "[0]<stderr>:")
     log += "[0]<stderr>:During handling of the above exception, another exception occurred:\n"
     error = "ValueError: loaded state dict contains a parameter group that doesn't match the size"
     [finding] = diagnose(log + traceback(error, "[0]<stderr>:"))
-    assert "Adasum only over MPI" in finding.fix
-    assert finding.evidence[-1].endswith("the first backward pass failed")
+    assert finding.title.startswith("Adasum was used without MPI")
+    assert finding.evidence[0].endswith("the first backward pass failed")
+    assert diagnose(traceback(error))[0].id == "parameter-groups-differ"
 
 
 def test_a_key_error_in_horovod_s_state_broadcast_gets_its_hint():

@@ -26,6 +26,7 @@ FAILURE = traceback("ValueError: empty batch", "[2] ") + "srun: error: n2: task 
 LOG = (steps(3000) + FAILURE).encode()
 BAR = " 50%|█████     | 5/10 [00:01<00:01,  4.20it/s, loss=0.3]".encode()
 FORMS = {
+    "cr": LOG.replace(b"\n", b"\r"),
     "crlf": LOG.replace(b"\n", b"\r\n"),
     "crlf through two terminals": LOG.replace(b"\n", b"\r\r\n"),
     "colour": LOG.replace(b"ValueError", b"\x1b[1;35mValueError\x1b[0m").replace(

@@ -64,8 +64,8 @@ class Diagnosis:
         for fact in facts:
             if fact.kind is Kind.WARNING or (fact.kind is Kind.NOTE and analysis.root):
                 findings.append(_finding(fact, Severity(fact.kind.value)))
-        if recovery and (note := _recovered(recovery, earlier)):
-            findings.append(note)
+        if recovery:
+            findings += _recovered(recovery, earlier)
         for log in self._scanner.logs:
             if log.damage:
                 title = (
@@ -156,26 +156,31 @@ def _survived(events: list[Event]) -> Iterator[Finding]:
         finding = _finding(event, Severity.WARNING)
         sequel = "; then the job went on" if "over" in event.fields else ""
         yield dataclasses.replace(finding, title=finding.title + sequel)
-    for event in [event for event in events if event.kind is not Kind.STALL][:_MOST_OTHERS]:
+    errors = [event for event in events if event.kind is not Kind.STALL]
+    for event in sorted(errors, key=lambda error: error.kind is Kind.ERROR)[:_MOST_OTHERS]:
         finding = _finding(event, Severity.WARNING)
-        lines = counted(event.lines_after, "line")
-        yield dataclasses.replace(finding, title=f"{finding.title}; the log goes on for {lines}")
+        title = finding.title
+        if event.kind is Kind.ERROR:  # its rule's title speaks of a failure
+            title = f"no rule knows this error: {_shortened(event.text.strip(), 200)}"
+        sequel = f"; the log goes on for {counted(event.lines_after, 'line')}"
+        yield dataclasses.replace(finding, title=title + (sequel if event.lines_after else ""))
 
 
-def _recovered(recovery: Event, earlier: list[Event]) -> Finding | None:
+def _recovered(recovery: Event, earlier: list[Event]) -> list[Finding]:
     finding = _finding(recovery, Severity.NOTE)
     if recovery.kind is not Kind.RECOVERY:
         title = f"{finding.title}, and then started again"
-        return dataclasses.replace(finding, title=title, fix="", worth_trying=())
+        return [dataclasses.replace(finding, title=title, fix="", worth_trying=())]
     analysis = analyse(earlier)
     if analysis.root is None or analysis.root.kind is Kind.EFFECT:
-        return None  # a planned change of size, or a requeue
+        # A planned change of size, or a requeue.
+        errors = _survived([event for event in analysis.survived if event.kind is not Kind.STALL])
+        return [dataclasses.replace(error, severity=Severity.NOTE) for error in errors]
     cause = _failure(analysis, analysis.root, [])
     title = f"{finding.title}; before that, {cause.title}"
     evidence = [*cause.evidence, *finding.evidence]
-    return dataclasses.replace(
-        finding, title=title, evidence=evidence, ranks=cause.ranks, hosts=cause.hosts
-    )
+    ranks, hosts = cause.ranks, cause.hosts
+    return [dataclasses.replace(finding, title=title, evidence=evidence, ranks=ranks, hosts=hosts)]
 
 
 def _folded(effects: list[Event]) -> Iterator[str]:

@@ -16,7 +16,7 @@ FACTS = (Kind.HINT, Kind.NOTE, Kind.WARNING)
 """These hold for the whole job, wherever they stand in its logs."""
 
 _FIRST_KEPT, _LAST_KEPT = 50, 200
-_SURVIVABLE = (Kind.CAUSE, Kind.EXCEPTION, Kind.ERROR)
+_SURVIVABLE = (Kind.CAUSE, Kind.SUSPECT, Kind.EXCEPTION, Kind.ERROR)
 _NUMBERS = re.compile(r"0x[0-9a-f]+|\d+")
 _SIGNALS_BY_WORDS = {signal.strsignal(each): each for each in signal.Signals}
 
@@ -53,6 +53,10 @@ class Event:
     @property
     def is_fatal_stall(self) -> bool:
         return self.kind is Kind.STALL and not {"fatal", "ends_now"}.isdisjoint(self.fields)
+
+    @property
+    def is_symptom(self) -> bool:
+        return self.matcher.rule.symptom_lines > 0
 
     @property
     def position(self) -> tuple[int, int]:
@@ -113,7 +117,9 @@ class EventStore:
     def _key(self, event: Event) -> object:
         if event.kind in FACTS:
             return event.fields.get("name")
-        is_unknown = event.kind in (Kind.EXCEPTION, Kind.ERROR)
+        is_unknown = event.kind in (Kind.EXCEPTION, Kind.ERROR) or (
+            event.kind is Kind.SUSPECT and not event.matcher.rule.fix
+        )
         wording = _NUMBERS.sub("", event.text) if is_unknown else event.fields.get("signal")
         return event.log, self._runs, event.fields.get("rank"), wording
 
@@ -122,8 +128,8 @@ class EventStore:
         """The job went on after the earlier one, or a stall has lasted longer."""
         if event.kind is Kind.STALL:
             return not known.is_fatal_stall
-        if event.kind in FACTS:
-            return "over" in known.fields
+        if "over" in known.fields:
+            return True
         return event.kind in _SURVIVABLE and known.lines_until(event) > CLOSE_LINES
 
     def _end(self, name: str, by: Event) -> None:

@@ -19,6 +19,7 @@ _LABEL = re.compile(
       | \[(?P<plain>\d{1,7})\](?:\ |$)                    # hpcdl run, mpiexec -l
       | \ *(?P<task>\d{1,7}):(?:\ |$)                     # srun -l
     )?
+    (?:[\w.-]+:\ (?=\[(?:rank|default)\d))?                # pdsh, as under DeepSpeed
     (?:\[default\d+\]:)?                                  # torchrun --tee, with the local rank
     (?:\[rank(?P<torch>\d{1,7})\]:\ ?)?
     """,

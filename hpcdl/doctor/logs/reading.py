@@ -17,6 +17,7 @@ _OVERLAP_BYTES = 4096
 _ESCAPE = re.compile(
     rb"\x1b(?:\[[0-9;?]{0,64}[ -/]?[@-~]|\][^\x07\x1b\n]{0,256}(?:\x07|\x1b\\)|\(B)"
 )
+_LONE_RETURN = re.compile(rb"\r(?=[^\n])")
 _CONTROLS = bytes(set(range(32)) - set(b"\t\n\r\x1b")) + b"\x7f"
 _UNREADABLE = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip"}
 
@@ -24,7 +25,8 @@ _UNREADABLE = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip"}
 class Blocks:
     """UTF-8 text that ends at a line break, without colour codes or control characters.
 
-    A carriage return breaks a line without counting as one, as after a progress bar.
+    A carriage return breaks a line without counting as one, as after a progress bar, unless the
+    log has no other line ends.
     """
 
     def __init__(self, name: str, stream: io.BufferedReader) -> None:
@@ -34,8 +36,14 @@ class Blocks:
 
     def __iter__(self) -> Iterator[bytes]:
         rest = b""
+        counts_returns = None
         while data := self._read():
             data = rest + data.translate(None, _CONTROLS)
+            if counts_returns is None:
+                # A progress bar starts with one.
+                counts_returns = b"\n" not in data.rstrip() and not data.startswith(b"\r")
+            if counts_returns:
+                data = _LONE_RETURN.sub(b"\n", data)
             # A last \r may be half of \r\n.
             end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -2)) + 1
             if len(data) - end > BLOCK_BYTES:

@@ -17,6 +17,7 @@ _NEAR_LINES = 200  # what healthy ranks may write until they notice
 _QUOTED_CHARACTERS = 80
 
 _ERRORS = (Kind.CAUSE, Kind.EXCEPTION)
+_UNEXPLAINED = (Kind.SUSPECT, Kind.ERROR)
 _SECONDARY = (Kind.EXIT, Kind.ATTRIBUTION, Kind.EFFECT)
 _PROOF_OF_FAILURE = (*_SECONDARY, Kind.CRASH, Kind.ENDING)
 
@@ -74,12 +75,19 @@ def _is_recovery(event: Event, succeeded: bool) -> bool:
 
 def analyse(events: list[Event]) -> Analysis:
     """`events` are in the order of the logs."""
+    events = [e for e in events if not (e.kind is Kind.SUSPECT and "over" in e.fields)]
     proofs = [e for e in events if e.kind in _PROOF_OF_FAILURE or e.is_fatal_stall]
     errors = [e for e in events if e.kind in _ERRORS and not _was_handled(e)]
     succeeded = any(event.kind is Kind.SUCCESS for event in events)
     current = [] if succeeded and not proofs else _not_survived(errors, proofs)
     stalls = [event for event in events if event.kind is Kind.STALL]
-    root = _root_cause(current, proofs, stalls, errors) or _best_guess(events, proofs, succeeded)
+    suspects = [event for event in events if event.kind is Kind.SUSPECT]
+    if root := _first_failure(current, proofs, stalls, errors):
+        root = _behind_symptom(root, current, suspects)
+        explanations = (*errors, *proofs, *suspects)
+        root = next((e for e in explanations if root.matcher.name in e.matcher.rule.explains), root)
+    else:
+        root = _best_guess(events, proofs, succeeded)
     analysis = Analysis(root)
     involved = {*current, *proofs} if root else set()
     for event in events:
@@ -90,9 +98,19 @@ def analyse(events: list[Event]) -> Analysis:
         if event in involved and root:
             is_separate = event.kind in _ERRORS and _is_independent(event, root)
             (analysis.others if is_separate else analysis.effects).append(event)
-        elif event in errors or (event in stalls and not (root and root.kind is Kind.STALL)):
+        elif event in errors or _is_worth_showing(event, root):
             analysis.survived.append(event)
     return analysis
+
+
+def _is_worth_showing(event: Event, root: Event | None) -> bool:
+    """Of the stalls, unknown errors and libraries' warnings that are not the root cause."""
+    if event.kind is Kind.STALL:
+        return not (root and root.kind is Kind.STALL)
+    if root is None:
+        return event.kind in _UNEXPLAINED
+    is_open = root.is_symptom or root.kind in (Kind.EXCEPTION, Kind.CRASH, Kind.STALL, *_SECONDARY)
+    return is_open and event.kind is Kind.SUSPECT and event.lines_until(root) >= 0
 
 
 def _was_handled(event: Event) -> bool:
@@ -121,13 +139,17 @@ def _leads_to(error: Event, later: Event | None) -> bool:
         # A program that survives an error, as in a search for the batch size, only quotes it.
         may_be_fatal = is_known and (error.ends_traceback or error.ranks)
         return error.lines_after <= (_NEAR_LINES if may_be_fatal else _MESSAGE_LINES)
+    if error.matcher.rule.fatal and (later.is_symptom or later.kind not in _ERRORS):
+        return True
+    if is_known and error.lines_until(later) <= later.matcher.rule.symptom_lines:
+        return True
     on_another_rank = error.ranks and later.ranks and error.ranks.isdisjoint(later.ranks)
     if later.kind in _SECONDARY or (on_another_rank and later.kind is not Kind.CRASH):
         return error.lines_until(later) <= _NEAR_LINES
     return error.lines_until(later) <= (_MESSAGE_LINES if is_known else CLOSE_LINES)
 
 
-def _root_cause(
+def _first_failure(
     current: list[Event], proofs: list[Event], stalls: list[Event], errors: list[Event]
 ) -> Event | None:
     candidates = current + [
@@ -161,8 +183,28 @@ def _root_cause(
         # Both sides of a split report the other, and the smaller one has gone astray.
         sides = (s for s in stalls if s.matcher is root.matcher and "over" not in s.fields)
         root = min((root, *sides), key=lambda side: len(side.ranks))
-    explanations = (e for e in (*errors, *proofs) if root.matcher.name in e.matcher.rule.explains)
-    return next(explanations, root)
+    return root
+
+
+def _behind_symptom(root: Event, current: list[Event], suspects: list[Event]) -> Event:
+    """A time-out or a general error gives way to what a library has said of it."""
+    reach = root.matcher.rule.symptom_lines or (CLOSE_LINES if root.kind is Kind.STALL else 0)
+    if not reach:
+        return root
+    # A general error comes with its details. What follows a time-out may be its after-effect.
+    has_details = root.kind is Kind.CAUSE
+
+    def explains(event: Event) -> bool:
+        if event.log is root.log and event.line > root.line:
+            return has_details and root.lines_until(event) <= reach
+        return event.lines_until(root) <= reach
+
+    causes = [e for e in current if e.kind is Kind.CAUSE and not e.is_symptom]
+    return _most_telling([event for event in (*causes, *suspects) if explains(event)]) or root
+
+
+def _most_telling(events: list[Event]) -> Event | None:
+    return min(events, key=lambda event: not event.matcher.rule.fix, default=None)
 
 
 def _is_late_news(event: Event, candidates: list[Event]) -> bool:
@@ -187,7 +229,7 @@ def _lasted_until(stall: Event, ending: Event) -> bool:
 
 def _best_guess(events: list[Event], proofs: list[Event], succeeded: bool) -> Event | None:
     """No rule knows the cause, so the nearest error or the most telling sign has to do."""
-    unknown = [event for event in events if event.kind is Kind.ERROR]
+    unknown = [event for event in events if event.kind in _UNEXPLAINED]
     if not proofs:
         last = [] if succeeded else [e for e in unknown if e.lines_after <= CLOSE_LINES]
         return _start_of_run(last[0], unknown) if last else None
@@ -210,10 +252,11 @@ def _best_guess(events: list[Event], proofs: list[Event], succeeded: bool) -> Ev
 
 
 def _start_of_run(last: Event, errors: list[Event]) -> Event:
+    run = [last]
     for error in reversed(errors[: errors.index(last)]):
-        if error.log is last.log and error.lines_until(last) <= _MESSAGE_LINES:
-            last = error
-    return last
+        if error.log is last.log and error.lines_until(run[0]) <= _MESSAGE_LINES:
+            run.insert(0, error)
+    return _most_telling(run) or last
 
 
 def _quotes(attribution: Event, error: Event) -> bool:
@@ -226,7 +269,7 @@ def _is_related(event: Event, root: Event) -> bool:
     if root.ranks and event.ranks and root.ranks.isdisjoint(event.ranks):
         return False
     if event.matcher is root.matcher:
-        return event.kind not in (Kind.EXCEPTION, Kind.ERROR) and (
+        return event.kind not in (Kind.EXCEPTION, *_UNEXPLAINED) and (
             event.fields.get("signal") == root.fields.get("signal")
         )
     if event.kind is Kind.ATTRIBUTION and "error" in event.fields:
@@ -242,4 +285,5 @@ def _is_independent(event: Event, root: Event) -> bool:
         and bool(event.ranks and root.ranks and event.ranks.isdisjoint(root.ranks))
         and (event.matcher is not root.matcher or event.kind is Kind.EXCEPTION)
         and event.matcher.name not in root.matcher.rule.explains
+        and not event.is_symptom
     )

@@ -39,6 +39,8 @@ class Kind(str, enum.Enum):
     WARNING = "warning"
     NOTE = "note"
     ROUTINE = "routine"
+    SUSPECT = "suspect"
+    """A library's own warning, which may be harmless."""
     EXCEPTION = "exception"
     ERROR = "error"
     HINT = "hint"
@@ -59,6 +61,8 @@ class Rule(Table, frozen=True):
     fix: str = ""
     worth_trying: tuple[str, ...] = ()
     signals: tuple[str, ...] = ()
+    fatal: bool = False
+    symptom_lines: Annotated[int, msgspec.Meta(ge=0)] = 0
     explains: tuple[str, ...] = ()
     beside: tuple[str, ...] = ()
     ends: tuple[str, ...] = ()
@@ -114,10 +118,11 @@ def load_rules(files: list[Path]) -> dict[str, Matcher]:
         if matcher.rule.enabled:
             matchers.append(matcher)
 
-    def precedence(matcher: Matcher) -> tuple[bool, bool, int]:
+    def precedence(matcher: Matcher) -> tuple[bool, bool, int, bool]:
         # An attribution quotes another rank's error, which must not pass for the writer's own.
         is_shipped = origins[matcher.name].parent == SHIPPED_FOLDER
-        return matcher.kind is not Kind.ATTRIBUTION, is_shipped, list(Kind).index(matcher.kind)
+        kind, is_symptom = list(Kind).index(matcher.kind), matcher.rule.symptom_lines > 0
+        return matcher.kind is not Kind.ATTRIBUTION, is_shipped, kind, is_symptom
 
     return {matcher.name: matcher for matcher in sorted(matchers, key=precedence)}
 

@@ -15,8 +15,12 @@ _BYTES_BEFORE_CUE, _BYTES_AFTER_CUE = 1000, 3000
 _LOOKAHEAD_BYTES = 16384
 _STACK_LINES = 100
 _SHOWN_FRAMES = 3
+_MOST_SHAPES = 1000
+_WITHOUT_VALUES = bytes.maketrans(b"123456789", b"0" * 9)
 # Lines that come with a failure, and so do not show that the job went on.
 _CHATTER = ("hpcdl: ", "hpcdl run: ", "horovodrun: ", "srun: ", "frame #", '  File "')
+# The same, but in such numbers that they are only counted.
+_DEBUG_OUTPUT = b" NCCL INFO "
 _STRUCTURE = (tracebacks.HEADER, tracebacks.IGNORED, *tracebacks.CHAIN_LINKS, *_CHATTER)
 
 
@@ -65,6 +69,7 @@ class _LogReader:
         self._known_lines = 0
         self._last_known_line = 0
         self._text = b""
+        self._harmless_shapes: set[bytes] = set()
         self._candidates: list[tuple[str, Matcher]] = []
 
     def read(self, block: bytes, following: bytes, cues: list[bytes]) -> None:
@@ -79,11 +84,16 @@ class _LogReader:
                 if cue in present
             ]
             for start, end in self._lines_to_read(len(block), cues):
-                self._log.lines += block.count(b"\n", counted, start)
+                self._count_lines(block, counted, start)
                 counted = start
                 self._read_line(start, end)
-        self._log.lines += block.count(b"\n", counted)
+        self._count_lines(block, counted, len(block))
         self._log.ordinary_lines = self._log.lines - self._known_lines
+
+    def _count_lines(self, block: bytes, start: int, end: int) -> None:
+        lines = block.count(b"\n", start, end)
+        self._log.lines += lines
+        self._known_lines += min(block.count(_DEBUG_OUTPUT, start, end), lines)
 
     def _lines_to_read(self, size: int, cues: list[bytes]) -> Iterator[tuple[int, int]]:
         """Those with a cue, and all while a traceback is open. Of a long one, a part."""
@@ -110,7 +120,12 @@ class _LogReader:
             yield start, end
 
     def _read_line(self, start: int, end: int) -> None:
-        line = labels.split_label(self._text[start:end].decode(errors="ignore"))
+        raw = self._text[start:end]
+        # A measurement with the word "error" may be on each of a million lines.
+        shape = raw.translate(_WITHOUT_VALUES)
+        if shape in self._harmless_shapes and not self._tracebacks.any_is_open:
+            return
+        line = labels.split_label(raw.decode(errors="ignore"))
         part = self._tracebacks.feed(line.rank, line.text)
         # The source line of a frame may quote any message.
         is_source = part is True and not line.text.startswith('  File "')
@@ -119,11 +134,17 @@ class _LogReader:
             event = self._exception(event, line, part)
         if event:
             self._scanner.store.add(event)
-        is_known = part or (event and event.kind not in (Kind.ERROR, Kind.WARNING, Kind.NOTE))
-        is_known = is_known or any(cue in line.text for cue in _CHATTER)
-        if is_known and self._last_known_line <= self._log.lines:
+        is_known = part or event or any(cue in line.text for cue in _CHATTER)
+        is_counted = self._last_known_line > self._log.lines or _DEBUG_OUTPUT in raw
+        if is_known and not is_counted:
             self._last_known_line = self._log.lines + 1
             self._known_lines += 1
+        elif not is_known and not any(
+            cue in line.text for cue, each in self._candidates if each.kind is not Kind.ERROR
+        ):
+            if len(self._harmless_shapes) > _MOST_SHAPES:
+                self._harmless_shapes.clear()
+            self._harmless_shapes.add(shape)
 
     def _event_for(self, line: labels.Line, end: int) -> Event | None:
         found = None
@@ -169,7 +190,7 @@ class _LogReader:
         if traceback.is_ignored:
             return None
         earlier = self._last_exceptions.pop(line.rank, None) if traceback.is_chained else None
-        if event is None or event.kind is Kind.ERROR:
+        if event is None or event.kind in (Kind.SUSPECT, Kind.ERROR):
             # What a rank raises while it handles the loss of a peer is an after-effect too.
             is_effect = earlier and earlier.kind is Kind.EFFECT
             matcher = earlier.matcher if earlier and is_effect else self._scanner.for_exceptions
