@@ -59,6 +59,8 @@ def exited(task, how="Exited with exit code 1"):
         "[rank{}]: ",
         "0: [rank{}]: ",
         "[default0]:[rank{}]: ",
+        "[n1:0]:[rank{}]: ",
+        "n1: [rank{}]: ",
         "2026-03-02T04:00:11.123Z [{}] ",
     ],
 )

@@ -140,6 +140,7 @@ FAILURES = {
         + "[g1:00811] *** Process received signal ***\n[g1:00811] Signal: Aborted (6)\n"
         + "mpirun noticed that process rank 3 with PID 811 on node g1 exited on signal 6.\n"
     ),
+    "transfer-failed": TRAINING + warn(COMPLETION.format(5)) + TIMED_OUT,
     "gpu-direct-refused": START + warn(COMPLETION.format(4)) + TIMED_OUT,
     "link-down": TRAINING + warn("NET/IB : mlx5_0:1 Got async error event: port error") + TIMED_OUT,
     "locked-memory: NCCL": nccl_failed(
@@ -332,6 +333,7 @@ FAILURES = {
         "Host key verification failed.\n"
         + boxed("ORTE was unable to reliably start one or more daemons.")
     ),
+    "no-cross-memory-attach": "[g1:00811] Read -1, expected 65536, errno = 1\n" * 90 + TIME_LIMIT,
     "open-mpi-slots": boxed("There are not enough slots available in the system to satisfy the 8"),
     "pmix-store": (
         "[g1:00811] PMIX ERROR: ERROR in file gds_ds12_lock_pthread.c at line 168\n"
@@ -427,6 +429,11 @@ def test_a_library_s_warning_is_not_the_cause_of_a_much_later_time_out_or_an_ear
         assert [each.id for each in diagnose(watchdog() + later + SRUN)] == ["nccl-timeout"]
 
 
+def test_an_unknown_error_just_before_a_time_out_is_shown_beside_it():
+    found = diagnose("ERROR: the reader has stopped\n" + TIMED_OUT)
+    assert [each.id for each in found] == ["nccl-timeout", "unknown-error"]
+
+
 def test_nccl_s_general_error_shows_its_last_warning():
     [finding] = diagnose(nccl_error("Proxy append mismatch") + torchrun())
     assert finding.title.startswith("NCCL failed: Proxy append mismatch (rank 0")
@@ -465,6 +472,7 @@ def test_a_step_that_srun_got_in_the_end_is_no_finding():
         "lmdb.CorruptedError: data.mdb: page not found",
         "OSError: [Errno 5] Input/output error",
         "AssertionError",
+        "[g1:3]AttributeError: 'list' object has no attribute 'sum'",
         "free(): invalid pointer",
     ],
 )
@@ -497,6 +505,7 @@ def test_an_error_that_no_rule_knows_is_never_passed_over(line):
         "{'loss': 0.3, 'error': 0.1, 'on_error': 'raise'}",
         "  log_level: error",
         "error_file: <N/A>",
+        "Clang version: Could not collect",
         "+ export TRANSFORMERS_VERBOSITY=error LOGLEVEL=ERROR",
         "#SBATCH --error=job.err",
         "12 passed, 0 failed in 3 s",

@@ -20,7 +20,7 @@ _LABEL = re.compile(
       | \ *(?P<task>\d{1,7}):(?:\ |$)                     # srun -l
     )?
     (?:[\w.-]+:\ (?=\[(?:rank|default)\d))?                # pdsh, as under DeepSpeed
-    (?:\[default\d+\]:)?                                  # torchrun --tee, with the local rank
+    (?:\[(?:default|[\w.-]+:)\d+\]:)?                     # torchrun --tee, with the local rank
     (?:\[rank(?P<torch>\d{1,7})\]:\ ?)?
     """,
     re.VERBOSE,

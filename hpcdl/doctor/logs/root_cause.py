@@ -109,6 +109,9 @@ def _is_worth_showing(event: Event, root: Event | None) -> bool:
         return not (root and root.kind is Kind.STALL)
     if root is None:
         return event.kind in _UNEXPLAINED
+    if event.kind is Kind.ERROR:
+        is_before = event.log is not root.log or event.line < root.line
+        return is_before and event.lines_until(root) < root.matcher.rule.symptom_lines
     is_open = root.is_symptom or root.kind in (Kind.EXCEPTION, Kind.CRASH, Kind.STALL, *_SECONDARY)
     return is_open and event.kind is Kind.SUSPECT and event.lines_until(root) >= 0
 

@@ -17,7 +17,7 @@ _CLEAN_UP_ERRORS = ("OSError", "FileNotFoundError")
 _PATIENCE_LINES = 2000
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+)')
 _LIBRARY = re.compile(
-    r"/(?:site|dist)-packages/|/lib/python3[.\d]*/|^<frozen "
+    r"/(?:site|dist)-packages/|/lib/python3[.\d]*/|^<frozen |/bin/[\w-]+$"
     r"|/hpcdl/(?:common|system|control|runtime|torch|tensorflow|tensorflow_ops|keras|mxnet|elastic|compat)/"
 )
 _EXCEPTION = re.compile(r"(?:[A-Za-z_][\w<>]*\.)*(?P<name>_?[A-Za-z]\w*)(?:: |:?$)")
