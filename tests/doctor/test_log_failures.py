@@ -130,6 +130,7 @@ FAILURES = {
     "transfer-unanswered: while other ranks go on": (
         TRAINING + warn(COMPLETION.format(12)) + steps(900) + TIMED_OUT
     ),
+    "transfer-unanswered: the job still hangs": warn(COMPLETION.format(12)) + steps(900),
     "transfer-unanswered: only torch quotes it": (
         TRAINING + nccl_error(COMPLETION.format(12), "Remote") + PEER_GONE + torchrun()
     ),

@@ -35,6 +35,7 @@ FORMS = {
     "bars between": LOG.replace(b"\n[2]", b"\n" + (b"\r" + BAR) * 9 + b"\r[2]"),
     "bars in front": LOG.replace(b"\n[2]", b"\n\r" + BAR + b"[2]"),
     "stray bytes": LOG.replace(b"Trace", b"\xff\x00\x00Tr\xc3ace").replace(b"Value", b"\x9bValue"),
+    "no-break spaces": LOG.replace(b" ", "\xa0".encode()),
     "no last newline": LOG[:-1],
     "utf-16": LOG.decode().encode("utf-16"),
     "gzip": gzip.compress(LOG[:999]) + gzip.compress(LOG[999:]),

@@ -84,7 +84,8 @@ def _decompressed(name: str, stream: io.BufferedReader) -> io.BufferedIOBase:
 
 def _cleaned(block: bytes) -> bytes:
     if not block.isascii():
-        block = block.decode(errors="ignore").replace("\ufeff", "").encode()
+        # A log that was copied from a web page has no-break spaces.
+        block = block.decode(errors="ignore").replace("\ufeff", "").replace("\xa0", " ").encode()
     if b"\x1b" in block:
         block = _ESCAPE.sub(b"", block).replace(b"\x1b", b"")
     if b"\r" in block:

@@ -138,12 +138,12 @@ def _not_survived(errors: list[Event], proofs: list[Event]) -> list[Event]:
 
 def _leads_to(error: Event, later: Event | None) -> bool:
     is_known = error.kind is Kind.CAUSE
+    if error.matcher.rule.fatal and (not later or later.is_symptom or later.kind not in _ERRORS):
+        return True
     if later is None:
         # A program that survives an error, as in a search for the batch size, only quotes it.
         may_be_fatal = is_known and (error.ends_traceback or error.ranks)
         return error.lines_after <= (_NEAR_LINES if may_be_fatal else _MESSAGE_LINES)
-    if error.matcher.rule.fatal and (later.is_symptom or later.kind not in _ERRORS):
-        return True
     if is_known and error.lines_until(later) <= later.matcher.rule.symptom_lines:
         return True
     on_another_rank = error.ranks and later.ranks and error.ranks.isdisjoint(later.ranks)
