@@ -26,6 +26,7 @@ FAILURE = traceback("ValueError: empty batch", "[2] ") + "srun: error: n2: task 
 LOG = (steps(3000) + FAILURE).encode()
 BAR = " 50%|█████     | 5/10 [00:01<00:01,  4.20it/s, loss=0.3]".encode()
 FORMS = {
+    "cr": LOG.replace(b"\n", b"\r"),
     "crlf": LOG.replace(b"\n", b"\r\n"),
     "crlf through two terminals": LOG.replace(b"\n", b"\r\r\n"),
     "colour": LOG.replace(b"ValueError", b"\x1b[1;35mValueError\x1b[0m").replace(
@@ -34,6 +35,7 @@ FORMS = {
     "bars between": LOG.replace(b"\n[2]", b"\n" + (b"\r" + BAR) * 9 + b"\r[2]"),
     "bars in front": LOG.replace(b"\n[2]", b"\n\r" + BAR + b"[2]"),
     "stray bytes": LOG.replace(b"Trace", b"\xff\x00\x00Tr\xc3ace").replace(b"Value", b"\x9bValue"),
+    "no-break spaces": LOG.replace(b" ", "\xa0".encode()),
     "no last newline": LOG[:-1],
     "utf-16": LOG.decode().encode("utf-16"),
     "gzip": gzip.compress(LOG[:999]) + gzip.compress(LOG[999:]),

@@ -19,7 +19,8 @@ _LABEL = re.compile(
       | \[(?P<plain>\d{1,7})\](?:\ |$)                    # hpcdl run, mpiexec -l
       | \ *(?P<task>\d{1,7}):(?:\ |$)                     # srun -l
     )?
-    (?:\[default\d+\]:)?                                  # torchrun --tee, with the local rank
+    (?:[\w.-]+:\ (?=\[(?:rank|default)\d))?                # pdsh, as under DeepSpeed
+    (?:\[(?:default|[\w.-]+:)\d+\]:)?                     # torchrun --tee, with the local rank
     (?:\[rank(?P<torch>\d{1,7})\]:\ ?)?
     """,
     re.VERBOSE,
