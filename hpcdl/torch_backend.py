@@ -14,7 +14,7 @@ import traceback
 import warnings
 from typing import Any, Callable
 
-from hpcdl import watch
+from hpcdl.watch import FILE_VARIABLE, KEY_VARIABLE
 
 NAME = "hpcdl"
 _FOR_EVER_SECONDS = 1 << 30
@@ -37,7 +37,7 @@ class _Plugins(dict[str, Any]):
 def register() -> None:
     """Lets `init_process_group("hpcdl")` work. Calling it again does nothing."""
     try:
-        if os.environ.get(watch.FILE_VARIABLE) or os.environ.get(watch.KEY_VARIABLE):
+        if os.environ.get(FILE_VARIABLE) or os.environ.get(KEY_VARIABLE):
             importlib.import_module("hpcdl.watch.rank").start()
         import torch.distributed as dist
 

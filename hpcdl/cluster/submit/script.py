@@ -10,11 +10,12 @@ from pathlib import Path
 
 import jinja2
 
-from hpcdl import __version__, watch
+from hpcdl import __version__
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.submit.job import Job
 from hpcdl.cluster.templates import render
 from hpcdl.common import settings
+from hpcdl.watch import command_of
 
 _PARTS = ("directives", "setup", "launch")
 
@@ -29,7 +30,7 @@ def batch_script(job: Job) -> bytes:
         "launcher": job.launcher,
         "version": __version__,
         "python": sys.executable,
-        "watch_server": watch.command_of("server"),
+        "watch_server": command_of("server"),
         "is_watched": stall_seconds is not None,
         "stall_seconds": stall_seconds,
         "first_set": _first_set,

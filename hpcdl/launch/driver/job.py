@@ -19,7 +19,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from hpcdl import watch
 from hpcdl.common import settings
 from hpcdl.common.wording import name_ranks
 from hpcdl.control import messages
@@ -34,6 +33,7 @@ from hpcdl.launch.output.console import STDERR, STDOUT, Console
 from hpcdl.launch.output.printer import Printer
 from hpcdl.launch.output.streams import ErrorStream, Stream
 from hpcdl.launch.output.style import OutputStyle
+from hpcdl.watch import FILE_VARIABLE, KEY_VARIABLE
 from hpcdl.watch.server import Server
 
 # After a failure: for ranks to notice it, and then for those that it involves to finish exiting.
@@ -192,11 +192,11 @@ class Driver(abc.ABC, Generic[Link]):
         """Starts what reports torch's own stalls, unless the batch script around this has."""
         environment = self._plan.environment
         seconds = settings.watched_stall_seconds(environment)
-        if seconds and not environment.get(watch.FILE_VARIABLE):
+        if seconds and not environment.get(FILE_VARIABLE):
             host = None if all(map(is_this_machine, hosts)) else socket.gethostname()
             with contextlib.suppress(OSError):  # the job goes on unwatched
                 self._server = Server(host, self._printer.say, seconds)
-        return {watch.KEY_VARIABLE: self._server.key} if self._server else {}
+        return {KEY_VARIABLE: self._server.key} if self._server else {}
 
     def _open_streams(self, number: int, size: int) -> None:
         console, style = self._console, self._plan.style
