@@ -10,6 +10,7 @@ KINDS: list[str]
 BLOCKING: int
 PROMPT: int
 AWAITED: int
+ANY_RANK: int
 SIMD: str
 COMPILER: str
 SITE_MPI_HOME: str
@@ -103,6 +104,8 @@ class Handle:
     def hand_over_gpu_tensors(self) -> object: ...
     def take_result(self, index: int, /) -> tuple[Buffer, int]: ...
     def received_splits(self) -> list[int]: ...
+    def peer(self) -> int:
+        """Of a message. After a receive from any rank, the one that sent."""
     def last_joined(self) -> int: ...
 
 class Engine:
@@ -125,7 +128,7 @@ class Engine:
     ) -> None: ...
     def submit(
         self,
-        queue: CollectiveQueue,
+        queue: CollectiveQueue | tuple[CollectiveQueue, float],
         kind: int,
         urgency: int,
         name: str | None,
@@ -140,10 +143,14 @@ class Engine:
         on_done: Callable[[], object] | None,
         /,
     ) -> Handle:
-        """A blocking call returns None, unless the handle holds a result."""
+        """A blocking call returns None, unless the handle holds a result.
+
+        Seconds beside the queue are this operation's timeout.
+        """
     def conflicts_with(self, layout: Layout, writes: bool, /) -> list[int]:
         """The serials of the uncollected operations that would make `submit` refuse."""
     def add_set(self, ranks: Sequence[int], timeout_seconds: float = 0) -> CollectiveQueue: ...
+    def set_timeout(self, queue: CollectiveQueue, seconds: float, /) -> None: ...
     def remove_set(self, queue: CollectiveQueue, /) -> None: ...
     def wait_or_give_way(self, handles: Sequence[Handle], /) -> bool:
         """Returns True once one of them is done, or False if waiting would deadlock."""

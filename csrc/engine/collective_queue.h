@@ -21,6 +21,7 @@ class CollectiveQueue final : public OperationQueue {
 
   uint64_t key() const { return key_; }
   Clock::duration timeout() const { return timeout_; }
+  void set_timeout(Clock::duration timeout) { timeout_ = timeout; }
   const std::vector<int>& ranks() const { return communicator_.layout().ranks; }
 
   // Whether one of the sorted `ranks` is blocked on something that this rank has not submitted.
@@ -54,7 +55,7 @@ class CollectiveQueue final : public OperationQueue {
 
   const uint64_t key_;
   const int tag_;
-  const Clock::duration timeout_;
+  std::atomic<Clock::duration> timeout_;
   Membership::Steps& steps_;
   std::atomic<GpuRoute> gpu_route_{GpuRoute::Auto};
   std::atomic<uint64_t> summoned_until_{0};

@@ -69,17 +69,16 @@ Engine::Engine(EngineOptions options)
 
 std::optional<RankStatus> Engine::answer_status_query(const StallWatch::Question& question) {
   const bool is_message = question.match_key.empty();
-  if (is_message && question.peer != context_->options.rank) return std::nullopt;
   RankStatus answer;
   // Under the lock throughout: the side channel's thread must never be a queue's last owner.
   const std::lock_guard lock(sets_mutex_);
   std::vector<OperationQueue*> queues{messages_.get()};
-  bool is_needed = is_message;
+  bool is_needed = is_message && question.peer == context_->options.rank;
   for (const ProcessSet& set : sets_and_pairs()) {
     queues.push_back(set.get());
-    if (is_message || set->key() != question.set_key) continue;
-    is_needed = true;
-    if (set->has_pending(question.match_key)) answer.verdict = Verdict::Arrived;
+    if (set->key() != question.set_key) continue;
+    is_needed |= !is_message || question.peer == kAnyRank;
+    if (!is_message && set->has_pending(question.match_key)) answer.verdict = Verdict::Arrived;
   }
   if (!is_needed) return std::nullopt;
   if (answer.verdict == Verdict::Arrived) return answer;
@@ -169,6 +168,11 @@ void Engine::remove_set(const ProcessSet& set, const Interrupt& interrupt) {
   sets_.erase(std::remove(sets_.begin(), sets_.end(), set), sets_.end());
 }
 
+void Engine::set_timeout(const ProcessSet& set, Clock::duration timeout) {
+  longest_timeout_ = std::max(longest_timeout_.load(), timeout);
+  set->set_timeout(timeout);
+}
+
 void Engine::wait_for_gpu(Stream stream, const Interrupt& interrupt) {
   if (!context_->gpu()) return;
   Gpu& gpu = *context_->gpu()->gpu;
@@ -195,7 +199,10 @@ Handle Engine::submit(const ProcessSet& set, OperationPtr operation, Urgency urg
     }
   }
   operation->set_key = set->key();
-  operation->timeouts = {set->timeout(), longest_timeout_};
+  Timeouts& timeouts = operation->timeouts;
+  timeouts.is_of_call = timeouts.own != Clock::duration::zero();
+  if (!timeouts.is_of_call) timeouts.own = set->timeout();
+  timeouts.longest = longest_timeout_;
   Handle handle{set, std::move(operation)};
   if (is_message(handle.operation->kind)) handle.queue = messages_;
   handle.queue->submit(handle.operation, urgency);

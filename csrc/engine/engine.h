@@ -34,6 +34,9 @@ class Engine {
                      Clock::duration timeout = {});
   void remove_set(const ProcessSet& set, const Interrupt& interrupt = {});
 
+  // For the operations that this rank submits from now on, unless they have one of their own.
+  void set_timeout(const ProcessSet& set, Clock::duration timeout);
+
   // Until the work on that stream and on hpcdl's own has ended.
   void wait_for_gpu(Stream stream, const Interrupt& interrupt);
 

@@ -12,7 +12,7 @@ OperationPtr as_alltoall(const OperationPtr& message, int me) {
   const Tensor& given = message->tensors[0];
   const auto bytes = static_cast<int64_t>(given.bytes());
   const bool sends = message->kind == Kind::Send;
-  const size_t other = me < message->peer ? 1 : 0;
+  const size_t other = me < message->current_peer() ? 1 : 0;
   auto operation = std::make_shared<Operation>();
   operation->kind = Kind::Alltoall;
   operation->message = message;
@@ -44,6 +44,28 @@ void MessageQueue::check() {
   for (const auto& [rank, peer] : peers_) {
     if (peer.is_busy()) context_->require(pair_key(rank), {rank});
   }
+  const auto is_gone = [&](int rank) {
+    return context_->membership->obstacle(pair_key(rank), {rank}).has_value();
+  };
+  for (const auto& [channel, receives] : held_) {
+    for (const OperationPtr& receive : receives) {
+      const std::vector<int>& senders = receive->possible_senders;
+      if (senders.empty()) {
+        context_->require(pair_key(receive->peer), {receive->peer});
+      } else if (std::all_of(senders.begin(), senders.end(), is_gone)) {
+        context_->require(pair_key(senders[0]), {senders[0]});
+      }
+    }
+  }
+}
+
+std::vector<int> MessageQueue::ranks_needed(const Operation& message) const {
+  if (const int peer = message.current_peer(); peer != kAnyRank) return {peer};
+  std::vector<int> ranks;
+  for (const int rank : message.possible_senders) {
+    if (!context_->membership->has_left(rank)) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 void MessageQueue::advance(Waiter& waiter) {
@@ -72,8 +94,13 @@ void MessageQueue::advance(Waiter& waiter) {
   }
   finish(finished_);
   finished_.clear();
-  if (!has_submissions()) return;
-  for (const OperationPtr& operation : take_submissions()) begin(waiter, operation);
+  if (has_submissions()) {
+    for (const OperationPtr& operation : take_submissions()) {
+      operation->kind == Kind::Send ? begin_send(waiter, operation)
+                                    : begin_receive(waiter, operation);
+    }
+  }
+  request_held();
 }
 
 void MessageQueue::copy_on_gpu(Waiter& waiter, const Operation& operation, const char* source,
@@ -93,9 +120,9 @@ std::vector<ProcessSet> MessageQueue::pairs() {
   return all;
 }
 
-ProcessSet MessageQueue::pair_for(Waiter& waiter, const Operation& operation) {
-  const int me = context_->options.rank, peer = operation.peer;
-  const bool goes_up = (operation.kind == Kind::Send) == (me < peer);
+ProcessSet MessageQueue::pair_for(Waiter& waiter, int peer, bool sends) {
+  const int me = context_->options.rank;
+  const bool goes_up = sends == (me < peer);
   const uint64_t key = pair_key(peer) | uint64_t{1} << 62 | uint64_t{goes_up} << 31;
   if (const auto known = pairs_.find(key); known != pairs_.end()) return known->second;
 
@@ -117,7 +144,7 @@ void MessageQueue::move_data(Waiter& waiter, int rank, Message& message, const E
   const bool sends = operation.kind == Kind::Send;
   if (operation.failure || tensor.bytes() == 0) return;
   if (operation.gpu && theirs.is_on_gpu) {
-    const ProcessSet pair = pair_for(waiter, operation);
+    const ProcessSet pair = pair_for(waiter, rank, sends);
     message.between_gpus = as_alltoall(message.operation, context_->options.rank);
     message.between_gpus->set_key = pair->key();
     message.between_gpus->on_done = [&doorbell = context_->doorbell](Operation&) {
@@ -134,27 +161,94 @@ void MessageQueue::move_data(Waiter& waiter, int rank, Message& message, const E
             : router.receive(rank, kReplyTag, staged ? staged : tensor.output, tensor.bytes());
 }
 
-void MessageQueue::begin(Waiter& waiter, const OperationPtr& operation) {
+MessageQueue::Peer& MessageQueue::meet(int rank) {
+  const auto [entry, is_new] = peers_.try_emplace(rank);
+  if (is_new) context_->membership->steps_of(pair_key(rank));
+  return entry->second;
+}
+
+MessageQueue::Envelope MessageQueue::envelope_of(const Operation& operation) {
+  const Tensor& tensor = operation.tensors[0];
+  return {operation.set_key, operation.tag, tensor.elements(), static_cast<uint32_t>(tensor.dtype),
+          tensor.is_on_gpu()};
+}
+
+void MessageQueue::begin_send(Waiter& waiter, const OperationPtr& operation) {
   const int rank = operation->peer;
-  const Tensor& tensor = operation->tensors[0];
-  const Envelope envelope{operation->set_key, operation->tag, tensor.elements(),
-                          static_cast<uint32_t>(tensor.dtype), tensor.is_on_gpu()};
-  context_->membership->steps_of(pair_key(rank));
-  Peer& peer = peers_[rank];
-  if (operation->kind == Kind::Send) {
-    peer.sends[envelope.channel()].push_back({operation, envelope});
-    return answer_requests(waiter, rank, peer, envelope.channel());
+  const Envelope envelope = envelope_of(*operation);
+  Peer& peer = meet(rank);
+  Message& message = peer.sends[envelope.channel()].emplace_back(Message{operation, envelope});
+  answer_requests(waiter, rank, peer, envelope.channel());
+  if (hear(rank, peer)) answer(waiter, rank, peer);
+  if (message.envelope_sent) return;
+  message.offer = envelope;
+  message.offer.is_offer = true;
+  message.offer_sent = context_->router.send(
+      rank, kReplyTag, reinterpret_cast<char*>(&message.offer), sizeof(Envelope));
+}
+
+void MessageQueue::begin_receive(Waiter& waiter, const OperationPtr& operation) {
+  const Channel channel{operation->set_key, operation->tag};
+  if (operation->peer != kAnyRank) {
+    meet(operation->peer);
+    if (!held_.count(channel)) return request(operation);
   }
-  Message& message = peer.receives[envelope.channel()].emplace_back(Message{operation, envelope});
+  held_[channel].push_back(operation);
+  // All are heard before one is chosen, or a busy sender could starve the rest.
+  for (const int rank : operation->possible_senders) {
+    Peer& peer = meet(rank);
+    ++peer.wanted_offers;
+    if (hear(rank, peer)) answer(waiter, rank, peer);
+  }
+}
+
+void MessageQueue::request(const OperationPtr& receive) {
+  const int rank = receive->current_peer();
+  const Envelope envelope = envelope_of(*receive);
+  Message& message =
+      peers_.at(rank).receives[envelope.channel()].emplace_back(Message{receive, envelope});
   message.envelope_sent = context_->router.send(
       rank, kRequestTag, reinterpret_cast<char*>(&message.envelope), sizeof(Envelope));
 }
 
-std::optional<MessageQueue::Envelope> MessageQueue::listen(int rank, int tag, Listener& listener) {
+// Takes the oldest offer that no request is on its way to.
+bool MessageQueue::choose_sender(Operation& receive) {
+  const Channel channel{receive.set_key, receive.tag};
+  std::optional<std::pair<uint64_t, int>> oldest;
+  for (const int rank : receive.possible_senders) {
+    const Peer& peer = peers_.at(rank);
+    const auto offers = peer.offers.find(channel);
+    if (offers == peer.offers.end()) continue;
+    const size_t asked = peer.receives.count(channel) ? peer.receives.at(channel).size() : 0;
+    if (offers->second.size() <= asked || context_->membership->has_left(rank)) continue;
+    const std::pair offer(offers->second[asked], rank);
+    if (!oldest || offer < *oldest) oldest = offer;
+  }
+  if (!oldest) return false;
+  receive.sender = oldest->second;
+  for (const int rank : receive.possible_senders) --peers_.at(rank).wanted_offers;
+  return true;
+}
+
+void MessageQueue::request_held() {
+  for (auto entry = held_.begin(); entry != held_.end();) {
+    std::deque<OperationPtr>& receives = entry->second;
+    while (!receives.empty() && (receives[0]->peer != kAnyRank || choose_sender(*receives[0]))) {
+      request(receives[0]);
+      receives.pop_front();
+    }
+    entry = receives.empty() ? held_.erase(entry) : std::next(entry);
+  }
+}
+
+std::optional<MessageQueue::Envelope> MessageQueue::listen(int rank, int tag, Listener& listener,
+                                                           bool is_due) {
   if (!listener.arrival) {
-    listener.arrival = context_->router.receive(
-        rank, tag, reinterpret_cast<char*>(&listener.envelope), sizeof(Envelope));
-    context_->router.poll();
+    Router& router = context_->router;
+    char* const room = reinterpret_cast<char*>(&listener.envelope);
+    listener.arrival = is_due ? router.receive(rank, tag, room, sizeof(Envelope))
+                              : router.listen(rank, tag, room, sizeof(Envelope));
+    router.poll();
   }
   if (!listener.arrival->done()) return std::nullopt;
   listener.arrival = nullptr;
@@ -179,7 +273,8 @@ MessageQueue::Message& MessageQueue::match(Peer& peer, std::map<Channel, Message
   };
   operation.failure.emplace(Failure::Type::Mismatch, "Mismatched tensors for " + operation.label() +
                                                          ": " + gave(context_->options.rank, mine) +
-                                                         "; " + gave(operation.peer, theirs));
+                                                         "; " +
+                                                         gave(operation.current_peer(), theirs));
   return message;
 }
 
@@ -199,8 +294,9 @@ void MessageQueue::answer_requests(Waiter& waiter, int rank, Peer& peer, Channel
 
 bool MessageQueue::hear(int rank, Peer& peer) {
   if (!peer.request && !peer.sends.empty())
-    peer.request = listen(rank, kRequestTag, peer.for_request);
-  if (!peer.reply && !peer.receives.empty()) peer.reply = listen(rank, kReplyTag, peer.for_reply);
+    peer.request = listen(rank, kRequestTag, peer.for_request, true);
+  if (!peer.reply && (!peer.receives.empty() || peer.wanted_offers > 0))
+    peer.reply = listen(rank, kReplyTag, peer.for_reply, !peer.receives.empty());
   return peer.request || peer.reply;
 }
 
@@ -211,9 +307,17 @@ void MessageQueue::answer(Waiter& waiter, int rank, Peer& peer) {
       peer.requests[request->channel()].push_back(*request);
       answer_requests(waiter, rank, peer, request->channel());
     }
-    if (const auto reply = std::exchange(peer.reply, std::nullopt)) {
-      move_data(waiter, rank, match(peer, peer.receives, *reply), *reply);
+    const auto reply = std::exchange(peer.reply, std::nullopt);
+    if (!reply) continue;
+    if (reply->is_offer) {
+      peer.offers[reply->channel()].push_back(offers_heard_++);
+      continue;
     }
+    if (const auto offers = peer.offers.find(reply->channel()); offers != peer.offers.end()) {
+      offers->second.pop_front();
+      if (offers->second.empty()) peer.offers.erase(offers);
+    }
+    move_data(waiter, rank, match(peer, peer.receives, *reply), *reply);
   }
 }
 
@@ -221,6 +325,7 @@ bool MessageQueue::collect(int rank, Peer& peer) {
   bool moved = false;
   peer.moving.remove_if([&](const Message& message) {
     if (!message.envelope_sent->done()) return false;
+    if (message.offer_sent && !message.offer_sent->done()) return false;
     if (message.data_moved && !message.data_moved->done()) return false;
     if (const OperationPtr& carrier = message.between_gpus) {
       if (!carrier->done) return false;

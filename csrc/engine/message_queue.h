@@ -2,6 +2,9 @@
 // the same set and tag, and the data follows the answer. So messages overtake each other only
 // across tags, nothing is buffered, and both sides see a mismatch.
 //
+// A send that finds no request is offered to the receiver. A receive from any rank waits for an
+// offer, and then asks that rank as any other receive does, so no request is ever taken back.
+//
 // Between two GPUs the data is an alltoall on a process set of just the two, one for each
 // direction, and so takes the route of any collective. Between a GPU and a CPU it travels as a copy
 // in host memory.
@@ -32,7 +35,8 @@ class MessageQueue final : public OperationQueue {
     int64_t tag;
     uint64_t elements;
     uint32_t dtype;
-    uint32_t is_on_gpu;
+    uint16_t is_on_gpu;
+    uint16_t is_offer = false;
 
     Channel channel() const { return {set_key, tag}; }
   };
@@ -40,7 +44,8 @@ class MessageQueue final : public OperationQueue {
   struct Message {
     OperationPtr operation;
     Envelope envelope;
-    TransferPtr envelope_sent{}, data_moved{};
+    Envelope offer{};
+    TransferPtr offer_sent{}, envelope_sent{}, data_moved{};
     OperationPtr between_gpus{};
     int64_t matched = kNoTime;
   };
@@ -54,6 +59,9 @@ class MessageQueue final : public OperationQueue {
   struct Peer {
     std::map<Channel, Messages> sends, receives;  // not yet matched
     std::map<Channel, std::deque<Envelope>> requests;
+    // When each was heard. Offers come the way of replies, and the oldest ends with each reply.
+    std::map<Channel, std::deque<uint64_t>> offers;
+    size_t wanted_offers = 0;  // by receives from any rank
     Listener for_request, for_reply;
     std::optional<Envelope> request, reply;  // heard, and not yet answered
     Messages moving;
@@ -63,16 +71,22 @@ class MessageQueue final : public OperationQueue {
 
   void advance(Waiter& waiter) override;
   void check() override;
-  std::vector<int> ranks_needed(const Operation& message) const override { return {message.peer}; }
+  std::vector<int> ranks_needed(const Operation& message) const override;
 
   void copy_on_gpu(Waiter& waiter, const Operation& operation, const char* source, char* target);
-  ProcessSet pair_for(Waiter& waiter, const Operation& operation);
+  ProcessSet pair_for(Waiter& waiter, int peer, bool sends);
   void move_data(Waiter& waiter, int rank, Message& message, const Envelope& theirs);
-  void begin(Waiter& waiter, const OperationPtr& operation);
+  Peer& meet(int rank);
+  static Envelope envelope_of(const Operation& operation);
+  void begin_send(Waiter& waiter, const OperationPtr& operation);
+  void begin_receive(Waiter& waiter, const OperationPtr& operation);
+  void request(const OperationPtr& receive);
+  bool choose_sender(Operation& receive);
+  void request_held();
   bool hear(int rank, Peer& peer);
   void answer(Waiter& waiter, int rank, Peer& peer);
   bool collect(int rank, Peer& peer);
-  std::optional<Envelope> listen(int rank, int tag, Listener& listener);
+  std::optional<Envelope> listen(int rank, int tag, Listener& listener, bool is_due);
   void answer_requests(Waiter& waiter, int rank, Peer& peer, Channel channel);
   Message& match(Peer& peer, std::map<Channel, Messages>& waiting, const Envelope& theirs);
   uint64_t pair_key(int rank) const;
@@ -81,6 +95,9 @@ class MessageQueue final : public OperationQueue {
 
   // Only for the driver.
   std::map<int, Peer> peers_;
+  // Receives that have not asked yet: one from any rank, and all that were posted after it.
+  std::map<Channel, std::deque<OperationPtr>> held_;
+  uint64_t offers_heard_ = 0;
   std::vector<OperationPtr> finished_;
 };
 

@@ -26,7 +26,9 @@ void RecentOperations::describe(const Entry& entry, FixedText& text) {
   const Kind kind = entry.kind;
   const size_t name_bytes = entry.name_bytes;
   text << name_of(kind);
-  if (is_message(kind)) {
+  if (is_message(kind) && entry.peer == kAnyRank) {
+    text << " from any rank";
+  } else if (is_message(kind)) {
     text << (kind == Kind::Send ? " to rank " : " from rank ") << entry.peer.load();
   } else if (name_bytes > 0) {
     uint64_t words[kNameWords];

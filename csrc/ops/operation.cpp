@@ -82,8 +82,10 @@ std::string Operation::label() const {
   if (message) return message->label();
   const std::string what = name_of(kind);
   if (is_message(kind)) {
-    return what + (kind == Kind::Send ? " to rank " : " from rank ") + std::to_string(peer) +
-           " with tag " + std::to_string(tag);
+    const int rank = current_peer();
+    return what + (kind == Kind::Send ? " to " : " from ") +
+           (rank == kAnyRank ? "any rank" : "rank " + std::to_string(rank)) + " with tag " +
+           std::to_string(tag);
   }
   if (kind == Kind::Barrier || kind == Kind::Join) return what;
   return name ? what + " '" + *name + "'" : what + " #" + std::to_string(sequence) + " (unnamed)";
@@ -114,8 +116,12 @@ void validate(Operation& operation, const std::vector<int>& set_ranks, int my_ra
            operation.tensors.size())) {
     refuse(operation, "the splits do not give each tensor one root");
   }
-  if ((kind == Kind::Broadcast || is_message(kind)) &&
-      !std::binary_search(set_ranks.begin(), set_ranks.end(), operation.peer)) {
+  if (kind == Kind::Receive && operation.peer == kAnyRank) {
+    std::remove_copy(set_ranks.begin(), set_ranks.end(),
+                     std::back_inserter(operation.possible_senders), my_rank);
+    if (operation.possible_senders.empty()) refuse(operation, "there is no other rank to send");
+  } else if ((kind == Kind::Broadcast || is_message(kind)) &&
+             !std::binary_search(set_ranks.begin(), set_ranks.end(), operation.peer)) {
     refuse(operation, "rank " + std::to_string(operation.peer) +
                           " is not in the process set, which has " + ranks_text(set_ranks));
   }

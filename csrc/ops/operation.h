@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <climits>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -28,6 +29,9 @@ enum class Kind : uint8_t {
   Send,
   Receive,
 };
+
+// As the peer of a receive: whichever member of the set has a message.
+constexpr int kAnyRank = INT_MIN;
 
 inline bool is_message(Kind kind) { return kind == Kind::Send || kind == Kind::Receive; }
 
@@ -108,8 +112,9 @@ struct Failure : std::runtime_error {
 
 // The timeouts that the program has given. Zero stands for none.
 struct Timeouts {
-  Clock::duration own{};      // of the operation's process set
+  Clock::duration own{};      // of the call, or else of its process set
   Clock::duration longest{};  // of any set: a program that expects such waits may wait anywhere
+  bool is_of_call = false;
 
   // For one of hpcdl's own limits, where zero stands for never.
   Clock::duration stretch(Clock::duration limit) const {
@@ -147,6 +152,7 @@ struct Operation {
   std::atomic<bool> done{false};
   std::optional<Failure> failure;
   std::vector<int64_t> received_splits;
+  std::atomic<int> sender{kAnyRank};  // of a receive from any rank, once chosen
   int last_joined = -1;
   size_t joined_ranks = 0;  // that took part through join()
 
@@ -155,8 +161,9 @@ struct Operation {
   std::atomic<Clock::time_point> awaited_since{Clock::time_point::max()};
   Timeouts timeouts;
   uint64_t set_key = 0;
-  uint64_t sequence = 0;  // numbers the unnamed operations of a set
-  int64_t joined_at = 0;  // by the wall clock
+  std::vector<int> possible_senders;  // of a receive from any rank
+  uint64_t sequence = 0;              // numbers the unnamed operations of a set
+  int64_t joined_at = 0;              // by the wall clock
   bool holds_name = false;
   bool reported_stuck = false;
   bool is_awaited_at_once = false;  // and so likely to be matched in its first round
@@ -177,6 +184,8 @@ struct Operation {
     return start;
   }
 
+  int current_peer() const { return peer == kAnyRank ? sender.load() : peer; }
+
   bool has_many_roots() const { return kind == Kind::Broadcast && !splits.empty(); }
 
   // For messages, such as "allreduce 'loss'".
@@ -188,7 +197,7 @@ using OperationPtr = std::shared_ptr<Operation>;
 [[noreturn]] void refuse(const Operation& operation, const std::string& reason);
 
 // Throws std::invalid_argument unless the operation makes sense for `my_rank` on this set.
-// Fills in the even splits of an alltoall that has none.
+// Fills in the even splits of an alltoall that has none, and a receive's possible senders.
 void validate(Operation& operation, const std::vector<int>& set_ranks, int my_rank);
 
 }  // namespace hpcdl

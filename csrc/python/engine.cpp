@@ -130,6 +130,7 @@ void bind_engine(py::module_& module) {
            })
       .def("received_splits",
            [](const PythonHandle& self) { return self.handle.operation->received_splits; })
+      .def("peer", [](const PythonHandle& self) { return self.handle.operation->current_peer(); })
       .def("last_joined",
            [](const PythonHandle& self) { return self.handle.operation->last_joined; });
 
@@ -143,14 +144,15 @@ void bind_engine(py::module_& module) {
       .def(
           "add_set",
           [](Engine& engine, const std::vector<int>& ranks, double timeout_seconds) {
-            const auto timeout =
-                std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(timeout_seconds));
+            const auto timeout = duration_from(timeout_seconds);
             ProcessSet set;
             run_interruptibly(
                 [&](const Interrupt& stop) { set = engine.add_set(ranks, stop, timeout); });
             return set;
           },
           py::arg("ranks"), py::arg("timeout_seconds") = 0)
+      .def("set_timeout", [](Engine& engine, const ProcessSet& set,
+                             double seconds) { engine.set_timeout(set, duration_from(seconds)); })
       .def("conflicts_with",
            [](Engine& engine, const py::object& layout, bool writes) {
              std::vector<uint64_t> serials;

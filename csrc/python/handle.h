@@ -7,6 +7,10 @@ namespace hpcdl::python {
 // From (address, bytes of an element, shape, strides in bytes).
 Footprint footprint_from(py::handle layout);
 
+inline Clock::duration duration_from(double seconds) {
+  return std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
 std::function<void(Operation&)> callback_from(py::handle on_done);
 
 // A handle, and the Python objects whose memory its operation uses.

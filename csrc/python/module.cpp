@@ -78,6 +78,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("BLOCKING") = static_cast<int>(Urgency::Blocking);
   module.attr("AWAITED") = static_cast<int>(Urgency::Awaited);
   module.attr("PROMPT") = static_cast<int>(Urgency::Prompt);
+  module.attr("ANY_RANK") = kAnyRank;
   module.attr("SIMD") = simd_name();
   module.attr("COMPILER") = HPCDL_COMPILER;
   module.attr("GPU") = HPCDL_GPU;

@@ -128,9 +128,14 @@ struct Arguments {
 };
 
 py::object submit(Engine& engine, const Arguments& arguments) {
-  const auto set = arguments.queue.cast<ProcessSet>();
   const auto urgency = static_cast<Urgency>(integer_from(arguments.urgency));
   auto operation = std::make_shared<Operation>();
+  py::handle queue = arguments.queue;
+  if (PyTuple_Check(queue.ptr()) && PyTuple_GET_SIZE(queue.ptr()) == 2) {
+    operation->timeouts.own = duration_from(real_from(PyTuple_GET_ITEM(queue.ptr(), 1)));
+    queue = PyTuple_GET_ITEM(queue.ptr(), 0);
+  }
+  const auto set = queue.cast<ProcessSet>();
   operation->kind = static_cast<Kind>(integer_from(arguments.kind));
   operation->op = op_from(arguments.op);
   operation->name = name_from(arguments.name);

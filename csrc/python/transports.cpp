@@ -12,11 +12,15 @@ class PythonTransport final : public Transport {
   explicit PythonTransport(py::object transport) : transport_(share(std::move(transport))) {}
 
   TransferPtr send(int peer, int tag, const char* data, size_t bytes) override {
-    return post("send", peer, tag, const_cast<char*>(data), bytes, true);
+    return post(Purpose::Send, peer, tag, const_cast<char*>(data), bytes);
   }
 
   TransferPtr receive(int peer, int tag, char* data, size_t bytes) override {
-    return post("receive", peer, tag, data, bytes, false);
+    return post(Purpose::Receive, peer, tag, data, bytes);
+  }
+
+  TransferPtr listen(int peer, int tag, char* data, size_t bytes) override {
+    return post(Purpose::Listen, peer, tag, data, bytes);
   }
 
   bool poll() override {
@@ -44,6 +48,8 @@ class PythonTransport final : public Transport {
   bool has_stray_transfers() const override { return stray_; }
 
  private:
+  enum class Purpose { Send, Receive, Listen };
+
   // Written under the GIL.
   struct State {
     std::function<void()> wake = [] {};
@@ -56,13 +62,14 @@ class PythonTransport final : public Transport {
     }
   };
 
-  TransferPtr post(const char* method, int peer, int tag, char* data, size_t bytes,
-                   bool read_only) {
+  TransferPtr post(Purpose purpose, int peer, int tag, char* data, size_t bytes) {
+    // If the network has failed, a peer that sends what is listened for will notice.
+    const bool sends = purpose == Purpose::Send, may_fail = purpose == Purpose::Listen;
     auto transfer = std::make_shared<Transfer>();
-    const auto done = [state = state_, transfer](const py::object& error) {
+    const auto done = [state = state_, transfer, may_fail](const py::object& error) {
       if (error.is_none()) {
         transfer->parts_left = 0;
-      } else {
+      } else if (!may_fail) {
         state->fail(py::str(error));
       }
       state->wake();
@@ -70,11 +77,11 @@ class PythonTransport final : public Transport {
     const py::gil_scoped_acquire gil;
     poll();
     try {
-      transport_->attr(method)(
-          peer, tag, py::memoryview::from_memory(data, static_cast<py::ssize_t>(bytes), read_only),
+      transport_->attr(sends ? "send" : "receive")(
+          peer, tag, py::memoryview::from_memory(data, static_cast<py::ssize_t>(bytes), sends),
           py::cpp_function(done, py::arg("error") = py::none()));
     } catch (const py::error_already_set& error) {
-      state_->fail(py::str(error.value()));
+      if (!may_fail) state_->fail(py::str(error.value()));
     }
     poll();
     return transfer;

@@ -21,7 +21,7 @@ uint64_t bytes_of(const Operation& operation) {
 void put_operation(std::string& description, const Operation& operation, Medium medium) {
   const Tensor* const first = operation.tensors.empty() ? nullptr : &operation.tensors[0];
   put(description,
-      TimelineOperation{operation.blocked_since, bytes_of(operation), operation.peer,
+      TimelineOperation{operation.blocked_since, bytes_of(operation), operation.current_peer(),
                         operation.kind, operation.op, first ? first->dtype : DType::UInt8, medium});
   put_text(description, operation.name ? std::string_view(*operation.name) : "");
   put_text(description, first ? std::string_view(reinterpret_cast<const char*>(first->shape.data()),

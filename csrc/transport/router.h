@@ -27,6 +27,11 @@ class Router final : public Transport {
     return on_network([&] { return network_->receive(peer, tag, data, bytes); });
   }
 
+  TransferPtr listen(int peer, int tag, char* data, size_t bytes) override {
+    if (local_index_[peer] >= 0) return local_.listen(local_index_[peer], tag, data, bytes);
+    return on_network([&] { return network_->listen(peer, tag, data, bytes); });
+  }
+
   bool takes_shorter_messages(int peer) const override {
     return local_index_[peer] < 0 && network_->takes_shorter_messages(peer);
   }

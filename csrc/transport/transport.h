@@ -56,6 +56,11 @@ class Transport {
   virtual TransferPtr send(int peer, int tag, const char* data, size_t bytes) = 0;
   virtual TransferPtr receive(int peer, int tag, char* data, size_t bytes) = 0;
 
+  // A receive that may never be answered. It stays undone if the peer hangs up, which is no error.
+  virtual TransferPtr listen(int peer, int tag, char* data, size_t bytes) {
+    return receive(peer, tag, data, bytes);
+  }
+
   // Whether a message from that peer may be shorter than the room that is given to receive it.
   virtual bool takes_shorter_messages(int /*peer*/) const { return false; }
 

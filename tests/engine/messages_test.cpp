@@ -68,4 +68,49 @@ TEST(both_ends_see_a_mismatched_message) {
   });
 }
 
+TEST(receives_from_any_rank_keep_each_senders_order) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    constexpr int kEach = 30;
+    std::vector<Call> sends;
+    for (int number = 0; number < kEach; ++number) {
+      for (int peer = 0; peer < me.size; ++peer) {
+        if (peer == me.rank) continue;
+        const Values message{static_cast<float>(me.rank), static_cast<float>(number)};
+        sends.push_back(me.start(with_peer({Kind::Send, message}, peer, 5)));
+      }
+    }
+    // Requests for a given rank cross its offers, and wait behind receives from any.
+    std::vector<int> next(me.size);
+    for (int left = kEach * (me.size - 1); left > 0;) {
+      std::vector<Call> receives;
+      const int named = (me.rank + 1 + left % 3) % me.size;
+      for (int index = 0; index < std::min(left, 3); ++index) {
+        const bool is_named = index == left % 4 && next[named] + 3 <= kEach;
+        receives.push_back(
+            me.start(with_peer({Kind::Receive, Values(2)}, is_named ? named : kAnyRank, 5)));
+      }
+      for (const Call& receive : receives) {
+        const Values got = receive.result();
+        const int sender = receive.operation->current_peer();
+        CHECK(got == Values{static_cast<float>(sender), static_cast<float>(next[sender]++)});
+        --left;
+      }
+    }
+    for (const Call& send : sends) send.result();
+  });
+}
+
+TEST(a_receive_from_any_rank_fails_once_all_have_left) {
+  run_on(four_rank_topologies(), [](Rank& me) {
+    if (me.rank == 3) {
+      while (!me.engine.context()->membership->has_left(1)) std::this_thread::yield();
+      me.run(with_peer({Kind::Send, {3}}, 0));
+    }
+    if (me.rank > 0) return me.engine.shutdown();
+    CHECK(me.run(with_peer({Kind::Receive, {0}}, kAnyRank)) == Values{3});
+    const Failure failure = THROWN(Failure, me.run(with_peer({Kind::Receive, {0}}, kAnyRank)));
+    CHECK_CONTAINS(failure.what(), "recv from any rank with tag 0 failed because rank 1");
+  });
+}
+
 }  // namespace hpcdl::testing

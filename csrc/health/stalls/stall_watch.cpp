@@ -139,7 +139,8 @@ std::string StallWatch::ending(const Operation& operation, bool is_fatal) const 
   };
   const Timeouts& timeouts = operation.timeouts;
   if (operation.timed_since()) {
-    return ends("after ", timeouts.own) + "; the group's timeout= changes that.";
+    return ends("after ", timeouts.own) + "; the " + (timeouts.is_of_call ? "call" : "group") +
+           "'s timeout= changes that.";
   }
   if (limits_.shutdown != Clock::duration::zero() && timeouts.own == Clock::duration::zero()) {
     return ends("after ", limits_.shutdown) +
@@ -191,7 +192,7 @@ void StallWatch::ask(Inquiry& inquiry, const Operation& operation, bool is_fatal
   put_text(message, subject);
   put(message, is_fatal, operation.set_key);
   put_text(message, is_message(operation.kind) ? "" : match_key(operation, operation.sequence));
-  put(message, operation.peer);
+  put(message, operation.current_peer());
   membership_.send(Topic::Stall, message);
 }
 

@@ -372,14 +372,17 @@ class Collectives(Generic[T]):
         return hand_out(self.operations.send(tensor, dst, tag, process_set, PROMPT))
 
     def recv(
-        self, tensor: T, src: int, tag: int = 0, process_set: ProcessSet = global_process_set
+        self, tensor: T, src: int | None, tag: int = 0, process_set: ProcessSet = global_process_set
     ) -> T:
-        """Fills `tensor` with the oldest message of the global rank `src` that has this tag."""
+        """Fills `tensor` with the oldest message of the global rank `src` that has this tag.
+
+        With `src=None`, any member of the set may be the sender.
+        """
         result: T = self.operations.recv(tensor, src, tag, process_set, BLOCKING)
         return result
 
     def recv_async(
-        self, tensor: T, src: int, tag: int = 0, process_set: ProcessSet = global_process_set
+        self, tensor: T, src: int | None, tag: int = 0, process_set: ProcessSet = global_process_set
     ) -> int:
         """`recv`, returning a handle."""
         return hand_out(self.operations.recv(tensor, src, tag, process_set, PROMPT))

@@ -394,14 +394,15 @@ class Operations(ABC, Generic[T]):
     def recv(
         self,
         tensor: T,
-        peer: int,
+        peer: int | None,
         tag: int,
         process_set: ProcessSet,
         urgency: int,
         on_done: Callback | None = None,
     ) -> Any:
+        sender = _core.ANY_RANK if peer is None else _whole_number("src", peer, 32)
         described, alive, finish = self._same_shape([tensor], True, True)
         return submit(
             RECV, process_set, urgency, None, described, alive, finish, on_done,
-            peer=_whole_number("src", peer, 32), tag=_whole_number("tag", tag, 64),
+            peer=sender, tag=_whole_number("tag", tag, 64),
         )  # fmt: skip

@@ -55,6 +55,21 @@ def add_group(ranks: list[int], timeout_seconds: float) -> ProcessSet:
     return process_set
 
 
+def set_timeout(process_set: ProcessSet, seconds: float) -> None:
+    """Replaces the one that `add_group` was given, for this rank's later calls."""
+    if process_set._queue is not None:
+        session.current().engine.set_timeout(process_set._queue, seconds)
+
+
+def with_timeout(process_set: ProcessSet, seconds: float) -> ProcessSet:
+    """Stands for the set in one call, which then has this timeout."""
+    limited = ProcessSet(process_set.ranks)
+    limited.process_set_id = process_set.process_set_id
+    if process_set._queue is not None:
+        limited._queue = process_set._queue, seconds  # type: ignore[assignment]
+    return limited
+
+
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Called by the ranks that added it. Returns False for the global or an unregistered set."""
     active = session.current()

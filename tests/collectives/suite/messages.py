@@ -40,6 +40,35 @@ def receives_posted_first_fill_in_order(world):
 
 
 @case(ranks=2, when=mutable)
+def a_receive_from_any_rank_keeps_its_place_in_line(world):
+    api = world.api
+    if world.rank == 0:
+        sources = [None, world.last, None, world.last]
+        handles = [api.recv_async(world.tensor([0]), source, 3) for source in sources]
+        api.barrier()
+        for turn in reversed(range(4)):
+            world.check(api.synchronize(handles[turn]), [turn])
+        return
+    api.barrier()
+    for turn in range(4 if world.rank == world.last else 0):
+        api.send(world.tensor([turn]), 0, 3)
+
+
+@case(ranks=2, when=mutable)
+def receives_from_any_rank_take_each_message_once(world):
+    peers = [rank for rank in world.ranks if rank != world.rank]
+    sent = [world.api.send_async(world.tensor([7]), peer, tag) for peer in peers for tag in (8, 9)]
+    sent += [world.api.send_async(world.tensor([world.rank]), peer, 4) for peer in peers]
+    world.check(receive(world, 1, peers[0], tag=4), [peers[0]])
+    senders = [int(world.front.values(receive(world, 1, None, tag=4))[0]) for _ in peers[1:]]
+    assert sorted(senders) == peers[1:], senders
+    for tag in [9, 8] * len(peers):
+        world.check(receive(world, 1, None, tag=tag), [7])
+    for handle in sent:
+        world.api.synchronize(handle)
+
+
+@case(ranks=2, when=mutable)
 def a_mismatch_raises_at_both_ends(world):
     for shape, dtype in [(4, "float32"), (3, "int32"), (0, "float32")]:
         both = ("rank 0 gave 3 x float32", f"rank {world.last} gave {shape} x {dtype}")
