@@ -14,7 +14,7 @@ from support.ranks import run_ranks
 
 CASES = Path(__file__).parent / "cases"
 AUTOLOADS = Version(importlib.metadata.version("torch")) >= Version("2.5")
-MODULES = ("collectives", "overlap", "mismatches", "training")
+MODULES = ("collectives", "contract", "overlap", "mismatches", "training")
 NAMES = [
     node.name
     for module in MODULES

@@ -115,6 +115,14 @@ def a_device_id_is_accepted():
     assert total == 2
 
 
+def a_split_group_receives_from_any_rank():
+    group, result = dist.split_group(split_ranks=[[0, 1]]), torch.zeros(3, 2).T
+    work = dist.irecv(result, group=group, tag=5)
+    dist.send(torch.full((2, 3), RANK + 1.0), 1 - RANK, group, 5)
+    work.synchronize()
+    assert work._source_rank() == 1 - RANK and (result == 2 - RANK).all()
+
+
 def a_barrier_waits_for_the_gpu():
     simulated_gpu.occupy(600_000, until="let go")
     threading.Timer(0.3, simulated_gpu.number, ["let go", 1]).start()
@@ -130,5 +138,6 @@ drift_is_reported_from_checksums_that_are_steps_old()
 if hvd.gpu_route() == "nccl":
     a_bucket_leaves_after_the_streams_that_made_its_gradients()
     a_device_id_is_accepted()
+    a_split_group_receives_from_any_rank()
     a_barrier_waits_for_the_gpu()
 report(hvd.gpu_route())

@@ -7,6 +7,7 @@ gets an error. Ranks in arguments are the group's.
 from __future__ import annotations
 
 import bisect
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -38,6 +39,7 @@ from hpcdl.runtime.ops.operations import (
     Sum,
     submit,
 )
+from hpcdl.runtime.ops.set_registry import with_timeout
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.distributed.work import Task
 from hpcdl.torch.sparse import start_sparse_allreduce
@@ -100,6 +102,11 @@ class Collectives:
         # A process set is always sorted, and a group need not be.
         self._set_order = sorted(range(self.size), key=members.__getitem__)
         self._is_sorted = members == process_set.ranks
+
+    def with_timeout(self, seconds: float) -> Collectives:
+        limited = copy.copy(self)
+        limited.process_set = with_timeout(self.process_set, seconds)
+        return limited
 
     def _direct(
         self,
@@ -356,9 +363,9 @@ class Collectives:
         arguments = tensor, self._member(peer), tag, self.process_set
         return Task(functools.partial(operations.send, *arguments), [tensor])
 
-    def recv(self, tensor: Tensor, peer: int, tag: int) -> Task:
-        arguments = tensor, self._member(peer), tag, self.process_set
-        return Task(functools.partial(operations.recv, *arguments), [tensor], source_rank=peer)
+    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Task:
+        arguments = tensor, None if peer is None else self._member(peer), tag, self.process_set
+        return Task(functools.partial(operations.recv, *arguments), [tensor], senders=self.members)
 
     def _member(self, rank: int) -> int:
         if not 0 <= rank < self.size:

@@ -17,6 +17,7 @@ from hpcdl.runtime.ops.set_registry import add_group, remove_process_set
 from hpcdl.runtime.process_sets import ProcessSet
 from hpcdl.torch.distributed import joining
 from hpcdl.torch.distributed.collectives import Collectives
+from hpcdl.torch.distributed.functions import serve_hpcdl_groups
 from hpcdl.torch.distributed.group import NAME, ProcessGroupHpcdl
 from hpcdl.torch.tensors import operations
 
@@ -32,9 +33,16 @@ def create_group(options: Any, timeout_seconds: float) -> ProcessGroupHpcdl:
     """Only the members call this. The timeout is 0 unless the program gave one."""
     with joining.starting_within(timeout_seconds):
         members = _subgroup_members(options) if dist.is_initialized() else _world_members(options)
+    serve_hpcdl_groups()
+    return _make_group(members, options.store, timeout_seconds)
+
+
+def _make_group(members: list[int], store: Any, timeout_seconds: float) -> ProcessGroupHpcdl:
     process_set = add_group(members, timeout_seconds)
     _free_destroyed_groups(process_set)
-    group = ProcessGroupHpcdl(Collectives(process_set, members), options.store)
+    group = ProcessGroupHpcdl(
+        Collectives(process_set, members), store, timeout_seconds, _make_group
+    )
     session.state[_Groups].append(group)
     return group
 
@@ -82,7 +90,8 @@ def _free_destroyed_groups(fresh: ProcessSet) -> None:
     if not earlier:
         return
     alive = distributed_c10d._world.pg_map
-    destroyed = torch.tensor([each not in alive for each in earlier], device="cpu")
+    here = [each.is_registered and each not in alive for each in earlier]
+    destroyed = torch.tensor(here, device="cpu")
     operations.allreduce([destroyed], "destroyed groups", Min, 1, 1, fresh, BLOCKING, True, True)
     for group, everywhere in zip(earlier, destroyed):
         if everywhere:

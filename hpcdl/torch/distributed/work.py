@@ -36,7 +36,8 @@ class Task:
     """Takes the urgency and the completion callback."""
     outputs: list[Tensor]
     deliver: Callable[[Any], object] = _nothing
-    source_rank: int = -1
+    senders: list[int] | None = None
+    """Of a receive: hpcdl's rank for each of the group's."""
 
 
 def complete(task: Task) -> dist.Work:
@@ -65,7 +66,8 @@ class Work(dist.Work):
         self._on_gpu: GpuDelivery | None = None
         self._pending: Any = None
         self._started = threading.Event() if task is None else None
-        self._outputs, self._source = (task.outputs, task.source_rank) if task else ([], -1)
+        self._outputs: list[Tensor] = []
+        self._source = -1
         if task:
             self._start(task)
         if _TORCH_DROPS_WORK:
@@ -76,9 +78,7 @@ class Work(dist.Work):
     def _start_late(self, make: Callable[[], Task]) -> None:
         assert self._started is not None
         try:
-            task = make()
-            self._outputs, self._source = task.outputs, task.source_rank
-            self._start(task)
+            self._start(make())
         except Exception as error:
             with self._lock:
                 self._error, self._ended = error, True
@@ -86,7 +86,7 @@ class Work(dist.Work):
         self._started.set()
 
     def _start(self, task: Task) -> None:
-        self._deliver = task.deliver
+        self._outputs, self._deliver, self._senders = task.outputs, task.deliver, task.senders
         self._on_gpu = GpuDelivery.of(task.outputs)
         self._inference = torch.is_inference_mode_enabled()
         self._pending = task.start(PROMPT, self._end)
@@ -106,6 +106,8 @@ class Work(dist.Work):
                     place = self._on_gpu.running(self._pending) if self._on_gpu else None
                     with mode, place or contextlib.nullcontext():
                         self._deliver(self._pending.wait())
+                if self._senders is not None:
+                    self._source = self._senders.index(self._pending.handle.peer())
             except Exception as error:
                 self._error = error
             self._ended, self._pending = True, None
@@ -153,6 +155,11 @@ class Work(dist.Work):
         self.result()
         return True
 
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         _unclaimed.pop(id(self), None)
         if getattr(_this_thread, "calls_back", False):
@@ -194,6 +201,7 @@ class Work(dist.Work):
         return self._outputs
 
     def _source_rank(self) -> int:
+        """Once a receive has ended."""
         return self._source
 
     source_rank = _source_rank
@@ -209,6 +217,11 @@ class Batch(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return all(work.wait(timeout) for work in self._works)
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)

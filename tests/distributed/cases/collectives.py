@@ -254,14 +254,30 @@ def messages_match_by_tag():
             _same(result, _data(tag, 4))
 
 
-def receiving_from_anybody_takes_a_pair():
-    if RANK == 0:
-        assert dist.recv(_data(9, 4), group=_groups[1]) == SIZE - 1
-    elif RANK == SIZE - 1:
-        dist.send(_data(1, 4), 0, group=_groups[1])
-    if SIZE > 2:
-        with raises(ValueError, "give src"):
-            dist.recv(_data(9, 4))
+def messages_from_anybody():
+    for at in _settings():
+        ranks = dist.get_process_group_ranks(at.group)
+        if at.size == 1:
+            with raises(ValueError, "no other rank"):
+                dist.recv(_data(9, 4), group=at.group)
+        elif not at.is_root:
+            posts = [(turn, tag) for tag in (1, 2) for turn in range(3)]
+            sent = [_data(RANK + 10 * turn + 100 * tag, 2, 3) for turn, tag in posts]
+            works = [dist.isend(x, at.root, at.group, tag) for x, (_, tag) in zip(sent, posts)]
+            assert all(work.wait() for work in works)
+        else:
+            for tag in (2, 1):
+                results = [_data(9, 3, 2).T for _ in range(3 * (at.size - 1))]
+                if at.async_op:
+                    works = [dist.irecv(each, None, at.group, tag) for each in results]
+                    senders = [ranks[work._source_rank()] for work in works if work.wait()]
+                else:
+                    senders = [dist.recv(each, None, at.group, tag) for each in results]
+                assert sorted(senders) == sorted(ranks[:-1] * 3)
+                for index, sender in enumerate(senders):
+                    turn = senders[:index].count(sender)
+                    _same(results[index], _data(sender + 10 * turn + 100 * tag, 2, 3))
+        dist.barrier(at.group)
 
 
 def a_group_that_only_its_members_make():
