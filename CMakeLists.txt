@@ -91,7 +91,13 @@ if(SKBUILD)
     set(compat_folder "${PROJECT_SOURCE_DIR}/hpcdl/compat")
   endif()
   file(WRITE "${PROJECT_BINARY_DIR}/hpcdl-horovod.pth" "${compat_folder}\n")
-  install(FILES "${PROJECT_BINARY_DIR}/hpcdl-horovod.pth" DESTINATION .)
+  # A torch that loads no plugins would ignore HPCDL_BACKEND.
+  file(WRITE "${PROJECT_BINARY_DIR}/hpcdl-torch.pth"
+    "import os; os.getenv('HPCDL_BACKEND') and __import__('hpcdl.common.torch_site.sitecustomize')\n"
+  )
+  install(FILES "${PROJECT_BINARY_DIR}/hpcdl-horovod.pth" "${PROJECT_BINARY_DIR}/hpcdl-torch.pth"
+    DESTINATION .
+  )
 else()
   add_subdirectory(tests/engine)
 endif()

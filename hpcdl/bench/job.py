@@ -114,6 +114,7 @@ def rank_environment(spans_hosts: bool = False) -> dict[str, str]:
     one_thread = {f"{pool}_NUM_THREADS": "1" for pool in ("OMP", "MKL", "OPENBLAS")}
     # Recording would slow hpcdl and Horovod down, and overwrite a real job's timeline.
     shell = {name: value for name, value in os.environ.items() if not name.endswith("_TIMELINE")}
+    shell |= {"HPCDL_BACKEND": "", "HPCDL_START_LINE": "0"}  # what is timed as Gloo must be Gloo
     if spans_hosts:
         return {**shell, **one_thread}
     inherited = {

@@ -17,6 +17,10 @@ def launch_options(command: Command) -> Command:
     return submit_options(command, {name: each for name, each in OPTIONS.items() if each.in_run})
 
 
+def backend_option(command: Command) -> Command:
+    return submit_options(command, {"backend": OPTIONS["backend"]})
+
+
 def submit_options(command: Command, options: dict[str, Option] = OPTIONS) -> Command:
     for name, option in reversed(options.items()):
         words = option.usage.split()

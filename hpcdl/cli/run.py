@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from hpcdl.cli.host_options import ELASTIC_ONLY, host_options, take_host_options
-from hpcdl.cli.job_options import launch_options
+from hpcdl.cli.job_options import backend_option, launch_options
+from hpcdl.common import settings, start_line, torch_site
+from hpcdl.common.errors import InitError
 from hpcdl.launch.driver.job import Plan
 from hpcdl.launch.local import refuse_separate_worlds, run_local
 from hpcdl.system import ancestry
@@ -28,11 +30,16 @@ from hpcdl.system import ancestry
     type=click.Choice(["auto", "shm", "gloo"]),
     help="How ranks exchange data; sets HPCDL_TRANSPORT. gloo does without MPI in an allocation.",
 )
+@backend_option
 @host_options
 @launch_options
 @click.argument("words", metavar="COMMAND...", nargs=-1, type=click.UNPROCESSED)
 def command(
-    ranks: int | None, transport: str | None, words: tuple[str, ...], **launch: Any
+    ranks: int | None,
+    transport: str | None,
+    backend: str | None,
+    words: tuple[str, ...],
+    **launch: Any,
 ) -> None:
     """Run N ranks of COMMAND on this host, on others, or in the Slurm allocation of this shell.
 
@@ -56,15 +63,34 @@ def command(
     if placement or (transport == "gloo" and uses_allocation and not has_launch_options):
         if has_launch_options:
             raise click.UsageError("the options from --site on do not go with hosts or --min-np")
-        sys.exit(_run_on_hosts(words, ranks, variables, placement))
+        sys.exit(_run_on_hosts(words, ranks, variables | _backend_variables(backend), placement))
     if uses_allocation or (_holds_allocation() and has_launch_options):
         if transport == "gloo":
             launch["launcher"] = launch["launcher"] or "srun"
         launch["variables"] = variables | launch["variables"]
-        _run_in_allocation(words, ranks, **launch)
+        _run_in_allocation(words, ranks, backend=backend, **launch)
     if has_launch_options:
         raise click.UsageError("the options from --site on do not apply outside a Slurm allocation")
+    variables |= _backend_variables(backend) | {start_line.NODES_VARIABLE: "1"}
     sys.exit(run_local(words, ranks or 1, env=variables))
+
+
+def _backend_variables(backend: str | None) -> dict[str, str]:
+    """In an allocation, the wrapper sets these."""
+    variables = {} if settings.START_LINE.source() else {"HPCDL_START_LINE": "1"}
+    variables |= {"HPCDL_BACKEND": backend} if backend else {}
+    try:
+        chosen = settings.BACKEND.get({**os.environ, **variables})
+    except InitError as error:
+        raise click.UsageError(str(error)) from None
+    if chosen == "hpcdl":
+        folders = torch_site.FOLDER, os.environ.get("PYTHONPATH")
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    return variables
+
+
+def _count_nodes(_rank: int, hosts: list[str], _slots: list[int]) -> dict[str, str]:
+    return {start_line.NODES_VARIABLE: str(len(set(hosts)))}
 
 
 def _run_on_hosts(
@@ -80,7 +106,8 @@ def _run_on_hosts(
         most = placement.get("max_np") or ranks
         placement["default_slots"] = _allocated_slots(most, placement.get("slots_per_host"))
     try:
-        return Request(ranks, **placement).run(Plan(words, variables)).exit_code
+        plan = Plan(words, variables, place_variables=_count_nodes)
+        return Request(ranks, **placement).run(plan).exit_code
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 

@@ -88,10 +88,23 @@ def announce(job: Job) -> None:
     parts.append(f"started by {job.launcher.name}")
     if job.request.elastic:
         parts.append(f"elastic down to {counted(job.request.min_nodes, 'node')}")
-    if job.mpi:
-        parts.append(f"{job.mpi.title} in {job.mpi.home}")
     if job.request.time:
         parts.append(f"time limit {time_limit.in_words(job.request.time)}")
     report(", ".join(parts))
+    report(_backend_of(job))
     for warning in job.warnings:
         report(f"warning: {warning}")
+
+
+def _backend_of(job: Job) -> str:
+    """Only the job can tell what a script uses, so this says what would make it use the MPI."""
+    is_forced = job.request.backend == "hpcdl"
+    backend = "backend: hpcdl" if is_forced else "backend: the script's own"
+    if not job.mpi:
+        return backend
+    mpi = f"{job.mpi.title} in {job.mpi.home}"
+    if reason := job.why_no_mpi:
+        return f"{backend}; {mpi} carries none of hpcdl's data {reason}"
+    if is_forced:
+        return f"{backend}, over {mpi}"
+    return f"{backend}; {mpi} carries its data only if that is hpcdl, or with --backend hpcdl"

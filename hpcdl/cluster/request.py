@@ -20,6 +20,7 @@ import click
 from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
 
+BACKENDS = ("script", "hpcdl")
 FRAMEWORKS = ("pytorch", "tensorflow", "mxnet")
 ACCELERATORS = ("cpu", "cuda", "rocm")
 _COUNT = click.IntRange(min=1)
@@ -161,6 +162,12 @@ class JobRequest:
         "--env NAME=VALUE", "Set it for every rank.", default=(), parse=_parse_variables
     )
 
+    backend: str | None = _option(
+        "--backend",
+        "hpcdl puts every torch.distributed group on hpcdl (default: $HPCDL_BACKEND, or script).",
+        click.Choice(BACKENDS),
+    )
+    """`hpcdl run` takes it too, and also outside an allocation."""
     elastic: bool = _option("--elastic", "Carry on when a node or a rank is lost.", default=False)
     min_nodes: int = _option(
         "--min-nodes N",

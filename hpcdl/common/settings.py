@@ -108,6 +108,20 @@ _SWITCH = Kind("0 or 1", parse_switch)
 _SECONDS_OR_NEVER = _whole_number("seconds, 0 for never")
 _SECONDS_FROM_1 = _whole_number("seconds from 1; more than a day counts as a day", 1, 1 << 62)
 
+BACKEND = Setting(
+    "BACKEND",
+    "script",
+    _one_of("script", "hpcdl"),
+    "`hpcdl` puts all of a script's `torch.distributed` groups [on hpcdl](libraries.md), whatever "
+    "backend it names.",
+)
+START_LINE = Setting(
+    "START_LINE",
+    0,
+    _SWITCH,
+    "Whether rank 0 says [what carries the job](libraries.md#the-start-up-line). `hpcdl run` and "
+    "`hpcdl submit` make the default 1.",
+)
 TRANSPORT = Setting(
     "TRANSPORT",
     "auto",

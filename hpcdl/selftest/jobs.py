@@ -80,6 +80,7 @@ class Runner:
 
     def _variables(self, job: Job) -> dict[str, str]:
         variables = job_environment(self._allocation) | dict(job.variables)
+        variables["HPCDL_BACKEND"] = ""  # hpcdl is compared with torch's own
         variables.pop("PYTHONOPTIMIZE", None)  # which would remove the checks
         if job.mpiexec:
             variables = OPEN_MPI_UNRESTRICTED | {"MV2_ENABLE_AFFINITY": "0"} | variables

@@ -94,7 +94,7 @@ def test_the_wheel_holds_only_the_package_and_pins_no_torch(wheel):
         (metadata,) = (name for name in names if name.endswith(".dist-info/METADATA"))
         requirements = email.message_from_bytes(archive.read(metadata)).get_all("Requires-Dist")
     top_level = {name.split("/")[0] for name in names}
-    assert top_level <= {"hpcdl", "hpcdl-horovod.pth", metadata.split("/")[0]}
+    assert top_level <= {"hpcdl", "hpcdl-horovod.pth", "hpcdl-torch.pth", metadata.split("/")[0]}
     assert {"hpcdl/py.typed", "hpcdl/_core.pyi"} <= set(names)
     on_torch = [line for line in requirements if line.startswith("torch")]
     assert on_torch

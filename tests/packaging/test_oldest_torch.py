@@ -22,5 +22,6 @@ def test_torch_2_1(wheel, make_venv):
     assert venv.folder in Path(venv.evaluate("hpcdl._core", "hpcdl._core.__file__")).parents
     assert venv.evaluate("importlib.metadata as m", "m.version('torch')").startswith("2.1.")
     paths = [ROOT / "tests" / each for each in ("pytorch", "distributed/test_backend.py")]
+    paths.append(f"{ROOT}/tests/distributed/test_replacing.py::test_a_torch_that_loads_no_plugins")
     output = venv.run("python", "-m", "pytest", "-q", "-p", "no:cacheprovider", *paths)
     assert int(re.search(r"(\d+) passed", output)[1]) > 130

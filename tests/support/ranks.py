@@ -67,6 +67,7 @@ def run_ranks(size, program, *, launcher="hpcdl", nodes="", env=(), check=True, 
         variables = {
             **{key: value for key, value in os.environ.items() if not key.startswith(_STALE)},
             **({} if launcher == "own mpiexec" else _MPI_VARIABLES),
+            "HPCDL_START_LINE": "0",
             "OMP_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(paths),
             "TEST_FOLDER": name,

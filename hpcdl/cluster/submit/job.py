@@ -13,7 +13,7 @@ from hpcdl.cluster import time_limit
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.modules import lmod
 from hpcdl.cluster.mpi import Mpi, find_mpi
-from hpcdl.cluster.request import JobRequest
+from hpcdl.cluster.request import BACKENDS, JobRequest
 from hpcdl.cluster.sites.containers import check_container, container_words
 from hpcdl.cluster.sites.defaults import with_module_defaults, with_site_defaults
 from hpcdl.cluster.sites.profiles import load_site
@@ -43,6 +43,7 @@ from hpcdl.cluster.submit.nested_launchers import check_is_one_rank
 from hpcdl.cluster.submit.program import check_runnable
 from hpcdl.cluster.submit.python_environment import check_module_python, python_folder
 from hpcdl.cluster.submit.rank_environment import RankEnvironment, rank_environment
+from hpcdl.common.wording import nearest
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,17 @@ class Job:
     container_command: list[str]
     ranks: RankEnvironment
     jobs_folder: Path
+    transport: str
+    """The ranks' HPCDL_TRANSPORT."""
+
+    @property
+    def why_no_mpi(self) -> str:
+        """Empty if hpcdl would send through the job's MPI."""
+        if self.launcher.torchrun:
+            return "under torchrun"
+        if self.transport == "gloo" and self.launcher.kind == "srun":
+            return "with HPCDL_TRANSPORT=gloo"
+        return "on one node" if self.request.nodes == 1 and self.transport != "mpi" else ""
 
     @property
     def warnings(self) -> list[str]:
@@ -97,6 +109,7 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
         str(path) for path in (python, *os.get_exec_path(with_modules)) if path
     )
     on_ranks = {**with_modules, "PATH": search_path, **request.variables}
+    request = _with_backend(request, {**with_modules, **site.text_variables()})
     request = with_module_defaults(request, site, on_ranks, shape.gpus > 0)
     if request.elastic:
         mpi, launcher = None, elastic_launcher(request, site, shape)
@@ -140,7 +153,7 @@ def resolve(request: JobRequest, shell: Mapping[str, str]) -> Job:
     launcher = with_srun_options(launcher, site, directives, container_options)
     return Job(
         *(request, site, shape, directives, modules, python, mpi, launcher),
-        *(container_command, ranks, folder),
+        *(container_command, ranks, folder, final_variables.get("HPCDL_TRANSPORT", "auto")),
     )
 
 
@@ -154,6 +167,13 @@ def _site_and_environment(
         site = load_site(request.site, request.directory, environment).site
         environment = lmod.environment_with([*site.modules, *request.modules], shell)
     return site, environment
+
+
+def _with_backend(request: JobRequest, variables: Mapping[str, str]) -> JobRequest:
+    given = {**variables, **request.variables}.get("HPCDL_BACKEND", "").strip().lower()
+    if given and given not in BACKENDS and not request.backend:
+        raise ClusterError(f"HPCDL_BACKEND is {given!r}; {nearest(given, BACKENDS)}")
+    return dataclasses.replace(request, backend=request.backend or given or None)
 
 
 def _mpi_for(

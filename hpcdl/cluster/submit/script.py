@@ -14,6 +14,7 @@ from hpcdl import __version__
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.submit.job import Job
 from hpcdl.cluster.templates import render
+from hpcdl.common import torch_site
 
 _PARTS = ("directives", "setup", "launch")
 
@@ -27,6 +28,7 @@ def batch_script(job: Job) -> bytes:
         "launcher": job.launcher,
         "version": __version__,
         "python": sys.executable,
+        "torch_site": Path(torch_site.FOLDER, "sitecustomize.py").read_text().rstrip(),
         "first_set": _first_set,
         "logs_to_empty": _logs_to_empty(job),
     }

@@ -11,7 +11,7 @@ from typing import Any
 from hpcdl import _core
 from hpcdl.common.errors import InitError, StoppedError
 from hpcdl.runtime import driver_link, mpi, session
-from hpcdl.runtime.api import crash_report, timeline
+from hpcdl.runtime.api import crash_report, route, timeline
 from hpcdl.runtime.bootstrap import startup
 from hpcdl.runtime.discovery import Launch
 from hpcdl.runtime.ops import set_registry
@@ -48,6 +48,7 @@ def init(
         try:
             set_registry.register_at_init(wanted)
             timeline.start_at_init()
+            route.announce(has_own_transport=transport is not None)
         except BaseException as error:
             _stop(f"failed in init(): {_summary(error)}", everyone=False)
             if not isinstance(error, StoppedError):

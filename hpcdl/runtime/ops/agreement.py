@@ -39,7 +39,9 @@ def on_any_rank(flags: Sequence[bool], name: str, *, or_torch: bool = False) -> 
     """Which flags any rank has set. `or_torch` asks torch's world, if hpcdl has no other rank."""
     if or_torch and (distributed := _torch_world()):
         backend = str(distributed.get_backend())
-        device = "cuda" if "nccl" in backend and "cpu:" not in backend else "cpu"
+        # Under `--backend hpcdl` the name may be NCCL's where there is no GPU.
+        needs_gpu = "nccl" in backend and "cpu:" not in distributed.get_backend_config()
+        device = "cuda" if needs_gpu else "cpu"
         counts = sys.modules["torch"].tensor(list(map(int, flags)), device=device)
         session.state[_LatestFlags].tensor = counts
         distributed.all_reduce(counts)

@@ -22,6 +22,7 @@ _FILE_INTERVAL_SECONDS = 0.25
 class _Notice:
     signalled = False
     agreed = False
+    has_told = False
     next_look = 0.0
     reported_handler: str | None = None
 
@@ -35,13 +36,18 @@ def preempted() -> bool:
     All ranks call it equally often, usually once a step. The cause is Slurm's warning under
     `hpcdl submit --requeue`, or a SIGTERM or SIGUSR1 to any rank after its first call.
     """
-    if _notice.agreed:
-        return True
-    _catch_signals()
-    is_warned = _file_warns() or _notice.signalled
-    (_notice.agreed,) = on_any_rank([is_warned], "preempted", or_torch=True)
-    if _notice.agreed:
+    if not _notice.has_told and is_warned():
+        _notice.has_told = True
         ask_for_requeue()
+    return _notice.has_told
+
+
+def is_warned() -> bool:
+    """`preempted()`, for a caller that may yet finish, and so asks for the requeue itself."""
+    if not _notice.agreed:
+        listen()
+        knows = _file_warns() or _notice.signalled
+        (_notice.agreed,) = on_any_rank([knows], "preempted", or_torch=True)
     return _notice.agreed
 
 
@@ -49,7 +55,7 @@ def job_was_warned() -> bool:
     """What this rank alone knows, for a caller with its own allreduce. Only under `--requeue`."""
     if WARNING_FILE_VARIABLE not in os.environ:
         return False
-    _catch_signals()
+    listen()
     return _file_warns() or _notice.signalled
 
 
@@ -83,8 +89,8 @@ def _note_signal(_number: int, _frame: object) -> None:
     _notice.signalled = True
 
 
-def _catch_signals() -> None:
-    """Leaves the program's own handlers alone."""
+def listen() -> None:
+    """Catches the signals, but leaves the program's own handlers alone."""
     if "SLURM_JOB_ID" in os.environ:
         workers.protect()
     if threading.current_thread() is threading.main_thread():

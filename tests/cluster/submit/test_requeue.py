@@ -85,6 +85,16 @@ def test_what_does_and_does_not_requeue(cluster):
         shell.reach_time_limit(job)
         shell.wait_until(lambda: "resumed" in (shell.directory / "log").read_text())
 
+    def nothing_listens(shell):
+        job = submit_dawdler(shell, program=("bash", "-c", "echo dawdling; exec sleep 999"))
+        shell.reach_time_limit(job)
+        log = shell.hpcdl("logs", "-f", job, status=None).stdout
+        assert log.count("warned of its time limit, but nothing listened") == 1, log
+        assert shell.status(job)[0]["state"] == "TIMEOUT"
+        for arguments in (("--job", job), ("log",)):
+            first_line = shell.hpcdl("doctor", *arguments, status=1).stdout.partition("\n")[0]
+            assert "warned of its time limit, but nothing listened" in first_line
+
     def killed_by_a_signal(shell):
         program = "scancel --batch --signal=USR2 $SLURM_JOB_ID; sleep 999"
         job = shell.submit("--parsable", "bash", "-c", program).stdout.strip()
@@ -96,6 +106,7 @@ def test_what_does_and_does_not_requeue(cluster):
         shell.hpcdl("cancel", job)
         log = shell.hpcdl("logs", "-f", job, status=None).stdout
         assert shell.status(job)[0]["state"] == "CANCELLED" and "requeueing" not in log
+        assert "listened" not in log
 
     def finished_after_the_warning(shell):
         warn = "scancel --batch --signal=USR1 $SLURM_JOB_ID; sleep 2; echo finished"
@@ -128,7 +139,7 @@ def test_what_does_and_does_not_requeue(cluster):
     cluster.side_by_side(
         *(time_limit, too_slow_for_the_limit, cancelled, finished_after_the_warning),
         *(failed_while_saving, killed_by_a_signal, array_task, failed_with_gpus),
-        succeeded_without_its_folder,
+        *(succeeded_without_its_folder, nothing_listens),
     )
 
 
@@ -174,6 +185,7 @@ def test_preempted_jobs_save_and_end_once(cluster):
             assert log.count("dawdling") == 1 and "requeueing" not in log, log
             continue
         assert "saved" in log or name in ("never_asks", "own_handler"), log
+        assert ("its preemption, but nothing listened" in log) == (name == "never_asks"), log
         # Slurm itself would requeue it only at the end of the grace time.
         assert log.count("hpcdl: requeueing") == 1 and "death signal" not in log, log
         assert log.count("resumed") == (2 if name in launchers else 1), log

@@ -129,7 +129,7 @@ def test_libraries_are_looked_for_on_the_compute_node(shell, wrapper_for, fake_m
 def test_the_mpi_on_the_path_is_recognised(shell, dry_run, name, title, plugin):
     home = conda_prefix(name)
     job = dry_run(PATH=f"{home}/bin:{shell.variables['PATH']}")
-    assert re.search(f", {title} in {re.escape(str(home))}", job.messages)
+    assert re.search(f"; {title} in {re.escape(str(home))}", job.messages)
     assert f"--mpi={plugin} " in job.launch
     assert f"export HPCDL_MPI_HOME={home}\n" in job.script
     assert "MV2_" not in job.script

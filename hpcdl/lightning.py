@@ -1,0 +1,179 @@
+"""`hpcdl submit --requeue` for Lightning.
+
+Lightning's own handler saves in the middle of a step, and then begins the epoch's data again. No
+callback hook lies between two batches either, so this one stands in front of the loop's `advance`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import random
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from hpcdl.runtime.training import preemption
+from hpcdl.runtime.training.resuming import ResumePoint, can_be_requeued
+
+__all__ = ["RequeueCallback"]
+
+
+def _package() -> str:
+    """Lightning has two names, and a Trainer takes only callbacks of its own package."""
+    if "lightning.pytorch" not in sys.modules and "pytorch_lightning" in sys.modules:
+        return "pytorch_lightning"
+    return "lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning"
+
+
+if TYPE_CHECKING:
+    Callback = object
+else:
+    Callback = importlib.import_module(_package()).Callback
+
+
+class RequeueCallback(Callback):
+    """Saves and exits when the job is warned, and makes `fit()` go on after the requeue.
+
+    It also saves `every_n_steps`, in case a node fails. Outside `hpcdl submit --requeue` it does
+    nothing.
+    """
+
+    def __init__(self, every_n_steps: int | None = None) -> None:
+        if every_n_steps is not None and every_n_steps < 1:
+            raise ValueError(f"every_n_steps must be at least 1, not {every_n_steps}")
+        self._every_n_steps = every_n_steps
+        self._saved_step = self._last_step = 0
+        self._at_epoch_start: Any = None
+        # For each rank: its random state at the epoch's start and now, and what it has logged.
+        self._saving: list[Any] = []
+        self._loaded: list[Any] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ranks": self._saving} if self._saving else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict["ranks"]
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit" and can_be_requeued() and (saved := _point(trainer).get()):
+            _say(trainer, f"resuming from {saved}")
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
+            # fit() has chosen its checkpoint by now.
+            connector = trainer._checkpoint_connector
+            connector.resume_start = functools.partial(_load_instead, connector, saved)
+
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        if can_be_requeued():
+            trainer._signal_connector.teardown()  # its handlers call collectives, at any moment
+            preemption.listen()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not can_be_requeued():
+            return
+        if hasattr(trainer.fit_loop._data_fetcher, "iterator_wrapper"):
+            raise ValueError("RequeueCallback cannot resume a training_step(dataloader_iter)")
+        _point(trainer).claim()
+        self.on_sanity_check_start(trainer, pl_module)
+        self._saved_step = self._last_step = trainer.global_step
+        self._at_epoch_start = _random_state(trainer)
+        loop = trainer.fit_loop.epoch_loop
+        loop.advance = functools.partial(self._advance, trainer)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if can_be_requeued():
+            self._at_epoch_start = _random_state(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        vars(trainer.fit_loop.epoch_loop).pop("advance", None)
+
+    def _advance(self, trainer: Any, fetcher: Any) -> None:
+        loop = trainer.fit_loop.epoch_loop
+        # A checkpoint has no gradients, so it must wait for the optimizer.
+        has_stepped, self._last_step = trainer.global_step > self._last_step, trainer.global_step
+        if self._loaded:
+            self._catch_up(trainer, fetcher)
+        elif has_stepped:
+            steps = trainer.global_step - self._saved_step
+            if preemption.is_warned():
+                _say(trainer, f"saved {self._save(trainer)} for the requeue")
+                preemption.ask_for_requeue()
+                sys.exit(0)  # what follows fit() would take the model for finished
+            if self._every_n_steps and steps >= self._every_n_steps:
+                self._save(trainer)
+        type(loop).advance(loop, fetcher)
+
+    def _save(self, trainer: Any) -> str:
+        metrics = {name: value.cpu() for name, value in trainer.callback_metrics.items()}
+        own = [self._at_epoch_start, _random_state(trainer), metrics]
+        self._saving = [own] * trainer.world_size
+        if trainer.world_size > 1:
+            dist.all_gather_object(self._saving, own)
+        point = _point(trainer)
+        path = os.path.join(point.folder, f"requeue-{point.job}-step={trainer.global_step}.ckpt")
+        before = point.get()
+        trainer.save_checkpoint(path, weights_only=False)
+        self._saving, self._saved_step = [], trainer.global_step
+        point.set(path)
+        if before not in (None, path):
+            trainer.strategy.remove_checkpoint(before)
+        return path
+
+    def _catch_up(self, trainer: Any, fetcher: Any) -> None:
+        """Makes the loops, the data and the random state what they were in `_save`."""
+        fit_loop, states, self._loaded = trainer.fit_loop, self._loaded, []
+        # While a loop is restarting, it repeats or leaves out validations and scheduler steps.
+        for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
+            loop.on_iteration_done()
+        self._at_epoch_start, at_save, metrics = states[trainer.global_rank % len(states)]
+        for name, value in metrics.items():  # schedulers and callbacks monitor them
+            trainer.callback_metrics[name] = value.to(trainer.strategy.root_device)
+        if not all(
+            hasattr(each, "load_state_dict") for each in fit_loop._combined_loader.flattened
+        ):
+            _set_random_state(trainer, self._at_epoch_start)
+            batches = fit_loop.epoch_loop.batch_progress.current.ready
+            if trainer.current_epoch > 0:  # the first epoch's iterator is made before it starts
+                iter(fetcher)
+            else:
+                fetcher.fetched -= batches  # the loop has counted them as fetched
+            for _ in range(batches):
+                next(fetcher, None)
+        _set_random_state(trainer, at_save)
+
+
+def _point(trainer: Any) -> ResumePoint:
+    return ResumePoint(trainer.default_root_dir)
+
+
+def _load_instead(connector: Any, saved: str, _chosen: object, **options: Any) -> None:
+    del connector.resume_start
+    # The one option is weights_only. This job wrote the file, with any objects in its hparams.
+    connector.resume_start(saved, **dict.fromkeys(options, False))
+
+
+def _random_state(trainer: Any) -> list[Any]:
+    """Without NumPy's arrays, so that `torch.load` takes the checkpoint."""
+    device = trainer.strategy.root_device
+    of_numpy = [np.asarray(each).tolist() for each in np.random.get_state()]
+    of_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    return [random.getstate(), of_numpy, torch.get_rng_state(), of_gpu]
+
+
+def _set_random_state(trainer: Any, state: list[Any]) -> None:
+    of_python, of_numpy, of_torch, of_gpu = state
+    random.setstate(of_python)
+    np.random.set_state(tuple(of_numpy))
+    torch.set_rng_state(of_torch)
+    if of_gpu is not None:
+        torch.cuda.set_rng_state(of_gpu, trainer.strategy.root_device)
+
+
+def _say(trainer: Any, text: str) -> None:
+    if trainer.is_global_zero:
+        print(f"hpcdl: {text}", file=sys.stderr, flush=True)
