@@ -50,7 +50,7 @@ class RequeueCallback(Callback):
         self._every_n_steps = every_n_steps
         self._saved_step = self._last_step = 0
         self._at_epoch_start: Any = None
-        # For each rank: its random state at the epoch's start and now, and what it has logged.
+        # For each rank, what Lightning's own checkpoint lacks.
         self._saving: list[Any] = []
         self._loaded: list[Any] = []
 
@@ -110,7 +110,12 @@ class RequeueCallback(Callback):
 
     def _save(self, trainer: Any) -> str:
         metrics = {name: value.cpu() for name, value in trainer.callback_metrics.items()}
-        own = [self._at_epoch_start, _random_state(trainer), metrics]
+        own = {
+            "at_epoch_start": self._at_epoch_start,
+            "random": _random_state(trainer),
+            "metrics": metrics,
+            "loaders": trainer.fit_loop._combined_loader._state_dicts(),
+        }
         self._saving = [own] * trainer.world_size
         if trainer.world_size > 1:
             dist.all_gather_object(self._saving, own)
@@ -130,21 +135,29 @@ class RequeueCallback(Callback):
         # While a loop is restarting, it repeats or leaves out validations and scheduler steps.
         for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
             loop.on_iteration_done()
-        self._at_epoch_start, at_save, metrics = states[trainer.global_rank % len(states)]
-        for name, value in metrics.items():  # schedulers and callbacks monitor them
+        own = states[trainer.global_rank % len(states)]
+        for name, value in own["metrics"].items():  # schedulers and callbacks monitor them
             trainer.callback_metrics[name] = value.to(trainer.strategy.root_device)
-        if not all(
-            hasattr(each, "load_state_dict") for each in fit_loop._combined_loader.flattened
-        ):
-            _set_random_state(trainer, self._at_epoch_start)
-            batches = fit_loop.epoch_loop.batch_progress.current.ready
-            if trainer.current_epoch > 0:  # the first epoch's iterator is made before it starts
-                iter(fetcher)
-            else:
-                fetcher.fetched -= batches  # the loop has counted them as fetched
-            for _ in range(batches):
-                next(fetcher, None)
-        _set_random_state(trainer, at_save)
+        self._at_epoch_start = own["at_epoch_start"]
+        _set_random_state(trainer, self._at_epoch_start)
+        _seek(fit_loop, fetcher, own["loaders"])
+        _set_random_state(trainer, own["random"])
+
+
+def _seek(fit_loop: Any, fetcher: Any, loader_states: list[Any]) -> None:
+    """Lightning has made the iterator before the samplers knew the epoch, from rank 0's state."""
+    loaders, batches = fit_loop._combined_loader, fit_loop.epoch_loop.batch_progress.current.ready
+    if len(loader_states) == len(loaders.flattened):
+        loaders._load_state_dicts(loader_states)
+        iter(fetcher)
+        fetcher.fetched += batches
+        return
+    if fit_loop.trainer.current_epoch > 0:
+        iter(fetcher)
+    else:  # an unbroken run makes this one as early
+        fetcher.fetched -= batches
+    for _ in range(batches):
+        next(fetcher, None)
 
 
 def _point(trainer: Any) -> ResumePoint:

@@ -74,6 +74,12 @@ def test_a_script_keeps_its_backend_and_rank_0_says_so(shell):
     assert line in done.stderr.splitlines() and len(start_lines(done.stderr)) == 1
 
 
+def test_the_summary_of_a_failure_does_not_repeat_the_line(shell):
+    program = "import hpcdl; hpcdl.init(); exit(3)"
+    done = shell.run(*HPCDL, "run", sys.executable, "-c", program, status=3)
+    assert len(start_lines(done.stderr)) == 1
+
+
 def test_a_torch_that_loads_no_plugins(shell):
     shell.variables["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     # It must not hide the sitecustomize of the tests.

@@ -60,6 +60,23 @@ def test_lightning(size, package):
             def __iter__(self):
                 return iter(torch.arange(20.0).view(5, 4) / 20 + RANK)
 
+        class Stateful:
+            position = 0
+
+            def __len__(self):
+                return 3
+
+            def __iter__(self):
+                while True:
+                    self.position += 1 + RANK
+                    yield torch.full((2, 4), self.position / 10)
+
+            def state_dict(self):
+                return {{"position": self.position}}
+
+            def load_state_dict(self, state):
+                self.position = state["position"]
+
         class Model(lightning.LightningModule):
             def __init__(self):
                 super().__init__()
@@ -77,7 +94,7 @@ def test_lightning(size, package):
                 scheduler = {{"scheduler": plateau, "monitor": "never better"}}
                 return {{"optimizer": optimizer, "lr_scheduler": scheduler}}
 
-        def train(folder, streams=False, workers=0, every=None, **options):
+        def train(folder, loader=None, workers=0, every=None, **options):
             lightning.seed_everything(0)
             rows, model = Noisy(torch.randn(10 * SIZE, 4)), Model()
             trainer = lightning.Trainer(
@@ -86,24 +103,25 @@ def test_lightning(size, package):
                 enable_progress_bar=False, enable_model_summary=False, **options,
             )
             shuffled = DataLoader(rows, 2, shuffle=True, num_workers=workers)
-            trainer.fit(model, DataLoader(Stream()) if streams else shuffled, DataLoader(rows, 5))
+            trainer.fit(model, loader() if loader else shuffled, DataLoader(rows, 5))
             os.environ["WORLD_SIZE"] = str(SIZE)  # which Lightning deletes
             return model
 
         cases = {{
             "validates": {{"val_check_interval": 2}},
             "accumulates": {{"accumulate_grad_batches": 2, "workers": 1}},
-            "streams": {{"streams": True, "accumulate_grad_batches": 3}},
+            "streams": {{"loader": lambda: DataLoader(Stream()), "accumulate_grad_batches": 3}},
+            "stateful": {{"loader": Stateful, "accumulate_grad_batches": 2}},
         }}
         for name, options in cases.items():
             report(runs_to_the_same_weights(lambda folder: train(folder, **options), name))
         with raises(ValueError, "second training in"):
-            train("streams", streams=True)
+            train("stateful", **cases["stateful"])
         as_a_new_process()
         train("periodic", every=4)
         report([each.name.rpartition("-")[2] for each in pathlib.Path("periodic").glob("requeue*")])
     """
-    assert run(size, program).reports[0] == [15, 9, 6, ["step=12.ckpt"]]
+    assert run(size, program).reports[0] == [15, 9, 6, 6, ["step=12.ckpt"]]
 
 
 def test_trainer():

@@ -21,6 +21,7 @@ _CRASH = re.compile(rb"hpcdl: rank \d+ on \S+ (crashed with .*?)\.(?: Python sta
 _CRASH_FRAME = re.compile(rb"hpcdl: rank \d+: (  .*)")
 _RAISED = re.compile(rb"hpcdl: rank \d+ on \S+ raised ")
 _RECENT_OPERATIONS = re.compile(rb"hpcdl: rank \d+ recent operations ")
+_START_LINE = b"hpcdl: backend "
 
 
 @dataclass
@@ -50,7 +51,7 @@ class ErrorLog:
             return self._traceback is not None
         if _RECENT_OPERATIONS.match(line):
             return True
-        if self._add_crash_report(line, now):
+        if line.startswith(_START_LINE) or self._add_crash_report(line, now):
             return False
         shown = line[:_SHOWN_LINE_BYTES].decode(errors="replace")
         self._lines.append((now, shown))

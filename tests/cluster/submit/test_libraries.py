@@ -53,6 +53,19 @@ def test_lightning_is_requeued_and_ends_with_the_weights_of_an_unbroken_run(clus
 
 
 @on_lab()
+def test_a_script_keeps_gloo_and_the_log_says_so(cluster):
+    program = (
+        "import torch; torch._disable_dynamo = lambda function: function\n"  # saves its import
+        "torch.distributed.init_process_group('gloo'); torch.distributed.destroy_process_group()"
+    )
+    options = ("-N2", f"--mpi-home={conda_prefix('mpich')}", "--wait")
+    log = cluster.submit(*options, "python", "-c", program).stdout
+    assert re.findall("hpcdl: .*", log) == [
+        "hpcdl: backend gloo; torch's Gloo over TCP, no MPI; 2 ranks on 2 nodes"
+    ]
+
+
+@on_lab()
 def test_submitit_and_hydra(cluster):
     require_libraries("submitit", "hydra", "hydra_plugins")
     cluster.variables.update(HPCDL_BACKEND="hpcdl", HPCDL_MPI_HOME=conda_prefix("mpich"))

@@ -185,7 +185,8 @@ def test_preempted_jobs_save_and_end_once(cluster):
             assert log.count("dawdling") == 1 and "requeueing" not in log, log
             continue
         assert "saved" in log or name in ("never_asks", "own_handler"), log
-        assert ("its preemption, but nothing listened" in log) == (name == "never_asks"), log
+        if name != "own_handler":  # which ends too soon to be told from a death
+            assert ("its preemption, but nothing listened" in log) == (name == "never_asks"), log
         # Slurm itself would requeue it only at the end of the grace time.
         assert log.count("hpcdl: requeueing") == 1 and "death signal" not in log, log
         assert log.count("resumed") == (2 if name in launchers else 1), log
