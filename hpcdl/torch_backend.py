@@ -10,11 +10,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import traceback
 import warnings
 from typing import Any, Callable
+
+from hpcdl import watch
 
 NAME = "hpcdl"
 _HELPER = "_new_process_group_helper"
@@ -41,6 +44,8 @@ def register() -> None:
     """Lets `init_process_group("hpcdl")` work. Calling it again does nothing."""
     is_forced = _replaces("")
     try:
+        if os.environ.get(watch.FILE_VARIABLE) or os.environ.get(watch.KEY_VARIABLE):
+            importlib.import_module("hpcdl.watch.rank").start()
         import torch.distributed as dist
 
         if not dist.is_available() or hasattr(dist.Backend, NAME.upper()):

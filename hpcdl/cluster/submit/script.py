@@ -10,17 +10,18 @@ from pathlib import Path
 
 import jinja2
 
-from hpcdl import __version__
+from hpcdl import __version__, watch
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.submit.job import Job
 from hpcdl.cluster.templates import render
-from hpcdl.common import torch_site
+from hpcdl.common import settings, torch_site
 
 _PARTS = ("directives", "setup", "launch")
 
 
 def batch_script(job: Job) -> bytes:
     """Bytes, since paths and arguments need not be valid text."""
+    stall_seconds = settings.watched_stall_seconds({**os.environ, **job.ranks.variables})
     values = {
         "job": job,
         "request": job.request,
@@ -29,6 +30,9 @@ def batch_script(job: Job) -> bytes:
         "version": __version__,
         "python": sys.executable,
         "torch_site": Path(torch_site.FOLDER, "sitecustomize.py").read_text().rstrip(),
+        "watch_server": watch.command_of("server"),
+        "is_watched": stall_seconds is not None,
+        "stall_seconds": stall_seconds,
         "first_set": _first_set,
         "logs_to_empty": _logs_to_empty(job),
     }
