@@ -14,7 +14,7 @@ from hpcdl import __version__
 from hpcdl.cluster.errors import ClusterError
 from hpcdl.cluster.submit.job import Job
 from hpcdl.cluster.templates import render
-from hpcdl.common import settings
+from hpcdl.common import settings, torch_site
 from hpcdl.watch import command_of
 
 _PARTS = ("directives", "setup", "launch")
@@ -30,6 +30,7 @@ def batch_script(job: Job) -> bytes:
         "launcher": job.launcher,
         "version": __version__,
         "python": sys.executable,
+        "torch_site": Path(torch_site.FOLDER, "sitecustomize.py").read_text().rstrip(),
         "watch_server": command_of("server"),
         "is_watched": stall_seconds is not None,
         "stall_seconds": stall_seconds,

@@ -52,7 +52,8 @@ def job_environment(allocation: Allocation | None) -> dict[str, str]:
     """For a job that must neither overwrite the real one's timeline, nor crowd a login node."""
     shell = allocation.environment if allocation else without(os.environ, OF_RANK, OF_ALLOCATION)
     shell = {name: text for name, text in shell.items() if not name.endswith("_TIMELINE")}
-    shell["OMP_NUM_THREADS"] = "1"
+    # It compares hpcdl with torch's own backends.
+    shell |= {"OMP_NUM_THREADS": "1", "HPCDL_BACKEND": "", "HPCDL_START_LINE": "0"}
     if not allocation:
         shell |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HYDRA_IFACE"), "lo")
     return shell

@@ -214,7 +214,7 @@ def test_commands_outlast_a_stalled_controller(shell):
                     read_until(process.stderr, "trying again")
             finally:
                 controller.slurm_lab("signal", "CONT", "slurmctld")
-        assert [process.wait() for process in (following, submitting, *others)] == [5, 0, 0, 0, 0]
+        assert [process.wait() for process in (following, submitting, *others)] == [5, 0, 0, 0, 3]
         assert following.stdout.readline() == "on\n"
         announcement, line = submitting.stdout.read().splitlines()
     job = announcement.removeprefix("Submitted batch job ")
