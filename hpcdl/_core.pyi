@@ -92,6 +92,9 @@ class WorkMeter:
 
 class Handle:
     def wait(self) -> None: ...
+    def is_in_timeline(self) -> bool: ...
+    def note_blocked(self) -> None:
+        """For the timeline: the program waits for it, in a way that the core cannot see."""
     def poll(self) -> bool: ...
     def call_when_done(self, callback: Callable[[], object], /) -> bool:
         """Returns False, and never calls, if it is done already."""

@@ -99,6 +99,12 @@ void bind_engine(py::module_& module) {
 
   py::class_<PythonHandle>(module, "Handle")
       .def("wait", &PythonHandle::wait)
+      .def("is_in_timeline",
+           [](PythonHandle& self) { return self.context->timeline.is_recording(); })
+      .def("note_blocked",
+           [](PythonHandle& self) {
+             self.context->timeline.note_blocked_on(*self.handle.operation);
+           })
       .def("poll", &PythonHandle::poll)
       .def("call_when_done",
            [](const PythonHandle& self, const py::object& on_done) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import resource
 import socket
@@ -16,9 +17,11 @@ from hpcdl.watch import gpu_use, torch_groups
 from hpcdl.watch.link import Message
 
 _SAMPLING_SECONDS = 0.02
-_C10D = f"{os.sep}torch{os.sep}distributed{os.sep}distributed_c10d.py"
-_STORE_FILES = f"distributed{os.sep}rendezvous.py", _C10D
-_MESSAGES = {"send", "recv", "send_object_list", "recv_object_list"}
+_C10D = "/torch/distributed/distributed_c10d.py"
+_BLOCKING_FILES = _C10D, "/torch/distributed/rendezvous.py", "/torch/distributed/utils.py"
+_OWN_FOLDER = f"{Path(__file__).parents[1]}/"
+_WAIT = "Work.wait"
+_MESSAGES = {"send", "recv", "send_object_list", "recv_object_list", _WAIT}
 
 
 class Runtime(Protocol):
@@ -62,10 +65,13 @@ def stack() -> list[tuple[str, int, str]]:
 
 
 def _call_in(frames: list[tuple[str, int, str]]) -> str | None:
-    """The function of torch.distributed that is blocked. hpcdl reports its own stalls."""
-    if not frames or not frames[-1][0].endswith(_STORE_FILES):
-        return None
-    return next((name for file, _, name in frames if file.endswith(_C10D)), None)
+    """The call of torch.distributed that the thread is in. hpcdl reports its own stalls."""
+    file, line, name = frames[-1] if frames else ("", 0, "")
+    if file.endswith(_BLOCKING_FILES):
+        return next((name for file, _, name in frames if file.endswith(_C10D)), name)
+    # A handle's wait() is C++, and has no frame of its own.
+    is_foreign = torch_groups.exist() and not file.startswith(_OWN_FOLDER)
+    return _WAIT if is_foreign and ".wait(" in linecache.getline(file, line) else None
 
 
 def progress() -> Message:
@@ -81,7 +87,7 @@ def wait() -> Message:
     found = torch_groups.oldest_unfinished() if torch_groups.busy_backends() else None
     if not found and (call := _call_in(frames)):
         found = {"call": call, "is_message": call in _MESSAGES}
-    return {"wait": found, "stack": frames}
+    return {**progress(), "wait": found, "stack": frames}
 
 
 def rates(seconds: float, guarded: Callable[[Callable[[], Any]], Any]) -> Message:
@@ -100,10 +106,13 @@ def rates(seconds: float, guarded: Callable[[Callable[[], Any]], Any]) -> Messag
     while before[0] < start + seconds:
         time.sleep(_SAMPLING_SECONDS)
         now, busy = clocks(), guarded(torch_groups.busy_backends)
+        frames = stack() or [("", 0, "")]
         passed, used = now[0] - before[0], now[1] - before[1]
-        if "nccl" in busy or guarded(_own_state).get("is_waiting") or _call_in(stack()):
+        if "nccl" in busy or guarded(_own_state).get("is_waiting") or _call_in(frames):
             waited += passed
-        elif busy:  # Gloo works beside the backward pass, which then sleeps
+        # Gloo works beside the backward pass, which then sleeps. Its calls end out of order, so
+        # elsewhere its numbers may differ although none is unfinished.
+        elif busy and "/torch/autograd/" in frames[-1][0]:
             waited += max(0, passed - used)
         before = now
     (calls_now, cpu_now), passed = guarded(counts), before[0] - start

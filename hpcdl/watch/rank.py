@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import faulthandler
 import io
 import os
+import signal
 import sys
 import threading
 import time
@@ -19,7 +21,7 @@ from hpcdl.watch import FILE_VARIABLE, KEY_VARIABLE, link, probe
 
 _RETRY_SECONDS = (0.5, 2, 10, 60)
 _CONNECT_SECONDS = 60
-_TURN_SECONDS = 5
+_TURN_SECONDS, _TURN_SECONDS_PER_RANK = 5, 0.1
 _EXIT_SECONDS = 2
 
 
@@ -27,6 +29,7 @@ class _Watcher:
     def __init__(self) -> None:
         self.link: link.Link | None = None
         self._crash_file: Callable[[], object] = lambda: None
+        self._crash_handler = 0
         self._pid = os.getpid()
         self._connected, self._has_turn = threading.Event(), threading.Event()
         self._probing, self._is_exiting = threading.Lock(), False
@@ -39,13 +42,14 @@ class _Watcher:
         os.register_at_fork(after_in_child=self._close_in_child)
 
     def show_crashes(self) -> None:
-        if not faulthandler.is_enabled():
-            # Its only owner, until the program enables it for itself.
+        """Java, for one, handles faults on purpose."""
+        if not _segv_handler():
+            # The file has no other owner, and so lives until the program calls enable() itself.
             faulthandler.enable(file := io.FileIO(2, "w", closefd=False), all_threads=False)
-            self._crash_file = weakref.ref(file)
+            self._crash_file, self._crash_handler = weakref.ref(file), _segv_handler()
 
     def leave_crashes_to_the_core(self) -> None:
-        if self._crash_file():
+        if self._crash_file() and _segv_handler() == self._crash_handler:
             faulthandler.disable()
 
     def _serve(self) -> None:
@@ -60,6 +64,7 @@ class _Watcher:
                     threading.Thread(target=self._answer, args=[request], daemon=True).start()
                 else:
                     self._answer(request)
+        self._has_turn.set()  # nobody is left to give one
 
     def _answer(self, request: link.Message) -> None:
         assert self.link
@@ -99,8 +104,9 @@ class _Watcher:
                 told = self.link if self._connected.wait(0.5) else None
             if told:
                 summary = f"{kind.__name__}: {error}".splitlines()[0].rstrip(": ")[:300]
-                told.send(say="raised", event=summary + program_line_of(error), **probe.identity())
-                self._has_turn.wait(_TURN_SECONDS)
+                identity = probe.identity()
+                told.send(say="raised", event=summary + program_line_of(error), **identity)
+                self._has_turn.wait(_TURN_SECONDS + _TURN_SECONDS_PER_RANK * identity["size"])
         self._next_hook(kind, error, trace)
         if told:
             told.send(say="printed")
@@ -131,6 +137,13 @@ def start(runtime: probe.Runtime | None = None) -> None:
             _watcher.show_crashes()
         if runtime and _watcher:
             _watcher.leave_crashes_to_the_core()
+
+
+def _segv_handler() -> int:
+    """Its address. `signal.getsignal` misses those that native code has set."""
+    action = (ctypes.c_size_t * 32)()
+    ctypes.CDLL(None).sigaction(signal.SIGSEGV, None, action)
+    return int(action[0])
 
 
 def _connect() -> link.Link:

@@ -29,7 +29,13 @@ _PARENT_POLL_SECONDS = 0.1
 
 
 class Server:
-    def __init__(self, host: str | None, say: Callable[[str], None], stall_seconds: int) -> None:
+    def __init__(
+        self,
+        host: str | None,
+        say: Callable[[str], None],
+        stall_seconds: int,
+        has_viewers: bool = False,
+    ) -> None:
         """Without a `host`, by which others know this one, only this machine can reach it."""
         secret, self._say = secrets.token_hex(32), say
         if host:
@@ -39,6 +45,7 @@ class Server:
             listening, address = socket.socket(socket.AF_UNIX), f"hpcdl-{secrets.token_hex(8)}"
             listening.bind(f"\0{address}")
         self.key = f"{secret}@{address}"
+        self._has_viewers = has_viewers
         self._ranks: dict[Link, Message] = {}
         """What each has last said of itself."""
         self._numbers = itertools.count()
@@ -81,7 +88,9 @@ class Server:
 
     def _give_turn(self, rank: Link, raised: Message) -> None:
         with self._turn:
-            if raised["size"] > 1 and not raised["uses_hpcdl"]:  # or it says so itself
+            ranks = _without_helpers(list(self._ranks.values()))
+            # One that uses hpcdl says so itself.
+            if raised["size"] > 1 and self._ranks[rank] in ranks and not raised["uses_hpcdl"]:
                 self._tell_of_failure(raised)
             rank.send(ask="turn")
             rank.is_ready(select.POLLIN, _LONGEST_TURN_SECONDS)  # it says when it has printed
@@ -121,7 +130,7 @@ class Server:
 
     def _serve(self, viewer: Link) -> None:
         with viewer.connection:
-            for request in viewer:
+            for request in viewer if self._has_viewers else ():
                 ranks = dict(self._ranks)
                 if request["ask"] == "timeline":
                     self._ask(ranks, ask="stacks")  # an elastic job's numbers may have changed
@@ -165,7 +174,7 @@ def main(key_file: str, host: str, parent: str, log_descriptor: str, stall_secon
         os.write(int(log_descriptor), f"{text}\n".encode(errors="replace"))
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    server, draft = Server(host, say, int(stall_seconds)), Path(f"{key_file}.new")
+    server, draft = Server(host, say, int(stall_seconds), has_viewers=True), Path(f"{key_file}.new")
     draft.touch(0o600)
     draft.write_text(server.key)
     draft.replace(key_file)

@@ -51,7 +51,10 @@ class StallWatch:
     def _report(self, ranks: list[Message], now: float) -> Iterator[str]:
         def waited(rank: Message) -> float:
             standstill = self._standstills.get(_key(rank))
-            return now - standstill.since if standstill else 0
+            has_stood = (
+                standstill and rank.get("progress", standstill.progress) == standstill.progress
+            )
+            return now - standstill.since if standstill and has_stood else 0
 
         still = [each for each in ranks if waited(each) >= self._warning_seconds / 2]
         for each in still:

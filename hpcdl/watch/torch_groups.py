@@ -21,6 +21,10 @@ def _groups() -> list[Any]:
     return [each for each in groups if not type(each).__module__.startswith("hpcdl")]
 
 
+def exist() -> bool:
+    return bool(_groups())
+
+
 def place() -> tuple[int, int] | None:
     world = _c10d() and _c10d()._world.default_pg
     return (world.rank(), world.size()) if world else None
@@ -58,7 +62,18 @@ def busy_backends() -> set[str]:
 def oldest_unfinished() -> dict[str, Any] | None:
     """Reading the entries takes a tenth of a second."""
     entries = [each for _, record in _records(True) for each in record.get("entries", [])]
-    unfinished = [each for each in entries if not each["retired"]]
+    # The parts of a coalesced call are never retired. The whole comes after them.
+    ended_batches = {
+        each["process_group"][0]: each["record_id"]
+        for each in entries
+        if each["retired"] and each["profiling_name"].endswith(":coalesced")
+    }
+    unfinished = [
+        each
+        for each in entries
+        if not each["retired"]
+        and each["record_id"] > ended_batches.get(each["process_group"][0], -1)
+    ]
     if not unfinished:
         return None
     entry = min(unfinished, key=lambda each: each["time_created_ns"])

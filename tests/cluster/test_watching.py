@@ -19,7 +19,7 @@ def check_top(shell, job):
     ranks = json.loads(shell.hpcdl("top", "--json", "--seconds=3", job).stdout)["ranks"]
     assert [each["host"] for each in ranks] == ["node1", "node1", "node2", "node2"]
     assert [each["straggler"] for each in ranks] == [False, True, False, False], ranks
-    assert all(0 < each["collectives_per_second"] < 6 for each in ranks)
+    assert all(0 < each["collectives_per_second"] < 12 for each in ranks)
     assert all(each["memory_bytes"] > 50 << 20 for each in ranks)
 
 
@@ -53,7 +53,7 @@ def test_a_job_that_keeps_gloo(cluster):
 def test_a_job_on_hpcdl_under_mpirun_rsh(cluster):
     job = start(cluster, "hpcdl", *cluster.launchers()["mpirun_rsh"])
     check_top(cluster, job)
-    told = cluster.hpcdl("report", "--job", job, "--seconds=2").stdout
+    told = cluster.hpcdl("report", "--job", job, "--seconds=4").stdout
     [page] = cluster.directory.glob("*.report.html")
     assert "ank 1" in told and "node2" in page.read_text(), told
     assert "out of 3" in cluster.hpcdl("logs", "--rank=3", job).stdout

@@ -42,6 +42,14 @@ if RANK > 0:
 dist.barrier()
 
 if RANK == 1:
+    await_report("for Work.wait")
+    dist.send(torch.ones(1), 2)
+if RANK == 2:
+    dist.irecv(torch.ones(1), 1).wait()
+if RANK == 0:
+    await_report("for Work.wait")
+
+if RANK == 1:
     waking = f'until grep -q "did not answer" "$0"; do sleep 0.1; done; kill -CONT {os.getpid()}'
     subprocess.Popen(["sh", "-c", waking, LOG])
     time.sleep(0.5)

@@ -29,7 +29,7 @@ def play(key, who, **answer):
 
 @pytest.fixture
 def server():
-    made = Server(None, print, 0)
+    made = Server(None, print, 0, has_viewers=True)
     yield made
     made.close()
 

@@ -33,6 +33,7 @@ def log(tmp_path_factory):
         "hpcdl:   ranks 0, 2 on HOST are here",
         "goes on: gloo:all_reduce of shape [20] has finished after",
         "for gloo:broadcast of shape [7] in group 1: rank 1 on HOST did not call it (slow).",
+        "s for Work.wait: ",
         "of shape [9]: rank 1 on HOST did not answer (stopped, or cut off).",
         "of shape [11]: rank 1 on HOST did not call it, but recv (diverged).",
         "[1] Fatal Python error: Segmentation fault",
@@ -58,3 +59,20 @@ def test_a_broken_watcher_is_not_noticed(variable):
     ended = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert ended.returncode == 1 and len(ended.stderr.splitlines()) <= 5
     assert ended.stderr.endswith("ZeroDivisionError: division by zero\n")
+
+
+@pytest.mark.parametrize("order", ["handle(); import torch", "import torch; handle()"])
+def test_a_handler_of_faults_stays(order):
+    program = f"""if True:
+        import ctypes, os, signal
+        libc = ctypes.CDLL(None)
+        handle = lambda: libc.signal(signal.SIGSEGV, libc.getpid)  # one that returns, as Java's
+        {order}
+        os.kill(os.getpid(), signal.SIGSEGV)
+        from hpcdl.watch import rank
+        rank.start(object())  # as init() does
+        os.kill(os.getpid(), signal.SIGSEGV)
+    """
+    command = [*HPCDL, "run", sys.executable, "-c", program]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert (ended.returncode, ended.stderr) == (0, "")

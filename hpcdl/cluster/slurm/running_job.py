@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import subprocess
@@ -68,6 +69,8 @@ class RunningJob:
         return cls(job, statuses[0])
 
     def ask(self, what: str, **options: Any) -> list[link.Message]:
+        if math.isnan(options.get("seconds", 0)):
+            raise ClusterError("--seconds must be a number")
         self._link.connection.settimeout(options.get("seconds", 0) + _STEP_SECONDS)
         self._link.send(ask=what, **options)
         answer = next(self._answers, None)

@@ -164,6 +164,10 @@ class Work(dist.Work):
         _unclaimed.pop(id(self), None)
         if getattr(_this_thread, "calls_back", False):
             self._await_end()  # this thread could not complete a future that it waits for
+        pending = self._pending
+        if pending and pending.handle.is_in_timeline() and torch._C._current_graph_task_id() >= 0:
+            # DDP waits for its futures in C++, in a callback that it queues after this one.
+            torch.autograd.Variable._execution_engine.queue_callback(pending.handle.note_blocked)
         devices: list[Any] = [self._on_gpu.device] if self._on_gpu else []
         ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
         # Only an error raised inside then() is one that DDP's C++ sees.
