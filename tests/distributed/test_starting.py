@@ -76,7 +76,7 @@ def test_plain_python_has_gloo_untouched_and_loads_hpcdl_only_when_asked(run):
     """
     # Not forked from Dynamo, which adds a backend of its own.
     (reports,) = run(1, program + THREE_WORLDS, launcher="plain", imports=()).reports
-    assert reports == [["hpcdl", "hpcdl.torch_backend"], *[[1, 1]] * 3]
+    assert reports == [["hpcdl", "hpcdl.torch_backend", "hpcdl.watch"], *[[1, 1]] * 3]
 
 
 def test_a_torch_that_refuses_the_backend_still_imports():

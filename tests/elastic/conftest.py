@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import HPCDL, ROOT
+from support import HPCDL
 
 PROGRAMS = Path(__file__).parent / "programs"
 _STALE = ("HPCDL_", "HOROVOD_", "SLURM_", "RANK", "WORLD_SIZE")
@@ -20,7 +20,7 @@ class Jobs:
         self.folder, self._processes = folder, []
 
     def start(self, *command, **variables):
-        paths = [PROGRAMS, ROOT / "tests" / "collectives" / "suite"]
+        paths = [PROGRAMS]
         paths.append(variables.pop("PYTHONPATH", os.environ["PYTHONPATH"]))
         environment = {
             **{name: text for name, text in os.environ.items() if not name.startswith(_STALE)},

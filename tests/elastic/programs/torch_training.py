@@ -3,12 +3,12 @@
 import os
 
 import numpy as np
-import reference
 import torch
 from faults import die, grow, report, stumble
 from torch import nn
 
 import hpcdl.torch as hvd
+from hpcdl.selftest.cases import reference
 
 hvd.init()
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
