@@ -79,7 +79,11 @@ def test_a_script_that_never_sets_its_device_opens_no_other_gpu():
         model(hvd.allgather(torch.ones(1, 8, device=device))).sum().backward()
         optimizer.step()
         dist.init_process_group("hpcdl")
-        dist.all_reduce(model.bias.data, async_op=True).get_future().wait()
+        first = dist.all_reduce(model.bias.data, async_op=True).get_future()
+        (ended := dist.all_reduce(model.bias.data, async_op=True)).wait()
+        futures = first, ended.get_future()
+        with torch.cuda.device(device):  # or in torch 2.11, any future's wait() opens GPU 0
+            [each.wait() for each in futures]
         hvd.shutdown()
         in_use = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
         assert [*in_use] == [device.index]

@@ -174,16 +174,16 @@ class Work(dist.Work):
         future = ended.then(lambda _: self.result())
 
         def set_result() -> None:
-            for device in devices:
-                torch.cuda.set_device(device)  # or completing it opens a context on GPU 0
-            ended.set_result(None)
+            # Or completing it opens a context on GPU 0.
+            with torch.cuda.device(devices[0]) if devices else contextlib.nullcontext():
+                ended.set_result(None)
 
         def complete() -> None:
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
                 self._callbacks.submit(set_result)
 
         if not self._when_ended(complete):
-            ended.set_result(None)
+            set_result()
         return future
 
     def is_completed(self) -> bool:
