@@ -11,6 +11,10 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _OWN_FOLDERS = (Path(__file__).parents[1], Path(os.__file__).parent)
 
 
+def first_line_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(": ")
+
+
 def program_line_of(error: BaseException) -> str:
     frames = traceback.walk_tb(error.__traceback__)
     return program_line((frame.f_code.co_filename, line) for frame, line in frames)

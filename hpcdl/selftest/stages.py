@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hpcdl.selftest.cases import MOST_RANKS
+
 STAGES = ("control", "kernels", "collectives", "streams", "training", "speed", "failures")
 
-_MOST_RANKS = 5  # of most cases, as in cases/reference.py, which needs NumPy
 _WINDOW = {"HPCDL_GPU_WINDOW_BYTES": str(1 << 20)}  # so that small tensors cross it
 
 
@@ -85,7 +86,7 @@ class Planner:
         if not self.in_allocation:
             return sorted({2, 3, self._everyone()})
         nodes = self.versions["nodes"]
-        few = min(self._everyone(), _MOST_RANKS // nodes * nodes)
+        few = min(self._everyone(), MOST_RANKS // nodes * nodes)
         return sorted({few, self._everyone()} - {0})
 
     def _on_best_route(self, job: Job) -> Job:

@@ -77,8 +77,8 @@ def _call_in(frames: list[tuple[str, int, str]]) -> str | None:
 def progress() -> Message:
     """Cheap. `progress` stays the same for as long as the rank waits for one thing."""
     statuses, call = torch_groups.statuses(), _call_in(stack())
-    is_busy = any(a != b for groups in statuses.values() for a, b in groups)
-    return {"progress": [torch_groups.calls(), statuses, call], "may_wait": is_busy or bool(call)}
+    may_wait = bool(torch_groups.busy_in(statuses) or call)
+    return {"progress": [torch_groups.calls(), statuses, call], "may_wait": may_wait}
 
 
 def wait() -> Message:

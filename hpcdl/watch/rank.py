@@ -16,7 +16,7 @@ import weakref
 from pathlib import Path
 from typing import Any, Callable
 
-from hpcdl.common.tracebacks import program_line_of
+from hpcdl.common.tracebacks import first_line_of, program_line_of
 from hpcdl.watch import FILE_VARIABLE, KEY_VARIABLE, link, probe
 
 _RETRY_SECONDS = (0.5, 2, 10, 60)
@@ -103,7 +103,7 @@ class _Watcher:
             if is_rank and FILE_VARIABLE in os.environ and isinstance(error, Exception):
                 told = self.link if self._connected.wait(0.5) else None
             if told:
-                summary = f"{kind.__name__}: {error}".splitlines()[0].rstrip(": ")[:300]
+                summary = first_line_of(error)[:300]
                 identity = probe.identity()
                 told.send(say="raised", event=summary + program_line_of(error), **identity)
                 self._has_turn.wait(_TURN_SECONDS + _TURN_SECONDS_PER_RANK * identity["size"])

@@ -98,15 +98,16 @@ class Server:
 
     def _tell_of_failure(self, raised: Message) -> None:
         """Only of the first, and not if it may follow from a rank's ordinary end."""
-        first = next(iter(self._departures), None)
-        if not self._has_told_of_a_failure and first is None:
+        if self._has_told_of_a_failure:
+            return
+        self._has_told_of_a_failure = True
+        if not self._departures:
             self._say(f"hpcdl: {who([raised])} raised {raised['event']}")
-        elif not self._has_told_of_a_failure and first and first["died"]:
+        elif (first := self._departures[0])["died"]:
             self._say(
                 f"hpcdl: {who([first])} died (it crashed, was killed, or lost its link) before "
                 f"rank {raised['rank']} raised"
             )
-        self._has_told_of_a_failure = True
 
     def _ask(self, ranks: Iterable[Link], **request: Any) -> list[Message]:
         """In the order of the ranks. One that does not answer has only its identity."""

@@ -56,7 +56,11 @@ def statuses() -> dict[str, list[list[str]]]:
 
 
 def busy_backends() -> set[str]:
-    return {name for name, groups in statuses().items() if any(a != b for a, b in groups)}
+    return busy_in(statuses())
+
+
+def busy_in(by_backend: dict[str, list[list[str]]]) -> set[str]:
+    return {name for name, groups in by_backend.items() if any(a != b for a, b in groups)}
 
 
 def oldest_unfinished() -> dict[str, Any] | None:

@@ -45,6 +45,11 @@ class FoundJob:
     """
 
     @property
+    def statuses_with_script(self) -> list[JobStatus]:
+        """Of a heterogeneous job only the first component, unless another was asked for."""
+        return [status for status in self.statuses if status.has_script] or self.statuses
+
+    @property
     def is_final(self) -> bool:
         return all(status.is_final for status in self.statuses)
 

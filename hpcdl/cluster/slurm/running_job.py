@@ -61,7 +61,7 @@ class RunningJob:
     @classmethod
     def find(cls, text: str) -> RunningJob:
         job = patiently(lambda: find_job(JobId.parse(text), Path.cwd()))
-        statuses = [status for status in job.statuses if status.has_script] or job.statuses
+        statuses = job.statuses_with_script
         if statuses[1:]:
             raise ClusterError(
                 f"job {job.id.number} is an array; name a task, as in {statuses[0].job}"

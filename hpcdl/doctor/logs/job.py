@@ -26,8 +26,7 @@ class Job(FoundJob):
     @classmethod
     def find(cls, text: str, directory: Path) -> Job:
         job = commands.patiently(lambda: find_job(JobId.parse(text), directory))
-        statuses = [status for status in job.statuses if status.has_script] or job.statuses
-        return cls(job.id, statuses, job.record, job.listing, job.is_queued)
+        return cls(job.id, job.statuses_with_script, job.record, job.listing, job.is_queued)
 
     @functools.cached_property
     def script(self) -> str:

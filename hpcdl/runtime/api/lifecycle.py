@@ -10,6 +10,7 @@ from typing import Any
 
 from hpcdl import _core
 from hpcdl.common.errors import InitError, StoppedError
+from hpcdl.common.tracebacks import first_line_of
 from hpcdl.runtime import driver_link, mpi, session
 from hpcdl.runtime.api import crash_report, route, timeline
 from hpcdl.runtime.api.watched import WatchedRuntime
@@ -84,7 +85,7 @@ def _printable(text: str) -> str:
 
 
 def _summary(error: BaseException) -> str:
-    return _printable(f"{type(error).__name__}: {error}".splitlines()[0].rstrip(": "))
+    return _printable(first_line_of(error))
 
 
 @atexit.register

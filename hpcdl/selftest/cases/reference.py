@@ -7,9 +7,6 @@ from typing import Any
 
 import numpy as np
 
-MOST_RANKS = 5
-"""For which the samples' sums and products are exact in every dtype, in any order."""
-
 _UFUNCS: dict[str, np.ufunc] = {
     "Sum": np.add,
     "Min": np.minimum,

@@ -12,7 +12,7 @@ import numpy as np
 import hpcdl
 from hpcdl.common import settings
 from hpcdl.runtime import session
-from hpcdl.selftest.cases import reference
+from hpcdl.selftest.cases import MOST_RANKS, reference
 from hpcdl.selftest.cases.front_ends import FrontEnd
 
 WINDOW_BYTES = 2 << 20
@@ -35,7 +35,7 @@ def case(
     """Registers a case for jobs of at least so many ranks. Most need few, for exact sums."""
 
     def applies(world: World) -> bool:
-        is_few = world.size <= reference.MOST_RANKS
+        is_few = world.size <= MOST_RANKS
         return ranks <= world.size and (any_size or is_few) and when(world)
 
     def register(function: Function) -> Function:
